@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+MANIFESTS := pyproject.toml $(wildcard plugins/*/pyproject.toml taps/*/pyproject.toml targets/*/pyproject.toml)
+
+.PHONY: setup demo sandbox test lint pins
+
+setup: .venv/.installed
+
+.venv/.installed: constraints.txt $(MANIFESTS)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt -r pyproject.toml --group dev
+	@touch $@
+
+demo: setup
+	@$(BIN)/python scripts/demo.py
+
+sandbox: setup
+	@$(BIN)/lakehouse-sandbox
+
+test: setup
+	$(BIN)/python -m pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+pins:
+	$(BIN)/uv export --quiet --upgrade --no-emit-workspace --no-hashes --no-header --no-annotate -o constraints.txt

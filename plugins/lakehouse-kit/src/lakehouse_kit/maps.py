@@ -1,0 +1,73 @@
+"""The SDK's stream maps and flattening, applied to blocks of records."""
+
+import copy
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from singer_sdk.mapper import PluginMapper, RemoveRecordTransform, SameRecordTransform, StreamMap
+
+from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.settings import JsonSchema, Settings
+from lakehouse_kit.writer import Record
+
+_logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class MappedStream:
+    """One of the streams that a source stream turns into."""
+
+    name: str
+    schema: JsonSchema
+    keys: tuple[str, ...]
+    computed: frozenset[str]  # fields set by an expression, whose type in `schema` is only a guess
+    _map: StreamMap
+
+    @property
+    def changes_records(self) -> bool:
+        return not isinstance(self._map, SameRecordTransform) or self._map.flattening_enabled
+
+    def apply(self, records: list[Record]) -> list[Record]:
+        if not self.changes_records:
+            return records
+        try:
+            return [mapped for mapped in map(self._map.transform, records) if mapped is not None]
+        except Exception as error:
+            # Only the type of the cause is told: its text may quote the very value that the map masks.
+            cause = type(error.__cause__ or error).__name__
+            raise ConnectorError(
+                f"a stream map failed on a record ({cause}). Check its expressions in stream_maps, "
+                "also for fields that are null or absent."
+            ) from None
+
+
+def map_stream(settings: Settings, name: str, schema: JsonSchema, keys: Sequence[str]) -> list[MappedStream]:
+    """What the settings make of one stream: itself by default, none if a map removes it."""
+    config: dict[str, Any] = {field: copy.deepcopy(getattr(settings, field)) for field in Settings.__struct_fields__}
+    rules = [rule for rule in settings.stream_maps.values() if isinstance(rule, dict)]
+    computed = frozenset(field for rule in rules for field in rule)
+    schema = copy.deepcopy(schema)
+    if schema.get("additionalProperties") is True:
+        # The SDK refuses a key that the schema lacks, and an inferred schema is not known yet.
+        for rule in rules:
+            for key in rule.get("__key_properties__") or ():
+                schema["properties"].setdefault(key, {"type": ["string", "null"]})
+    try:
+        mapper = PluginMapper(config, _logger)
+        mapper.register_raw_stream_schema(name, schema, list(keys))
+    except Exception as error:
+        detail = " ".join(getattr(error, "errors", ())) or str(error)
+        raise ConnectorError(f"{detail.rstrip('.')}. Correct stream_maps or the flattening settings.") from error
+    return [
+        MappedStream(
+            stream_map.stream_alias,
+            stream_map.transformed_schema,
+            tuple(stream_map.transformed_key_properties or ()),
+            computed,
+            stream_map,
+        )
+        for stream_map in mapper.stream_maps[name]
+        if not isinstance(stream_map, RemoveRecordTransform)
+    ]

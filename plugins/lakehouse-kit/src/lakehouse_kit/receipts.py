@@ -1,0 +1,64 @@
+"""The receipt with which a tap opens and closes each extract, inside its STATE messages."""
+
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import Any
+
+import msgspec
+
+from lakehouse_kit.errors import ConnectorError
+
+RECEIPT_KEY = "extract"
+
+
+class Mode(StrEnum):
+    SNAPSHOT = "snapshot"
+    CHANGES = "changes"
+    LOG = "log"
+
+
+class Status(StrEnum):
+    RUNNING = "running"
+    COMPLETE = "complete"
+    PARTIAL = "partial"
+    FAILED = "failed"
+
+
+class Receipt(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    id: str
+    mode: Mode
+    source: str | None = None
+    origin: str | None = None
+    status: Status
+    rows: int | None = None
+    source_rows: int | None = None
+    error: str | None = None
+    # `log` extracts only: the columns that hold an event's position, and the log that it counts in.
+    partition_column: str | None = None
+    sequence_column: str | None = None
+    epoch: str | None = None
+
+    @property
+    def opens(self) -> bool:
+        return self.status is Status.RUNNING and not self.rows
+
+    def to_state(self) -> dict[str, Any]:
+        value: dict[str, Any] = msgspec.to_builtins(self)
+        if self.status in (Status.COMPLETE, Status.PARTIAL):
+            value["source_rows"] = self.source_rows
+        return value
+
+
+def receipts_in(state: object) -> Iterator[tuple[str, Receipt]]:
+    """Each stream's receipt in a STATE value. Other taps' state may have any shape, and holds none."""
+    bookmarks = state.get("bookmarks") if isinstance(state, dict) else None
+    for stream, bookmark in bookmarks.items() if isinstance(bookmarks, dict) else ():
+        value = bookmark.get(RECEIPT_KEY) if isinstance(bookmark, dict) else None
+        if isinstance(value, dict) and value.keys() >= {"id", "mode", "status"}:
+            try:
+                yield stream, msgspec.convert(value, Receipt)
+            except msgspec.ValidationError as error:
+                raise ConnectorError(
+                    f"Stream {stream!r}: its receipt cannot be read ({error}). "
+                    "Use a tap and a target of the same release."
+                ) from None

@@ -1,0 +1,63 @@
+"""Keeps the secrets that this process knows out of everything that it reports."""
+
+import functools
+import html
+import json
+import logging
+import re
+import traceback
+from typing import Any
+from urllib.parse import quote, quote_plus
+
+MASK = "***"
+SECRET_NAME = re.compile(
+    r"(api|access|account|app|functions|master|private|sas|subscription)[-_]?key|^(key|sig|appid|pwd)$"
+    r"|token$|secret|passw|signature|authorization|auth$|credential$|cookie",
+    re.IGNORECASE,
+)
+
+_spellings: set[str] = set()
+
+
+def add_secret(secret: str) -> None:
+    """Mask `secret` from now on, also as a URL, a JSON body, a page or a `repr` would spell it."""
+    if not secret.strip():
+        return
+    escaped = json.dumps(secret)[1:-1]
+    _spellings.update(
+        (secret, secret.strip(), quote(secret), quote(secret, safe=""), quote_plus(secret)),
+        (escaped, escaped.replace("/", r"\/"), html.escape(secret), repr(secret)[1:-1]),
+    )
+    _pattern.cache_clear()
+
+
+@functools.cache
+def _pattern() -> re.Pattern[str]:
+    # A very short secret is masked as a whole word only, or it would shred every message.
+    parts = (
+        re.escape(text) if len(text) > 3 else rf"(?<!\w){re.escape(text)}(?!\w)"
+        for text in sorted(_spellings, key=len, reverse=True)
+    )
+    return re.compile("|".join(parts), re.IGNORECASE)
+
+
+def redact(text: str) -> str:
+    return _pattern().sub(MASK, text) if _spellings else text
+
+
+@functools.cache
+def redact_logs() -> None:
+    """Redact each log record as it is made, so that no library's logger or handler gets round it."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_redacted(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        message = text = record.getMessage()
+        if record.exc_info and record.exc_info[1]:
+            text += "\n" + "".join(traceback.format_exception(record.exc_info[1]))
+            record.exc_info = None
+        if (clean := redact(text)) != message:
+            record.msg, record.args = clean, ()
+        return record
+
+    logging.setLogRecordFactory(make_redacted)

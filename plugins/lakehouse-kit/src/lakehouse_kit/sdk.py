@@ -1,0 +1,115 @@
+"""What taps and the target share, and the only module that uses singer-sdk's private names."""
+
+import os
+import sys
+from pathlib import Path
+from types import FrameType
+from typing import IO, Any, Generic, NoReturn
+
+import click
+from singer_sdk.plugin_base import PluginBase, _ConfigInput
+
+from lakehouse_kit.errors import ConnectorError, ReportedError, report
+from lakehouse_kit.inference import decode_json
+from lakehouse_kit.redaction import redact_logs
+from lakehouse_kit.settings import S, Settings, parse_settings, settings_schema
+from lakehouse_kit.signals import Interrupted
+from lakehouse_kit.writer import TargetGoneError
+
+
+class Plugin(PluginBase, Generic[S]):
+    """Gives an SDK tap or target typed settings, redacted logs and one-line errors."""
+
+    settings_class: type[Settings] = Settings
+    settings: S
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.config_jsonschema = settings_schema(cls.settings_class)
+
+    def on_signal(self, signum: int) -> None:
+        """Called on SIGTERM and Ctrl-C, in place of the SDK's handler, which exits with 0."""
+        raise NotImplementedError
+
+    def setup_mapper(self) -> None:
+        """Stream maps are built per stream, by `lakehouse_kit.maps`."""
+
+    @classmethod
+    def append_builtin_config(cls, config_jsonschema: dict[str, Any]) -> None:
+        """`settings_class` already lists every setting that works."""
+
+    @classmethod
+    def invoke(
+        cls,
+        *,
+        about: bool = False,
+        about_format: str | None = None,
+        config: _ConfigInput | None = None,
+        **files: IO[str] | None,
+    ) -> None:
+        if about:
+            cls.print_about(about_format)
+            return
+        config = config or _ConfigInput()
+        cls.start({"config": config.config, "parse_env_config": config.parse_env}, **files)
+
+    @classmethod
+    def start(cls, arguments: dict[str, Any], **files: IO[str] | None) -> None:
+        """Make the plugin from `arguments` and run it on the files that the command line names."""
+        raise NotImplementedError
+
+    @classmethod
+    def cb_config(cls, ctx: click.Context, param: click.Option, value: tuple[str, ...]) -> _ConfigInput:
+        config: dict[str, Any] = {}
+        for path in value:
+            if path != "ENV":
+                config |= read_json_object(path)
+        return _ConfigInput(config, parse_env="ENV" in value)
+
+    @classmethod
+    def get_singer_command(cls) -> click.Command:
+        redact_logs()
+        cls.logger.addFilter(lambda record: "env var" not in str(record.msg))
+        command = super().get_singer_command()
+        main = command.main
+
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return main(*args, **kwargs)
+            except (Exception, Interrupted) as error:
+                cls._exit(error)
+
+        command.main = guarded  # type: ignore[method-assign]
+        return command
+
+    @classmethod
+    def _exit(cls, error: BaseException) -> NoReturn:
+        if isinstance(error, Interrupted):
+            cls.logger.error("%s", error)
+            sys.exit(error.exit_code)
+        if not isinstance(error, ReportedError):
+            report(cls.logger, error)
+        if isinstance(error, TargetGoneError):  # or Python's last flush would complain again
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+
+    def _validate_config(self, *, raise_errors: bool = True) -> list[str]:
+        # The SDK's own check quotes the values that it rejects, secrets included.
+        self.settings = parse_settings(self.settings_class, self._config)  # type: ignore[assignment]
+        return []
+
+    def _handle_termination(self, signum: int, frame: FrameType | None) -> None:
+        self.on_signal(signum)
+
+
+def read_json_object(path: str) -> dict[str, Any]:
+    """A config, state or catalog file."""
+    try:
+        value = decode_json(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ConnectorError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except ValueError as error:
+        raise ConnectorError(f"{path} is not JSON in UTF-8 ({error}). Correct the file.") from None
+    if not isinstance(value, dict):
+        raise ConnectorError(f"{path} must hold one JSON object. Correct the file.")
+    return value

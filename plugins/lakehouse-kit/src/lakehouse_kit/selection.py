@@ -1,0 +1,60 @@
+"""Leaves out the fields that the catalog deselects."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from lakehouse_kit.settings import JsonSchema
+from lakehouse_kit.writer import Record
+
+Mask = Mapping[tuple[str, ...], bool]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The choice of fields at one level of a record."""
+
+    kept: frozenset[str] | None = None  # None keeps every field, known to the catalog or not
+    known: frozenset[str] = frozenset()
+    inner: dict[str, Self] = field(default_factory=dict)
+
+    @classmethod
+    def from_mask(cls, mask: Mask, at: tuple[str, ...] = ()) -> Self:
+        below = {crumb: chosen for crumb, chosen in mask.items() if crumb[: len(at)] == at and crumb != at}
+        if all(below.values()):
+            return cls()
+        here = {crumb[-1]: chosen for crumb, chosen in below.items() if len(crumb) == len(at) + 2}
+        kept = frozenset(name for name, chosen in here.items() if chosen)
+        inner = {name: cls.from_mask(below, (*at, "properties", name)) for name in kept}
+        # Whoever deselects one field had no chance to deselect a new one, so those are withheld too.
+        return cls(
+            None if len(kept) == len(here) else kept,
+            frozenset(here),
+            {name: choice for name, choice in inner.items() if choice.narrows},
+        )
+
+    @property
+    def narrows(self) -> bool:
+        return self.kept is not None or bool(self.inner)
+
+    def unknown(self, records: list[Record]) -> set[str]:
+        """The fields that are withheld only because the catalog does not list them."""
+        return set() if self.kept is None else set[str]().union(*records) - self.known
+
+    def apply(self, record: Record) -> Record:
+        return {
+            name: self.inner[name].apply(value) if name in self.inner and isinstance(value, dict) else value
+            for name, value in record.items()
+            if self.kept is None or name in self.kept
+        }
+
+    def apply_to_schema(self, schema: JsonSchema) -> JsonSchema:
+        properties = {
+            name: self.inner[name].apply_to_schema(value) if name in self.inner else value
+            for name, value in schema.get("properties", {}).items()
+            if self.kept is None or name in self.kept
+        }
+        narrowed = schema | {"properties": properties}
+        if "required" in schema:
+            narrowed["required"] = [name for name in schema["required"] if name in properties]
+        return narrowed

@@ -1,0 +1,50 @@
+"""Turns SIGTERM and Ctrl-C into an exception, but never in the middle of a line."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+GRACE_SECONDS = 5.0
+
+
+class Interrupted(BaseException):
+    """The tap was told to stop. It is no `Exception`, so that no retry loop swallows it."""
+
+    def __init__(self, signum: int) -> None:
+        super().__init__(f"The tap was stopped by {signal.Signals(signum).name} before the end. Run it again.")
+        self.exit_code = 128 + signum
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self._held = False
+        self._stopping = False
+        self._waiting: Interrupted | None = None
+
+    def receive(self, signum: int) -> None:
+        """The signal handler."""
+        if self._stopping:
+            return
+        self._stopping = True
+        stop = Interrupted(signum)
+        # A target that has stopped reading would block the failure receipts for ever.
+        timer = threading.Timer(GRACE_SECONDS, os._exit, [stop.exit_code])
+        timer.daemon = True
+        timer.start()
+        if not self._held:
+            raise stop
+        self._waiting = stop
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Put off an interrupt until the block is done."""
+        self._held = True
+        try:
+            yield
+        finally:
+            self._held = False
+        if stop := self._waiting:
+            self._waiting = None
+            raise stop
