@@ -1,0 +1,67 @@
+"""Once paging has ended: was that everything? If not, which setting would get the rest?"""
+
+from lakehouse_kit import ConnectorError
+from tap_rest_paginated import conventions, urls
+from tap_rest_paginated.ledger import Ledger
+from tap_rest_paginated.pages import Page
+from tap_rest_paginated.pagination import Automatic, Paginator, SinglePage
+
+
+def prove(paginator: Paginator, ledger: Ledger, last: Page, pages: int, total_place: str | None) -> None:
+    """Raise unless the API's total and its last page agree that nothing is left."""
+    unpaged = isinstance(paginator, Automatic | SinglePage) and pages == 1
+    remedy = f"Set {_suggestion(last)}." if unpaged else f"Check {paginator.setting}."
+    if ledger.is_short:
+        if ledger.repeats:
+            remedy = f"{ledger.repeats:,} came twice: check primary_keys, and ask for a stable order in params."
+        raise ConnectorError(
+            f"the API reports {ledger.least_total:,} records ({total_place}) but paging ended after "
+            f"{ledger.rows:,}, on page {pages:,}. {remedy} If that count is no total, set total_path or check_total."
+        )
+    if ledger.has_too_many and not ledger.keys and ledger.has_twins:
+        raise ConnectorError(
+            f"the API reports {ledger.total:,} records ({total_place}) but {ledger.rows:,} came, "
+            f"some of them equal. Set primary_keys, so that repeats are dropped."
+        )
+    if sign := _sign_of_more(paginator, ledger, last, unpaged):
+        raise ConnectorError(
+            f"paging ended after {ledger.rows:,} records, on page {pages:,}, but {sign}. Set {_suggestion(last)}."
+        )
+
+
+def _sign_of_more(paginator: Paginator, ledger: Ledger, page: Page, unpaged: bool) -> str | None:
+    if paginator.is_last(page) or (ledger.has_all and not unpaged):
+        return None
+    envelope = page.envelope
+    found = envelope.has_more() or envelope.next_link()
+    if not found and page.records and not paginator.counts and not ledger.has_all:
+        found = None if envelope.closes_links() and not unpaged else envelope.cursor()
+        found = found or (envelope.pages_left() if unpaged else None)
+    if found:
+        return f"{found.where} shows that there are more"
+    size = _size_asked(page)
+    if unpaged and size and ledger.total is None and not envelope.closes_links():
+        return f"the page is as full as {size} allows, so there may be more (if not, set pagination: {{type: none}})"
+    return None
+
+
+def _size_asked(page: Page) -> str | None:
+    """The query parameter that asked for just as many rows as the page holds."""
+    for name, value in urls.params_of(page.response.url).items():
+        if conventions.plain(name) in conventions.PAGE_SIZES and value == str(len(page.records)):
+            return name
+    return None
+
+
+def _suggestion(page: Page) -> str:
+    """The `pagination` that the page's own fields point to."""
+    link, cursor = page.envelope.next_link(), page.envelope.cursor()
+    if link:
+        kind = f'next_url, next_path: "{link.where}"' if link.where.startswith("$") else "link_header"
+    elif cursor and isinstance(cursor.value, str):
+        kind = f'cursor, cursor_path: "{cursor.where}", cursor_param: cursor'
+    elif "page" in conventions.plain(f"{_size_asked(page)}{cursor and cursor.where}") or page.envelope.pages_left():
+        kind = "page, page_param: page"
+    else:
+        kind = "offset, offset_param: offset"
+    return f"pagination: {{type: {kind}}}" + ("" if link else ", or as the API's docs name its paging")

@@ -1,0 +1,116 @@
+"""Which rows have been read, and what the API says there are."""
+
+from collections.abc import Sequence
+from hashlib import blake2b
+
+import msgspec
+
+from lakehouse_kit import ConnectorError, Record
+from lakehouse_kit.errors import excerpt
+
+Identity = int | bytes
+
+_encode = msgspec.json.Encoder(decimal_format="number", order="deterministic").encode
+
+
+class Ledger:
+    """A row is known by its keys. Without keys it is known by its content, and equal rows may both be real."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self.keys = keys
+        self.rows = 0
+        self.repeats = 0
+        self._seen: set[Identity] = set()
+        self._totals: list[int] = []
+
+    def identify(self, records: list[Record]) -> list[Identity]:
+        if not self.keys:
+            return [_digest(record) for record in records]
+        columns = [[record.get(key) for record in records] for key in self.keys]
+        for key, column in zip(self.keys, columns, strict=True):
+            if None in column:
+                fields = excerpt(", ".join(records[column.index(None)]))
+                raise ConnectorError(f"a record has no value for the key {key!r}; it has {fields}. Check primary_keys.")
+        values = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
+        return [value if type(value) is int else _digest(value) for value in values]
+
+    def knows(self, identity: Identity) -> bool:
+        return identity in self._seen
+
+    def admit(self, records: list[Record], identities: list[Identity], overlap: int | None) -> list[Record]:
+        """Count and return the records that are new.
+
+        `overlap` is how many leading rows are known to repeat, or None if rows have moved and any may.
+        """
+        if self.keys:
+            unique = self._unique(records, identities)
+            fresh = [record for identity, record in unique.items() if identity not in self._seen]
+        elif overlap is not None:
+            fresh = records[overlap:]
+        else:
+            fresh = [record for record, identity in zip(records, identities, strict=True) if not self.knows(identity)]
+            if len(fresh) < len(records) and self.has_twins:
+                raise ConnectorError(
+                    "rows moved between pages, and some rows are equal, so a repeat cannot be told from a twin. "
+                    "Set primary_keys, or run again when the API is quiet."
+                )
+        if overlap is not None:
+            self.repeats += len(records[overlap:]) - len(fresh)
+        self._seen.update(identities)
+        self.rows += len(fresh)
+        return fresh
+
+    def _unique(self, records: list[Record], identities: list[Identity]) -> dict[Identity, Record]:
+        unique = dict(zip(identities, records, strict=True))
+        if len(unique) < len(records):
+            for identity, record in zip(identities, records, strict=True):
+                if unique[identity] != record:
+                    key = excerpt(", ".join(f"{key}={record[key]}" for key in self.keys))
+                    raise ConnectorError(
+                        f"two different records on one page have {key}. "
+                        "Set primary_keys to fields that are unique, or remove it."
+                    )
+        return unique
+
+    @property
+    def has_twins(self) -> bool:
+        return self.rows > len(self._seen)
+
+    def note_total(self, total: int) -> None:
+        if total != self.total:
+            self._totals.append(total)
+
+    def forget_totals(self) -> None:
+        self._totals.clear()
+
+    @property
+    def total(self) -> int | None:
+        """The API's latest count."""
+        return self._totals[-1] if self._totals else None
+
+    @property
+    def least_total(self) -> int | None:
+        """No more rows than this were there throughout the run."""
+        return min(self._totals, default=None)
+
+    @property
+    def is_short(self) -> bool:
+        return self.rows < (self.least_total or 0)
+
+    @property
+    def has_all(self) -> bool:
+        return self.total is not None and self.rows >= self.total
+
+    @property
+    def has_too_many(self) -> bool:
+        """More rows came than the API ever counted, although its count never moved."""
+        return len(self._totals) == 1 and self.rows > self._totals[0]
+
+    @property
+    def source_rows(self) -> int | None:
+        """The API's count. Of several that it gave, the one that matches what was read."""
+        return self.rows if self.rows in self._totals else self.total
+
+
+def _digest(value: object) -> bytes:
+    return blake2b(_encode(value), digest_size=14).digest()

@@ -1,0 +1,59 @@
+"""URL edits that leave the rest of a URL exactly as the API wrote it."""
+
+from collections.abc import Callable, Mapping
+from urllib.parse import quote, unquote_plus, urlencode, urlsplit
+
+Scalar = str | int | float | bool
+Params = Mapping[str, Scalar | list[Scalar]]
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+def text(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def params_of(url: str) -> dict[str, str]:
+    return dict(map(_pair, filter(None, urlsplit(url).query.split("&"))))
+
+
+def without_params(url: str, unwanted: Callable[[str, str], bool]) -> str:
+    parts = urlsplit(url)
+    kept = [item for item in parts.query.split("&") if item and not unwanted(*_pair(item))]
+    return parts._replace(query="&".join(kept)).geturl()
+
+
+def with_params(url: str, params: Params) -> str:
+    """`url` with these parameters set, in place of any that have the same name."""
+    if not params:
+        return url
+    parts = urlsplit(without_params(url, lambda name, _: name in params))
+    pairs = [
+        (name, text(item)) for name, value in params.items() for item in (value if isinstance(value, list) else [value])
+    ]
+    query = "&".join(filter(None, (parts.query, urlencode(pairs, quote_via=quote))))
+    return parts._replace(query=query).geturl()
+
+
+def may_see_credentials(url: str, home: str) -> bool:
+    """Whether `url` is on the configured origin, or is its upgrade from http to https."""
+    there, here = _origin(url), _origin(home)
+    return there == here or (here == ("http", there[1], 80) and there == ("https", here[1], 443))
+
+
+def shown(url: str) -> str:
+    """`url` for a message: with no user or query, where keys and signed tokens travel."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def _origin(url: str) -> tuple[str, str | None, int | None]:
+    parts = urlsplit(url)
+    if "@" in parts.netloc or "\\" in parts.netloc:  # parsers disagree on the host of such a URL
+        return parts.scheme, None, None
+    return parts.scheme, parts.hostname, parts.port or _DEFAULT_PORTS.get(parts.scheme)
+
+
+def _pair(item: str) -> tuple[str, str]:
+    name, _, value = item.partition("=")
+    return unquote_plus(name), unquote_plus(value)

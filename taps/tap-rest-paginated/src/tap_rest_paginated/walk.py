@@ -1,0 +1,168 @@
+"""Reads a stream's pages in turn, so that each row that is there throughout comes out once."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lakehouse_kit import ConnectorError, Record
+from tap_rest_paginated import completeness
+from tap_rest_paginated.ledger import Identity, Ledger
+from tap_rest_paginated.pages import NoRecordsError, Page, PageReader
+from tap_rest_paginated.pagination import Paginator, Request
+from tap_rest_paginated.transport import RefusedError, Transport
+
+MAX_STALE_PAGES = 3  # in a row, with rows but no new one
+MAX_GUESSED_PAGES = 5  # empty, in a row, with only the total to say that more follow
+MAX_EMPTY_PAGES = 1000  # in a row, each with a way onward
+_PAST_THE_END = {400, 404, 416, 422}
+
+
+@dataclass(frozen=True)
+class _Reading:
+    page: Page
+    identities: list[Identity]
+
+
+class Walk:
+    def __init__(self, transport: Transport, reader: PageReader, paginator: Paginator, ledger: Ledger) -> None:
+        self._transport = transport
+        self._reader = reader
+        self._paginator = paginator
+        self._ledger = ledger
+        self._trail: list[Request] = []
+        self._asked: set[str] = set()
+        self._shown: set[int] = set()
+        self._last_row: Identity | None = None
+        self._promised = False
+        self._stale = 0
+        self._empty = 0
+
+    def blocks(self, url: str) -> Iterator[list[Record]]:
+        request = self._paginator.first(url)
+        while True:
+            rows_before, total_before = self._ledger.rows, self._ledger.total
+            reading = self._read(request)
+            if self._rows_may_have_slid_back(request, reading):
+                for again in self._look_back(request, reading):
+                    reading = again
+                    yield self._admit(again, overlap=None)
+            else:
+                yield self._admit(reading, self._overlap(request, reading))
+            page = reading.page
+            self._trail.append(request)
+            self._asked.add(request.url)
+            grew = (self._ledger.total or 0) > (total_before or 0)
+            self._note_progress(request, page, progressed=grew or self._ledger.rows > rows_before)
+            following = self._next(request, page)
+            if following is None:
+                break
+            request = following
+        completeness.prove(self._paginator, self._ledger, page, len(self._trail), self._reader.total_place)
+
+    def _read(self, request: Request) -> _Reading:
+        try:
+            page = self._reader.read(self._transport.get(request.url))
+        except RefusedError as error:
+            # Only a page that the API did not announce, or one beyond its total, may be missing.
+            guessed = error.status == 404 and self._paginator.counts and bool(self._trail)
+            guessed = guessed and (not self._promised or self._ledger.total is not None)
+            if not (guessed or (error.status in _PAST_THE_END and self._ledger.has_all)):
+                raise
+            page = Page.past_the_end(request.url)
+        except NoRecordsError:
+            if not self._ledger.has_all:
+                raise
+            page = Page.past_the_end(request.url)
+        if self._reader.total_place is None:
+            self._ledger.forget_totals()
+        return _Reading(page, self._ledger.identify(page.records))
+
+    def _admit(self, reading: _Reading, overlap: int | None) -> list[Record]:
+        page = reading.page
+        # An empty page's total is not believed: many APIs say 0 there, also when they are broken.
+        if page.total is not None and (page.records or self._ledger.total is None):
+            self._ledger.note_total(page.total)
+        self._last_row = next(reversed(reading.identities), None)
+        return self._ledger.admit(page.records, reading.identities, overlap)
+
+    def _overlap(self, request: Request, reading: _Reading) -> int | None:
+        """How many leading rows repeat by design; None if the list has moved or the page was shown before."""
+        identities, ledger = reading.identities, self._ledger
+        if ledger.keys or not identities:
+            return request.overlap
+        if self._trail and reading.page.total not in (None, ledger.total):
+            return None
+        fingerprint = hash(tuple(identities))
+        if fingerprint in self._shown and len(identities) > request.overlap:
+            if not ledger.has_all:
+                raise self._stuck()
+            return None
+        self._shown.add(fingerprint)
+        return None if request.overlap and identities[0] != self._last_row else request.overlap
+
+    def _rows_may_have_slid_back(self, request: Request, reading: _Reading) -> bool:
+        page, ledger = reading.page, self._ledger
+        if not (self._paginator.slides and self._trail) or self._empty:
+            return False
+        if request.overlap:
+            return not self._starts_on_known_row(reading)
+        if not page.records:
+            return ledger.is_short and not page.promises_more
+        return page.total is not None and page.total < (ledger.total or 0)
+
+    def _look_back(self, request: Request, reading: _Reading) -> list[_Reading]:
+        """Reread earlier pages until one starts on a known row, so that none can hide before it."""
+        earlier: list[_Reading] = []
+        for step in reversed(self._trail):
+            earlier.insert(0, self._read(step))
+            if self._starts_on_known_row(earlier[0]):
+                break
+        identities = [identity for again in earlier for identity in again.identities]
+        if identities and not self._ledger.keys and not any(map(self._ledger.knows, identities)):
+            raise ConnectorError("the same page holds other rows each time that it is read. Set primary_keys.")
+        # The current page is read again too: an insert in the meantime pushes rows back onto it.
+        return [*earlier, reading, self._read(request)]
+
+    def _starts_on_known_row(self, reading: _Reading) -> bool:
+        return bool(reading.identities) and self._ledger.knows(reading.identities[0])
+
+    def _note_progress(self, request: Request, page: Page, *, progressed: bool) -> None:
+        self._promised = page.promises_more
+        self._empty = self._empty + 1 if len(page.records) <= request.overlap and not progressed else 0
+        if progressed:
+            self._stale = 0
+        elif not self._empty:
+            self._stale += 1
+
+    def _next(self, request: Request, page: Page) -> Request | None:
+        ledger, paginator = self._ledger, self._paginator
+        if paginator.is_last(page) and not (paginator.counts and ledger.is_short):
+            return None
+        if self._stale and ledger.has_all:  # some APIs answer past the end with their last page
+            return None
+        if paginator.counts and not page.promises_more:
+            # A short page alone is no end, and nor is the total alone: some APIs cap either.
+            if ledger.has_all and len(page.records) < request.stride:
+                return None
+            if self._empty and (not ledger.is_short or self._empty >= MAX_GUESSED_PAGES):
+                return None
+        following = paginator.after(request, page)
+        if following is None:
+            return None
+        if following.url in self._asked:
+            if ledger.has_all or not (page.records or page.envelope.has_more()):
+                return None
+            raise self._stuck()
+        if self._stale >= MAX_STALE_PAGES:
+            raise self._stuck()
+        if self._empty >= MAX_EMPTY_PAGES:
+            raise ConnectorError(
+                f"the API sent {MAX_EMPTY_PAGES:,} empty pages in a row and still offers more. "
+                f"Check {paginator.setting}."
+            )
+        return following
+
+    def _stuck(self) -> ConnectorError:
+        return ConnectorError(
+            f"the API repeats a page after {self._ledger.rows:,} records, so it loops or ignores the paging "
+            f"parameter. Check {self._paginator.setting}."
+        )
