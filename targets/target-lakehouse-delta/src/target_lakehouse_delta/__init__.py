@@ -1,0 +1,1 @@
+"""A Singer target for Delta tables, on a local disk or in Microsoft Fabric."""

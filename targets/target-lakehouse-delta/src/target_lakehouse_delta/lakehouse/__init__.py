@@ -1,0 +1,1 @@
+"""Writes tables, files and the audit log."""

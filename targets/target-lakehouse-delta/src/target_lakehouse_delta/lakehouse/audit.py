@@ -1,0 +1,87 @@
+"""`pipeline_audit_log`: one row per stream per run."""
+
+import uuid
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Literal, Self
+
+import msgspec
+import pyarrow as pa
+from msgspec.structs import asdict, replace
+
+from target_lakehouse_delta.lakehouse.delivery import Delivery
+from target_lakehouse_delta.lakehouse.loads import Append
+from target_lakehouse_delta.lakehouse.spool import Spool
+from target_lakehouse_delta.lakehouse.table import Outcome, Table
+from target_lakehouse_delta.parsing.moments import TIMESTAMP
+
+
+class AuditRow(msgspec.Struct, frozen=True, kw_only=True):
+    pipeline_run_id: str
+    run_timestamp: datetime
+    source_table: str | None = None
+    rows_transferred: int = 0
+    execution_status: Literal["Succeeded", "Failed"] = "Failed"
+    extractor: str | None = None
+    stream: str | None = None
+    target_table: str | None = None
+    load_method: str | None = None
+    source_rows: int | None = None
+    verified: bool = False
+    rows_inserted: int = 0
+    rows_updated: int = 0
+    rows_deleted: int = 0
+    rows_rejected: int = 0
+    table_version: int | None = None
+    schema_changes: str | None = None
+    finished_at: datetime | None = None
+    error: str | None = None
+
+    def plus(self, outcome: Outcome) -> Self:
+        return replace(
+            self,
+            rows_inserted=self.rows_inserted + outcome.inserted,
+            rows_updated=self.rows_updated + outcome.updated,
+            rows_deleted=self.rows_deleted + outcome.deleted,
+            table_version=outcome.version,
+            schema_changes="; ".join(filter(None, (self.schema_changes, *outcome.changes))) or None,
+        )
+
+    def ended(self, error: str | None, *, verified: bool = False) -> Self:
+        status = "Succeeded" if error is None else "Failed"
+        return replace(self, execution_status=status, error=error, verified=verified, finished_at=datetime.now(UTC))
+
+
+_TYPES = {
+    int: pa.int64(),
+    int | None: pa.int64(),
+    bool: pa.bool_(),
+    datetime: TIMESTAMP,
+    datetime | None: TIMESTAMP,
+}
+SCHEMA = pa.schema([(field.name, _TYPES.get(field.type, pa.string())) for field in msgspec.structs.fields(AuditRow)])
+_IDENTITY = ["pipeline_run_id", "run_timestamp", "stream"]
+
+
+def append(table: Table, rows: Sequence[AuditRow], *, unless_present: bool = False) -> None:
+    """With `unless_present`, several runs may try to add the same rows, and one does."""
+    spool, commit_id = Spool(), uuid.uuid4().hex
+
+    def write() -> None:
+        records, marks = [asdict(row) for row in rows], {}
+        if unless_present:
+            present = {tuple(row.values()) for batch in table.scan(_IDENTITY) for row in batch.to_pylist()}
+            records = [row for row in records if tuple(row[name] for name in _IDENTITY) not in present]
+            marks = {"mended": table.version + 1}  # makes two such commits conflict
+        if records:
+            block = spool.put(pa.RecordBatch.from_pylist(records, SCHEMA))
+            Append(
+                table,
+                Delivery(method="append-only", blocks=[block], declared=SCHEMA, id=commit_id),
+                spool,
+                marks,
+            ).run()
+
+    table.refresh()
+    table.commit(commit_id, write)
+    table.compact()

@@ -1,0 +1,34 @@
+"""What one commit is asked to do."""
+
+import uuid
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from lakehouse_kit.receipts import Receipt
+from target_lakehouse_delta.lakehouse.spool import Block
+from target_lakehouse_delta.settings import LoadMethod, StreamSettings
+
+DELETED_AT = "_sdc_deleted_at"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delivery:
+    method: LoadMethod
+    blocks: list[Block]
+    declared: pa.Schema  # the columns of the latest SCHEMA
+    keys: tuple[str, ...] = ()  # the last row of each key wins; without keys all rows stay
+    inferred: bool = False  # the schema lists only the fields that the tap happened to see
+    hard_delete: bool = True
+    keep_metadata: bool = False
+    rejected: int = 0
+    receipt: Receipt | None = None
+    version: int | None = None  # the Singer table version that this commit makes active
+    closed: bool = True  # the tap has said that it is done
+    settings: StreamSettings = field(default_factory=StreamSettings)
+    run_id: str = ""
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def rows(self) -> int:
+        return sum(block.rows for block in self.blocks)

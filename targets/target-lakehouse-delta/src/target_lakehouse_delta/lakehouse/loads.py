@@ -1,0 +1,227 @@
+"""One class per load method. Each makes a single commit, or none."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from itertools import chain
+from typing import Any, ClassVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from deltalake import CommitProperties, write_deltalake
+
+from lakehouse_kit import ConnectorError
+from lakehouse_kit.receipts import Mode, Status
+from target_lakehouse_delta.lakehouse import layout, refusals
+from target_lakehouse_delta.lakehouse.delivery import DELETED_AT, Delivery
+from target_lakehouse_delta.lakehouse.keyed import IS_DELETE, KeyedRows
+from target_lakehouse_delta.lakehouse.layout import Layout
+from target_lakehouse_delta.lakehouse.positions import Positions
+from target_lakehouse_delta.lakehouse.spool import Spool
+from target_lakehouse_delta.lakehouse.table import (
+    KEEP_LOG,
+    NEW_TABLE,
+    Outcome,
+    Table,
+    commit_properties,
+    quoted,
+)
+from target_lakehouse_delta.parsing import widening
+from target_lakehouse_delta.parsing.moments import TIMESTAMP
+from target_lakehouse_delta.settings import LoadMethod
+
+
+@dataclass
+class Load:
+    #: After another writer's commit, the load may simply be made again.
+    repeatable: ClassVar[bool] = True
+
+    table: Table
+    delivery: Delivery
+    spool: Spool
+    marks: dict[str, int] = field(default_factory=dict)
+
+    def run(self) -> None:
+        refusals.refuse_other_source(self.delivery, self.table)
+        receipt = self.delivery.receipt
+        if receipt and receipt.mode is Mode.LOG and self.delivery.blocks:
+            positions = Positions(self.table, receipt, self.spool)
+            self.delivery = positions.unstored(self.delivery)
+            self.marks |= positions.marks()
+        self.write()
+
+    def write(self) -> None:
+        raise NotImplementedError
+
+    def _plan(self, *, keep_stored: bool, declared: pa.Schema | None = None) -> Layout:
+        delivery, table = self.delivery, self.table
+        applied = delivery.hard_delete and not delivery.keep_metadata
+        return layout.plan(
+            delivery.blocks,
+            delivery.declared if declared is None else declared,
+            table.schema,
+            (lambda name: (batch[0] for batch in table.scan([name]))) if keep_stored else None,
+            omit=[DELETED_AT] if applied else [],
+        )
+
+    def _add(self, plan: Layout, rows: KeyedRows) -> None:
+        """Add rows that are all new."""
+        if plan.widens:
+            self._rewrite(plan, rows)
+        else:
+            self._write(plan, rows.live(), Outcome(inserted=rows.count_live(), changes=plan.changes), replace=False)
+
+    def _rewrite(self, plan: Layout, rows: KeyedRows, *, mark_deleted: bool = False) -> None:
+        """Write the stored rows again together with the new ones, since Delta cannot change a type in place."""
+        kept, updated, deleted = [], 0, 0
+        for batch, updates, deletes in rows.split(map(plan.conform, self.table.scan())):
+            if mark_deleted:
+                batch, deletes = _marked_deleted(batch)
+            kept.append(self.spool.put(batch))
+            updated, deleted = updated + updates, deleted + deletes
+        inserted = max(0, rows.count_live() - updated)
+        outcome = Outcome(inserted=inserted, updated=updated, deleted=deleted, changes=plan.changes)
+        self._write(plan, chain((block.load() for block in kept), rows.live()), outcome, replace=True)
+
+    def _write(self, plan: Layout, batches: Iterable[pa.RecordBatch], outcome: Outcome, *, replace: bool) -> None:
+        table = self.table
+        if not plan.schema.names:  # a table cannot exist without a column
+            if self.delivery.rows:
+                raise ConnectorError("its records have no fields. Select at least one at the tap.")
+            return
+        mode: Any = "error" if table.delta is None else "overwrite" if replace else "append"
+        write_deltalake(
+            table.delta or table.store.address(table.path),
+            pa.RecordBatchReader.from_batches(plan.schema, batches),
+            mode=mode,
+            schema_mode="overwrite" if mode == "overwrite" else "merge" if plan.changes else None,
+            partition_by=self._partitions(plan, replace=replace),
+            configuration=None if table.delta else NEW_TABLE,
+            storage_options=table.store.options,
+            commit_properties=self._properties(outcome, exclusive=mode != "append"),
+            post_commithook_properties=KEEP_LOG,
+        )
+
+    def _partitions(self, plan: Layout, *, replace: bool) -> list[str]:
+        wanted, stored = self.delivery.settings.partition_by, self.table.partition_columns
+        columns = stored if wanted is None else [plan.column(name, "partition_by") for name in wanted]
+        if columns != stored and self.table.delta and not replace:
+            raise ConnectorError(
+                f"partition_by is {columns}, but the table is partitioned by {stored}. "
+                "Match it, or run once with load_method: overwrite."
+            )
+        for block in self.delivery.blocks if columns else ():
+            for name, array in zip(columns, plan.conform(block.load(), columns).columns, strict=True):
+                if array.type == pa.string() and pc.any(pc.is_in(array, _READ_AS_NULL)).as_py():
+                    raise ConnectorError(
+                        f"the partition column {name!r} holds empty text, which Delta would store as null. "
+                        "Partition by another column, or replace the value with a stream map."
+                    )
+        return columns
+
+    def _properties(self, outcome: Outcome, *, exclusive: bool) -> CommitProperties:
+        delivery, receipt = self.delivery, self.delivery.receipt
+        is_trial = receipt is not None and receipt.status is Status.PARTIAL
+        facts = {"version": delivery.version, "source": refusals.source_mark(receipt) if receipt else None}
+        if not is_trial or not self.table.rows:
+            facts["trial"] = 1 if is_trial else 0 if self.table.mark("trial") else None
+        # Two commits that set one mark conflict, so a mark is set only when it changes.
+        marks = {name: value for name, value in facts.items() if value is not None and value != self.table.mark(name)}
+        notes = {"run": delivery.run_id} | ({"source": refusals.source_of(receipt)} if receipt else {})
+        return commit_properties(delivery.id, outcome, marks | self.marks, notes, exclusive=exclusive)
+
+    @property
+    def _has_nothing_to_add(self) -> bool:
+        return self.table.delta is not None and not self.delivery.rows
+
+
+_READ_AS_NULL = pa.array(["", "__HIVE_DEFAULT_PARTITION__"])
+
+
+class Append(Load):
+    def write(self) -> None:
+        if not self._has_nothing_to_add:
+            self.delivery = replace(self.delivery, keys=(), hard_delete=False)
+            plan = self._plan(keep_stored=True)
+            self._add(plan, KeyedRows(self.delivery, plan))
+
+
+class Upsert(Load):
+    def write(self) -> None:
+        if self._has_nothing_to_add:
+            return
+        plan = self._plan(keep_stored=True)
+        rows = KeyedRows(self.delivery, plan)
+        if plan.widens or not self.table.rows:
+            self._add(plan, rows)
+        else:
+            self._merge(plan, rows)
+
+    def _merge(self, plan: Layout, rows: KeyedRows) -> None:
+        assert self.table.delta
+        self._partitions(plan, replace=False)
+        flagged = plan.schema.append(pa.field(IS_DELETE, pa.bool_()))
+        is_delete = f"source.{quoted(IS_DELETE)}"
+        # Every column is set, so a field that the last record lacks does not keep an older value.
+        values = {quoted(name): f"source.{quoted(name)}" for name in plan.schema.names}
+        # Skipping files by their statistics needs the source in memory, and keys whose statistics are exact.
+        exact = all(plan.schema.field(key).type in (pa.int64(), pa.string(), pa.date32()) for key in rows.keys)
+        self.table.delta.merge(
+            pa.RecordBatchReader.from_batches(flagged, rows.flagged()),
+            " AND ".join(f"target.{quoted(key)} = source.{quoted(key)}" for key in rows.keys),
+            source_alias="source",
+            target_alias="target",
+            merge_schema=bool(plan.changes),
+            streamed_exec=not exact or self.delivery.rows > 1_000_000,
+            commit_properties=self._properties(Outcome(changes=plan.changes), exclusive=True),
+            post_commithook_properties=KEEP_LOG,
+        ).when_matched_delete(is_delete).when_matched_update(values).when_not_matched_insert(
+            values, f"NOT {is_delete}"
+        ).execute()
+
+
+class Overwrite(Load):
+    # Trying again would silently throw away what the other writer has just committed.
+    repeatable = False
+
+    def write(self) -> None:
+        delivery, table = self.delivery, self.table
+        stored = table.rows
+        refusals.refuse_unproven_replacement(
+            delivery, stored, delivery.rows, "rows", old_is_trial=bool(table.mark("trial"))
+        )
+        if delivery.version is not None and not delivery.hard_delete:
+            marker = pa.schema([(DELETED_AT, TIMESTAMP)])
+            declared = (
+                delivery.declared
+                if DELETED_AT in delivery.declared.names
+                else pa.unify_schemas([delivery.declared, marker])
+            )
+            plan = self._plan(keep_stored=True, declared=declared)
+            self._rewrite(plan, KeyedRows(delivery, plan), mark_deleted=True)
+            return
+        # With no rows, an inferred schema says nothing about the columns.
+        plan = self._plan(keep_stored=delivery.inferred and not delivery.rows)
+        rows = KeyedRows(delivery, plan)
+        outcome = Outcome(inserted=rows.count_live(), deleted=stored, changes=plan.changes)
+        self._write(plan, rows.live(), outcome, replace=True)
+
+
+def _marked_deleted(batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
+    at = batch.schema.get_field_index(DELETED_AT)
+    marks = batch.column(at)
+    now = pa.array([datetime.now(UTC)], TIMESTAMP)
+    now = now if marks.type == TIMESTAMP else widening.to_text(now)
+    return batch.set_column(at, batch.schema.field(at), pc.fill_null(marks, now[0])), marks.null_count
+
+
+LOADS: dict[LoadMethod, type[Load]] = {"append-only": Append, "upsert": Upsert, "overwrite": Overwrite}
+
+
+def load(table: Table, delivery: Delivery, spool: Spool) -> Outcome:
+    """Commit the delivery to the table as it was last refreshed."""
+    method = LOADS[delivery.method]
+    outcome = table.commit(delivery.id, lambda: method(table, delivery, spool).run(), again=method.repeatable)
+    if method.repeatable:
+        table.compact()
+    return outcome

@@ -1,0 +1,108 @@
+"""Exactly once for `log` streams: each partition's stored positions are marks in the table itself."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+from operator import attrgetter
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakehouse_kit import ConnectorError
+from lakehouse_kit.receipts import Receipt
+from target_lakehouse_delta.lakehouse.delivery import Delivery
+from target_lakehouse_delta.lakehouse.layout import field_name
+from target_lakehouse_delta.lakehouse.spool import Block, Spool
+from target_lakehouse_delta.lakehouse.table import Table, quoted
+from target_lakehouse_delta.parsing.widening import to_text
+
+_REMEDY = "Load into a new table, or delete this one and clear the state."
+
+
+@dataclass(frozen=True)
+class _Span:
+    first: int
+    last: int
+
+
+class Positions:
+    """Drops the rows that the table already has, and gives the marks to commit with the rest."""
+
+    def __init__(self, table: Table, receipt: Receipt, spool: Spool) -> None:
+        self._table = table
+        self._spool = spool
+        self._epoch = receipt.epoch or ""
+        self._partition = receipt.partition_column or ""
+        self._sequence = receipt.sequence_column or ""
+        self._stored: dict[str, _Span | None] = {}
+        self._spans: dict[str, _Span | None] = {}
+
+    def unstored(self, delivery: Delivery) -> Delivery:
+        blocks: list[Block] = []
+        # The rows of one event share a position, and never straddle a checkpoint.
+        for _, segment in groupby(delivery.blocks, attrgetter("tag")):
+            reached: dict[str, _Span] = {}
+            for block in segment:
+                blocks += self._filter(block, reached)
+            self._spans |= reached
+        self._refuse_changed_table()
+        return replace(delivery, blocks=blocks)
+
+    def marks(self) -> dict[str, int]:
+        marks = {} if self._table.mark("log") else {"log": 1}
+        for partition, span in self._spans.items():
+            if span and span != self._stored[partition]:
+                marks |= {
+                    self._name(partition, "first"): span.first,
+                    self._name(partition, "last"): span.last,
+                }
+        return marks
+
+    def _filter(self, block: Block, reached: dict[str, _Span]) -> Iterator[Block]:
+        batch = block.load()
+        if not block.filled >= {self._partition, self._sequence} or batch[self._sequence].type != pa.int64():
+            raise ConnectorError(
+                f"its rows lack {self._partition!r}, or whole numbers in {self._sequence!r}. "
+                "Keep both columns in stream maps."
+            )
+        partitions, sequences = to_text(batch[self._partition]), batch[self._sequence]
+        keep = pa.repeat(False, len(batch))
+        for partition in pc.unique(partitions).to_pylist():
+            here, span = pc.equal(partitions, partition), self._span(partition)
+            low, high = pc.min_max(sequences.filter(here)).as_py().values()
+            if span and low < span.first:
+                raise ConnectorError(
+                    f"partition {partition} starts at {low:,}, before the table's first stored position, "
+                    f"{span.first:,}, so these rows cannot be told from repeats. {_REMEDY}"
+                )
+            keep = pc.or_(keep, pc.and_(here, pc.greater(sequences, span.last)) if span else here)
+            so_far = reached.get(partition) or span or _Span(low, high)
+            reached[partition] = _Span(min(so_far.first, low), max(so_far.last, high))
+        if keep.true_count:
+            yield block if keep.true_count == len(batch) else self._spool.put(batch.filter(keep))
+
+    def _span(self, partition: str) -> _Span | None:
+        if partition not in self._spans:
+            first, last = (self._table.mark(self._name(partition, end)) for end in ("first", "last"))
+            span = None if first is None or last is None else _Span(first, last)
+            self._stored[partition] = self._spans[partition] = span
+        return self._spans[partition]
+
+    def _name(self, partition: str, end: str) -> str:
+        return f"log.{end}.{len(self._epoch)}.{self._epoch}.{partition}"
+
+    def _refuse_changed_table(self) -> None:
+        """A restore or an overwrite takes rows away but leaves the marks, so the last row must be there."""
+        table = self._table
+        columns = {field_name(column): column for column in table.schema}
+        partition, sequence = columns.get(self._partition), columns.get(self._sequence)
+        missing = {(name, span.last) for name, span in self._stored.items() if span}
+        if missing and partition and sequence and pa.types.is_integer(sequence.type):
+            predicate = f"{quoted(sequence.name)} IN ({', '.join(str(last) for _, last in missing)})"
+            for batch in table.scan([partition.name, sequence.name], predicate):
+                missing -= set(zip(to_text(batch[0]).to_pylist(), batch[1].to_pylist(), strict=True))
+        if missing or (sequence and not table.mark("log") and table.rows):
+            raise ConnectorError(
+                f"{table.path} was restored or replaced since its positions were stored, so it is unknown "
+                f"which events it has. {_REMEDY}"
+            )

@@ -1,0 +1,50 @@
+"""The loads that would destroy good data. Each refusal names the setting that lifts it."""
+
+import hashlib
+
+from lakehouse_kit import ConnectorError
+from lakehouse_kit.receipts import Receipt, Status
+from target_lakehouse_delta.lakehouse.delivery import Delivery
+from target_lakehouse_delta.lakehouse.table import Table
+
+
+def refuse_unproven_replacement(delivery: Delivery, old: int, new: int, unit: str, *, old_is_trial: bool) -> None:
+    """`old` and `new` are sizes, in rows or bytes."""
+    receipt = delivery.receipt
+    if not old or old_is_trial:
+        return
+    if receipt and receipt.status is Status.PARTIAL:
+        raise ConnectorError(
+            "this is a capped trial run, and would replace a complete load. "
+            "Remove the tap's cap, or send the trial to another table or uri."
+        )
+    if delivery.settings.allow_shrink:
+        return
+    remedy = "If that is right, set allow_shrink: true for the stream, under streams."
+    if not delivery.rows and delivery.rejected:
+        raise ConnectorError(f"every record was invalid, which would leave nothing of {old:,} {unit}. {remedy}")
+    if receipt and not delivery.rows and receipt.source_rows is None and new < old:
+        raise ConnectorError(
+            f"the snapshot is empty and the source gave no count to prove it, but {old:,} {unit} are stored. {remedy}"
+        )
+    if not delivery.closed and new < old / 2:
+        raise ConnectorError(f"{new:,} {unit} would replace {old:,}, and nothing says that the tap finished. {remedy}")
+
+
+def source_of(receipt: Receipt) -> str:
+    return " at ".join(filter(None, (repr(receipt.source), receipt.origin)))
+
+
+def source_mark(receipt: Receipt) -> int:
+    return int.from_bytes(hashlib.sha256(repr((receipt.origin, receipt.source)).encode()).digest()[:7])
+
+
+def refuse_other_source(delivery: Delivery, table: Table) -> None:
+    receipt = delivery.receipt
+    if not receipt or delivery.settings.allow_new_source or table.mark("source") in (None, source_mark(receipt)):
+        return
+    notes = (entry.get("lakehouse.source") for entry in table.history(limit=20))
+    raise ConnectorError(
+        f"{table.path} holds {next(filter(None, notes), 'another source')}, but this run read {source_of(receipt)}. "
+        "Give the stream another table under streams, or set allow_new_source: true there for one run."
+    )

@@ -1,0 +1,76 @@
+"""Holds parsed rows until their commit: in memory up to a budget, beyond it in a nameless temporary file."""
+
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO
+
+import pyarrow as pa
+
+from lakehouse_kit import ConnectorError
+
+MEMORY_BYTES = 96 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    schema: pa.Schema
+    filled: frozenset[str]  # the columns that have a value
+    rows: int
+    tag: int | None  # the table version that the rows belong to, or in a log their checkpoint
+    load: Callable[[], pa.RecordBatch]
+
+
+class Spool:
+    """A block's space is free again once nothing refers to it."""
+
+    def __init__(self) -> None:
+        self._in_memory = 0
+        self._on_disk = 0
+        self._file: IO[bytes] | None = None
+        self._lock = threading.Lock()  # the Delta writer reads blocks from its own threads
+
+    def put(self, batch: pa.RecordBatch, tag: int | None = None) -> Block:
+        size = batch.get_total_buffer_size()
+        fits = self._in_memory + size <= MEMORY_BYTES
+        load = (lambda: batch) if fits else self._spill(batch)
+        names = batch.schema.names
+        filled = frozenset(
+            name for name, array in zip(names, batch.columns, strict=True) if array.null_count < len(array)
+        )
+        block = Block(batch.schema, filled, len(batch), tag, load)
+        usage = (size, 0) if fits else (0, size)
+        self._count(*usage)
+        weakref.finalize(block, self._count, -usage[0], -usage[1])
+        return block
+
+    def _count(self, in_memory: int, on_disk: int) -> None:
+        self._in_memory += in_memory
+        self._on_disk += on_disk
+
+    def _spill(self, batch: pa.RecordBatch) -> Callable[[], pa.RecordBatch]:
+        schema, data = batch.schema, batch.serialize()
+        try:
+            with self._lock:
+                if self._file is None or not self._on_disk:
+                    self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as its blocks
+                file, size = self._file, len(data)
+                offset = file.seek(0, os.SEEK_END)
+                file.write(data)
+                file.flush()
+        except OSError as error:
+            raise ConnectorError(
+                f"cannot hold rows in {tempfile.gettempdir()}: {error.strerror}. Free space there, or set TMPDIR."
+            ) from None
+
+        def load() -> pa.RecordBatch:
+            buffer = pa.allocate_buffer(size)  # aligned, as the Delta writer needs for decimals
+            with self._lock:
+                file.seek(offset)
+                file.readinto(buffer)  # type: ignore[attr-defined]
+            return pa.ipc.read_record_batch(buffer, schema)
+
+        return load

@@ -1,0 +1,1 @@
+"""Turns blocks of records into Arrow, with no value changed."""

@@ -1,0 +1,55 @@
+"""Timestamps and dates from their text."""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+TIMESTAMP = pa.timestamp("us", "UTC")
+_NAIVE = pa.timestamp("us")
+# Years 1 to 9999, in microseconds since 1970: what SQL engines and Python can read back.
+_EARLIEST, _LATEST = -62_135_596_800_000_000, 253_402_300_799_999_999
+
+
+def parse(text: pa.Array, kind: pa.DataType) -> tuple[pa.Array, list[int]]:
+    """The values as `kind`, or else their text, with the rows that hold no ISO 8601 moment at all.
+
+    A timestamp with no offset counts as UTC. Digits past the microsecond are cut: Delta has no finer type.
+    """
+    if kind == TIMESTAMP:
+        array = _cast(text, TIMESTAMP, _NAIVE)
+        if array is None:
+            array = _cast(pc.replace_substring_regex(text, r"(\.[0-9]{6})[0-9]+", r"\1"), TIMESTAMP, _NAIVE)
+    else:
+        array = _cast(text, kind)
+    if array is None:
+        values = text.to_pylist()
+        moments = [None if value is None else _moment(value) for value in values]
+        invalid = [row for row, value in enumerate(values) if value is not None and moments[row] is None]
+        if invalid or kind != TIMESTAMP:  # a date column that holds times widens
+            return text, invalid
+        array = pa.array(moments, TIMESTAMP)
+    array = array.cast(TIMESTAMP) if kind == TIMESTAMP else array
+    return (array if is_in_range(array) else text), []
+
+
+def is_in_range(array: pa.Array) -> bool:
+    ends = pc.min_max(array.cast(TIMESTAMP, safe=False).cast(pa.int64())).as_py()
+    return ends["min"] is None or (ends["min"] >= _EARLIEST and ends["max"] <= _LATEST)
+
+
+def _cast(text: pa.Array, *kinds: pa.DataType) -> pa.Array | None:
+    for kind in kinds:
+        with suppress(pa.ArrowInvalid):
+            text.slice(0, 8).cast(kind)  # Arrow is slow to refuse a whole array
+            return text.cast(kind)
+    return None
+
+
+def _moment(text: str) -> datetime | None:
+    try:
+        moment = datetime.fromisoformat(text.upper())
+    except ValueError:
+        return None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

@@ -1,0 +1,110 @@
+"""Numbers from their text, into a type that holds every one as written."""
+
+from collections.abc import Iterable
+from decimal import Decimal, InvalidOperation
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+MAX_DIGITS = 38
+NUMBER_PATTERN = r"^-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?$"
+_DOUBLE_DIGITS = 15  # any number of this many digits comes back from a double unchanged
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind))
+
+
+def parse(text: pa.Array, preferred: pa.DataType | None) -> pa.Array:
+    """As the preferred type if that holds them all, else as a decimal, else as the text itself."""
+    if preferred is not None and (array := exactly(text, preferred)) is not None:
+        return array
+    kind = decimal_for([text])
+    return text if kind is None else exactly(text, kind)
+
+
+def exactly(text: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    """The numbers as `kind`, or None if that would change one."""
+    try:
+        if pa.types.is_floating(kind):
+            return _floats(text, kind)
+        scale = kind.scale if pa.types.is_decimal(kind) else 0
+        is_short = _longest(text) + scale <= MAX_DIGITS and not _any_exponent(text)
+        if is_short and (pa.types.is_decimal(kind) or not pc.any(pc.match_substring(text, ".")).as_py()):
+            return text.cast(kind)
+        # Arrow's parser can wrap round past 38 digits, so long numbers are measured first.
+        short = _without_trailing_zeros(without_exponents(text))
+        whole, fraction = _digits(short)
+        return short.cast(kind) if fraction <= scale and whole + scale <= MAX_DIGITS else None
+    except pa.ArrowInvalid:
+        return None
+
+
+def decimal_for(texts: Iterable[pa.Array]) -> pa.DataType | None:
+    """A decimal type for all these numbers, with the scale that they were written in where there is room."""
+    whole = needed = written = 0
+    for text in texts:
+        plain = without_exponents(text)
+        if pc.any(pc.match_substring_regex(plain, "[^-.0-9]")).as_py():
+            return None
+        whole_here, written_here = _digits(plain)
+        whole, written = max(whole, whole_here), max(written, written_here)
+        needed = max(needed, _digits(_without_trailing_zeros(plain))[1])
+    if whole + needed > MAX_DIGITS:
+        return None
+    return pa.decimal128(MAX_DIGITS, min(written, MAX_DIGITS - whole))
+
+
+def without_exponents(text: pa.Array) -> pa.Array:
+    """`1e3` as `1000`. Numbers far outside any decimal type keep their exponent."""
+    if not _any_exponent(text):
+        return text
+    chosen = pc.fill_null(pc.match_substring_regex(text, "[eE]"), False)
+    plain = [_plain(number) for number in text.filter(chosen).to_pylist()]
+    return pc.replace_with_mask(text, chosen, pa.array(plain, text.type))
+
+
+def _plain(number: str) -> str:
+    value = _decimal(number)
+    return format(value, "f") if value is not None and abs(value.adjusted()) <= MAX_DIGITS else number
+
+
+def _decimal(number: str) -> Decimal | None:
+    try:
+        return Decimal(number)
+    except InvalidOperation:  # an exponent of 19 digits or more
+        return None
+
+
+def _floats(text: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    floats = text.cast(kind)
+    if kind == pa.float64() and _longest(text) <= _DOUBLE_DIGITS and not _any_exponent(text):
+        return floats
+    back = floats.cast(pa.string())
+    doubtful = pc.not_equal(back, text)
+    if kind == pa.float64():
+        long = pc.greater(pc.binary_length(text), _DOUBLE_DIGITS)
+        doubtful = pc.and_(doubtful, pc.or_(long, pc.match_substring_regex(text, "[eE]")))
+    pairs = zip(text.filter(doubtful).to_pylist(), back.filter(doubtful).to_pylist(), strict=True)
+    return floats if all(_decimal(written) == Decimal(held) or held == "nan" for written, held in pairs) else None
+
+
+def _any_exponent(text: pa.Array) -> bool:
+    data = text.buffers()[2]  # may reach beyond a slice, which only costs the slower path
+    content = data.to_pybytes() if data else b""
+    return b"e" in content or b"E" in content
+
+
+def _longest(text: pa.Array) -> int:
+    return pc.max(pc.binary_length(text)).as_py() or 0
+
+
+def _digits(plain: pa.Array) -> tuple[int, int]:
+    """The most digits before the point, and after it."""
+    whole = pc.replace_substring_regex(plain, r"^-?0*([0-9]*).*$", r"\1", max_replacements=1)
+    fraction = pc.replace_substring_regex(plain, r"^-?[0-9]*\.?", "", max_replacements=1)
+    return _longest(whole), _longest(fraction)
+
+
+def _without_trailing_zeros(plain: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(plain, r"(\.[0-9]*[1-9])0+$|\.0+$", r"\1", max_replacements=1)

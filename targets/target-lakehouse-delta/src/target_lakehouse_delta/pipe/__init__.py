@@ -1,0 +1,1 @@
+"""Reads the pipe and decides what may be committed, and when."""

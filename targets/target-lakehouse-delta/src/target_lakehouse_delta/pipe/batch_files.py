@@ -1,0 +1,96 @@
+"""The files that a BATCH message names, local or remote."""
+
+import gzip
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+import pyarrow as pa
+
+from lakehouse_kit import ConnectorError
+from lakehouse_kit.errors import describe
+from target_lakehouse_delta.lakehouse.store import Store
+from target_lakehouse_delta.parsing.blocks import Records
+from target_lakehouse_delta.pipe.chunks import whole_lines
+from target_lakehouse_delta.settings import TargetSettings
+
+_PARQUET_ROWS = 65_536
+
+
+@dataclass(frozen=True)
+class ArrowRows:
+    batch: pa.RecordBatch
+    first_row: int
+    file: str
+
+    def __len__(self) -> int:
+        return len(self.batch)
+
+
+class BatchFile:
+    def __init__(self, url: str, settings: TargetSettings) -> None:
+        self._store: Store | None = None
+        folder, _, self._path = url.rpartition("/")
+        self.name = self._path.partition("?")[0]
+        if "://" in url and not url.startswith("file://"):
+            setting = "batch_storage_options" if settings.batch_storage_options else "storage_options"
+            self._store = Store(folder, getattr(settings, setting), setting)
+        else:
+            # The SDK writes a file URL without escapes, and others with them.
+            self._path = url.removeprefix("file://")
+            if url.startswith("file://") and not Path(self._path).exists():
+                self._path = url2pathname(urlsplit(url).path)
+
+    def read(self, encoding: dict[str, Any]) -> Iterator[Records | ArrowRows]:
+        if encoding.get("format") not in ("jsonl", "parquet"):
+            raise ConnectorError(
+                f"BATCH format {encoding.get('format')!r} is unknown. Have the tap write jsonl or parquet."
+            )
+        try:
+            with self._open() as file:
+                if encoding["format"] == "parquet":
+                    yield from self._parquet(file)
+                else:
+                    zipped = encoding.get("compression") == "gzip" or self.name.endswith(".gz")
+                    yield from self._jsonl(gzip.open(file) if zipped else file)  # noqa: SIM115
+        except Exception as error:
+            raise ConnectorError(
+                f"cannot read the BATCH file {self.name} ({describe(error)}). "
+                "Check that the tap and the target see the same storage."
+            ) from error
+
+    def delete(self) -> None:
+        if self._store:
+            self._store.files.delete(self._path)
+        else:
+            Path(self._path).unlink(missing_ok=True)
+
+    @contextmanager
+    def _open(self) -> Iterator[IO[bytes]]:
+        with tempfile.TemporaryFile() if self._store else Path(self._path).open("rb") as file:
+            if self._store:
+                file.writelines(self._store.files.get(self._path))
+                file.seek(0)
+            yield file
+
+    def _parquet(self, file: IO[bytes]) -> Iterator[ArrowRows]:
+        from pyarrow import parquet
+
+        row = 1
+        for batch in parquet.ParquetFile(file).iter_batches(_PARQUET_ROWS):
+            yield ArrowRows(batch, row, self.name)
+            row += len(batch)
+
+    def _jsonl(self, file: IO[bytes] | gzip.GzipFile) -> Iterator[Records]:
+        first = 1
+        for chunk in whole_lines(file.read):
+            texts = chunk.split(b"\n")
+            lines = [number for number, text in enumerate(texts, first) if text.strip()]
+            if lines:
+                yield Records(b"\n".join([texts[number - first] for number in lines]), lines, file=self.name)
+            first += len(texts) - 1

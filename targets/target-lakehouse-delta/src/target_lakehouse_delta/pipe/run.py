@@ -1,0 +1,239 @@
+"""One run: hands each message to its stream, prints STATE behind the commits, and writes the audit rows."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from lakehouse_kit import ConnectorError, writer
+from lakehouse_kit.errors import ReportedError, describe, report
+from lakehouse_kit.inference import decode_json
+from lakehouse_kit.receipts import RECEIPT_KEY, Mode, Receipt, receipts_in
+from target_lakehouse_delta.lakehouse.audit import AuditRow
+from target_lakehouse_delta.pipe.chunks import Chunks
+from target_lakehouse_delta.pipe.context import ClashError, Context
+from target_lakehouse_delta.pipe.foreign import ForeignIntake
+from target_lakehouse_delta.pipe.intake import Intake
+from target_lakehouse_delta.pipe.messages import Control, CutLineError, MessageReader, RecordBlock
+from target_lakehouse_delta.pipe.receipted import ExtractFailedError, ReceiptedIntake
+from target_lakehouse_delta.settings import TargetSettings
+
+_TAP_DIED = "the tap crashed or was killed. See its log, and run again."
+
+
+@dataclass(frozen=True)
+class _State:
+    text: bytes
+    needs: dict[Intake, int]  # the rows of each stream that came before it
+
+
+class Run:
+    def __init__(self, settings: TargetSettings, logger: logging.Logger) -> None:
+        self._settings = settings
+        self._logger = logger
+        self._context = Context(settings, self._audit_rows)
+        self._intakes: dict[str, Intake] = {}
+        self._noted = 0
+        self._has_receipts = False
+        self._state: _State | None = None
+        self._last_state: bytes | None = None  # the latest STATE, until it is printed
+        self._due: float | None = None
+        self._error: str | None = None  # a failure that is not one stream's own
+
+    def load(self, chunks: Chunks) -> None:
+        try:
+            self._context.journal.mend()
+        except Exception as error:
+            raise ConnectorError(
+                f"Cannot reach the lakehouse ({describe(error)}). Check uri and storage_options."
+            ) from error
+        try:
+            self._read(chunks)
+            self._finish(chunks.stopped_by)
+        except Exception as error:
+            self._abandon(error)
+        rows = self._audit_rows() or ([self._context.blank_row.ended(self._error)] if self._error else [])
+        try:
+            self._context.journal.close(rows)
+        except Exception as error:
+            raise ConnectorError(f"The audit rows are left for the next run to write: {describe(error)}") from error
+        for row in rows:
+            if row.error is None:
+                self._logger.info(
+                    "Stream %r: %s rows into %s (%s).",
+                    row.stream,
+                    f"{row.rows_transferred:,}",
+                    row.target_table,
+                    row.load_method,
+                )
+        if self._error or any(intake.error for intake in self._intakes.values()):
+            raise ReportedError("The run failed.")
+
+    def _read(self, chunks: Chunks) -> None:
+        reader = MessageReader(keep_times=self._settings.add_record_metadata)
+        for chunk in chunks:
+            for item in reader.read(chunk) if chunk else ():
+                self._take(item)
+            if self._noted < len(self._intakes):
+                self._noted = len(self._intakes)
+                self._context.note_progress()
+            if self._due is not None and time.monotonic() >= self._due:
+                self._flush()
+            if chunks.stopped_by and not chunk and self._has_receipts and not self._open_intakes():
+                return
+        if not reader.lines and not chunks.stopped_by:
+            raise ConnectorError("The tap sent nothing, so it failed to start or has no stream selected. See its log.")
+
+    def _take(self, item: RecordBlock | Control) -> None:
+        if isinstance(item, RecordBlock):
+            with self._blaming(self._intake(item.stream)) as intake:
+                intake.add(item.records, item.version)
+            return
+        message = item.message
+        if message.type == "STATE":
+            self._take_state(bytes(message.value))
+            return
+        with self._blaming(self._intake(message.stream or "")) as intake:
+            if message.type == "SCHEMA":
+                keys = message.key_properties or []
+                intake.describe(decode_json(message.schema), [keys] if isinstance(keys, str) else keys)
+            elif message.type == "BATCH":
+                intake.add_files(message.encoding or {}, message.manifest or [], message.version)
+            else:
+                intake.activate(message.version or 0)
+
+    def _intake(self, stream: str) -> Intake:
+        if stream not in self._intakes:
+            self._intakes[stream] = ForeignIntake(self._context, stream)
+            if self._has_receipts:
+                self._refuse_unreceipted(self._intakes[stream])
+        return self._intakes[stream]
+
+    def _refuse_unreceipted(self, intake: Intake) -> None:
+        with self._blaming(intake):
+            raise ConnectorError(
+                "it has no receipt, though others in the pipe have, so a mapper has renamed it. "
+                "Set receipt_from to its first name, under streams."
+            )
+
+    def _take_state(self, text: bytes) -> None:
+        progressed = False
+        for source, receipt in receipts_in(decode_json(text)) if RECEIPT_KEY.encode() in text else ():
+            for stream in self._streams_under(source):
+                progressed |= self._take_receipt(stream, receipt)
+        if self._has_receipts and not progressed:
+            return
+        self._last_state = text
+        needs = {intake: intake.at_state() for intake in self._intakes.values()}
+        if None not in needs.values():
+            self._state = _State(text, {intake: rows or 0 for intake, rows in needs.items()})
+        if self._due is None:
+            self._due = time.monotonic() + self._settings.max_commit_interval
+        limit = self._settings.batch_size_rows
+        if limit and any(intake.safe - intake.committed >= limit for intake in needs):
+            self._flush()
+        elif self._has_receipts:
+            self._print_state()
+
+    def _streams_under(self, source: str) -> list[str]:
+        """The streams that the receipt for `source` vouches for."""
+        streams = self._settings.streams
+        return [name for name in streams if streams[name].receipt_from == source] or [source]
+
+    def _take_receipt(self, stream: str, receipt: Receipt) -> bool:
+        if receipt.opens and not self._has_receipts:
+            self._has_receipts = True
+            for earlier in self._intakes.values():
+                if earlier.received:
+                    self._refuse_unreceipted(earlier)
+        intake = self._intakes.get(stream)
+        if receipt.opens and not isinstance(intake, ReceiptedIntake) and not (intake and intake.error):
+            intake = self._intakes[stream] = ReceiptedIntake(self._context, stream, receipt)
+        if isinstance(intake, ReceiptedIntake) and not intake.broken:
+            with self._blaming(intake):
+                return intake.observe(receipt)
+        return False
+
+    def _flush(self) -> None:
+        # Rows that are committed without their STATE come again, and an append would then hold them twice.
+        state = self._state
+        if self._has_receipts or (state and all(one.can_reach(state.needs.get(one, 0)) for one in self._foreign())):
+            for intake in self._open_intakes():
+                with self._blaming(intake):
+                    intake.flush()
+            self._print_state()
+        self._due = None
+
+    def _print_state(self) -> None:
+        state = self._state
+        if state and all(intake.committed >= rows for intake, rows in state.needs.items()):
+            self._state = None
+            if self._last_state is state.text:
+                self._last_state = None
+            writer.write_lines(state.text + b"\n")
+
+    def _finish(self, stopped_by: str | None) -> None:
+        if self._has_receipts:
+            self._fail_open_extracts(f"the run was stopped by {stopped_by}. Run it again." if stopped_by else _TAP_DIED)
+            return
+        if stopped_by:  # SDK taps answer the signal with a clean exit, so the end of the pipe proves nothing
+            raise ConnectorError(f"The run was stopped by {stopped_by} before the tap had finished. Run it again.")
+        for step in (ForeignIntake.check, ForeignIntake.finish):
+            for intake in self._foreign():
+                with self._blaming(intake):
+                    step(intake)
+        if self._last_state is not None:
+            writer.write_lines(self._last_state + b"\n")
+
+    def _fail_open_extracts(self, why: str) -> None:
+        for intake in self._open_intakes():
+            if isinstance(intake, ReceiptedIntake):
+                self._fail(intake, intake.unclosed(why))
+            else:
+                intake.end(f"Not loaded: {why}")
+        self._print_state()
+
+    def _abandon(self, error: Exception) -> None:
+        cut_off = isinstance(error, CutLineError) and self._has_receipts and self._open_intakes()
+        self._error = str(error) if isinstance(error, ReportedError) or cut_off else report(self._logger, error)
+        if cut_off:
+            self._fail_open_extracts(_TAP_DIED)
+        for intake in self._open_intakes():
+            intake.end(self._error)
+
+    @contextmanager
+    def _blaming(self, intake: Intake) -> Iterator[Intake]:
+        """Fail the stream on an error. Only receipts let the other streams go on without it."""
+        try:
+            yield intake
+        except Exception as error:
+            self._fail(intake, error)
+            is_endless = intake.receipt is not None and intake.receipt.mode is Mode.LOG
+            if (
+                not self._has_receipts
+                or isinstance(error, ClashError)
+                or (is_endless and not isinstance(error, ExtractFailedError))
+            ):
+                raise ReportedError(f"The run ended early. {intake.error}") from error
+
+    def _fail(self, intake: Intake, error: Exception) -> None:
+        reason = report(self._logger, error, intake.name)
+        if isinstance(intake, ReceiptedIntake):
+            intake.broken |= not isinstance(error, ExtractFailedError)
+            if isinstance(error, ExtractFailedError):
+                try:
+                    intake.flush()
+                except Exception as second:
+                    intake.broken = True
+                    report(self._logger, second, intake.name)
+        intake.end(reason)
+
+    def _foreign(self) -> list[ForeignIntake]:
+        return [intake for intake in self._intakes.values() if isinstance(intake, ForeignIntake)]
+
+    def _open_intakes(self) -> list[Intake]:
+        return [intake for intake in self._intakes.values() if intake.is_open]
+
+    def _audit_rows(self) -> list[AuditRow]:
+        return [row for intake in self._intakes.values() for row in intake.audit_rows()]

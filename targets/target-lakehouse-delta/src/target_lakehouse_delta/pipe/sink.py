@@ -1,0 +1,149 @@
+"""One stream on its way into one table or file, and its audit row."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from lakehouse_kit import ConnectorError
+from lakehouse_kit.maps import MappedStream
+from lakehouse_kit.receipts import Mode, Receipt
+from target_lakehouse_delta.lakehouse.audit import AuditRow
+from target_lakehouse_delta.lakehouse.delivery import Delivery
+from target_lakehouse_delta.lakehouse.destinations import FileDestination, TableDestination, Write
+from target_lakehouse_delta.lakehouse.journal import Pending
+from target_lakehouse_delta.lakehouse.table import Table
+from target_lakehouse_delta.pipe import quarantine
+from target_lakehouse_delta.pipe.context import Context
+from target_lakehouse_delta.pipe.staging import Staging
+from target_lakehouse_delta.settings import LoadMethod
+
+KILLED = "The target was killed before the run ended. Run it again."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Occasion:
+    """Why a commit is made now."""
+
+    receipt: Receipt | None = None
+    version: int | None = None
+    activates: bool = False  # only the rows of `version` stay
+    final: bool = False  # with this commit the stream has succeeded
+    verified: bool = False
+
+
+class Sink:
+    def __init__(self, context: Context, name: str) -> None:
+        self._context = context
+        self.name = name
+        self.row = replace(context.blank_row, stream=name, source_table=name)
+        self.settings = context.settings.of(name)
+        self.configured = context.settings.method_of(name)
+        self.method: LoadMethod = "append-only"
+        self.staging: Staging | None = None
+        self._keys: tuple[str, ...] = ()
+        self._destination: TableDestination | FileDestination | None = None
+        self._quarantine: TableDestination | None = None
+
+    @property
+    def table(self) -> Table | None:
+        return self._destination.table if isinstance(self._destination, TableDestination) else None
+
+    @property
+    def writes_once(self) -> bool:
+        """Whether each commit replaces the one before, so that none can be made half way."""
+        return self.method == "overwrite" or self.settings.file is not None
+
+    def claim(self) -> None:
+        if self._destination is None:
+            self._destination = self._context.destination(self.name)
+            self.row = replace(self.row, target_table=self._destination.name)
+            if self._context.settings.on_invalid == "quarantine":
+                self._quarantine = self._context.quarantine(self.name)
+
+    def prepare(self, mapped: MappedStream | None, receipt: Receipt | None) -> None:
+        """Take a new SCHEMA or a new extract, and choose the load method."""
+        self.claim()
+        mapped = mapped or (self.staging.mapped if self.staging else None)
+        mode = receipt.mode if receipt else None
+        keys = tuple(self.settings.key_properties or ())
+        if mapped and self.settings.key_properties is None:
+            keys = mapped.keys
+        self.method = self._choose(mode, keys)
+        self.row = replace(self.row, load_method=self.method, source_table=(receipt and receipt.source) or self.name)
+        if mapped is None:
+            return
+        if self.method == "upsert" and not keys:
+            raise ConnectorError(
+                "an upsert needs a key, and the stream has none. "
+                "Set key_properties for it under streams, or load_method: append-only."
+            )
+        by_key = self.method == "upsert" or (self.method == "overwrite" and mode is None and self.table is not None)
+        self._keys = keys if by_key else ()
+        never_null = self._keys
+        if receipt and mode is Mode.LOG:
+            if not (receipt.partition_column and receipt.sequence_column):
+                raise ConnectorError("its log receipt lacks partition_column or sequence_column. Correct the tap.")
+            never_null += (receipt.partition_column, receipt.sequence_column)
+        if self.staging:
+            self.staging.describe(mapped, never_null)
+        else:
+            self.staging = Staging(self._context, mapped, never_null)
+
+    def _choose(self, mode: Mode | None, keys: tuple[str, ...]) -> LoadMethod:
+        file, is_delta = self.settings.file, mode in (Mode.CHANGES, Mode.LOG)
+        if file is not None:
+            if is_delta and "{run_id}" not in file:
+                raise ConnectorError(
+                    f"a {mode} stream sends only what is new, which would replace all of {file}. "
+                    "Put {run_id} in the file's path."
+                )
+            return "append-only" if is_delta else "overwrite"
+        if self.configured == "overwrite" and is_delta:
+            raise ConnectorError(
+                f"a {mode} stream sends only what is new, and load_method: overwrite would keep only that. "
+                "Unset load_method."
+            )
+        if self.configured:
+            return self.configured
+        if mode is Mode.SNAPSHOT:
+            return "overwrite"
+        return "upsert" if mode is Mode.CHANGES or (mode is None and keys) else "append-only"
+
+    def commit(self, occasion: Occasion) -> None:
+        """Commit the rows up to the last checkpoint."""
+        if self.staging is None or self._destination is None:
+            return
+        context, staged = self._context, self.staging.take_safe()
+        if not (staged.blocks or staged.rejects or occasion.final or occasion.activates):
+            return
+        rejected = sum(block.rows for block in staged.rejects)
+        if self._quarantine and rejected:  # first, so that no kill can lose them
+            self._quarantine.deliver(Delivery(method="append-only", blocks=staged.rejects, declared=quarantine.SCHEMA))
+            self.row = replace(self.row, rows_rejected=self.row.rows_rejected + rejected)
+        delivery = Delivery(
+            method="overwrite" if occasion.activates else self.method,
+            blocks=[block for block in staged.blocks if not occasion.activates or block.tag == occasion.version],
+            declared=self.staging.declared,
+            keys=self._keys,
+            inferred=self.staging.mapped.schema.get("additionalProperties") is True,
+            hard_delete=context.settings.hard_delete,
+            keep_metadata=context.settings.add_record_metadata,
+            rejected=rejected,
+            receipt=occasion.receipt,
+            version=occasion.version,
+            closed=occasion.activates or occasion.receipt is not None,
+            settings=self.settings,
+            run_id=self.row.pipeline_run_id,
+        )
+        row = replace(self.row, rows_transferred=self.row.rows_transferred + delivery.rows)
+        if occasion.activates:
+            row = replace(row, load_method=delivery.method)
+
+        def announce(write: Write) -> None:
+            context.note_progress(Pending(write, _ended(row, occasion)))
+
+        self.row = row.plus(self._destination.deliver(delivery, announce))
+
+
+def _ended(row: AuditRow, occasion: Occasion) -> AuditRow:
+    return row.ended(None, verified=occasion.verified) if occasion.final else row.ended(KILLED)

@@ -1,0 +1,171 @@
+"""One stream's rows between the pipe and their commit: mapped, parsed, validated and spooled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakehouse_kit import ConnectorError
+from lakehouse_kit.maps import MappedStream
+from target_lakehouse_delta.lakehouse.spool import Block
+from target_lakehouse_delta.parsing import arrow_columns, loose_json, values
+from target_lakehouse_delta.parsing.blocks import BlockParser, Invalid, Parsed, Records
+from target_lakehouse_delta.parsing.schemas import Column, columns_of
+from target_lakehouse_delta.pipe.context import Context
+from target_lakehouse_delta.pipe.metadata import RecordMetadata
+from target_lakehouse_delta.pipe.quarantine import rejected_rows
+
+_BLOCK_BYTES = 1 << 20
+
+
+@dataclass
+class Staged:
+    blocks: list[Block] = field(default_factory=list)
+    rejects: list[Block] = field(default_factory=list)
+
+    def absorb(self, other: "Staged") -> None:
+        self.blocks += other.blocks
+        self.rejects += other.rejects
+        other.blocks, other.rejects = [], []
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What the pipe says about some rows."""
+
+    tag: int | None = None
+    version: int | None = None
+
+
+class Staging:
+    """Rows up to the last checkpoint are safe to commit. The ones after it are not, yet."""
+
+    def __init__(self, context: Context, mapped: MappedStream, never_null: Sequence[str]) -> None:
+        self._context = context
+        settings = context.settings
+        self._metadata = RecordMetadata(context.blank_row.run_timestamp) if settings.add_record_metadata else None
+        self._safe, self._tail = Staged(), Staged()
+        # Parsing waits for a full block, because some taps send a STATE after every record.
+        self._waiting: list[tuple[Origin, Records]] = []
+        self._waiting_bytes = 0
+        self._safe_waiting = 0
+        self.describe(mapped, never_null)
+
+    def describe(self, mapped: MappedStream, never_null: Sequence[str]) -> None:
+        self.parse()
+        self.mapped = mapped
+        self._never_null = never_null
+        validate = self._context.settings.validate_records
+        columns = columns_of(mapped.schema, validate=validate)
+        self._parser = BlockParser(
+            [_computed(column) if column.name in mapped.computed else column for column in columns]
+        )
+
+    @property
+    def declared(self) -> pa.Schema:
+        columns = {name: pa.nulls(0, column.arrow_type) for name, column in self._parser.columns.items()}
+        return pa.record_batch(self._metadata.add(columns, 0, None, None) if self._metadata else columns).schema
+
+    def add(self, records: Records, origin: Origin) -> None:
+        self._waiting.append((origin, records))
+        self._waiting_bytes += len(records.data)
+        if self._waiting_bytes >= _BLOCK_BYTES:
+            self.parse()
+
+    def add_batch(self, batch: pa.RecordBatch, first_row: int, file: str, origin: Origin) -> None:
+        self.parse()
+        if not self.mapped.changes_records:
+            parsed = self._checked(arrow_columns.parse(self._parser, batch), len(batch))
+            if not parsed.invalid:
+                self._keep(parsed, len(batch), None, origin, self._tail)
+                return
+        data = b"\n".join(arrow_columns.as_json(batch))
+        self._stage(Records(data, range(first_row, first_row + len(batch)), file=file), origin, self._tail)
+
+    def checkpoint(self) -> None:
+        self._safe.absorb(self._tail)
+        self._safe_waiting = len(self._waiting)
+
+    def take_safe(self) -> Staged:
+        self._parse(self._safe_waiting, self._safe)
+        taken = Staged()
+        taken.absorb(self._safe)
+        return taken
+
+    def discard(self) -> None:
+        self._safe, self._tail, self._waiting = Staged(), Staged(), []
+        self._waiting_bytes = self._safe_waiting = 0
+
+    def parse(self) -> None:
+        self._parse(self._safe_waiting, self._safe)
+        self._parse(len(self._waiting), self._tail)
+
+    def _parse(self, count: int, into: Staged) -> None:
+        due, self._waiting = self._waiting[:count], self._waiting[count:]
+        self._waiting_bytes -= sum(len(records.data) for _, records in due)
+        self._safe_waiting = 0
+        for (origin, _), parts in groupby(due, lambda item: (item[0], item[1].file)):
+            self._stage(Records.join([records for _, records in parts]), origin, into)
+
+    def _stage(self, records: Records, origin: Origin, into: Staged) -> None:
+        if self.mapped.changes_records:
+            records = self._map(records)
+        while len(records):
+            parsed = self._checked(self._parser.parse(records), len(records))
+            if not parsed.invalid:
+                self._keep(parsed, len(records), records.times, origin, into)
+                return
+            if self._context.settings.on_invalid == "fail":
+                raise _refusal(records, parsed.invalid)
+            texts = records.texts()
+            rejected = rejected_rows(self._context.blank_row, self.mapped.name, records, texts, parsed.invalid)
+            into.rejects.append(self._context.spool.put(rejected))
+            valid = [row for row in range(len(records)) if row not in parsed.invalid]
+            records = records.only(valid, [texts[row] for row in valid])
+
+    def _map(self, records: Records) -> Records:
+        rows, texts = [], []
+        for row, text in enumerate(records.texts()):
+            try:
+                record = loose_json.loads(text)
+            except (ValueError, RecursionError):
+                record = None
+            if not isinstance(record, dict):  # it cannot be masked, so it must not reach the quarantine either
+                raise ConnectorError(f"{_place(records, row)}: the record is not a JSON object. Check the tap.")
+            for mapped in self.mapped.apply([record]):
+                rows.append(row)
+                texts.append(loose_json.dumps(mapped))
+        return records.only(rows, texts)
+
+    def _checked(self, parsed: Parsed, rows: int) -> Parsed:
+        for name in self._never_null if not parsed.invalid else ():
+            array = parsed.columns.get(name, pa.nulls(rows))
+            for row in values.rows_where(pc.is_null(array, nan_is_null=True)):
+                parsed.invalid.setdefault(row, Invalid(name, "is a key, and is null or missing"))
+        return parsed
+
+    def _keep(self, parsed: Parsed, rows: int, times: list[bytes] | None, origin: Origin, into: Staged) -> None:
+        columns = self._metadata.add(parsed.columns, rows, times, origin.version) if self._metadata else parsed.columns
+        # A batch with no columns still has to know its length.
+        batch = pa.record_batch(columns) if columns else pa.record_batch({"": pa.nulls(rows)}).select([])
+        into.blocks.append(self._context.spool.put(batch, origin.tag))
+
+
+def _computed(column: Column) -> Column:
+    """The SDK declares an expression as text unless it knows better, so then its values decide."""
+    return Column(column.name) if column.arrow_type == pa.string() else column.lenient()
+
+
+def _place(records: Records, row: int) -> str:
+    return f"line {records.lines[row]}" + (f" of {records.file}" if records.file else "")
+
+
+def _refusal(records: Records, invalid: dict[int, Invalid]) -> ConnectorError:
+    row = min(invalid)
+    subject = "the record" if invalid[row].column is None else f"column {invalid[row].column!r}"
+    return ConnectorError(
+        f"{_place(records, row)}: {subject} {invalid[row].reason}. "
+        "Correct the source or its schema, or set on_invalid: quarantine."
+    )

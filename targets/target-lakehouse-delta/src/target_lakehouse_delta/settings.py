@@ -1,0 +1,60 @@
+"""The target's settings."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from lakehouse_kit import Settings
+from lakehouse_kit.settings import SENSITIVE, Positive, Seconds, rejoin_dotted
+
+LoadMethod = Literal["append-only", "upsert", "overwrite"]
+Name = Annotated[str, Meta(min_length=1)]
+StorageOptions = Annotated[dict[str, str | bool | int | None], SENSITIVE]
+
+
+class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
+    table: Name | None = None
+    file: Name | None = None
+    load_method: LoadMethod | None = None
+    key_properties: list[str] | None = None
+    partition_by: list[str] | None = None
+    escape_formulas: bool = True
+    # Each of these lifts one refusal.
+    allow_shrink: bool = False
+    allow_new_source: bool = False
+    allow_filtered: bool = False
+    receipt_from: Name | None = None
+
+
+class TargetSettings(Settings, frozen=True, kw_only=True):
+    uri: Annotated[Name, Meta(description="A folder, or an abfss://, az:// or s3:// address")] = "./lakehouse"
+    storage_options: Annotated[StorageOptions, Meta(description="Credentials and endpoint of the store")] = {}
+    default_target_schema: Annotated[str | None, Meta(description="The folder under Tables/")] = None
+    load_method: Annotated[LoadMethod | None, Meta(description="Unset, the tap's receipts decide")] = None
+    streams: Annotated[dict[str, StreamSettings], Meta(description="Settings by stream name")] = {}
+    on_invalid: Annotated[Literal["fail", "quarantine"], Meta(description="What an invalid record does")] = "fail"
+    validate_records: Annotated[bool, Meta(description="If false, a value of another type widens")] = True
+    max_commit_interval: Annotated[Seconds, Meta(description="Seconds until a checkpoint is committed")] = 5
+    batch_size_rows: Annotated[Positive | None, Meta(description="Commit at a checkpoint after this many")] = None
+    add_record_metadata: Annotated[bool, Meta(description="Add the _sdc_* columns")] = False
+    hard_delete: Annotated[bool, Meta(description="If false, deleted rows stay, with _sdc_deleted_at")] = True
+    process_activate_version_messages: Annotated[bool, Meta(description="Honour ACTIVATE_VERSION")] = True
+    delete_batch_files: Annotated[bool, Meta(description="Delete BATCH files once committed")] = False
+    batch_storage_options: Annotated[StorageOptions, Meta(description="For BATCH files in another store")] = {}
+
+    @classmethod
+    def prepare(cls, config: dict[str, Any]) -> dict[str, Any]:
+        def is_stream(entry: dict[str, Any]) -> bool:
+            return not any(isinstance(value, dict) for value in entry.values())
+
+        return config | {"streams": rejoin_dotted(config.get("streams"), is_stream)}
+
+    def of(self, stream: str) -> StreamSettings:
+        return self.streams.get(stream, _DEFAULTS)
+
+    def method_of(self, stream: str) -> LoadMethod | None:
+        return self.of(stream).load_method or self.load_method
+
+
+_DEFAULTS = StreamSettings()

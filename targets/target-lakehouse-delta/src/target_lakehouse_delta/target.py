@@ -1,0 +1,45 @@
+"""The Singer target."""
+
+from typing import IO, Any, ClassVar
+
+from singer_sdk import Target
+from singer_sdk.helpers.capabilities import CapabilitiesEnum, PluginCapabilities, TargetCapabilities
+
+from lakehouse_kit.sdk import Plugin
+from target_lakehouse_delta.pipe.chunks import Chunks
+from target_lakehouse_delta.pipe.run import Run
+from target_lakehouse_delta.settings import TargetSettings
+
+
+class TargetLakehouseDelta(Plugin[TargetSettings], Target):
+    """Lands Singer streams in Delta tables: whole and audited, or not at all."""
+
+    name = "target-lakehouse-delta"
+    settings_class = TargetSettings
+    capabilities: ClassVar[list[CapabilitiesEnum]] = [
+        PluginCapabilities.ABOUT,
+        PluginCapabilities.ACTIVATE_VERSION,
+        PluginCapabilities.BATCH,
+        PluginCapabilities.FLATTENING,
+        PluginCapabilities.STREAM_MAPS,
+        TargetCapabilities.HARD_DELETE,
+        TargetCapabilities.SOFT_DELETE,
+        TargetCapabilities.TARGET_SCHEMA,
+        TargetCapabilities.VALIDATE_RECORDS,
+    ]
+
+    def __init__(self, **kwargs: Any) -> None:
+        self._chunks = Chunks()
+        super().__init__(**kwargs)
+
+    @classmethod
+    def start(cls, arguments: dict[str, Any], **files: IO[str] | None) -> None:
+        cls(**arguments).listen(files.get("file_input"))
+
+    def on_signal(self, signum: int) -> None:
+        self._chunks.stop(signum)
+
+    def listen(self, file_input: IO[str] | None = None) -> None:  # type: ignore[misc]
+        """Load the pipe. The SDK's own loop goes record by record, and lets messages overtake each other."""
+        self._chunks.start(file_input)
+        Run(self.settings, self.logger).load(self._chunks)
