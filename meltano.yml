@@ -21,21 +21,21 @@ plugins:
             primary_keys: [id]
       capabilities: [about, catalog, discover, state, stream-maps, schema-flattening]
       use_cached_catalog: false
-      settings:
+      settings: # seconds are strings here, because `kind: decimal` crashes `meltano run`
         - {name: base_url, kind: string}
         - {name: streams, kind: array}
         - {name: auth.type, kind: string}
         - {name: auth.token, kind: string, sensitive: true}
-        - {name: auth.username, kind: string, sensitive: true}
+        - {name: auth.username, kind: string}
         - {name: auth.password, kind: string, sensitive: true}
         - {name: auth.key, kind: string, sensitive: true}
         - {name: auth.name, kind: string}
         - {name: auth.location, kind: string}
         - {name: headers, kind: object, sensitive: true}
-        - {name: timeout_seconds, kind: decimal}
+        - {name: timeout_seconds, kind: string}
         - {name: max_retries, kind: integer}
-        - {name: backoff_seconds, kind: decimal}
-        - {name: max_wait_seconds, kind: decimal}
+        - {name: backoff_seconds, kind: string}
+        - {name: max_wait_seconds, kind: string}
         - {name: max_response_mb, kind: integer}
         - {name: max_concurrency, kind: integer}
         - {name: stream_maps, kind: object}
@@ -61,7 +61,7 @@ plugins:
         - {name: streams, kind: object}
         - {name: on_invalid, kind: string}
         - {name: validate_records, kind: boolean}
-        - {name: max_commit_interval, kind: decimal}
+        - {name: max_commit_interval, kind: string}
         - {name: batch_size_rows, kind: integer}
         - {name: add_record_metadata, kind: boolean}
         - {name: hard_delete, kind: boolean}

@@ -1,13 +1,33 @@
 """Leaves out the fields that the catalog deselects."""
 
-from collections.abc import Mapping
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Self
 
 from lakehouse_kit.settings import JsonSchema
 from lakehouse_kit.writer import Record
 
 Mask = Mapping[tuple[str, ...], bool]
+
+
+def meltano_exclusions(stream: str) -> list[str]:
+    """The field patterns that `select` excludes. Meltano applies them only to fields that discovery saw."""
+    rules = json.loads(os.environ.get("MELTANO_EXTRACT__SELECT", "[]"))
+    parts = [re.split(r"(?<!\\)\.", rule[1:], maxsplit=1) for rule in rules if rule.startswith("!")]
+    return [part[1] for part in parts if len(part) == 2 and fnmatchcase(stream, part[0].replace("\\.", "."))]
+
+
+def without(record: Record, patterns: list[str], kept: Sequence[str] = (), prefix: str = "") -> Record:
+    """`record` less the fields, at any depth, whose dotted path matches a pattern."""
+    return {
+        name: without(value, patterns, (), f"{prefix}{name}.") if isinstance(value, dict) else value
+        for name, value in record.items()
+        if name in kept or not any(fnmatchcase(prefix + name, pattern) for pattern in patterns)
+    }
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from lakehouse_kit.inference import Inference, nested_schema
 from lakehouse_kit.maps import map_stream
 from lakehouse_kit.receipts import Mode, Status
 from lakehouse_kit.redaction import redact
-from lakehouse_kit.selection import Selection
+from lakehouse_kit.selection import Selection, meltano_exclusions, without
 from lakehouse_kit.settings import JsonSchema
 from lakehouse_kit.writer import Record
 
@@ -105,6 +105,7 @@ class LakehouseStream(Stream):
         self._refuse_unsampled_catalog()
         started, bookmark, read = datetime.now(UTC), self.bookmark, 0
         selection, withheld = Selection.from_mask(self.mask), set[str]()
+        excluded = meltano_exclusions(self.name) if self.infers_schema else []
         key = self.replication_key if self.mode is Mode.CHANGES and limit is None else None
         for block in self.get_blocks():
             block = block if limit is None else block[: limit - read]
@@ -114,6 +115,8 @@ class LakehouseStream(Stream):
             if selection.narrows:
                 withheld |= selection.unknown(block)
                 block = list(map(selection.apply, block))
+            if excluded:
+                block = [without(record, excluded, [*self.primary_keys, key or ""]) for record in block]
             with self.tap.interrupts.held():
                 extract.send(block)
                 if key and self.is_sorted:

@@ -94,6 +94,8 @@ class Offset(Paginator, frozen=True, tag="offset"):
         if rows > request.overlap:
             overlap = int(self.overlap and rows > 1)
             position = request.position + rows - overlap
+        elif request.overlap and not rows:  # some APIs answer only at the offsets where their pages start
+            overlap, position = 0, request.position + request.overlap
         else:
             overlap, position = 0, request.position + (stride or self.page_size or 1)
         return Request(urls.with_params(request.url, {self.offset_param: position}), position, overlap, stride)

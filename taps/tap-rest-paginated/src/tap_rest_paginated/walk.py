@@ -20,6 +20,7 @@ _PAST_THE_END = {400, 404, 416, 422}
 class _Reading:
     page: Page
     identities: list[Identity]
+    refusal: RefusedError | None = None  # the page was missing, which is fine only if no rows are
 
 
 class Walk:
@@ -47,6 +48,8 @@ class Walk:
                     yield self._admit(again, overlap=None)
             else:
                 yield self._admit(reading, self._overlap(request, reading))
+            if reading.refusal and self._ledger.is_short:
+                raise reading.refusal
             page = reading.page
             self._trail.append(request)
             self._asked.add(request.url)
@@ -64,10 +67,10 @@ class Walk:
         except RefusedError as error:
             # Only a page that the API did not announce, or one beyond its total, may be missing.
             guessed = error.status == 404 and self._paginator.counts and bool(self._trail)
-            guessed = guessed and (not self._promised or self._ledger.total is not None)
+            guessed = guessed and (not (self._promised or request.overlap) or self._ledger.total is not None)
             if not (guessed or (error.status in _PAST_THE_END and self._ledger.has_all)):
                 raise
-            page = Page.past_the_end(request.url)
+            return _Reading(Page.past_the_end(request.url), [], error)
         except NoRecordsError:
             if not self._ledger.has_all:
                 raise
@@ -139,7 +142,8 @@ class Walk:
             return None
         if self._stale and ledger.has_all:  # some APIs answer past the end with their last page
             return None
-        if paginator.counts and not page.promises_more:
+        lost_overlap = request.overlap and not page.records and not ledger.has_all
+        if paginator.counts and not page.promises_more and not lost_overlap:
             # A short page alone is no end, and nor is the total alone: some APIs cap either.
             if ledger.has_all and len(page.records) < request.stride:
                 return None

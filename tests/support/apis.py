@@ -1,0 +1,65 @@
+"""APIs that page in each of the ways that the tap knows."""
+
+from lakehouse_sandbox.server import Reply
+
+PAGINATION = {
+    "next_url": {"type": "next_url", "next_path": "$.next"},
+    "link_header": {"type": "link_header"},
+    "offset": {"type": "offset", "offset_param": "offset", "limit_param": "limit", "page_size": 500},
+    "page": {"type": "page", "page_param": "page", "start": 1, "size_param": "per_page", "page_size": 500},
+    "cursor": {"type": "cursor", "cursor_path": "$.next_cursor", "cursor_param": "cursor"},
+}
+
+
+def items(count, first=1):
+    return [{"id": number, "name": f"item {number}"} for number in range(first, first + count)]
+
+
+class Api:
+    """Serves `rows`, at most `cap` to a page whatever is asked for. `before` may answer in its place."""
+
+    def __init__(self, style, rows, cap=10, total=True, before=None):
+        self.style, self.rows, self.cap, self.total, self.before = style, rows, cap, total, before
+        self.requests = []
+
+    def stream(self, **settings):
+        return {"pagination": PAGINATION[self.style], **settings}
+
+    def __call__(self, request):
+        self.requests.append(request)
+        return (self.before and self.before(self, request)) or self.page(request)
+
+    def page(self, request):
+        params = request.params
+        if self.style == "cursor":
+            start = next((at for at, row in enumerate(self.rows) if row["id"] > int(params.get("cursor", 0))), 0)
+        else:
+            start = (int(params["page"]) - 1) * self.cap if self.style == "page" else int(params.get("offset", 0))
+        rows = self.rows[start : start + self.cap]
+        body, headers = {"results": rows} | ({"count": len(self.rows)} if self.total else {}), {}
+        link = f"{request.origin}/items?offset={start + self.cap}" if start + self.cap < len(self.rows) else None
+        if self.style == "next_url":
+            body["next"] = link
+        elif self.style == "link_header" and link:
+            headers["Link"] = f'<{request.origin}/items>; rel="first", <{link}>; rel="next"'
+        elif self.style == "cursor":
+            body["next_cursor"] = link and str(rows[-1]["id"])
+        return Reply(body, headers=headers)
+
+
+def scripted(*replies):
+    """Gives these replies in turn, and the last one for ever. A body stands for a reply with status 200."""
+
+    def app(request):
+        app.requests.append(request)
+        reply = replies[min(len(app.requests), len(replies)) - 1]
+        reply = reply(request) if callable(reply) else reply
+        return reply if isinstance(reply, Reply) else Reply(reply)
+
+    app.requests = []
+    return app
+
+
+def from_request(number, reply):
+    """A `before` that answers with `reply` from the numbered request on."""
+    return lambda api, _: reply if len(api.requests) >= number else None

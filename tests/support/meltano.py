@@ -1,0 +1,24 @@
+"""The project's own meltano.yml, run from a scratch folder."""
+
+import json
+import os
+import subprocess
+
+from tests.support.programs import BIN, PIPES, PROJECT, finish
+
+
+class Meltano:
+    def __init__(self, folder):
+        self.folder = folder
+        (folder / "meltano.yml").write_text((PROJECT / "meltano.yml").read_text().replace(".venv/bin", BIN.as_posix()))
+
+    def start(self, *args, url=None, stream=None, **env):
+        if url:
+            streams = [{"name": "items", **(stream or {})}]
+            env |= {"TAP_REST_PAGINATED_BASE_URL": url, "TAP_REST_PAGINATED_STREAMS": json.dumps(streams)}
+        env = os.environ | {"TAP_REST_PAGINATED_BACKOFF_SECONDS": "0.01"} | env
+        command = [BIN / "meltano", *(args or ("run", "tap-rest-paginated", "target-lakehouse"))]
+        return subprocess.Popen(command, **PIPES, cwd=self.folder, env=env)
+
+    def run(self, *args, **options):
+        return finish(self.start(*args, **options))

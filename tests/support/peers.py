@@ -1,0 +1,37 @@
+"""Other people's programs, each in an environment of its own under .cache/, built on first use."""
+
+import hashlib
+import shutil
+import subprocess
+import sys
+
+import fasteners
+
+from tests.support.programs import BIN, PROJECT
+
+PEERS = {
+    "target-jsonl": ["target-jsonl==0.1.4"],
+    "target-csv": ["meltanolabs-target-csv==0.5.0", "singer-sdk==0.54.9"],
+}
+
+
+def built_once(name, recipe, build):
+    """The folder that `build` has filled for this recipe. Test processes take turns."""
+    folder = PROJECT / ".cache" / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]}"
+    with fasteners.InterProcessLock(folder.with_suffix(".lock")):
+        if not (folder / ".built").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            build(folder)
+            (folder / ".built").touch()
+    return folder
+
+
+def peer(name):
+    """The folder of the peer's executables."""
+
+    def build(folder):
+        subprocess.run([BIN / "uv", "venv", "--quiet", "--python", sys.executable, folder], check=True)
+        install = [BIN / "uv", "pip", "install", "--quiet", "--no-config", "--python", folder]
+        subprocess.run([*install, *PEERS[name]], check=True, cwd=folder)
+
+    return built_once(name, PEERS[name], build) / BIN.name

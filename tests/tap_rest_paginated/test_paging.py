@@ -1,0 +1,146 @@
+import pytest
+
+from lakehouse_sandbox.server import Reply
+from tests.support.apis import PAGINATION, Api, items, scripted
+
+
+@pytest.mark.parametrize("total", [True, False])
+@pytest.mark.parametrize("style", PAGINATION)
+def test_every_row_comes_though_the_api_caps_the_page_size(tap, style, total):
+    api = Api(style, items(1281), cap=100, total=total)
+    result = tap.run(api, api.stream(params={"limit": 500})).ok()
+    assert result.records == api.rows
+    assert result.receipt() | {"id": None} == {
+        "id": None,
+        "mode": "snapshot",
+        "source": "items",
+        "origin": "127.0.0.1",
+        "status": "complete",
+        "rows": 1281,
+        "source_rows": 1281 if total else None,
+    }
+    assert len(api.requests) <= 14
+
+
+def test_type_none_makes_one_request(tap):
+    api = scripted({"results": items(3), "next": "/more"})
+    assert tap.run(api, {"pagination": {"type": "none"}}).ok().records == items(3)
+    assert len(api.requests) == 1
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        Reply(items(2), headers={"Link": '</items?ids=1,2;3>; rel="next", </last>; rel="last"'}),
+        {"results": items(2), "next": "/items?ids=1,2;3"},
+        {"value": items(2), "@odata.nextLink": "items?ids=1,2;3"},
+        {"data": items(2), "links": {"next": {"href": "?ids=1,2;3"}}},
+        {"records": items(2), "done": False, "nextRecordsUrl": "/items?ids=1,2;3"},
+    ],
+)
+def test_with_no_setting_a_usual_link_is_followed(tap, first):
+    name = None if isinstance(first, Reply) else next(iter(first))
+    api = scripted(first, {name: items(1, 3)} if name else items(1, 3))
+    assert tap.run(api, {"params": {"filter": "x"}}).ok().records == items(3)
+    assert api.requests[1].target == "/items?ids=1,2;3"
+
+
+def test_next_link_is_followed_as_written(tap):
+    link = "/items?%24skiptoken=a%2Fb%7E+c&$top=2"
+    api = scripted({"results": items(1), "next": link}, {"results": []})
+    tap.run(api).ok()
+    assert api.requests[1].target == link
+
+
+@pytest.mark.parametrize(
+    ("extra", "stream", "setting"),
+    [
+        ({"next_cursor": "abc"}, {}, 'type: cursor, cursor_path: "$.next_cursor"'),
+        ({"meta": {"nextPageToken": "abc"}, "count": 10}, {}, 'cursor_path: "$.meta.nextPageToken"'),
+        ({"has_more": True}, {}, "type: offset"),
+        ({"total": 25}, {}, "type: offset"),
+        ({"page": 1, "total_pages": 3}, {}, "type: page"),
+        ({"next_page": 2}, {}, "type: page"),
+        ({}, {"params": {"per_page": 10}}, "type: page"),
+        ({"next": "/items?page=2"}, {"pagination": {"type": "link_header"}}, 'next_path: "$.next"'),
+        ({"next": "/items?page=2"}, {"pagination": {"type": "next_url", "next_path": "$.nxt"}}, '"$.next"'),
+        ({"next_cursor": "abc"}, {"pagination": {"type": "cursor", "cursor_path": "$.c"}}, '"$.next_cursor"'),
+    ],
+)
+def test_pages_that_cannot_be_followed_fail_with_the_setting_to_add(tap, extra, stream, setting):
+    result = tap.run(scripted({"results": items(10), **extra}), stream).failed("pagination: {", setting)
+    assert result.receipt()["status"] == "failed"
+
+
+def test_api_that_answers_only_at_the_start_of_its_pages(tap):
+    api = Api("offset", items(25), total=False)
+    api.before = lambda _, request: int(request.params["offset"]) % 10 and Reply({"results": []})
+    assert tap.run(api, api.stream()).ok().records == api.rows
+
+
+def test_cursor_zero_is_a_cursor(tap):
+    api = scripted({"results": items(1), "next_cursor": 0}, {"results": items(1, 2), "next_cursor": ""})
+    assert tap.run(api, {"pagination": PAGINATION["cursor"]}).ok().records == items(2)
+    assert api.requests[1].params == {"cursor": "0"}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("$.results[*]", {"results": items(2)}),
+        ("$['results']", {"results": items(2)}),
+        ("$[*]", items(2)),
+        ("$.data.edges[*].node", {"data": {"edges": [{"node": row} for row in items(2)]}}),
+        ("$.by_id[*]", {"by_id": {str(row["id"]): row for row in items(2)}}),
+        (None, {"products": items(2), "tags": ["a"]}),
+    ],
+)
+def test_records_path(tap, path, body):
+    assert tap.run(scripted(body), {"records_path": path}).ok().records == items(2)
+
+
+def test_wrong_records_path_is_not_an_empty_source(tap):
+    body = {"edges": [{"node": row} for row in items(2)]}
+    tap.run(scripted(body), {"records_path": "$.edges[*].nod"}).failed("nothing at $.edges[*].nod", "records_path")
+    assert tap.run(scripted({"edges": []}), {"records_path": "$.edges[*].node"}).ok().records == []
+
+
+@pytest.mark.parametrize(
+    ("reply", "stream"),
+    [
+        (Reply({"results": items(3), "stats": {"n": "5"}}), {"total_path": "$.stats.n"}),
+        (Reply({"results": items(3), "count": 3, "meta": {"total_count": 5}}), {}),
+        (Reply(items(3), headers={"X-Total-Count": "5"}), {}),
+    ],
+)
+def test_total_is_found_and_checked(tap, reply, stream):
+    tap.run(scripted(reply), stream).failed("reports 5 records", "after 3")
+    assert tap.run(scripted(reply), stream | {"check_total": False}).ok().receipt()["source_rows"] is None
+
+
+def test_total_path_that_finds_nothing_fails(tap):
+    tap.run(scripted({"results": items(3)}), {"total_path": "$.count"}).failed("no count at $.count")
+
+
+@pytest.mark.parametrize("style", ["offset", "page", "next_url"])
+def test_count_of_the_page_alone_is_not_taken_for_the_total(tap, style):
+    def count_the_page(api, request):
+        body = api.page(request).body
+        return Reply(body | {"count": len(body["results"])})
+
+    api = Api(style, items(25), before=count_the_page)
+    result = tap.run(api, api.stream()).ok()
+    assert result.records == api.rows
+    assert result.receipt()["source_rows"] is None
+
+
+def test_equal_rows_are_all_kept_without_a_key(tap):
+    rows = [{"colour": colour} for colour in "aabbbbcdaaeeeeeeeeeefgg"]
+    api = Api("offset", rows, cap=5)
+    assert tap.run(api, api.stream()).ok().records == rows
+
+
+def test_key_that_is_not_unique_or_not_there_fails(tap):
+    rows = [{"id": 1, "name": "a"}, {"id": 1, "name": "b"}]
+    tap.run(scripted(rows), {"primary_keys": ["id"]}).failed("two different records", "id=1")
+    tap.run(scripted(rows), {"primary_keys": ["ID"]}).failed("'ID'", "id, name", "primary_keys")

@@ -1,0 +1,112 @@
+import gzip
+import re
+import threading
+from email.utils import formatdate
+from time import time
+
+import pytest
+
+from lakehouse_sandbox.server import Reply
+from tests.support.apis import Api, items, scripted
+
+
+@pytest.mark.parametrize(
+    ("auth", "header", "value"),
+    [
+        ({"type": "bearer", "token": "abcd\n"}, "Authorization", "Bearer abcd"),
+        ({"type": "basic", "username": "ann", "password": "pä:ss"}, "Authorization", "Basic YW5uOnDDpDpzcw=="),
+        ({"type": "api_key", "key": "abcd"}, "X-API-Key", "abcd"),
+        ({"type": "api_key", "key": "a&b=", "name": "code", "location": "query"}, None, "a&b="),
+    ],
+)
+def test_every_page_is_signed(tap, tmp_path, auth, header, value):
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login someone password else")
+    api = Api("next_url", items(25))
+    tap.run(api, auth=auth, env={"NETRC": str(tmp_path / "netrc")}).ok()
+    assert [one.headers[header] if header else one.params["code"] for one in api.requests] == [value] * 3
+
+
+def test_header_cannot_carry_a_second_line(tap):
+    api = scripted([])
+    result = tap.run(api, auth={"type": "bearer", "token": "abcd\r\nX-Evil: 1"}).failed("Authorization")
+    assert not api.requests
+    assert "abcd" not in result.log
+
+
+def test_transient_failures_are_retried_with_growing_waits(tap):
+    whole = Reply({"results": items(3)})
+    faults = [Reply(status=status) for status in (429, 500, 502, 503, 504)]
+    faults += [Reply(whole.body, cut_after=20), Reply(b'{"results": [{"id": 1}, {"i'), Reply(b"")]
+    result = tap.run(scripted(*faults, whole), max_retries=8, backoff_seconds=0.004).ok()
+    assert result.records == items(3)
+    waits = [float(wait) for wait in re.findall(r"again in ([\d.]+) s", result.log)]
+    assert len(waits) == 8
+    assert waits == sorted(waits)
+    assert waits[-1] >= 0.5
+
+
+def test_timeout_is_retried(tap):
+    second = threading.Event()
+    api = scripted(lambda _: second.wait(30) and [], lambda _: second.set() or items(2))
+    assert tap.run(api, timeout_seconds=0.5).ok().records == items(2)
+
+
+def test_retries_are_bounded(tap):
+    api = scripted(Reply({"detail": "down"}, 503))
+    tap.run(api, max_retries=2).failed("503", "down", "max_retries")
+    assert len(api.requests) == 3
+
+
+@pytest.mark.parametrize("status", [400, 401, 403, 404, 501])
+def test_other_errors_are_not_retried(tap, status):
+    api = scripted(Reply({"detail": "no"}, status))
+    tap.run(api).failed(str(status), "Check")
+    assert len(api.requests) == 1
+
+
+@pytest.mark.parametrize("form", [lambda: "1.0", lambda: formatdate(time() + 2, usegmt=True)])
+def test_retry_after_is_honoured(tap, form):
+    moments = []
+    api = scripted(
+        lambda _: moments.append(time()) or Reply(status=429, headers={"Retry-After": form()}),
+        lambda _: moments.append(time()) or items(1),
+    )
+    tap.run(api).ok()
+    assert moments[1] - moments[0] >= 1
+
+
+def test_wait_past_the_limit_is_refused(tap):
+    tap.run(scripted(Reply(status=429, headers={"Retry-After": "86400"}))).failed("86,400", "max_wait_seconds")
+
+
+def test_response_past_the_limit_is_refused(tap):
+    bomb = Reply(gzip.compress(b" " * (3 << 20)), headers={"Content-Encoding": "gzip"})
+    tap.run(scripted(bomb), max_response_mb=2).failed("more than 2 MB", "max_response_mb")
+    tap.run(scripted(Reply(b"[" * 100_000))).failed("nested too deeply")
+
+
+def test_redirects_are_bounded(tap):
+    tap.run(scripted(Reply(status=302, headers={"Location": "/items"}))).failed("redirects more than")
+
+
+def test_body_with_a_byte_order_mark(tap):
+    assert tap.run(scripted(Reply('\ufeff[{"name": "é"}]'.encode()))).ok().records == [{"name": "é"}]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"base_urll": "x"}, ["'base_urll'", "'base_url'"]),
+        ({"stream": {"primary_key": ["id"]}}, ["'streams[0].primary_key'", "'primary_keys'"]),
+        ({"stream": {"pagination": {"type": "offset", "pagesize": 5}}}, ["'page_size'"]),
+        ({"stream": {"pagination": {"type": "offsets"}}}, ["pagination.type", "next_url, link_header, offset"]),
+        ({"stream": {"records_path": "results"}}, ["records_path", "not a JSONPath"]),
+        ({"auth": {"type": "bearer", "token": ["s3cr3t"]}}, ["'auth.token'", "str"]),
+        ({"base_url": "pokeapi.co"}, ["base_url", "https://"]),
+        ({"base_url": "http://ann:s3cr3t@127.0.0.1"}, ["base_url", "auth"]),
+    ],
+)
+def test_bad_setting_gets_one_line(tap, settings, words):
+    result = tap.run("http://127.0.0.1:1", **settings).failed(*words)
+    assert len(result.log.splitlines()) == 1
+    assert "s3cr3t" not in result.log

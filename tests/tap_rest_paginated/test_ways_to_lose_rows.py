@@ -1,0 +1,187 @@
+"""APIs that make other tools lose rows with exit code 0. The capped page size is in test_paging."""
+
+import pytest
+
+from lakehouse_sandbox.server import Reply
+from tests.support.apis import PAGINATION, Api, from_request, items, scripted
+
+KEYS = {"primary_keys": ["id"]}
+
+
+def test_short_and_empty_pages_with_a_link_onward(tap):
+    pages = [items(10), items(3, 11), [], [], items(10, 14)]
+    api = scripted(*({"results": rows, "next": f"?p={at}" if at < 4 else None} for at, rows in enumerate(pages)))
+    assert tap.run(api).ok().records == items(23)
+
+
+@pytest.mark.parametrize("way_onward", [{"count": 23}, {"has_more": True}])
+def test_short_and_empty_numbered_pages_with_a_way_onward(tap, way_onward):
+    pages = {"1": items(10), "2": items(3, 11), "3": [], "4": items(10, 14)}
+
+    def api(request):
+        number = request.params["page"]
+        return Reply({"results": pages.get(number, [])} | (way_onward if int(number) < 4 else {}))
+
+    assert tap.run(api, {"pagination": PAGINATION["page"]}).ok().records == items(23)
+
+
+@pytest.mark.parametrize("keys", [KEYS, {}])
+def test_offset_pages_that_the_api_thins_out_after_paging(tap, keys):
+    visible = [row for row in items(50) if not 8 <= row["id"] <= 31]
+
+    def api(request):
+        start = int(request.params["offset"])
+        return Reply({"count": len(visible), "results": [row for row in visible if start < row["id"] <= start + 10]})
+
+    assert tap.run(api, {"pagination": {"type": "offset", "page_size": 10}, **keys}).ok().records == visible
+
+
+def test_links_that_end_before_the_total_fail(tap):
+    api = scripted({"count": 1281, "next": "?p=2", "results": items(300)}, {"count": 1281, "results": items(300, 301)})
+    result = tap.run(api, {"pagination": PAGINATION["next_url"]})
+    result.failed("Stream 'items'", "1,281", "600", "pagination.next_path")
+    assert result.receipt()["status"] == "failed"
+
+
+def test_api_that_breaks_into_empty_pages_with_a_zero_total_fails(tap):
+    api = Api("next_url", items(30), before=from_request(2, Reply({"count": 0, "next": None, "results": []})))
+    tap.run(api, api.stream()).failed("reports 30 records", "after 10")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"message": "quota exceeded"},
+        {"error": "quota exceeded", "results": []},
+        {"ok": False, "detail": "quota exceeded", "results": None},
+        b"<html><body>quota exceeded</body></html>",
+    ],
+)
+@pytest.mark.parametrize("on_request", [1, 2])
+def test_error_or_html_with_status_200_fails_and_is_quoted(tap, body, on_request):
+    api = Api("offset", items(30), total=False, before=from_request(on_request, Reply(body)))
+    assert "quota exceeded" in tap.run(api, api.stream()).failed("quota exceeded").receipt()["error"]
+
+
+@pytest.mark.parametrize("end", [Reply({"results": None}), Reply({"detail": "Invalid page."}, 404), Reply(status=204)])
+@pytest.mark.parametrize("total", [True, False])
+def test_null_results_or_404_past_the_last_page_finish(tap, end, total):
+    api = Api("page", items(20), total=total, before=from_request(3, end))
+    assert tap.run(api, api.stream()).ok().records == api.rows
+
+
+@pytest.mark.parametrize(("style", "total"), [("page", True), ("next_url", False), ("offset", False)])
+def test_404_before_the_last_page_fails(tap, style, total):
+    api = Api(style, items(30), total=total, before=from_request(2, Reply({}, 404)))
+    tap.run(api, api.stream()).failed("404")
+
+
+@pytest.mark.parametrize("setting", [{"has_more_path": "$.has_more"}, {}])
+def test_cursor_on_the_last_page_with_has_more_false_finishes(tap, setting):
+    api = scripted(
+        {"results": items(2), "next_cursor": "a", "has_more": True},
+        {"results": items(2, 3), "next_cursor": "b", "has_more": False},
+    )
+    assert tap.run(api, {"pagination": PAGINATION["cursor"] | setting}).ok().records == items(4)
+    assert len(api.requests) == 2
+
+
+@pytest.mark.parametrize("keys", [KEYS, {}])
+@pytest.mark.parametrize("style", ["offset", "page", "cursor", "next_url"])
+def test_page_that_repeats_for_ever_fails_within_a_few_requests(tap, style, keys):
+    def same_rows(request):
+        fresh = str(len(api.requests))
+        onward = {"cursor": {"next_cursor": fresh}, "next_url": {"next": f"?p={fresh}"}}
+        return {"count": 20, "results": items(10), **onward.get(style, {})}
+
+    api = scripted(same_rows)
+    tap.run(api, {"pagination": PAGINATION[style], **keys}).failed("repeats a page", "pagination.")
+    assert len(api.requests) <= 5
+
+
+def test_links_that_go_round_in_a_circle_fail(tap):
+    def api(request):
+        page = int(request.params.get("p", 0))
+        return Reply({"results": items(2, 2 * page), "next": f"?p={page % 3 + 1}"})
+
+    tap.run(api).failed("repeats a page")
+
+
+def test_api_that_answers_past_the_end_with_its_last_page_finishes_at_its_total(tap):
+    api = Api("page", items(20), before=from_request(3, Reply({"count": 20, "results": items(10, 11)})))
+    assert tap.run(api, api.stream()).ok().records == api.rows
+
+
+CHANGES = {
+    "loses": lambda rows: rows.pop(0),
+    "gains": lambda rows: rows.insert(0, {"id": 0, "name": "new"}),
+    "loses one and gains one": lambda rows: (rows.pop(0), rows.append({"id": 99, "name": "new"})),
+}
+
+
+@pytest.mark.parametrize("keys", [KEYS, {}])
+@pytest.mark.parametrize(
+    ("style", "total", "change"),
+    [
+        *(("offset", False, change) for change in CHANGES),
+        ("offset", True, "loses"),
+        ("next_url", True, "loses"),
+        ("next_url", True, "gains"),
+        ("page", True, "loses"),
+    ],
+)
+def test_row_lost_or_gained_between_two_pages(tap, style, total, change, keys):
+    def mutate(api, _):
+        if len(api.requests) == 3:
+            CHANGES[change](api.rows)
+
+    api = Api(style, items(41), total=total, before=mutate)
+    ids = [row["id"] for row in tap.run(api, api.stream(**keys)).ok().records]
+    assert len(ids) == len(set(ids))
+    assert set(range(2, 42)) <= set(ids)
+
+
+AUTHS = [
+    {"type": "bearer", "token": "s3cr3t+/="},
+    {"type": "basic", "username": "ann", "password": "s3cr3t+/="},
+    {"type": "api_key", "key": "s3cr3t+/=", "name": "X-Key"},
+    {"type": "api_key", "key": "s3cr3t+/=", "name": "key", "location": "query"},
+]
+
+
+@pytest.mark.parametrize("auth", AUTHS)
+@pytest.mark.parametrize("how", ["link", "redirect"])
+def test_no_credential_goes_to_another_origin(tap, host, auth, how):
+    other = scripted({"results": items(1, 2)})
+    there = f"{host(other)}/items?page=2"
+
+    def home(request):
+        link = there + "&" + request.target.partition("?")[2]  # it echoes a key in the query
+        cookie = {"Set-Cookie": "session=s3cr3t"}
+        if how == "link":
+            return Reply({"results": items(1), "next": link}, headers=cookie)
+        return Reply(status=302, headers={"Location": link, **cookie})
+
+    result = tap.run(home, auth=auth, headers={"X-Tenant": "s3cr3t-tenant"}).ok()
+    assert result.records[-1]["id"] == 2
+    (request,) = other.requests
+    assert request.target == "/items?page=2"
+    assert "s3cr3t" not in str(request.headers)
+    assert "Authorization" not in request.headers
+
+
+@pytest.mark.parametrize("how", ["echoes the request", "drops the connection", "is unreachable"])
+@pytest.mark.parametrize("where", ["auth", "params"])
+def test_key_in_the_query_is_in_no_log_error_state_or_audit_row(tap, lakehouse, how, where):
+    def api(request):
+        if how == "drops the connection":
+            return Reply({"results": items(9)}, cut_after=5)
+        return Reply({"failed": request.target, "key": request.params["key"]}, 500)
+
+    given = {"auth": AUTHS[3]} if where == "auth" else {"stream": {"params": {"key": "s3cr3t+/="}}}
+    url = "http://127.0.0.1:1" if how == "is unreachable" else api
+    extracted = tap.run(url, **given, max_retries=1, env={"LOGLEVEL": "debug"})
+    loaded = lakehouse.load(extracted.out)
+    assert extracted.code and loaded.code
+    assert "Gave up" in lakehouse.last_audit("error")
+    assert "s3cr3t" not in repr([extracted, loaded, lakehouse.audit()])

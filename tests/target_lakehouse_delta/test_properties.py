@@ -1,0 +1,137 @@
+"""Parsing, widening and merging, on generated values."""
+
+import json
+import tempfile
+from datetime import UTC, datetime, timedelta, timezone
+from decimal import Decimal
+
+import pyarrow as pa
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from target_lakehouse_delta.lakehouse import layout, loads, names
+from target_lakehouse_delta.lakehouse.delivery import Delivery
+from target_lakehouse_delta.lakehouse.spool import Spool
+from target_lakehouse_delta.lakehouse.store import Store
+from target_lakehouse_delta.lakehouse.table import Table
+from target_lakehouse_delta.parsing.blocks import BlockParser, Records
+from target_lakehouse_delta.parsing.schemas import columns_of
+from target_lakehouse_delta.pipe.chunks import whole_lines
+from target_lakehouse_delta.pipe.messages import MessageReader, RecordBlock
+
+NUMBERS = st.one_of(
+    st.integers().map(str),
+    st.integers(2**53 - 2, 2**53 + 2).map(str),
+    st.floats(allow_nan=False, allow_infinity=False).map(repr),
+    st.from_regex(r"-?(0|[1-9][0-9]{0,41})(\.[0-9]{1,41})?([eE][-+]?[0-9]{1,3})?", fullmatch=True),
+    st.from_regex(r"-?[1-9][0-9]{0,9}\.[0-9]{1,9}", fullmatch=True),
+)
+TOKENS = st.one_of(NUMBERS, st.text().map(json.dumps), st.sampled_from(["null", "true", "false", "[1.10]", '{"a":{}}']))
+
+
+def landed(field, blocks):
+    """The column that these blocks of JSON values give."""
+    parser, spool, kept = BlockParser(columns_of({"properties": {"v": field}})), Spool(), []
+    for tokens in blocks:
+        parsed = parser.parse(Records("\n".join(f'{{"v":{token}}}' for token in tokens).encode(), range(len(tokens))))
+        assert not parsed.invalid
+        kept.append(spool.put(pa.record_batch(parsed.columns)))
+    plan = layout.plan(kept, layout.NO_COLUMNS)
+    batches = [plan.conform(block.load()) for block in kept]
+    for batch in batches:
+        batch.validate(full=True)
+    return [value for batch in batches for value in batch["v"].to_pylist()]
+
+
+def in_blocks(values):
+    return st.lists(st.lists(values, min_size=1, max_size=3), min_size=1, max_size=3)
+
+
+@settings(max_examples=600)
+@given(st.sampled_from([{}, {"type": "number"}, {"type": "number", "multipleOf": Decimal("0.01")}]), in_blocks(NUMBERS))
+def test_no_number_is_changed(field, blocks):
+    sent = [Decimal(token) for tokens in blocks for token in tokens]
+    assert [Decimal(str(value)) for value in landed(field, blocks)] == sent
+
+
+@given(in_blocks(TOKENS))
+def test_no_value_of_a_typeless_column_is_changed(blocks):
+    tokens = [token for tokens in blocks for token in tokens]
+    for token, value in zip(tokens, landed({}, blocks), strict=True):
+        sent = json.loads(token, parse_float=Decimal, parse_int=Decimal)
+        if isinstance(sent, Decimal):
+            assert Decimal(str(value)) == sent
+        else:
+            assert value == sent or (value == token and not isinstance(sent, str))
+
+
+ZONES = st.none() | st.integers(-14 * 60, 14 * 60).map(lambda minutes: timezone(timedelta(minutes=minutes)))
+MOMENTS = st.datetimes(datetime(2, 1, 1), datetime(9998, 1, 1), timezones=ZONES)  # noqa: DTZ001
+
+
+@given(in_blocks(MOMENTS), st.sampled_from("T "))
+def test_timestamps_keep_their_moment(blocks, separator):
+    texts = [[f'"{moment.isoformat(separator)}"' for moment in block] for block in blocks]
+    sent = [moment.replace(tzinfo=moment.tzinfo or UTC) for block in blocks for moment in block]
+    assert landed({"type": "string", "format": "date-time"}, texts) == sent
+
+
+@given(st.lists(st.tuples(st.sampled_from(["a", "b", "STATE", ""]), st.text()), max_size=12), st.integers(1, 200))
+def test_messages_keep_their_order_and_lines_however_the_pipe_is_cut(messages, size):
+    def line(stream, text):
+        message = {"type": "RECORD", "stream": stream, "record": {"t": text}}
+        return stream and json.dumps(
+            {"type": "STATE", "value": text} if stream == "STATE" else message, ensure_ascii=False
+        )
+
+    data = "".join(line(*message) + "\n" for message in messages).encode()
+    pieces = (data[start : start + size] for start in range(0, len(data), size))
+    reader, seen, last_state = MessageReader(keep_times=False), {}, 0
+    for chunk in whole_lines(lambda _: next(pieces, b"")):
+        for item in reader.read(chunk):
+            if isinstance(item, RecordBlock):
+                assert min(item.records.lines) > last_state
+                texts = zip(item.records.lines, item.records.texts(), strict=True)
+                seen |= {number: (item.stream, json.loads(text)["t"]) for number, text in texts}
+            else:
+                assert item.line > max(seen, default=0)
+                last_state = item.line
+                seen[item.line] = ("STATE", json.loads(bytes(item.message.value)))
+    assert seen == {number: message for number, message in enumerate(messages, 1) if message[0]}
+
+
+@given(st.lists(st.text("aAß S_;", max_size=3), unique=True), st.integers(0, 5))
+def test_column_names_differ_and_never_change(fields, known):
+    stored = names.column_names(fields[:known], {})
+    columns = names.column_names(reversed(fields), stored)
+    assert columns.items() >= stored.items()
+    assert len({column.casefold() for column in columns.values()}) == len(fields)
+
+
+# Values so close together that a file's statistics, which are rounded or cut, cannot tell them apart.
+KEYS = {
+    pa.int64(): lambda n: 2**62 + n,
+    pa.string(): lambda n: "\U0010ffffé'" * 40 + str(n),
+    pa.decimal128(38, 18): lambda n: Decimal(f"12345678901234567890.{n:018}"),
+    pa.timestamp("us", "UTC"): lambda n: datetime(2024, 1, 1, 0, 0, 0, 100 + n, UTC),
+}
+CHANGES = st.lists(st.tuples(st.integers(0, 5), st.sampled_from([1, 2, 1.5, None])), min_size=1, max_size=5)
+
+
+@settings(max_examples=40)
+@given(st.sampled_from(list(KEYS)), st.lists(CHANGES, min_size=2, max_size=4))
+def test_upserts_and_deletes_match_a_dictionary(key_type, commits):
+    with tempfile.TemporaryDirectory() as folder:
+        table, spool, model = Table(Store(folder, {}), "items"), Spool(), {}
+        for changes in commits:
+            blocks = []
+            for number, value in changes:
+                key = KEYS[key_type](number)
+                columns = {"id": pa.array([key], key_type), "v": [value], "_sdc_deleted_at": [None if value else "x"]}
+                blocks.append(spool.put(pa.record_batch(columns)))
+                model[key] = value
+            table.refresh()
+            declared = pa.schema({"id": key_type, "v": pa.int64()})
+            loads.load(table, Delivery(method="upsert", blocks=blocks, declared=declared, keys=("id",)), spool)
+            rows = sorted((row["id"], row["v"]) for batch in table.scan() for row in batch.to_pylist())
+            assert rows == sorted(item for item in model.items() if item[1])
