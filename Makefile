@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MANIFESTS := pyproject.toml $(wildcard plugins/*/pyproject.toml taps/*/pyproject.toml targets/*/pyproject.toml)
 
-.PHONY: setup demo sandbox test lint pins
+.PHONY: setup demo sandbox test lint bench pins
 
 setup: .venv/.installed
 
@@ -27,6 +27,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python -m tests.benchmarks $(ONLY)
 
 pins:
 	$(BIN)/uv export --quiet --upgrade --no-emit-workspace --no-hashes --no-header --no-annotate -o constraints.txt

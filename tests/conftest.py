@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from lakehouse_sandbox.server import serve
+from tests.support import stores
 from tests.support.programs import Lakehouse, Tap
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -27,6 +28,30 @@ def host():
     """Serves an app on loopback for the length of the test, and returns its URL."""
     with ExitStack() as stack:
         yield lambda app: stack.enter_context(serve(app))
+
+
+@pytest.fixture(scope="session")
+def azurite(tmp_path_factory):
+    with stores.azurite(tmp_path_factory.mktemp("azurite")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def moto():
+    with stores.moto() as url:
+        yield url
+
+
+@pytest.fixture
+def remote(request, tmp_path, host):
+    """Makes an empty lakehouse on `onelake`, `adls` or `s3`, behind a gateway that can watch and break requests."""
+
+    def make(kind):
+        gateway = stores.Gateway(request.getfixturevalue("moto" if kind == "s3" else "azurite"))
+        uri, options = stores.new_lakehouse(kind, gateway.upstream, host(gateway))
+        return Lakehouse(tmp_path, uri, options), gateway
+
+    return make
 
 
 @pytest.fixture

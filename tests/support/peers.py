@@ -12,6 +12,11 @@ from tests.support.programs import BIN, PROJECT
 PEERS = {
     "target-jsonl": ["target-jsonl==0.1.4"],
     "target-csv": ["meltanolabs-target-csv==0.5.0", "singer-sdk==0.54.9"],
+    "meltanolabs-tap-postgres": ["meltanolabs-tap-postgres==0.10.0", "singer-sdk[parquet]==0.54.9"],
+    "pipelinewise-tap-postgres": ["pipelinewise-tap-postgres==2.1.0"],
+    "moto": ["moto[s3]==5.2.7", "flask", "flask-cors"],
+    "sail": ["pysail==0.7.2", "pyspark-client==4.2.0", "pandas<3"],
+    "sdk-target": ["singer-sdk==0.54.9", "deltalake==1.7.0", "pyarrow==27.0.0"],
 }
 
 

@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 import psutil
+from obstore.exceptions import BaseError
 
 from lakehouse_kit.errors import describe
 from target_lakehouse_delta.lakehouse import audit
@@ -65,6 +66,7 @@ class Journal:
             process_started=process.create_time(),
             audit_table=audit_table,
         )
+        self._emptied: list[tuple[str, str | None]] = []
         self._lock = threading.Lock()
         threading.Thread(target=self._beat, daemon=True).start()
 
@@ -72,7 +74,7 @@ class Journal:
         """Note the rows to write if the run dies now."""
         with self._lock:
             self._note = msgspec.structs.replace(self._note, rows=rows, pending=pending)
-            self._store.files.put(self._path, msgspec.json.encode(self._note))
+            self._save()
 
     def close(self, rows: list[AuditRow]) -> None:
         """Write the run's audit rows."""
@@ -83,26 +85,44 @@ class Journal:
         audit.append(Table(self._store, self._note.audit_table), rows)
         with self._lock, suppress(Exception):  # a note that stays is found to be settled
             self._note = msgspec.structs.replace(self._note, rows=[])
-            self._store.files.delete(self._path)
+            self._store.remove(self._path)
 
     def mend(self) -> None:
         """Write the audit rows of runs that died."""
-        for item in [item for page in self._store.files.list(FOLDER) for item in page]:
+        for item in self._store.files.list(FOLDER).collect():
+            if not item["size"]:
+                self._emptied.append((item["path"], item["e_tag"]))
+                continue
             try:
-                note = msgspec.json.decode(self._store.files.get(item["path"]).bytes(), type=Note)
-                if note.is_orphaned(item["last_modified"]):
-                    # It may have written once more between the read and its death.
-                    note = msgspec.json.decode(self._store.files.get(item["path"]).bytes(), type=Note)
-                    audit.append(Table(self._store, note.audit_table), note.owed(self._store), unless_present=True)
-                    self._store.files.delete(item["path"])
+                self._settle(item["path"])
             except FileNotFoundError:
                 continue  # that run has just finished
             except Exception as error:
                 _logger.warning("Could not settle %s: %s", item["path"], describe(error))
+
+    def _settle(self, path: str) -> None:
+        found = self._store.files.get(path)
+        meta, content = found.meta, found.bytes()
+        note = msgspec.json.decode(content, type=Note) if len(content) else None
+        # A note that has changed since it was read waits for the next run.
+        if note and note.is_orphaned(meta["last_modified"]) and self._store.files.head(path)["e_tag"] == meta["e_tag"]:
+            audit.append(Table(self._store, note.audit_table), note.owed(self._store), unless_present=True)
+            self._store.remove(path, meta["e_tag"])
+
+    def _save(self) -> None:
+        content = msgspec.json.encode(self._note)
+        # Where notes cannot be deleted they are emptied, and used again so that they do not pile up.
+        while self._emptied:
+            path, e_tag = self._emptied.pop()
+            with suppress(BaseError, FileNotFoundError, NotImplementedError):
+                self._store.files.put(path, content, mode={"e_tag": e_tag})
+                self._path, self._emptied = path, []
+                return
+        self._store.files.put(self._path, content)
 
     def _beat(self) -> None:
         while True:
             time.sleep(HEARTBEAT_SECONDS)
             with self._lock, suppress(Exception):
                 if self._note.rows:
-                    self._store.files.put(self._path, msgspec.json.encode(self._note))
+                    self._save()

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 from urllib.request import url2pathname
 
+from obstore.exceptions import BaseError
 from obstore.store import LocalStore, ObjectStore, from_url
 
 from lakehouse_kit import ConnectorError
@@ -24,6 +25,8 @@ class Store:
         self.files: ObjectStore
         if parts is None or parts.scheme == "file":
             folder = Path(url2pathname(parts.netloc + parts.path) if parts else uri).expanduser().resolve()
+            if unquote(str(folder)) != str(folder):
+                raise ConnectorError(f"The Delta library misreads the % in {folder}. Set uri to another folder.")
             try:
                 folder.mkdir(parents=True, exist_ok=True)
             except OSError as error:
@@ -43,6 +46,18 @@ class Store:
         settings: dict[str, Any] = {"config": checked.store, "client_options": checked.client}
         retries: Any = {"max_retries": _RETRIES, "retry_timeout": timedelta(minutes=3)}
         self.files = from_url(self.uri, retry_config=retries, **settings)
+
+    def remove(self, path: str, e_tag: str | None = None) -> None:
+        """Delete a file, or else empty it: the client deletes only in batches, which OneLake has refused.
+
+        With `e_tag`, a file that has changed since is not emptied.
+        """
+        try:
+            self.files.delete(path)
+        except FileNotFoundError:
+            pass
+        except BaseError:
+            self.files.put(path, b"", mode={"e_tag": e_tag} if e_tag else "overwrite")
 
     def address(self, path: str) -> str:
         return f"{self.uri}/{path}"

@@ -67,7 +67,7 @@ class Table:
             version = msgspec.json.decode(self.store.files.get(f"{log}/_last_checkpoint").bytes())["version"]
             entries = [item["path"] for page in self.store.files.list(log) for item in page]
             if not any(f"/{version:020}.checkpoint." in entry for entry in entries):
-                self.store.files.delete(f"{log}/_last_checkpoint")
+                self.store.remove(f"{log}/_last_checkpoint")
                 return True
         return False
 
@@ -113,8 +113,7 @@ class Table:
                 raise
             except Exception as error:
                 # A store can apply a commit and still answer with an error.
-                self.refresh()
-                if outcome := self.find(commit_id, after=before):
+                if outcome := self._landed(commit_id, before):
                     return outcome
                 if self.version == before:
                     raise ConnectorError(
@@ -125,10 +124,20 @@ class Table:
                 time.sleep(random.uniform(0, 0.02 * (attempt + 1)))
                 self.refresh()
             else:
-                if self.delta is None:
-                    self.refresh()
-                return self.find(commit_id, after=before) or Outcome(version=self.version if self.delta else None)
+                outcome = self._landed(commit_id, before, reopen=self.delta is None)
+                return outcome or Outcome(version=self.version if self.delta else None)
         raise ConnectorError(f"another writer changed {self.path} during the load. Run again when it has finished.")
+
+    def _landed(self, commit_id: str, before: int, *, reopen: bool = True) -> Outcome | None:
+        try:
+            if reopen:
+                self.refresh()
+            return self.find(commit_id, after=before)
+        except (DeltaError, OSError) as error:
+            raise ConnectorError(
+                f"cannot read {self.path} back, so it is unknown whether it has the load or is as it was: "
+                f"{describe(error)}. Look at its history when the store is well again."
+            ) from error
 
     def find(self, commit_id: str, after: int) -> Outcome | None:
         """What the commit did, if the table has it."""
@@ -172,6 +181,10 @@ def commit_properties(
     commit_id: str, outcome: Outcome, marks: Mapping[str, int], notes: Mapping[str, str], *, exclusive: bool
 ) -> CommitProperties:
     """An `exclusive` commit fails if any other came first. The library would merge the two."""
+    if not exclusive:
+        # When a store applies a commit and answers 500, the library takes that commit for a rival's and adds
+        # the same files again. With a mark it conflicts with itself; with few names, marks do not pile up.
+        marks = {**marks, f"writer.{random.randrange(64)}": 1}
     metadata = {**notes, "commit": commit_id, "outcome": msgspec.json.encode(outcome).decode()}
     return CommitProperties(
         custom_metadata={f"lakehouse.{name}": value for name, value in metadata.items()},

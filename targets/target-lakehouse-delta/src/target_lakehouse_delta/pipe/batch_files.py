@@ -66,7 +66,7 @@ class BatchFile:
 
     def delete(self) -> None:
         if self._store:
-            self._store.files.delete(self._path)
+            self._store.remove(self._path)
         else:
             Path(self._path).unlink(missing_ok=True)
 

@@ -1,0 +1,97 @@
+"""The target is killed after each of its writes to the store in turn."""
+
+import itertools
+import signal
+
+import pytest
+
+from target_lakehouse_delta.lakehouse.store import Store
+from tests.support.programs import finish
+from tests.support.singer import as_bytes, extract, records, schema, snapshot
+
+# The first load, the one that is killed, and the rows after each.
+LOADS = {
+    "overwrite": (snapshot([1, 2]), snapshot([2, 3]), [(1, None), (2, None)], [(2, None), (3, None)]),
+    "upsert": (
+        extract(records([1, 2], v=1), "changes"),
+        extract(records([2, 3], v=2), "changes"),
+        [(1, 1), (2, 1)],
+        [(1, 1), (2, 2), (3, 2)],
+    ),
+    "widening": (
+        extract(records([1, 2], v=1), "changes"),
+        extract(records([2], v="b"), "changes"),
+        [(1, 1), (2, 1)],
+        [(1, "1"), (2, "b")],
+    ),
+    "log": (
+        extract(records([1], part=0), "log"),
+        extract(records([1, 2], part=0), "log"),
+        [(1, None)],
+        [(1, None), (2, None)],
+    ),
+}
+
+
+def contents(lakehouse):
+    return [(row["id"], row.get("v")) for row in lakehouse.rows()]
+
+
+def stopped_after_write(number, signum, lakehouse, gateway, messages, **settings):
+    """The run's result, or None if it made fewer writes than that."""
+    writes, process = itertools.count(1), lakehouse.start(env={"MELTANO_RUN_ID": "stopped"}, **settings)
+    signalled = []
+
+    def hook(request, forward):
+        if request.method in ("PUT", "DELETE", "POST") and next(writes) == number:
+            reply = forward()
+            process.send_signal(signum)
+            signalled.append(request)
+            return reply
+
+    gateway.hook = hook
+    result = finish(process, as_bytes(messages))
+    gateway.hook = None
+    return result if signalled else None
+
+
+@pytest.mark.parametrize(("load", "signum"), [*((load, signal.SIGKILL) for load in LOADS), ("upsert", signal.SIGTERM)])
+def test_table_is_the_old_or_the_new_one_and_a_rerun_mends_the_audit_log(remote, load, signum):
+    first, second, old, new = LOADS[load]
+    template, _ = remote("s3")
+    template.load(first).ok()
+    files, seen = Store(template.uri, template.storage_options).files, []
+    for step in itertools.count(1):
+        lakehouse, gateway = remote("s3")
+        copy = Store(lakehouse.uri, lakehouse.storage_options).files
+        for item in files.list().collect():
+            copy.put(item["path"], files.get(item["path"]).bytes())
+        stopped = stopped_after_write(step, signum, lakehouse, gateway, second)
+        if stopped is None:
+            break
+        seen.append(contents(lakehouse))
+        assert seen[-1] in (old, new)
+        assert not stopped.out or seen[-1] == new
+        lakehouse.load(second).ok()
+        assert contents(lakehouse) == new
+        _, row, rerun = lakehouse.audit()
+        assert (row["pipeline_run_id"], rerun["execution_status"]) == ("stopped", "Succeeded")
+        outcome = ("Succeeded", 1, True) if seen[-1] == new else ("Failed", None, False)
+        assert (row["execution_status"], row["table_version"], row["verified"]) == outcome
+        assert copy.list("Files").collect() == []
+    assert len(seen) >= 6
+    assert new in seen
+    assert old in seen or signum == signal.SIGTERM
+
+
+def test_file_that_landed_before_the_kill_gets_its_audit_row(remote):
+    lakehouse, gateway = remote("s3")
+    process = lakehouse.start(streams={"items": {"file": "Files/items.csv"}})
+    gateway.hook = lambda request, forward: (
+        request.method == "PUT" and request.path.endswith(".csv") and (forward(), process.kill())[0]
+    )
+    assert finish(process, as_bytes(snapshot([1, 2]))).code == -signal.SIGKILL
+    gateway.hook = None
+    lakehouse.load(schema("other")).ok()
+    row, _ = lakehouse.audit()
+    assert (row["target_table"], row["execution_status"], row["rows_inserted"]) == ("Files/items.csv", "Succeeded", 2)
