@@ -11,6 +11,7 @@ setup: .venv/.installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt -r pyproject.toml --group dev
+	$(BIN)/python -m compileall -q plugins taps targets
 	@touch $@
 
 demo: setup

@@ -36,7 +36,7 @@ def peer(name):
 
     def build(folder):
         subprocess.run([BIN / "uv", "venv", "--quiet", "--python", sys.executable, folder], check=True)
-        install = [BIN / "uv", "pip", "install", "--quiet", "--no-config", "--python", folder]
+        install = [BIN / "uv", "pip", "install", "--quiet", "--no-config", "--compile-bytecode", "--python", folder]
         subprocess.run([*install, *PEERS[name]], check=True, cwd=folder)
 
     return built_once(name, PEERS[name], build) / BIN.name

@@ -1,15 +1,17 @@
 """Parsing, widening and merging, on generated values."""
 
+import itertools
 import json
 import tempfile
 from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
+from unittest import mock
 
 import pyarrow as pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from target_lakehouse_delta.lakehouse import layout, loads, names
+from target_lakehouse_delta.lakehouse import keyed, layout, loads, names
 from target_lakehouse_delta.lakehouse.delivery import Delivery
 from target_lakehouse_delta.lakehouse.spool import Spool
 from target_lakehouse_delta.lakehouse.store import Store
@@ -63,6 +65,32 @@ def test_no_value_of_a_typeless_column_is_changed(blocks):
             assert Decimal(str(value)) == sent
         else:
             assert value == sent or (value == token and not isinstance(sent, str))
+
+
+FIELDS = st.sampled_from(
+    [
+        {"type": "string"},
+        {"type": ["integer", "null"]},
+        {"type": "number"},
+        {"type": "boolean"},
+        {"type": "number", "precision": 10, "scale": 2},
+        {"type": "number", "precision": 38, "scale": 20},
+        {"type": "string", "format": "date-time"},
+    ]
+)
+ODD_TOKENS = st.sampled_from(
+    ['"1.5"', '"1."', '".5"', '"+1"', '""', '"2024-01-01"', "1.0", "-0", "NaN", '"\\ud800"', str(2**128 + 5)]
+)
+
+
+@settings(max_examples=1000)
+@given(FIELDS, st.lists(ODD_TOKENS | TOKENS, min_size=1, max_size=2))
+def test_fast_parsers_agree_with_the_record_by_record_one(field, tokens):
+    parser = BlockParser(columns_of({"properties": {"v": field}}))
+    texts = [f'{{"v": {token}}}'.encode() for token in tokens]
+    fast, slow = parser.parse(Records(b"\n".join(texts), range(len(texts)))), parser._parse_each(texts)
+    assert fast.invalid == slow.invalid
+    assert fast.invalid or repr(fast.columns["v"].to_pylist()) == repr(slow.columns["v"].to_pylist())
 
 
 ZONES = st.none() | st.integers(-14 * 60, 14 * 60).map(lambda minutes: timezone(timedelta(minutes=minutes)))
@@ -135,3 +163,15 @@ def test_upserts_and_deletes_match_a_dictionary(key_type, commits):
             loads.load(table, Delivery(method="upsert", blocks=blocks, declared=declared, keys=("id",)), spool)
             rows = sorted((row["id"], row["v"]) for batch in table.scan() for row in batch.to_pylist())
             assert rows == sorted(item for item in model.items() if item[1])
+
+
+@given(st.lists(st.lists(st.tuples(st.integers(0, 2), st.text("ab", max_size=3)), min_size=1), min_size=1, max_size=4))
+def test_last_row_of_a_key_wins_when_keys_are_grouped_a_range_at_a_time(blocks):
+    numbered, spool = itertools.count(), Spool()
+    rows = [[{"a": a, "b": b, "row": next(numbered)} for a, b in block] for block in blocks]
+    kept = [spool.put(pa.RecordBatch.from_pylist(block)) for block in rows]
+    delivery = Delivery(method="upsert", blocks=kept, declared=layout.NO_COLUMNS, keys=("a", "b"))
+    with mock.patch.object(keyed, "_GROUP_ROWS", 3):
+        live = keyed.KeyedRows(delivery, layout.plan(kept, layout.NO_COLUMNS)).live()
+    last = {(row["a"], row["b"]): row["row"] for block in rows for row in block}
+    assert [number for batch in live for number in batch["row"].to_pylist()] == sorted(last.values())

@@ -5,7 +5,8 @@ import pyarrow as pa
 import pytest
 from deltalake import write_deltalake
 
-from tests.support.singer import TEXT, record, records, schema
+from tests.support.programs import run
+from tests.support.singer import TEXT, as_bytes, record, records, schema
 
 INTEGER, NUMBER, ANY = {"type": ["integer", "null"]}, {"type": ["number", "null"]}, {}
 MOMENT = {"type": "string", "format": "date-time"}
@@ -181,3 +182,26 @@ def test_schema_reference_is_never_fetched(lakehouse, host):
 def test_input_past_a_limit_is_refused(lakehouse, fields, words):
     lakehouse.load(schema(), record(fields())).failed(*words)
     assert lakehouse.last_audit("execution_status") == "Failed"
+
+
+@pytest.mark.parametrize("source", ["pipe", "file"])
+def test_long_run_of_one_stream_with_surprises_in_it(lakehouse, source):
+    declared = schema(keys=["id"], id=INTEGER, cost=MONEY, ratio=NUMBER, note=TEXT)
+    surprises = [
+        record({"id": None}),
+        record({"id": -1, "extra": True}),
+        record('{"id":-2,"ratio":0.10000000000000000001,"cost":123456789}'),
+        "",
+        schema(keys=["id"], id=INTEGER, cost=MONEY, ratio=NUMBER, note={"type": "string", "enum": ["x" * 400]}),
+        record({"id": -3, "note": "y"}),
+    ]
+    plain = {"cost": 1.25, "ratio": 0.5, "note": "x" * 400}
+    runs = [[records(range(at * 20_000, (at + 1) * 20_000), **plain), odd] for at, odd in enumerate(surprises)]
+    (path := lakehouse.folder / "pipe").write_bytes(data := as_bytes([declared, runs]))
+    command = lakehouse.command(on_invalid="quarantine")
+    (run(command, data) if source == "pipe" else run([*command, "--input", path])).ok()
+    rows = lakehouse.rows()
+    assert [row["id"] for row in rows] == list(range(-2, 120_000))
+    assert (rows[0]["ratio"], rows[0]["cost"], rows[1]["extra"]) == (Decimal("0.10000000000000000001"), 123456789, True)
+    assert all(row | {"id": 0} == plain | {"id": 0, "extra": None} for row in rows[2:])
+    assert lakehouse.column("line", "items_rejected", by="line") == [20_002, 120_007]

@@ -12,6 +12,9 @@ from target_lakehouse_delta.lakehouse.layout import Layout
 IS_DELETE = "is delete"
 _ROW = "row number"
 _JOIN_ROWS = 500_000
+_GROUP_ROWS = 700_000
+_MAX_PARTS = 32
+_KEY_BATCH_ROWS = 100_000
 
 
 class KeyedRows:
@@ -46,7 +49,7 @@ class KeyedRows:
         if not self.keys:
             yield from ((batch, 0, 0) for batch in stored)
             return
-        ours = pa.Table.from_batches(self.flagged(self.keys))
+        ours = pa.Table.from_batches(rebatch(self.flagged(self.keys), _KEY_BATCH_ROWS))
         for batch in rebatch(stored, _JOIN_ROWS):
             numbers = pa.arange(0, len(batch))
             matched = pa.table(batch.select(self.keys).append_column(_ROW, numbers)).join(
@@ -63,10 +66,35 @@ class KeyedRows:
 
     def _find_last_rows(self) -> pa.Array | None:
         """A mask over all rows, or None if no key repeats."""
-        keys = pa.Table.from_batches(self._layout.conform(block.load(), self.keys) for block in self._blocks)
-        numbers = pa.arange(0, len(keys))
-        groups = keys.append_column(_ROW, numbers).group_by(self.keys, use_threads=False).aggregate([(_ROW, "max")])
-        return None if len(groups) == len(keys) else pc.is_in(numbers, groups.column(groups.num_columns - 1))
+        # Joining the batches copies the keys, which would otherwise keep each whole block in memory.
+        batches = (self._layout.conform(block.load(), self.keys) for block in self._blocks)
+        keys = pa.Table.from_batches(rebatch(batches, _KEY_BATCH_ROWS))
+        is_last = None
+        for in_range in _key_ranges(keys):
+            part = keys.filter(in_range)
+            numbers = pa.arange(0, len(part))
+            groups = part.append_column(_ROW, numbers).group_by(self.keys, use_threads=False).aggregate([(_ROW, "max")])
+            if len(groups) < len(part):
+                is_last = pa.repeat(True, len(keys)) if is_last is None else is_last
+                is_last = pc.replace_with_mask(is_last, in_range, pc.is_in(numbers, groups.columns[-1]))
+        del keys
+        pa.default_memory_pool().release_unused()  # the Delta writer has an allocator of its own
+        return is_last
+
+
+def _key_ranges(keys: pa.Table) -> Iterator[pa.Array]:
+    """Masks that split the rows by key. Grouping takes about 150 bytes a row, so it gets a part at a time."""
+    parts = min(len(keys) // _GROUP_ROWS + 1, _MAX_PARTS)
+    rest = pa.repeat(True, len(keys))
+    if parts > 1:
+        sample = pa.concat_tables(keys.slice(row, 1) for row in range(0, len(keys), len(keys) // (16 * parts) + 1))
+        name = max(keys.column_names, key=lambda name: pc.count_distinct(sample[name]).as_py())
+        ordered = sample[name].sort()
+        for part in range(1, parts):
+            below = pc.less(keys[name], ordered[len(ordered) * part // parts]).combine_chunks()
+            yield pc.and_(rest, below)
+            rest = pc.invert(below)
+    yield rest
 
 
 def rebatch(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:

@@ -21,6 +21,7 @@ from target_lakehouse_delta.lakehouse.spool import Spool
 from target_lakehouse_delta.lakehouse.table import (
     KEEP_LOG,
     NEW_TABLE,
+    PARQUET,
     Outcome,
     Table,
     commit_properties,
@@ -99,6 +100,7 @@ class Load:
             configuration=None if table.delta else NEW_TABLE,
             storage_options=table.store.options,
             commit_properties=self._properties(outcome, exclusive=mode != "append"),
+            writer_properties=PARQUET,
             post_commithook_properties=KEEP_LOG,
         )
 
@@ -174,6 +176,7 @@ class Upsert(Load):
             merge_schema=bool(plan.changes),
             streamed_exec=not exact or self.delivery.rows > 1_000_000,
             commit_properties=self._properties(Outcome(changes=plan.changes), exclusive=True),
+            writer_properties=PARQUET,
             post_commithook_properties=KEEP_LOG,
         ).when_matched_delete(is_delete).when_matched_update(values).when_not_matched_insert(
             values, f"NOT {is_delete}"

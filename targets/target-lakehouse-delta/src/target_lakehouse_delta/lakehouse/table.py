@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 import pyarrow as pa
-from deltalake import CommitProperties, DeltaTable, PostCommitHookProperties
+from deltalake import CommitProperties, DeltaTable, PostCommitHookProperties, WriterProperties
 from deltalake.exceptions import DeltaError, TableNotFoundError
 from deltalake.transaction import Transaction
 
@@ -25,6 +25,8 @@ COMPACT_AT_FILES = 48
 SIZE_CLASSES = (16 << 20, 400 << 20)
 # OneLake has refused the batch delete with which expired log entries are removed.
 KEEP_LOG = PostCommitHookProperties(cleanup_expired_logs=False)
+# Direct Lake likes large row groups. A small dictionary page gives up early on columns that never repeat.
+PARQUET = WriterProperties(compression="SNAPPY", max_row_group_size=2 << 20, dictionary_page_size_limit=256 << 10)
 NEW_TABLE = {"delta.enableExpiredLogCleanup": "false", "delta.checkpointInterval": "20"}
 
 _logger = logging.getLogger("target-lakehouse-delta")
@@ -166,7 +168,10 @@ class Table:
                 small = Counter(folder for folder, size in zip(folders, sizes, strict=True) if size < size_class / 2)
                 if small.total() - len(small) >= COMPACT_AT_FILES:
                     self.delta.optimize.compact(
-                        target_size=size_class, max_concurrent_tasks=1, post_commithook_properties=KEEP_LOG
+                        target_size=size_class,
+                        max_concurrent_tasks=1,
+                        writer_properties=PARQUET,
+                        post_commithook_properties=KEEP_LOG,
                     )
                     return
         except Exception as error:

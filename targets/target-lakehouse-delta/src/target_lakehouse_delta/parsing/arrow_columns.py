@@ -1,21 +1,36 @@
 """A block from a Parquet BATCH file, as the same columns that its records would give."""
 
+from dataclasses import dataclass
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from target_lakehouse_delta.parsing import loose_json, moments, numbers, values
-from target_lakehouse_delta.parsing.blocks import BlockParser, Parsed, check_width
+from target_lakehouse_delta.parsing.blocks import BlockParser, Parsed, Records, check_width
 from target_lakehouse_delta.parsing.schemas import Column, Form
 from target_lakehouse_delta.parsing.values import Problems
 
 
-def parse(parser: BlockParser, batch: pa.RecordBatch) -> Parsed:
-    parsed, present = Parsed({}, {}), dict(zip(batch.schema.names, batch.columns, strict=True))
-    names = dict.fromkeys([*parser.columns, *present])
-    check_width(len(names))
-    for name in names:
-        parsed.add(name, _column(parser.column(name), present.get(name, pa.nulls(len(batch)))))
-    return parsed
+@dataclass(frozen=True)
+class ArrowRows:
+    batch: pa.RecordBatch
+    first_row: int
+    file: str
+
+    def __len__(self) -> int:
+        return len(self.batch)
+
+    def parse(self, parser: BlockParser) -> Parsed:
+        parsed, present = Parsed({}, {}), dict(zip(self.batch.schema.names, self.batch.columns, strict=True))
+        names = dict.fromkeys([*parser.columns, *present])
+        check_width(len(names))
+        for name in names:
+            parsed.add(name, _column(parser.column(name), present.get(name, pa.nulls(len(self)))))
+        return parsed
+
+    def as_records(self) -> Records:
+        rows = range(self.first_row, self.first_row + len(self))
+        return Records(b"\n".join(as_json(self.batch)), rows, file=self.file)
 
 
 def as_json(batch: pa.RecordBatch) -> list[bytes]:

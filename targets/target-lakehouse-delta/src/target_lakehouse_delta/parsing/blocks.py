@@ -1,11 +1,15 @@
-"""A block of records as an Arrow table: in one pass if it is as its SCHEMA says, else record by record."""
+"""A block of records as Arrow columns, by the fastest of three parsers that can take it.
+
+Arrow's reader takes flat records. msgspec takes any that are as their SCHEMA says, also with nested values
+and long numbers. The rest go record by record, which also finds what is invalid and why.
+"""
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import pyarrow as pa
@@ -14,6 +18,7 @@ from msgspec import Raw
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.inference import MAX_FIELDS
 from target_lakehouse_delta.parsing import loose_json, values
+from target_lakehouse_delta.parsing.flat import FlatReader
 from target_lakehouse_delta.parsing.schemas import Column
 from target_lakehouse_delta.parsing.values import Problems
 
@@ -53,6 +58,16 @@ class Records:
         return Records(b"\n".join([part.data for part in parts]), lines, times or None, parts[0].file)
 
 
+class Prepared(Protocol):
+    """Rows that are already half way to Arrow. Their JSON is made only if something needs it."""
+
+    def __len__(self) -> int: ...
+
+    def parse(self, parser: "BlockParser") -> "Parsed": ...
+
+    def as_records(self) -> Records: ...
+
+
 @dataclass(frozen=True)
 class Invalid:
     column: str | None
@@ -76,22 +91,35 @@ class BlockParser:
     def __init__(self, columns: Sequence[Column]) -> None:
         self.columns = {column.name: column for column in columns}
         self._simple = {column.name: _simple_type(column) for column in columns}
-        self._decode = self._decoder()
         check_width(len(columns))
+        self.flat = FlatReader.of(columns)
+        self._decoder = self._row_decoder()
 
     def column(self, name: str) -> Column:
         """The declared column, or one that takes its type from its values."""
         return self.columns.get(name) or Column(name)
 
     def parse(self, records: Records) -> Parsed:
-        if self._decode:
-            with suppress(ValueError, OverflowError, RecursionError):
-                rows = self._decode(records.data)
-                if len(rows) == len(records):
-                    return self._parse_rows(rows)
+        if self.flat and (columns := self.flat.records(records.data, len(records))):
+            return Parsed(columns, {})
+        with suppress(ValueError, OverflowError, RecursionError):
+            rows = self._decoder.decode_lines(records.data) if self._decoder else []
+            if len(rows) == len(records):
+                return self._parse_rows(rows)
         return self._parse_each(records.texts())
 
-    def _decoder(self) -> Callable[[bytes], list[Any]] | None:
+    def _parse_rows(self, rows: list[Any]) -> Parsed:
+        parsed = Parsed({}, {})
+        for number, (name, column) in enumerate(self.columns.items()):
+            items, simple = list(map(operator.attrgetter(f"f{number}"), rows)), self._simple[name]
+            if simple is None:
+                parsed.add(name, values.from_tokens(column, items))
+            else:
+                array = pa.array(items, _ARROW_TYPES[simple], from_pandas=False)
+                parsed.add(name, values.from_strings(column, array) if simple is str else (array, {}))
+        return parsed
+
+    def _row_decoder(self) -> msgspec.json.Decoder[Any] | None:
         fields: list[tuple[str, Any, Any]] = []
         for number, column in enumerate(self.columns.values()):
             simple: Any = self._simple[column.name]
@@ -105,18 +133,7 @@ class BlockParser:
             row = msgspec.defstruct("Row", fields, rename=names, kw_only=True, forbid_unknown_fields=True, gc=False)
         except ValueError:  # a name with a quote or a control character
             return None
-        return msgspec.json.Decoder(row).decode_lines
-
-    def _parse_rows(self, rows: list[Any]) -> Parsed:
-        parsed = Parsed({}, {})
-        for number, (name, column) in enumerate(self.columns.items()):
-            items, simple = map(operator.attrgetter(f"f{number}"), rows), self._simple[name]
-            if simple is None:
-                parsed.add(name, values.from_tokens(column, items))
-            else:
-                array = pa.array(list(items), _ARROW_TYPES[simple], from_pandas=False)
-                parsed.add(name, values.from_strings(column, array) if simple is str else (array, {}))
-        return parsed
+        return msgspec.json.Decoder(row)
 
     def _parse_each(self, texts: list[bytes]) -> Parsed:
         parsed, rows = Parsed({}, {}), []

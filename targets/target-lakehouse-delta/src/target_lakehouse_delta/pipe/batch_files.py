@@ -4,32 +4,20 @@ import gzip
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-import pyarrow as pa
-
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.errors import describe
 from target_lakehouse_delta.lakehouse.store import Store
+from target_lakehouse_delta.parsing.arrow_columns import ArrowRows
 from target_lakehouse_delta.parsing.blocks import Records
 from target_lakehouse_delta.pipe.chunks import whole_lines
 from target_lakehouse_delta.settings import TargetSettings
 
 _PARQUET_ROWS = 65_536
-
-
-@dataclass(frozen=True)
-class ArrowRows:
-    batch: pa.RecordBatch
-    first_row: int
-    file: str
-
-    def __len__(self) -> int:
-        return len(self.batch)
 
 
 class BatchFile:

@@ -14,7 +14,8 @@ from lakehouse_kit import ConnectorError
 from lakehouse_kit.signals import GRACE_SECONDS
 
 MAX_LINE_BYTES = 64 << 20
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 4 << 20
+_PIPE_BYTES = 1 << 20
 _TICK_SECONDS = 0.05
 
 
@@ -41,7 +42,7 @@ class Chunks:
     """A thread reads ahead, so that an idle or stopped pipe cannot keep the run waiting."""
 
     def __init__(self) -> None:
-        self._queue: queue.Queue[bytes | Exception | None] = queue.Queue(maxsize=8)
+        self._queue: queue.Queue[bytes | Exception | None] = queue.Queue(maxsize=4)
         self._deadline = float("inf")
         #: The name of the signal that asked the run to stop.
         self.stopped_by: str | None = None
@@ -74,7 +75,7 @@ class Chunks:
                 import fcntl
 
                 with suppress(OSError):  # a wider pipe gives fewer and larger blocks
-                    fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _CHUNK_BYTES)
+                    fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
             for chunk in whole_lines(lambda size: os.read(descriptor, size)):
                 self._queue.put(chunk)
             self._queue.put(None)

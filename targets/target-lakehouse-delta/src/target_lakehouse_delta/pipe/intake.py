@@ -10,8 +10,9 @@ from lakehouse_kit.errors import describe
 from lakehouse_kit.maps import map_stream
 from lakehouse_kit.receipts import Receipt
 from target_lakehouse_delta.lakehouse.audit import AuditRow
-from target_lakehouse_delta.parsing.blocks import Records
-from target_lakehouse_delta.pipe.batch_files import ArrowRows, BatchFile
+from target_lakehouse_delta.parsing.blocks import Prepared, Records
+from target_lakehouse_delta.parsing.flat import FlatReader
+from target_lakehouse_delta.pipe.batch_files import BatchFile
 from target_lakehouse_delta.pipe.context import Context
 from target_lakehouse_delta.pipe.sink import KILLED, Occasion, Sink
 from target_lakehouse_delta.pipe.staging import Origin, Staging
@@ -42,6 +43,12 @@ class Intake:
     def described(self) -> bool:
         return self._schema is not None
 
+    @property
+    def flat_reader(self) -> FlatReader | None:
+        """What may parse its RECORD lines as they are read."""
+        stagings = self._stagings()
+        return stagings[0].flat_reader if len(stagings) == 1 else None
+
     def describe(self, schema: Any, keys: list[str]) -> None:
         if not isinstance(schema, dict) or not isinstance(schema.get("properties"), dict):
             raise ConnectorError("its SCHEMA has no properties. Correct the tap.")
@@ -56,7 +63,7 @@ class Intake:
         for sink, mapped in zip(self.sinks, streams, strict=True):
             sink.prepare(mapped, self.receipt)
 
-    def add(self, rows: Records | ArrowRows, version: int | None) -> None:
+    def add(self, rows: Records | Prepared, version: int | None) -> None:
         if self.error:
             self.received += len(rows)  # they are never committed, so no later STATE is printed
             return
@@ -65,10 +72,7 @@ class Intake:
         origin = self._origin(len(rows), version)
         self.received += len(rows)
         for staging in self._stagings():
-            if isinstance(rows, ArrowRows):
-                staging.add_batch(rows.batch, rows.first_row, rows.file, origin)
-            else:
-                staging.add(rows, origin)
+            staging.add(rows, origin)
 
     def add_files(self, encoding: dict[str, Any], manifest: list[str], version: int | None) -> None:
         for url in manifest:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -11,7 +10,7 @@ from msgspec import Raw
 
 from lakehouse_kit import ConnectorError
 from target_lakehouse_delta.parsing import loose_json
-from target_lakehouse_delta.parsing.blocks import Records
+from target_lakehouse_delta.parsing.blocks import Prepared, Records
 from target_lakehouse_delta.parsing.values import MAX_NESTING
 
 
@@ -32,7 +31,7 @@ class Message(msgspec.Struct, gc=False):
 class RecordBlock:
     stream: str
     version: int | None
-    records: Records
+    records: Records | Prepared
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,7 @@ class CutLineError(ConnectorError):
     """The input ends inside a message."""
 
 
+_PIECE_BYTES = 192 << 10  # the objects made from this much stay in the processor's cache
 _DECODER = msgspec.json.Decoder(Message)
 _NEEDS = {
     "RECORD": ("stream",),
@@ -53,7 +53,6 @@ _NEEDS = {
     "ACTIVATE_VERSION": ("stream", "version"),
     "BATCH": ("stream", "encoding", "manifest"),
 }
-_type, _stream, _version, _record = map(attrgetter, ("type", "stream", "version", "record"))
 
 
 class MessageReader:
@@ -61,22 +60,33 @@ class MessageReader:
         self._keep_times = keep_times
         self.lines = 0
 
+    def number(self, count: int) -> range:
+        """The numbers of the next `count` lines."""
+        self.lines += count
+        return range(self.lines - count + 1, self.lines + 1)
+
     def read(self, chunk: bytes) -> Iterator[RecordBlock | Control]:
         """The chunk's messages in order, except that RECORDs between two others are grouped by stream."""
-        first, count = self.lines + 1, chunk.count(b"\n") + (not chunk.endswith(b"\n"))
-        self.lines += count
+        start = 0
+        while start < len(chunk):
+            end = chunk.find(b"\n", start + _PIECE_BYTES) + 1 or len(chunk)
+            yield from self._read_piece(chunk[start:end])
+            start = end
+
+    def _read_piece(self, chunk: bytes) -> Iterator[RecordBlock | Control]:
+        lines = self.number(count_lines(chunk))
         try:
             messages = _DECODER.decode_lines(chunk)
         except (ValueError, RecursionError):
             messages = []
-        if len(messages) == count:
-            yield from self._group(messages, range(first, first + count))
-            return
+        yield from self._group(messages, lines) if len(messages) == len(lines) else self._read_each(chunk, lines[0])
+
+    def _read_each(self, chunk: bytes, first: int) -> Iterator[RecordBlock | Control]:
         messages, lines = [], []
         try:
             for number, line in enumerate(chunk.split(b"\n"), first):
                 if line.strip():
-                    messages.append(_decode_line(line, number, whole=chunk.endswith(b"\n")))
+                    messages.append(decode_line(line, number, whole=chunk.endswith(b"\n")))
                     lines.append(number)
         except ConnectorError:
             yield from self._group(messages, lines)
@@ -84,32 +94,28 @@ class MessageReader:
         yield from self._group(messages, lines)
 
     def _group(self, messages: list[Message], lines: Sequence[int]) -> Iterator[RecordBlock | Control]:
-        types, start = list(map(_type, messages)), 0
-        if types.count("RECORD") < len(types):
-            for at in [at for at, kind in enumerate(types) if kind != "RECORD"]:
-                yield from self._blocks(messages[start:at], lines[start:at])
-                yield Control(_checked(messages[at], lines[at]), lines[at])
-                start = at + 1
-        yield from self._blocks(messages[start:], lines[start:])
+        # This loop is the hot spot of interleaved streams, so a group is one list: message, line, message, line.
+        groups: dict[object, list[Any]] = defaultdict(list)
+        for pair in zip(messages, lines, strict=True):
+            message = pair[0]
+            if message.type == "RECORD":
+                groups[message.stream if message.version is None else (message.stream, message.version)] += pair
+            else:
+                yield from map(self._block, groups.values())
+                groups.clear()
+                yield Control(_checked(*pair), pair[1])
+        yield from map(self._block, groups.values())
 
-    def _blocks(self, messages: list[Message], lines: Sequence[int]) -> Iterator[RecordBlock]:
-        if not messages:
-            return
-        streams, versions = list(map(_stream, messages)), list(map(_version, messages))
-        one_version = versions.count(versions[0]) == len(versions)
-        if one_version and streams.count(streams[0]) == len(streams):
-            yield self._block(messages, lines)
-            return
-        places: dict[object, list[int]] = defaultdict(list)
-        for at, key in enumerate(streams if one_version else zip(streams, versions, strict=True)):
-            places[key].append(at)
-        for chosen in places.values():
-            yield self._block([messages[at] for at in chosen], [lines[at] for at in chosen])
-
-    def _block(self, messages: list[Message], lines: Sequence[int]) -> RecordBlock:
+    def _block(self, group: list[Any]) -> RecordBlock:
+        messages, lines = group[::2], group[1::2]
         first = _checked(messages[0], lines[0])
         times = [bytes(message.time_extracted) for message in messages] if self._keep_times else None
-        return RecordBlock(first.stream or "", first.version, Records(b"\n".join(map(_record, messages)), lines, times))
+        records = Records(b"\n".join([message.record for message in messages]), lines, times)
+        return RecordBlock(first.stream or "", first.version, records)
+
+
+def count_lines(chunk: bytes) -> int:
+    return chunk.count(b"\n") + (not chunk.endswith(b"\n"))
 
 
 def _checked(message: Message, line: int) -> Message:
@@ -121,7 +127,7 @@ def _checked(message: Message, line: int) -> Message:
     return message
 
 
-def _decode_line(line: bytes, number: int, *, whole: bool) -> Message:
+def decode_line(line: bytes, number: int, *, whole: bool) -> Message:
     # The line is never quoted: it may hold anything that the source does.
     try:
         try:

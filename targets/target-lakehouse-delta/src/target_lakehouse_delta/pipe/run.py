@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 
 from lakehouse_kit import ConnectorError, writer
 from lakehouse_kit.errors import ReportedError, describe, report
@@ -17,6 +18,7 @@ from target_lakehouse_delta.pipe.foreign import ForeignIntake
 from target_lakehouse_delta.pipe.intake import Intake
 from target_lakehouse_delta.pipe.messages import Control, CutLineError, MessageReader, RecordBlock
 from target_lakehouse_delta.pipe.receipted import ExtractFailedError, ReceiptedIntake
+from target_lakehouse_delta.pipe.streaks import StreakReader
 from target_lakehouse_delta.settings import TargetSettings
 
 _TAP_DIED = "the tap crashed or was killed. See its log, and run again."
@@ -71,9 +73,10 @@ class Run:
             raise ReportedError("The run failed.")
 
     def _read(self, chunks: Chunks) -> None:
-        reader = MessageReader(keep_times=self._settings.add_record_metadata)
-        for chunk in chunks:
-            for item in reader.read(chunk) if chunk else ():
+        messages = MessageReader(keep_times=self._settings.add_record_metadata)
+        reader = StreakReader(messages, lambda stream: self._intakes[stream].flat_reader)
+        for chunk in chain(chunks, [b""]):
+            for item in reader.read(chunk):
                 self._take(item)
             if self._noted < len(self._intakes):
                 self._noted = len(self._intakes)
@@ -82,7 +85,7 @@ class Run:
                 self._flush()
             if chunks.stopped_by and not chunk and self._has_receipts and not self._open_intakes():
                 return
-        if not reader.lines and not chunks.stopped_by:
+        if not messages.lines and not chunks.stopped_by:
             raise ConnectorError("The tap sent nothing, so it failed to start or has no stream selected. See its log.")
 
     def _take(self, item: RecordBlock | Control) -> None:

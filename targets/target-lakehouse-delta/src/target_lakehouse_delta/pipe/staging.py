@@ -10,14 +10,15 @@ import pyarrow.compute as pc
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.maps import MappedStream
 from target_lakehouse_delta.lakehouse.spool import Block
-from target_lakehouse_delta.parsing import arrow_columns, loose_json, values
-from target_lakehouse_delta.parsing.blocks import BlockParser, Invalid, Parsed, Records
+from target_lakehouse_delta.parsing import loose_json, values
+from target_lakehouse_delta.parsing.blocks import BlockParser, Invalid, Parsed, Prepared, Records
+from target_lakehouse_delta.parsing.flat import FlatReader
 from target_lakehouse_delta.parsing.schemas import Column, columns_of
 from target_lakehouse_delta.pipe.context import Context
 from target_lakehouse_delta.pipe.metadata import RecordMetadata
 from target_lakehouse_delta.pipe.quarantine import rejected_rows
 
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 2 << 20
 
 
 @dataclass
@@ -68,21 +69,23 @@ class Staging:
         columns = {name: pa.nulls(0, column.arrow_type) for name, column in self._parser.columns.items()}
         return pa.record_batch(self._metadata.add(columns, 0, None, None) if self._metadata else columns).schema
 
-    def add(self, records: Records, origin: Origin) -> None:
-        self._waiting.append((origin, records))
-        self._waiting_bytes += len(records.data)
-        if self._waiting_bytes >= _BLOCK_BYTES:
-            self.parse()
+    @property
+    def flat_reader(self) -> FlatReader | None:
+        return None if self.mapped.changes_records or self._metadata else self._parser.flat
 
-    def add_batch(self, batch: pa.RecordBatch, first_row: int, file: str, origin: Origin) -> None:
+    def add(self, rows: Records | Prepared, origin: Origin) -> None:
+        if isinstance(rows, Records):
+            self._waiting.append((origin, rows))
+            self._waiting_bytes += len(rows.data)
+            if self._waiting_bytes >= _BLOCK_BYTES:
+                self.parse()
+            return
         self.parse()
-        if not self.mapped.changes_records:
-            parsed = self._checked(arrow_columns.parse(self._parser, batch), len(batch))
-            if not parsed.invalid:
-                self._keep(parsed, len(batch), None, origin, self._tail)
-                return
-        data = b"\n".join(arrow_columns.as_json(batch))
-        self._stage(Records(data, range(first_row, first_row + len(batch)), file=file), origin, self._tail)
+        parsed = None if self.mapped.changes_records else rows.parse(self._parser)
+        if parsed and not self._checked(parsed, len(rows)).invalid:
+            self._keep(parsed, len(rows), None, origin, self._tail)
+        else:
+            self._stage(rows.as_records(), origin, self._tail)
 
     def checkpoint(self) -> None:
         self._safe.absorb(self._tail)
