@@ -1,5 +1,6 @@
 """Times whole processes, and reports their figures against the goals."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -23,6 +24,7 @@ sys.exit(os.waitstatus_to_exitcode(status))
 
 
 def measure(command, stdin):
+    os.sync()  # or writing out the input file would take a core from the command
     with stdin.open("rb") as source:
         done = subprocess.run([sys.executable, "-c", _LAUNCHER, *command], stdin=source, capture_output=True, text=True)
     if done.returncode:

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support.programs import finish, send, wait_for
-from tests.support.singer import TEXT, extract, receipt, record, records, schema, snapshot, state
+from tests.support.programs import BIN, finish, run, send, wait_for
+from tests.support.singer import TEXT, as_bytes, extract, receipt, record, records, schema, snapshot, state
 
 KEYED = schema(keys=["id"], name=TEXT)
 
@@ -113,9 +113,10 @@ def test_load_method_overrides_the_receipt(lakehouse, method, ids):
     assert lakehouse.ids() == ids
 
 
+@pytest.mark.parametrize("env", [{}, {"LOGLEVEL": "info"}], ids=["plain command", "the SDK's command"])
 @pytest.mark.parametrize("closes", [True, False])
-def test_after_sigterm_it_reads_on_for_the_receipt_and_never_waits_for_eof(lakehouse, closes):
-    target = lakehouse.start(receipt("running"), schema(), records([1]))
+def test_after_sigterm_it_reads_on_for_the_receipt_and_never_waits_for_eof(lakehouse, closes, env):
+    target = lakehouse.start(receipt("running"), schema(), records([1]), env=env)
     wait_for(lambda: list(lakehouse.path.glob("Files/_lakehouse/open_runs/*.json")), "the target")
     target.terminate()
     send(target, [receipt("complete", 1)] if closes else [])
@@ -137,3 +138,9 @@ def test_table_names_schemas_and_run_id(lakehouse):
 
 def test_unknown_setting_names_the_nearest(lakehouse):
     lakehouse.load(streams={"items": {"partition": ["day"]}}).failed("'streams.items.partition'", "'partition_by'")
+
+
+def test_settings_from_the_environment(lakehouse):
+    env = {"TARGET_LAKEHOUSE_DELTA_URI": lakehouse.uri, "TARGET_LAKEHOUSE_DELTA_MAX_COMMIT_INTERVAL": "0.5"}
+    run([BIN / "target-lakehouse-delta", "--config", "ENV"], as_bytes(snapshot([1])), env).ok()
+    assert lakehouse.ids() == [1]

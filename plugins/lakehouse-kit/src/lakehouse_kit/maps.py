@@ -2,11 +2,9 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-from singer_sdk.mapper import PluginMapper, RemoveRecordTransform, SameRecordTransform, StreamMap
 
 from lakehouse_kit.errors import ConnectorError
 from lakehouse_kit.settings import JsonSchema, Settings
@@ -22,18 +20,18 @@ class MappedStream:
     name: str
     schema: JsonSchema
     keys: tuple[str, ...]
-    computed: frozenset[str]  # fields set by an expression, whose type in `schema` is only a guess
-    _map: StreamMap
+    computed: frozenset[str] = frozenset()  # fields set by an expression, whose type in `schema` is only a guess
+    transform: Callable[[Record], Record | None] | None = None
 
     @property
     def changes_records(self) -> bool:
-        return not isinstance(self._map, SameRecordTransform) or self._map.flattening_enabled
+        return self.transform is not None
 
     def apply(self, records: list[Record]) -> list[Record]:
-        if not self.changes_records:
+        if self.transform is None:
             return records
         try:
-            return [mapped for mapped in map(self._map.transform, records) if mapped is not None]
+            return [mapped for mapped in map(self.transform, records) if mapped is not None]
         except Exception as error:
             # Only the type of the cause is told: its text may quote the very value that the map masks.
             cause = type(error.__cause__ or error).__name__
@@ -45,6 +43,10 @@ class MappedStream:
 
 def map_stream(settings: Settings, name: str, schema: JsonSchema, keys: Sequence[str]) -> list[MappedStream]:
     """What the settings make of one stream: itself by default, none if a map removes it."""
+    if not (settings.stream_maps or settings.flattening_enabled):
+        return [MappedStream(name, schema, tuple(keys))]
+    from singer_sdk.mapper import PluginMapper, RemoveRecordTransform, SameRecordTransform
+
     config: dict[str, Any] = {field: copy.deepcopy(getattr(settings, field)) for field in Settings.__struct_fields__}
     rules = [rule for rule in settings.stream_maps.values() if isinstance(rule, dict)]
     computed = frozenset(field for rule in rules for field in rule)
@@ -60,13 +62,16 @@ def map_stream(settings: Settings, name: str, schema: JsonSchema, keys: Sequence
     except Exception as error:
         detail = " ".join(getattr(error, "errors", ())) or str(error)
         raise ConnectorError(f"{detail.rstrip('.')}. Correct stream_maps or the flattening settings.") from error
+    flattens = mapper.flattening_options.enabled
     return [
         MappedStream(
             stream_map.stream_alias,
             stream_map.transformed_schema,
             tuple(stream_map.transformed_key_properties or ()),
             computed,
-            stream_map,
+            None
+            if isinstance(stream_map, SameRecordTransform) and not flattens
+            else stream_map.transform,
         )
         for stream_map in mapper.stream_maps[name]
         if not isinstance(stream_map, RemoveRecordTransform)

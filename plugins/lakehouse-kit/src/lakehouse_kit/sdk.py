@@ -1,20 +1,13 @@
 """What taps and the target share, and the only module that uses singer-sdk's private names."""
 
-import os
-import sys
-from pathlib import Path
 from types import FrameType
-from typing import IO, Any, Generic, NoReturn
+from typing import IO, Any, Generic
 
 import click
 from singer_sdk.plugin_base import PluginBase, _ConfigInput
 
-from lakehouse_kit.errors import ConnectorError, ReportedError, report
-from lakehouse_kit.inference import decode_json
-from lakehouse_kit.redaction import redact_logs
+from lakehouse_kit.command import one_line_errors, read_json_object
 from lakehouse_kit.settings import S, Settings, parse_settings, settings_schema
-from lakehouse_kit.signals import Interrupted
-from lakehouse_kit.writer import TargetGoneError
 
 
 class Plugin(PluginBase, Generic[S]):
@@ -68,30 +61,10 @@ class Plugin(PluginBase, Generic[S]):
 
     @classmethod
     def get_singer_command(cls) -> click.Command:
-        redact_logs()
         cls.logger.addFilter(lambda record: "env var" not in str(record.msg))
         command = super().get_singer_command()
-        main = command.main
-
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return main(*args, **kwargs)
-            except (Exception, Interrupted) as error:
-                cls._exit(error)
-
-        command.main = guarded  # type: ignore[method-assign]
+        command.main = one_line_errors(cls.logger)(command.main)  # type: ignore[method-assign]
         return command
-
-    @classmethod
-    def _exit(cls, error: BaseException) -> NoReturn:
-        if isinstance(error, Interrupted):
-            cls.logger.error("%s", error)
-            sys.exit(error.exit_code)
-        if not isinstance(error, ReportedError):
-            report(cls.logger, error)
-        if isinstance(error, TargetGoneError):  # or Python's last flush would complain again
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
 
     def _validate_config(self, *, raise_errors: bool = True) -> list[str]:
         # The SDK's own check quotes the values that it rejects, secrets included.
@@ -100,16 +73,3 @@ class Plugin(PluginBase, Generic[S]):
 
     def _handle_termination(self, signum: int, frame: FrameType | None) -> None:
         self.on_signal(signum)
-
-
-def read_json_object(path: str) -> dict[str, Any]:
-    """A config, state or catalog file."""
-    try:
-        value = decode_json(Path(path).read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise ConnectorError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except ValueError as error:
-        raise ConnectorError(f"{path} is not JSON in UTF-8 ({error}). Correct the file.") from None
-    if not isinstance(value, dict):
-        raise ConnectorError(f"{path} must hold one JSON object. Correct the file.")
-    return value

@@ -8,10 +8,11 @@ from singer_sdk import Stream, Tap
 from singer_sdk.helpers.capabilities import CapabilitiesEnum, PluginCapabilities, TapCapabilities
 
 from lakehouse_kit import writer
+from lakehouse_kit.command import read_json_object
 from lakehouse_kit.errors import ConnectorError, ReportedError, describe, report
 from lakehouse_kit.extract import Extract
 from lakehouse_kit.receipts import RECEIPT_KEY, Status
-from lakehouse_kit.sdk import Plugin, read_json_object
+from lakehouse_kit.sdk import Plugin
 from lakehouse_kit.settings import S
 from lakehouse_kit.signals import Interrupted, Interrupts
 from lakehouse_kit.stream import LakehouseStream

@@ -1,5 +1,6 @@
 """The Singer target."""
 
+import sys
 from typing import IO, Any, ClassVar
 
 from singer_sdk import Target
@@ -41,5 +42,4 @@ class TargetLakehouseDelta(Plugin[TargetSettings], Target):
 
     def listen(self, file_input: IO[str] | None = None) -> None:  # type: ignore[misc]
         """Load the pipe. The SDK's own loop goes record by record, and lets messages overtake each other."""
-        self._chunks.start(file_input)
-        Run(self.settings, self.logger).load(self._chunks)
+        Run(self.settings).load(self._chunks, file_input or sys.stdin)

@@ -1,6 +1,5 @@
 """Each open run keeps a note of the audit rows that it owes, so that the next run can write them if it dies."""
 
-import logging
 import socket
 import threading
 import time
@@ -13,6 +12,7 @@ import psutil
 from obstore.exceptions import BaseError
 
 from lakehouse_kit.errors import describe
+from target_lakehouse_delta import logger
 from target_lakehouse_delta.lakehouse import audit
 from target_lakehouse_delta.lakehouse.audit import AuditRow
 from target_lakehouse_delta.lakehouse.destinations import Write
@@ -22,8 +22,6 @@ from target_lakehouse_delta.lakehouse.table import Table
 FOLDER = "Files/_lakehouse/open_runs"
 HEARTBEAT_SECONDS = 60
 SILENCE = timedelta(minutes=15)  # after which a run on another machine counts as dead
-
-_logger = logging.getLogger("target-lakehouse-delta")
 
 
 class Pending(msgspec.Struct, frozen=True):
@@ -98,7 +96,7 @@ class Journal:
             except FileNotFoundError:
                 continue  # that run has just finished
             except Exception as error:
-                _logger.warning("Could not settle %s: %s", item["path"], describe(error))
+                logger.warning("Could not settle %s: %s", item["path"], describe(error))
 
     def _settle(self, path: str) -> None:
         found = self._store.files.get(path)

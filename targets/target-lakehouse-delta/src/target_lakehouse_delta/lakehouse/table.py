@@ -1,6 +1,5 @@
 """A Delta table, and commits whose outcome is known even when the store's answer is wrong."""
 
-import logging
 import random
 import time
 from collections import Counter
@@ -16,6 +15,7 @@ from deltalake.transaction import Transaction
 
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.errors import describe
+from target_lakehouse_delta import logger
 from target_lakehouse_delta.lakehouse.layout import NO_COLUMNS
 from target_lakehouse_delta.lakehouse.store import Store
 
@@ -28,8 +28,6 @@ KEEP_LOG = PostCommitHookProperties(cleanup_expired_logs=False)
 # Direct Lake likes large row groups. A small dictionary page gives up early on columns that never repeat.
 PARQUET = WriterProperties(compression="SNAPPY", max_row_group_size=2 << 20, dictionary_page_size_limit=256 << 10)
 NEW_TABLE = {"delta.enableExpiredLogCleanup": "false", "delta.checkpointInterval": "20"}
-
-_logger = logging.getLogger("target-lakehouse-delta")
 
 
 class Outcome(msgspec.Struct, frozen=True, kw_only=True):
@@ -175,7 +173,7 @@ class Table:
                     )
                     return
         except Exception as error:
-            _logger.info("Left the small files of %s for later: %s", self.path, describe(error))
+            logger.info("Left the small files of %s for later: %s", self.path, describe(error))
 
     def _files(self) -> pa.Table:
         assert self.delta

@@ -17,7 +17,6 @@ Columns = dict[str, pa.Array]
 
 _PIECE_BYTES = 256 << 10  # what one thread takes at a time
 _READ_AS = {"string": pa.string(), "integer": pa.int64(), "boolean": pa.bool_(), "number": pa.float64()}
-_MAY_NOT_FIT_A_DOUBLE = r":\s*-?([0-9.]{16}|[0-9.]+[eE])"
 
 
 class FlatReader:
@@ -52,12 +51,12 @@ class FlatReader:
         return None if columns is None else (columns, versions[0])
 
     def _read(self, data: bytes, count: int, schema: pa.Schema, *, threads: bool) -> pa.Table | None:
-        if self._has_doubles and pc.match_substring_regex(pa.scalar(data), _MAY_NOT_FIT_A_DOUBLE).as_py():
+        if self._has_doubles and _has_long_number(data):
             return None
         try:
             table = pyarrow.json.read_json(
                 pa.BufferReader(data),
-                pyarrow.json.ReadOptions(use_threads=threads, block_size=_PIECE_BYTES if threads else len(data)),
+                pyarrow.json.ReadOptions(use_threads=threads, block_size=_PIECE_BYTES),
                 pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
             )
             table.validate(full=True)  # the reader does not check UTF-8
@@ -73,12 +72,19 @@ class FlatReader:
                 array, problems = values.from_strings(column, array)
             elif column.form is Form.DECIMAL:
                 # By way of a double, which holds 15 digits exactly: Arrow reads 1e-51 as the decimal 0.00.
-                array = numbers.exactly(array.cast(pa.string()), column.decimal)
+                array = numbers.short_doubles_as(array, column.decimal)
             # An absent field and a null look the same here, and only one of them may be valid.
             if problems or array is None or (array.null_count and (column.required or "null" not in column.types)):
                 return None
             columns[column.name] = array
         return columns
+
+
+def _has_long_number(data: bytes) -> bool:
+    """Whether a number may not come back from a double as it is written."""
+    offsets = pa.array([0, len(data)], pa.int32()).buffers()[1]
+    uncopied = pa.Array.from_buffers(pa.binary(), 1, [None, offsets, pa.py_buffer(data)])
+    return bool(pc.match_substring_regex(uncopied, r":\s*-?([0-9.]{16}|[0-9.]+[eE])")[0].as_py())
 
 
 def _read_as(column: Column) -> pa.DataType | None:

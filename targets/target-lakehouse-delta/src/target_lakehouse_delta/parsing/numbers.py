@@ -40,6 +40,17 @@ def exactly(text: pa.Array, kind: pa.DataType) -> pa.Array | None:
         return None
 
 
+def short_doubles_as(doubles: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    """`exactly`, for doubles that were read from numbers of at most 15 digits."""
+    if kind.precision <= _DOUBLE_DIGITS:
+        # Two such numbers never share a double, so units that divide to the same double are the same number.
+        factor = float(10**kind.scale)
+        units = pc.round(pc.multiply(doubles, factor))
+        if pc.divide(units, factor).equals(doubles) and (pc.max(pc.abs(units)).as_py() or 0) < 10**kind.precision:
+            return units.cast(pa.int64()).cast(pa.decimal128(MAX_DIGITS, 0)).view(kind)
+    return exactly(doubles.cast(pa.string()), kind)
+
+
 def decimal_for(texts: Iterable[pa.Array]) -> pa.DataType | None:
     """A decimal type for all these numbers, with the scale that they were written in where there is room."""
     whole = needed = written = 0

@@ -14,7 +14,7 @@ from lakehouse_kit import ConnectorError
 from lakehouse_kit.signals import GRACE_SECONDS
 
 MAX_LINE_BYTES = 64 << 20
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 2 << 20
 _PIPE_BYTES = 1 << 20
 _TICK_SECONDS = 0.05
 
@@ -47,8 +47,8 @@ class Chunks:
         #: The name of the signal that asked the run to stop.
         self.stopped_by: str | None = None
 
-    def start(self, file: IO[str] | None) -> None:
-        threading.Thread(target=self._pump, args=(file or sys.stdin,), daemon=True).start()
+    def start(self, file: IO[str]) -> None:
+        threading.Thread(target=self._pump, args=(file,), daemon=True).start()
 
     def stop(self, signum: int) -> None:
         """Read on for a few seconds, for the tap's closing receipts. Meltano sends no EOF."""

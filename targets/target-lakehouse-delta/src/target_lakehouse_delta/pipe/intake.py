@@ -1,6 +1,5 @@
 """One stream of the pipe. Its subclasses know when its rows may be committed."""
 
-import logging
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,6 +8,7 @@ from lakehouse_kit import ConnectorError
 from lakehouse_kit.errors import describe
 from lakehouse_kit.maps import map_stream
 from lakehouse_kit.receipts import Receipt
+from target_lakehouse_delta import logger
 from target_lakehouse_delta.lakehouse.audit import AuditRow
 from target_lakehouse_delta.parsing.blocks import Prepared, Records
 from target_lakehouse_delta.parsing.flat import FlatReader
@@ -16,8 +16,6 @@ from target_lakehouse_delta.pipe.batch_files import BatchFile
 from target_lakehouse_delta.pipe.context import Context
 from target_lakehouse_delta.pipe.sink import KILLED, Occasion, Sink
 from target_lakehouse_delta.pipe.staging import Origin, Staging
-
-_logger = logging.getLogger("target-lakehouse-delta")
 
 
 class Intake:
@@ -129,4 +127,4 @@ class Intake:
             try:
                 file.delete()
             except Exception as error:
-                _logger.warning("Could not delete the BATCH file %s: %s", file.name, describe(error))
+                logger.warning("Could not delete the BATCH file %s: %s", file.name, describe(error))

@@ -1,16 +1,17 @@
 """One run: hands each message to its stream, prints STATE behind the commits, and writes the audit rows."""
 
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
+from typing import IO
 
 from lakehouse_kit import ConnectorError, writer
 from lakehouse_kit.errors import ReportedError, describe, report
 from lakehouse_kit.inference import decode_json
 from lakehouse_kit.receipts import RECEIPT_KEY, Mode, Receipt, receipts_in
+from target_lakehouse_delta import logger
 from target_lakehouse_delta.lakehouse.audit import AuditRow
 from target_lakehouse_delta.pipe.chunks import Chunks
 from target_lakehouse_delta.pipe.context import ClashError, Context
@@ -31,9 +32,8 @@ class _State:
 
 
 class Run:
-    def __init__(self, settings: TargetSettings, logger: logging.Logger) -> None:
+    def __init__(self, settings: TargetSettings) -> None:
         self._settings = settings
-        self._logger = logger
         self._context = Context(settings, self._audit_rows)
         self._intakes: dict[str, Intake] = {}
         self._noted = 0
@@ -43,7 +43,8 @@ class Run:
         self._due: float | None = None
         self._error: str | None = None  # a failure that is not one stream's own
 
-    def load(self, chunks: Chunks) -> None:
+    def load(self, chunks: Chunks, pipe: IO[str]) -> None:
+        chunks.start(pipe)
         try:
             self._context.journal.mend()
         except Exception as error:
@@ -62,7 +63,7 @@ class Run:
             raise ConnectorError(f"The audit rows are left for the next run to write: {describe(error)}") from error
         for row in rows:
             if row.error is None:
-                self._logger.info(
+                logger.info(
                     "Stream %r: %s rows into %s (%s).",
                     row.stream,
                     f"{row.rows_transferred:,}",
@@ -199,7 +200,7 @@ class Run:
 
     def _abandon(self, error: Exception) -> None:
         cut_off = isinstance(error, CutLineError) and self._has_receipts and self._open_intakes()
-        self._error = str(error) if isinstance(error, ReportedError) or cut_off else report(self._logger, error)
+        self._error = str(error) if isinstance(error, ReportedError) or cut_off else report(logger, error)
         if cut_off:
             self._fail_open_extracts(_TAP_DIED)
         for intake in self._open_intakes():
@@ -221,7 +222,7 @@ class Run:
                 raise ReportedError(f"The run ended early. {intake.error}") from error
 
     def _fail(self, intake: Intake, error: Exception) -> None:
-        reason = report(self._logger, error, intake.name)
+        reason = report(logger, error, intake.name)
         if isinstance(intake, ReceiptedIntake):
             intake.broken |= not isinstance(error, ExtractFailedError)
             if isinstance(error, ExtractFailedError):
@@ -229,7 +230,7 @@ class Run:
                     intake.flush()
                 except Exception as second:
                     intake.broken = True
-                    report(self._logger, second, intake.name)
+                    report(logger, second, intake.name)
         intake.end(reason)
 
     def _foreign(self) -> list[ForeignIntake]:

@@ -1,0 +1,45 @@
+"""What each connector's command does around its work: read its files, and end on one clear line."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lakehouse_kit.errors import ConnectorError, ReportedError, report
+from lakehouse_kit.inference import decode_json
+from lakehouse_kit.redaction import redact_logs
+from lakehouse_kit.signals import Interrupted
+from lakehouse_kit.writer import TargetGoneError
+
+
+@contextmanager
+def one_line_errors(logger: logging.Logger) -> Iterator[None]:
+    """Redact the log, and turn any error into one line and a non-zero exit."""
+    redact_logs()
+    try:
+        yield
+    except Interrupted as stop:
+        logger.error("%s", stop)
+        sys.exit(stop.exit_code)
+    except Exception as error:
+        if not isinstance(error, ReportedError):
+            report(logger, error)
+        if isinstance(error, TargetGoneError):  # or Python's last flush would complain again
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+
+
+def read_json_object(path: str) -> dict[str, Any]:
+    """A config, state or catalog file."""
+    try:
+        value = decode_json(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ConnectorError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except ValueError as error:
+        raise ConnectorError(f"{path} is not JSON in UTF-8 ({error}). Correct the file.") from None
+    if not isinstance(value, dict):
+        raise ConnectorError(f"{path} must hold one JSON object. Correct the file.")
+    return value
