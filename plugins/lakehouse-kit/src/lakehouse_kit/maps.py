@@ -69,9 +69,7 @@ def map_stream(settings: Settings, name: str, schema: JsonSchema, keys: Sequence
             stream_map.transformed_schema,
             tuple(stream_map.transformed_key_properties or ()),
             computed,
-            None
-            if isinstance(stream_map, SameRecordTransform) and not flattens
-            else stream_map.transform,
+            None if isinstance(stream_map, SameRecordTransform) and not flattens else stream_map.transform,
         )
         for stream_map in mapper.stream_maps[name]
         if not isinstance(stream_map, RemoveRecordTransform)
