@@ -109,7 +109,7 @@ def test_receipts_count_under_the_names_and_filters_of_stream_maps(command):
     result = run(command([[{"id": number, "ssn": "x"} for number in (1, 2, 3)]], stream_maps=maps)).ok()
     assert result.records == [{"id": 1, "twice": 2}, {"id": 3, "twice": 6}]
     assert statuses(result.state) == {"odd": "complete"}
-    assert result.receipt("odd")["rows"] == 2
+    assert (result.receipt("odd")["rows"], result.receipt("odd")["filtered"]) == (2, 1)
     assert result.messages[1]["schema"]["properties"]["twice"]["type"] == ["integer", "null"]
 
 

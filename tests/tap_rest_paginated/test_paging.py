@@ -61,6 +61,11 @@ def test_next_link_is_followed_as_written(tap):
         ({"total": 25}, {}, "type: offset"),
         ({"page": 1, "total_pages": 3}, {}, "type: page"),
         ({"next_page": 2}, {}, "type: page"),
+        ({"count": 10, "number": 0, "totalPages": 3}, {}, "type: page, page_param: page, start: 0"),
+        ({"count": 10}, {"params": {"limit": 10}}, "type: offset"),
+        ({"offset": "itr7"}, {}, 'cursor_path: "$.offset"'),
+        ({"result_info": {"has_more": "true"}}, {}, "type: offset"),
+        ({"cursor": None, "nextCursor": "2"}, {"pagination": {"type": "cursor"}}, '"$.nextCursor"'),
         ({}, {"params": {"per_page": 10}}, "type: page"),
         ({"next": "/items?page=2"}, {"pagination": {"type": "link_header"}}, 'next_path: "$.next"'),
         ({"next": "/items?page=2"}, {"pagination": {"type": "next_url", "next_path": "$.nxt"}}, '"$.next"'),
@@ -111,6 +116,7 @@ def test_wrong_records_path_is_not_an_empty_source(tap):
         (Reply({"results": items(3), "stats": {"n": "5"}}), {"total_path": "$.stats.n"}),
         (Reply({"results": items(3), "count": 3, "meta": {"total_count": 5}}), {}),
         (Reply(items(3), headers={"X-Total-Count": "5"}), {}),
+        (Reply(items(3), 206, {"Content-Range": "0-2/5"}), {}),
     ],
 )
 def test_total_is_found_and_checked(tap, reply, stream):
@@ -144,3 +150,61 @@ def test_key_that_is_not_unique_or_not_there_fails(tap):
     rows = [{"id": 1, "name": "a"}, {"id": 1, "name": "b"}]
     tap.run(scripted(rows), {"primary_keys": ["id"]}).failed("two different records", "id=1")
     tap.run(scripted(rows), {"primary_keys": ["ID"]}).failed("'ID'", "id, name", "primary_keys")
+
+
+def numbered(pages, **extra):
+    """An API with these pages by number. Any other number gets the `else` entry, or an empty page."""
+
+    def api(request):
+        page = pages.get(int(request.params["page"]), pages.get("else", []))
+        return page if isinstance(page, Reply) else Reply({"results": page, **extra})
+
+    return api
+
+
+PAGES = {"pagination": {"type": "page"}}
+
+
+def test_link_and_total_beside_nested_records(tap):
+    api = scripted({"tracks": {"items": items(2), "total": 4, "next": "?p=2"}}, {"tracks": {"items": items(1, 3)}})
+    tap.run(api, {"records_path": "$.tracks.items[*]"}).failed("reports 4 records ($.tracks.total)", "after 3")
+    tap.run(scripted({"data": {"users": items(3)}, "included": items(1)})).failed("Set records_path")
+
+
+def test_page_count_is_a_way_onward_and_an_end(tap):
+    pages = {1: items(2), 2: [], 3: items(2, 3)}
+    for end in (Reply({}, 400), items(2, 3)):
+        assert tap.run(numbered(pages | {"else": end}, total_pages=3), PAGES).ok().records == items(4)
+    tap.run(numbered(pages | {2: Reply({}, 404)}, total_pages=3), PAGES).failed("404")
+    links = scripted(
+        *({"results": items(2, at), "total_pages": 3, "next": link} for at, link in ((1, "?p=2"), (3, None)))
+    )
+    tap.run(links).failed("$.total_pages shows that there are more")
+
+
+def test_api_that_counts_its_pages_from_zero(tap):
+    api = numbered({0: items(2), 1: items(2, 3)})
+    tap.run(api, PAGES).failed("page 0", "pagination.start")
+    assert tap.run(api, {"pagination": {"type": "page", "start": 0}}).ok().records == items(4)
+
+
+def test_total_that_was_proven_is_not_forgotten(tap):
+    api = scripted({"total": 9, "results": items(3), "next": "?p=2"}, {"total": 3, "results": items(3, 4)})
+    tap.run(api).failed("reports 9 records")
+
+
+def test_key_that_comes_again_with_other_content_fails(tap):
+    api = numbered({1: items(2), 2: [{"id": 2, "name": "another"}]})
+    tap.run(api, PAGES | {"primary_keys": ["id"]}).failed("two different records", "id=2")
+
+
+def test_ignored_page_number_is_seen_behind_fields_that_change(tap):
+    api = scripted(lambda _: [row | {"link": len(api.requests)} for row in items(3)])
+    tap.run(api, PAGES).failed("repeats a page")
+    assert len(api.requests) == 2
+
+
+def test_cursor_that_stays_on_the_last_linked_page_is_no_sign_of_more(tap):
+    paging = {"cursors": {"after": "x"}}
+    api = scripted({"data": items(2), "paging": paging | {"next": "?p=2"}}, {"data": items(1, 3), "paging": paging})
+    assert tap.run(api).ok().records == items(3)

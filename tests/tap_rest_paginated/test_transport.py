@@ -102,6 +102,9 @@ def test_body_with_a_byte_order_mark(tap):
         ({"stream": {"pagination": {"type": "offsets"}}}, ["pagination.type", "next_url, link_header, offset"]),
         ({"stream": {"records_path": "results"}}, ["records_path", "not a JSONPath"]),
         ({"auth": {"type": "bearer", "token": ["s3cr3t"]}}, ["'auth.token'", "str"]),
+        ({"stream_maps": {"item": {"ssn": None}}}, ["'item'", "'items'"]),
+        ({"headers": {"X Key": "s3cr3t"}}, ["'X Key'", "header"]),
+        ({"base_url": "http://127.0.0.1:port"}, ["base_url"]),
         ({"base_url": "pokeapi.co"}, ["base_url", "https://"]),
         ({"base_url": "http://ann:s3cr3t@127.0.0.1"}, ["base_url", "auth"]),
     ],
@@ -110,3 +113,23 @@ def test_bad_setting_gets_one_line(tap, settings, words):
     result = tap.run("http://127.0.0.1:1", **settings).failed(*words)
     assert len(result.log.splitlines()) == 1
     assert "s3cr3t" not in result.log
+
+
+def test_secret_that_the_api_echoes_is_masked_under_any_name(tap):
+    secrets = {
+        "headers": {"DD-Thing": "s3cr3t-header"},
+        "auth": {"type": "basic", "username": "s3cr3t-u", "password": "X"},
+    }
+    api = scripted(lambda request: Reply([request.target, request.headers["DD-Thing"], "s3cr3t-u"], 401))
+    assert "s3cr3t" not in repr(tap.run(api, {"params": {"user_key": "s3cr3t-param"}}, **secrets).failed("401"))
+
+
+def test_rate_limit_reset_is_waited_for(tap):
+    limited = Reply(status=403, headers={"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": str(int(time()))})
+    assert tap.run(scripted(limited, items(1))).ok().records == items(1)
+
+
+def test_half_a_surrogate_pair_is_not_taken_for_a_cut_off_body(tap):
+    api = scripted([{"text": "cut \ud83d"}])
+    tap.run(api).failed("surrogate pair")
+    assert len(api.requests) == 1

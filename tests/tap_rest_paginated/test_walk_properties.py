@@ -19,7 +19,7 @@ from tests.support.apis import PAGINATION, Api, items
 
 def read(api, keys):
     class Direct:
-        def get(self, url):
+        def get(self, url, retry=True):
             headers = Message()
             headers["Host"] = "api"
             reply = api(Request("GET", url.removeprefix("http://api"), headers, b""))

@@ -54,6 +54,7 @@ def test_api_that_breaks_into_empty_pages_with_a_zero_total_fails(tap):
         {"message": "quota exceeded"},
         {"error": "quota exceeded", "results": []},
         {"ok": False, "detail": "quota exceeded", "results": None},
+        {"status": "OVER_LIMIT", "error_message": "quota exceeded", "results": []},
         b"<html><body>quota exceeded</body></html>",
     ],
 )
@@ -61,6 +62,11 @@ def test_api_that_breaks_into_empty_pages_with_a_zero_total_fails(tap):
 def test_error_or_html_with_status_200_fails_and_is_quoted(tap, body, on_request):
     api = Api("offset", items(30), total=False, before=from_request(on_request, Reply(body)))
     assert "quota exceeded" in tap.run(api, api.stream()).failed("quota exceeded").receipt()["error"]
+
+
+def test_empty_page_with_a_new_status_is_not_the_end(tap):
+    api = Api("page", items(30), total=False, before=from_request(2, Reply({"code": 500, "results": None})))
+    tap.run(api, api.stream()).failed("another status", "500")
 
 
 @pytest.mark.parametrize("end", [Reply({"results": None}), Reply({"detail": "Invalid page."}, 404), Reply(status=204)])

@@ -18,12 +18,13 @@ class _Outlet:
 
     def __init__(self, mapped: MappedStream, *, infer: bool) -> None:
         self.mapped = mapped
-        self.rows = 0
+        self.rows = self.filtered = 0
         self._inference = Inference() if infer else None
         self._sent: JsonSchema | None = None
 
     def send(self, records: list[Record]) -> None:
-        records = self.mapped.apply(records)
+        read, records = len(records), self.mapped.apply(records)
+        self.filtered += read - len(records)
         if not records:
             return
         if self._inference:
@@ -76,5 +77,5 @@ class Extract:
         """Bring the receipts in the state up to date."""
         self._receipt = replace(self._receipt, status=status, source_rows=source_rows, error=error)
         for outlet in self._outlets:
-            receipt = replace(self._receipt, rows=outlet.rows)
+            receipt = replace(self._receipt, rows=outlet.rows, filtered=outlet.filtered)
             self._bookmarks.setdefault(outlet.mapped.name, {})[RECEIPT_KEY] = receipt.to_state()

@@ -1,6 +1,7 @@
 """The SDK's stream maps and flattening, applied to blocks of records."""
 
 import copy
+import fnmatch
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -74,3 +75,10 @@ def map_stream(settings: Settings, name: str, schema: JsonSchema, keys: Sequence
         for stream_map in mapper.stream_maps[name]
         if not isinstance(stream_map, RemoveRecordTransform)
     ]
+
+
+def unused_maps(settings: Settings, streams: Sequence[str]) -> list[str]:
+    """The streams that `stream_maps` names and that do not exist."""
+    rules = {name: rule for name, rule in settings.stream_maps.items() if not name.startswith("__")}
+    sources = [rule.get("__source__", name) if isinstance(rule, dict) else name for name, rule in rules.items()]
+    return [source for source in sources if source not in streams and not fnmatch.filter(streams, source)]

@@ -10,11 +10,13 @@ from typing import Any
 from urllib.parse import quote, quote_plus
 
 MASK = "***"
-SECRET_NAME = re.compile(
-    r"(api|access|account|app|functions|master|private|sas|subscription)[-_]?key|^(key|sig|appid|pwd)$"
+_SECRET_NAME = re.compile(
+    r"(api|access|account|app|application|auth|functions|master|private|sas|subscription)[-_]?key|^(key|sig|appid|pwd)$"
     r"|token$|secret|passw|signature|authorization|auth$|credential$|cookie",
     re.IGNORECASE,
 )
+
+_MAYBE_SECRET_NAME = re.compile(r"key$|^code$", re.IGNORECASE)  # also `sort_key`, whose value is a short word
 
 _spellings: set[str] = set()
 
@@ -29,6 +31,14 @@ def add_secret(secret: str) -> None:
         (escaped, escaped.replace("/", r"\/"), html.escape(secret), repr(secret)[1:-1]),
     )
     _pattern.cache_clear()
+
+
+def add_if_secret(name: str, value: object) -> None:
+    """Mask a header, parameter or option whose name suggests a secret."""
+    words = str(value).split() if type(value) in (str, int) else []
+    if words and (_SECRET_NAME.search(name) or (_MAYBE_SECRET_NAME.search(name) and len(str(value)) >= 12)):
+        add_secret(str(value))
+        add_secret(words[-1])  # the token of "Bearer <token>"
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from lakehouse_kit.errors import ConnectorError
-from lakehouse_kit.redaction import SECRET_NAME, add_secret
+from lakehouse_kit.redaction import add_if_secret, add_secret
 
 SENSITIVE = Meta(extra_json_schema={"secret": True, "writeOnly": True})
 Secret = Annotated[str, Meta(min_length=1), SENSITIVE]
@@ -90,9 +90,7 @@ def _check(value: Any, schema: JsonSchema, path: str) -> Any:
     schema = _variant(value, schema, path)
     if "properties" not in schema:
         for name, item in value.items():
-            if SECRET_NAME.search(name) and isinstance(item, str) and item.split():
-                add_secret(item)
-                add_secret(item.split()[-1])  # the token of "Bearer <token>"
+            add_if_secret(name, item)
         inner = schema.get("additionalProperties", {})
         return {name: _check(item, inner, f"{path}.{name}") for name, item in value.items()}
     known = schema["properties"]

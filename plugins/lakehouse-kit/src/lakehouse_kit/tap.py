@@ -11,9 +11,10 @@ from lakehouse_kit import writer
 from lakehouse_kit.command import read_json_object
 from lakehouse_kit.errors import ConnectorError, ReportedError, describe, report
 from lakehouse_kit.extract import Extract
+from lakehouse_kit.maps import unused_maps
 from lakehouse_kit.receipts import RECEIPT_KEY, Status
 from lakehouse_kit.sdk import Plugin
-from lakehouse_kit.settings import S
+from lakehouse_kit.settings import S, nearest
 from lakehouse_kit.signals import Interrupted, Interrupts
 from lakehouse_kit.stream import LakehouseStream
 
@@ -94,6 +95,10 @@ class LakehouseTap(Plugin[S], Tap):
 
     def _run(self, streams: list[LakehouseStream], limit: int | None) -> None:
         """Run each stream. One that fails does not stop the others."""
+        for name in unused_maps(self.settings, list(self.streams)):  # a mask with a slip in it would mask nothing
+            raise ConnectorError(
+                f"stream_maps names no stream: {name!r}. Did you mean {nearest(name, self.streams)!r}?"
+            )
         extracts = [stream.open() for stream in streams]
         failed = False
         try:

@@ -36,7 +36,7 @@ class Basic(Authenticator, frozen=True, tag="basic"):
     def credentials(self) -> Credentials:
         pair = base64.b64encode(f"{self.username}:{self.password}".encode()).decode()
         add_secret(pair)
-        if not self.password:  # Stripe and others take their key as the user name
+        if len(self.password) < 2:  # some APIs take their key as the user name, with no password or an X
             add_secret(self.username)
         return Credentials(headers={"Authorization": f"Basic {pair}"})
 

@@ -23,24 +23,25 @@ def prove(paginator: Paginator, ledger: Ledger, last: Page, pages: int, total_pl
             f"the API reports {ledger.total:,} records ({total_place}) but {ledger.rows:,} came, "
             f"some of them equal. Set primary_keys, so that repeats are dropped."
         )
-    if sign := _sign_of_more(paginator, ledger, last, unpaged):
+    if sign := _sign_of_more(paginator, ledger, last, pages):
         raise ConnectorError(
             f"paging ended after {ledger.rows:,} records, on page {pages:,}, but {sign}. Set {_suggestion(last)}."
         )
 
 
-def _sign_of_more(paginator: Paginator, ledger: Ledger, page: Page, unpaged: bool) -> str | None:
-    if paginator.is_last(page) or (ledger.has_all and not unpaged):
+def _sign_of_more(paginator: Paginator, ledger: Ledger, page: Page, pages: int) -> str | None:
+    envelope, is_guessing = page.envelope, isinstance(paginator, Automatic)
+    if paginator.is_last(page) or (ledger.total is not None and pages > 1):
         return None
-    envelope = page.envelope
     found = envelope.has_more() or envelope.next_link()
-    if not found and page.records and not paginator.counts and not ledger.has_all:
-        found = None if envelope.closes_links() and not unpaged else envelope.cursor()
-        found = found or (envelope.pages_left() if unpaged else None)
+    if (count := envelope.page_count()) and count.value > pages:
+        found = found or count
+    if page.records and pages == 1 and not ledger.has_all:  # on later pages, the way of paging has proved itself
+        found = found or envelope.cursor(vague=is_guessing)
     if found:
         return f"{found.where} shows that there are more"
     size = _size_asked(page)
-    if unpaged and size and ledger.total is None and not envelope.closes_links():
+    if is_guessing and pages == 1 and size and not ledger.has_all and not envelope.closes_links():
         return f"the page is as full as {size} allows, so there may be more (if not, set pagination: {{type: none}})"
     return None
 
@@ -58,10 +59,10 @@ def _suggestion(page: Page) -> str:
     link, cursor = page.envelope.next_link(), page.envelope.cursor()
     if link:
         kind = f'next_url, next_path: "{link.where}"' if link.where.startswith("$") else "link_header"
-    elif cursor and isinstance(cursor.value, str):
+    elif cursor and isinstance(cursor.value, str) and cursor.where.startswith("$"):
         kind = f'cursor, cursor_path: "{cursor.where}", cursor_param: cursor'
-    elif "page" in conventions.plain(f"{_size_asked(page)}{cursor and cursor.where}") or page.envelope.pages_left():
-        kind = "page, page_param: page"
+    elif "page" in conventions.plain(f"{_size_asked(page)}{cursor and cursor.where}") or page.envelope.page_count():
+        kind = "page, page_param: page" + (", start: 0" if page.envelope.counts_from_zero() else "")
     else:
         kind = "offset, offset_param: offset"
     return f"pagination: {{type: {kind}}}" + ("" if link else ", or as the API's docs name its paging")

@@ -1,7 +1,7 @@
 """The usual names under which APIs put their records, totals, next links and errors."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,20 +13,22 @@ from tap_rest_paginated.paths import path_to
 # fmt: off
 RECORDS = ("results", "data", "items", "value", "records", "values", "rows", "content", "entries")
 PAGE_SIZES = ("limit", "perpage", "pagesize", "maxresults", "top", "size", "count", "take", "first")
-_ENVELOPES = ("meta", "metadata", "pagination", "paging", "page", "pageinfo", "info", "links", "cursors",
-              "responsemetadata", "next", "nextpage", "data", "result", "response", "d")
 _TOTALS = ("totalcount", "totalrecords", "totalitems", "totalresults", "totalentries", "totalelements",
            "totalrows", "totalsize", "odatacount", "total", "count")
-_TOTAL_HEADERS = ("X-Total-Count", "Total-Count", "X-Total", "X-WP-Total")
+_TOTAL_HEADERS = ("X-Total-Count", "Total-Count", "X-Total", "X-WP-Total", "Content-Range")
 _LINKS = ("next", "nexturl", "nextlink", "odatanextlink", "nextpageurl", "nextrecordsurl", "nextpage",
           "nexthref", "nextpageuri")
-_CURSORS = ("nextcursor", "nextpagetoken", "nexttoken", "continuationtoken", "aftercursor", "endcursor",
-            "nextoffset", "nextpage", "next", "cursor", "after")
+_CURSORS = ("nextcursor", "nextpagetoken", "nexttoken", "continuationtoken", "continue", "aftercursor",
+            "endcursor", "nextoffset", "nextpage", "next")
+_VAGUE_CURSORS = ("cursor", "after")  # some APIs have these on their last page too
+_CURSOR_HEADERS = ("X-Next-Page", "X-Next-Cursor", "X-MS-Continuation", "X-MS-ContinuationToken")
 _MORE_FLAGS = {"hasmore": True, "hasnext": True, "hasnextpage": True, "more": True, "hasmorepages": True,
-               "islast": False, "islastpage": False, "last": False, "done": False}
-_PAGE_COUNTS = ("totalpages", "pagecount", "lastpage", "numpages", "pages")
-_PAGE_NUMBERS = ("page", "currentpage", "pagenumber")
+               "moreitemsincollection": True, "islast": False, "islastpage": False, "last": False,
+               "endofstream": False}
+_PAGE_COUNTS = ("totalpages", "pagecount", "lastpage", "numpages", "nbpages", "pages")
+_PAGE_COUNT_HEADERS = ("X-Total-Pages", "X-WP-TotalPages")
 # fmt: on
+_ENVELOPE = re.compile(r"pag(e|ing|ination)|meta|info|link|cursor|^(next|data|additionaldata|result|response|d)$")
 _URL = re.compile(r"https?://|\.{0,2}/|[\w./-]*\?\S*=", re.IGNORECASE)
 
 
@@ -50,15 +52,19 @@ def next_in_link_header(headers: Mapping[str, str]) -> str | None:
 
 def reports_error(body: Any) -> bool:
     """Whether a body that came with status 200 says that the request failed."""
-    if not isinstance(body, dict):
-        return False
-    error = body.get("error") or body.get("errors")
+    members = {plain(name): value for name, value in body.items()} if isinstance(body, dict) else {}
+    error = members.get("error") or members.get("errors") or members.get("errormessage")
     return (
         (bool(error) and str(error).lower() not in ("false", "none", "ok", "0"))
-        or body.get("ok") is False
-        or body.get("success") is False
-        or str(body.get("status")).lower() in ("error", "fail")
+        or any(members.get(name) is False for name in ("ok", "success"))
+        or str(members.get("status")).lower() in ("error", "fail", "failed", "failure", "false")
     )
+
+
+def verdict(body: Any) -> dict[str, Any]:
+    """The members with which an API may say how a request went."""
+    members = body.items() if isinstance(body, dict) else ()
+    return {name: value for name, value in members if value and plain(name) in ("status", "code", "message", "msg")}
 
 
 @dataclass(frozen=True)
@@ -68,16 +74,17 @@ class Found:
 
 
 class Envelope:
-    """What a response says about itself, beside its records."""
+    """What a response says about itself, beside its records. `holders` are the names on the way to those."""
 
-    def __init__(self, body: Any, headers: Mapping[str, str]) -> None:
+    def __init__(self, body: Any, headers: Mapping[str, str], holders: Sequence[str] = ()) -> None:
         self._headers = headers
-        self._members = list(_members(body, ()))
+        self._members = list(_members(body, (), tuple(holders)))
 
     def totals(self) -> dict[str, int]:
         """Each count under a usual name, by where it is, the likeliest first."""
-        found = [Found(f"the {name} header", self._headers.get(name)) for name in _TOTAL_HEADERS]
-        counts = {item.where: count_in(item.value) for item in (*found, *self._named(_TOTALS))}
+        counts = {item.where: count_in(item.value.rpartition("/")[2]) for item in self._in_headers(_TOTAL_HEADERS)}
+        for item in self._named(_TOTALS):
+            counts[item.where] = count_in(item.value.get("value") if isinstance(item.value, dict) else item.value)
         return {where: count for where, count in counts.items() if count is not None}
 
     def next_link(self) -> Found | None:
@@ -95,39 +102,49 @@ class Envelope:
                     return Found(f"{item.where}[?@.rel=='next'].href", link["href"])
         return None
 
-    def cursor(self) -> Found | None:
-        for item in self._named(_CURSORS):
-            if type(item.value) in (str, int) and item.value:
-                return item
-        return None
+    def cursor(self, *, vague: bool = True) -> Found | None:
+        tokens = (item for item in self._named(("offset",)) if count_in(item.value) is None)
+        found = (*self._named(_CURSORS + _VAGUE_CURSORS if vague else _CURSORS), *tokens)
+        live = (item for item in found if type(item.value) in (str, int) and item.value)
+        return next(live, None) or next(self._in_headers(_CURSOR_HEADERS), None)
 
     def has_more(self) -> Found | None:
         """A flag under a usual name, as whether more pages follow."""
         for name, meaning in _MORE_FLAGS.items():
             for item in self._named((name,)):
-                if isinstance(item.value, bool):
-                    return Found(item.where, item.value is meaning)
+                spelled = str(item.value).lower()
+                if spelled in ("true", "false") or (name.startswith("has") and spelled in ("0", "1")):
+                    return Found(item.where, (spelled in ("true", "1")) is meaning)
         return None
 
-    def pages_left(self) -> Found | None:
-        """The page count, if the page number, or else 1, is below it."""
-        number = next((item.value for item in self._named(_PAGE_NUMBERS) if type(item.value) is int), 1)
-        counts = (item for item in self._named(_PAGE_COUNTS) if type(item.value) is int)
-        return next((item for item in counts if item.value > number), None)
+    def next_number(self) -> Found | None:
+        found = (*self._named(("nextpage",)), *self._in_headers(("X-Next-Page",)))
+        return next((item for item in found if count_in(item.value)), None)
+
+    def page_count(self) -> Found | None:
+        found = (*self._named(_PAGE_COUNTS), *self._in_headers(_PAGE_COUNT_HEADERS))
+        return next((Found(item.where, count) for item in found if (count := count_in(item.value))), None)
+
+    def counts_from_zero(self) -> bool:
+        return any(str(item.value) == "0" for item in self._named(("number", "page", "pagenumber")))
 
     def closes_links(self) -> bool:
         """Whether the response has a place for the next page, and it is empty."""
-        return "Link" in self._headers or any(not item.value for item in self._named(_LINKS + _CURSORS))
+        paging_links = re.search(r"rel=.?(first|prev|last|self)", self._headers.get("Link", ""))
+        return bool(paging_links) or any(not item.value for item in self._named(_LINKS + _CURSORS))
 
     def _named(self, names: tuple[str, ...]) -> Iterator[Found]:
         for name in names:
             yield from (Found(path_to(*path), value) for key, path, value in self._members if key == name)
 
+    def _in_headers(self, names: tuple[str, ...]) -> Iterator[Found]:
+        return (Found(f"the {name} header", self._headers[name]) for name in names if self._headers.get(name))
 
-def _members(node: Any, path: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ...], Any]]:
-    if isinstance(node, dict) and len(path) < 3:
+
+def _members(node: Any, path: tuple[str, ...], holders: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ...], Any]]:
+    if isinstance(node, dict) and len(path) < len(holders) + 3:
         members = [(plain(name), (*path, name), value) for name, value in node.items()]
         yield from members
-        for key, inner_path, value in members:
-            if key in _ENVELOPES:
-                yield from _members(value, inner_path)
+        for key, inner, value in members:
+            if inner != holders and (inner == holders[: len(inner)] or _ENVELOPE.search(key)):
+                yield from _members(value, inner, holders)

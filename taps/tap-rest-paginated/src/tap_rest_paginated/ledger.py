@@ -20,7 +20,10 @@ class Ledger:
         self.keys = keys
         self.rows = 0
         self.repeats = 0
+        #: A count that may be of the first page alone. It proves nothing, unless no other row follows.
+        self.vague_total: int | None = None
         self._seen: set[Identity] = set()
+        self._contents: dict[Identity, int] = {}
         self._totals: list[int] = []
 
     def identify(self, records: list[Record]) -> list[Identity]:
@@ -44,6 +47,8 @@ class Ledger:
         """
         if self.keys:
             unique = self._unique(records, identities)
+            if self.total is None:  # with a total, a dropped record shows as a shortfall
+                self._refuse_reused_keys(unique, unchecked=identities[:overlap])
             fresh = [record for identity, record in unique.items() if identity not in self._seen]
         elif overlap is not None:
             fresh = records[overlap:]
@@ -65,12 +70,23 @@ class Ledger:
         if len(unique) < len(records):
             for identity, record in zip(identities, records, strict=True):
                 if unique[identity] != record:
-                    key = excerpt(", ".join(f"{key}={record[key]}" for key in self.keys))
                     raise ConnectorError(
-                        f"two different records on one page have {key}. "
+                        f"two different records on one page have {self._key_of(record)}. "
                         "Set primary_keys to fields that are unique, or remove it."
                     )
         return unique
+
+    def _refuse_reused_keys(self, records: dict[Identity, Record], unchecked: list[Identity]) -> None:
+        for identity, record in records.items():
+            content = hash(_encode(record))
+            if self._contents.setdefault(identity, content) != content and identity not in unchecked:
+                raise ConnectorError(
+                    f"two different records have {self._key_of(record)}. Set primary_keys to fields that are "
+                    "unique, or ask in params for an order that updates do not change."
+                )
+
+    def _key_of(self, record: Record) -> str:
+        return excerpt(", ".join(f"{key}={record[key]}" for key in self.keys))
 
     @property
     def has_twins(self) -> bool:
@@ -79,9 +95,6 @@ class Ledger:
     def note_total(self, total: int) -> None:
         if total != self.total:
             self._totals.append(total)
-
-    def forget_totals(self) -> None:
-        self._totals.clear()
 
     @property
     def total(self) -> int | None:
@@ -109,7 +122,7 @@ class Ledger:
     @property
     def source_rows(self) -> int | None:
         """The API's count. Of several that it gave, the one that matches what was read."""
-        return self.rows if self.rows in self._totals else self.total
+        return self.rows if self.rows in (*self._totals, self.vague_total) else self.total
 
 
 def _digest(value: object) -> bytes:

@@ -7,7 +7,7 @@ from lakehouse_kit import ConnectorError, Record
 from lakehouse_kit.errors import excerpt
 from tap_rest_paginated import conventions, urls
 from tap_rest_paginated.conventions import Envelope
-from tap_rest_paginated.paths import find_all, find_one, is_empty_at, path_to
+from tap_rest_paginated.paths import find_all, find_one, is_empty_at, leading_names, path_to
 from tap_rest_paginated.transport import Response
 
 
@@ -26,7 +26,7 @@ class Page:
     def promises_more(self) -> bool:
         """Whether the page itself says that another follows."""
         flag = self.envelope.has_more()
-        return bool(flag.value if flag else self.envelope.next_link())
+        return bool(flag.value if flag else self.envelope.next_link() or self.envelope.next_number())
 
 
 class NoRecordsError(ConnectorError):
@@ -40,19 +40,38 @@ class PageReader:
         self._records_path = records_path
         self._total_path = total_path
         self._check_total = check_total
-        self._first = True
+        self._verdict: dict[str, Any] | None = None  # of the first response
         #: Where the total is read from, if anywhere.
         self.total_place = total_path if check_total else None
 
     def read(self, response: Response) -> Page:
-        body = response.body
+        body, is_first = response.body, self._verdict is None
+        remedy = "Check the stream's path, params and auth."
         if conventions.reports_error(body):
-            raise ConnectorError(_answer(response, "an error", "Check the stream's path, params and auth."))
-        records = [] if body == [] else self._records(response)
-        envelope = Envelope(None if records and records[0] is body else body, response.headers)
-        page = Page(response, envelope, records, self._total(response, envelope, len(records)))
-        self._first = False
-        return page
+            raise ConnectorError(_answer(response, "an error", remedy))
+        records = [] if body == [] or (is_first and self._says_empty(response)) else self._records(response)
+        if is_first:
+            self._verdict = conventions.verdict(body)
+        elif not records and conventions.verdict(body) not in ({}, self._verdict):
+            raise NoRecordsError(_answer(response, "no records and another status than before", remedy))
+        holders = leading_names(self._records_path or "$")
+        envelope = Envelope(None if records and records[0] is body else body, response.headers, holders)
+        total = self._total(response, envelope, len(records), is_first=is_first) if self._check_total else None
+        return Page(response, envelope, records, total)
+
+    def may_count_one_page(self, page: Page) -> bool:
+        """Many APIs have a `count` of the page alone, which the first page cannot tell from a total."""
+        if self._total_path or not page.records or page.total != len(page.records):
+            return False
+        envelope = page.envelope
+        is_vague = (self.total_place or "").endswith(".count") and not envelope.closes_links()
+        return is_vague or page.promises_more or bool((count := envelope.page_count()) and count.value > 1)
+
+    def _says_empty(self, response: Response) -> bool:
+        """Some APIs leave an empty array out, and give only a count of 0."""
+        members = response.body.values() if isinstance(response.body, dict) else [[]]
+        totals = set(Envelope(response.body, response.headers).totals().values())
+        return totals == {0} and not any(isinstance(value, list | dict) for value in members)
 
     def _records(self, response: Response) -> list[Record]:
         path = self._records_path = self._records_path or _guess_records_path(response)
@@ -72,24 +91,18 @@ class PageReader:
             raise ConnectorError(_answer(response, f"values that are not objects at {path}", "Check records_path."))
         return records
 
-    def _total(self, response: Response, envelope: Envelope, rows: int) -> int | None:
-        if not self._check_total:
-            return None
+    def _total(self, response: Response, envelope: Envelope, rows: int, *, is_first: bool) -> int | None:
         if self._total_path:
             total = conventions.count_in(find_one(self._total_path, response.body))
-            if total is None and self._first and response.text:
+            if total is None and is_first and response.text:
                 raise ConnectorError(_answer(response, f"no count at {self._total_path}", "Check total_path."))
-            return total
-        totals = envelope.totals()
-        if self._first:
-            self.total_place = max(totals, key=lambda place: totals[place] > rows, default=None)
-        total = totals.get(self.total_place or "")
-        # Many APIs have a `count` of the page alone. It shows by being the page's size when there are others.
-        flag = envelope.has_more()
-        others = not self._first or (flag.value if flag else envelope.next_link() or envelope.cursor())
-        if total is not None and (total < rows or (0 < total == rows and others)):
-            self.total_place = total = None
-        return total
+        else:
+            totals = {place: count for place, count in envelope.totals().items() if count >= rows}
+            if is_first:
+                self.total_place = max(totals, key=lambda place: totals[place] > rows, default=None)
+            total = totals.get(self.total_place or "")
+        # After the first page a total has earlier rows in it too. One that has not is broken, or of this page.
+        return total if is_first or (total or 0) > rows else None
 
 
 def _guess_records_path(response: Response) -> str:
@@ -106,7 +119,8 @@ def _guess_records_path(response: Response) -> str:
     ]
     usual = [name for name in arrays if conventions.plain(name) in conventions.RECORDS]
     nulls = [name for name in conventions.RECORDS if members.get(name, ()) is None]
-    choices = usual or arrays or nulls
+    is_nested = any(isinstance(members.get(name), dict) for name in conventions.RECORDS)
+    choices = usual or ([] if is_nested else arrays or nulls)
     if len(choices) != 1:
         remedy = f"Set records_path, for example to {path_to(*choices[:1] or ['results'])}[*]."
         raise NoRecordsError(_answer(response, "no single array of records", remedy))

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from typing import Annotated, ClassVar
-from urllib.parse import urljoin
 
 import msgspec
 
@@ -37,6 +36,10 @@ class Paginator(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
     def after(self, request: Request, page: Page) -> Request | None:
         raise NotImplementedError
 
+    def before(self, first: Request) -> str | None:
+        """A page that may lie before the first one, if the settings leave that open."""
+        return None
+
     def is_last(self, page: Page) -> bool:
         """Whether the page says outright that none follows."""
         flag = page.envelope.has_more()
@@ -48,7 +51,7 @@ def _follow(page: Page, link: object) -> Request | None:
         return None
     if not isinstance(link, str):
         raise ConnectorError("pagination.next_path names something other than a URL. For a token, use type cursor.")
-    return Request(urljoin(page.response.url, link))
+    return Request(urls.resolve(page.response.url, link))
 
 
 class Automatic(Paginator, frozen=True, tag="auto"):
@@ -75,7 +78,7 @@ class LinkHeader(Paginator, frozen=True, tag="link_header"):
 
 class Offset(Paginator, frozen=True, tag="offset"):
     counts = True
-    setting = "pagination.offset_param"
+    setting = "pagination.offset_param, or set pagination.overlap to false if the API takes only round offsets"
 
     offset_param: str = "offset"
     limit_param: str = "limit"
@@ -106,13 +109,17 @@ class PageNumber(Paginator, frozen=True, tag="page"):
     setting = "pagination.page_param and pagination.start"
 
     page_param: str = "page"
-    start: Count = 1
+    start: Count | None = None
     size_param: str = "per_page"
     page_size: Positive | None = None
 
     def first(self, url: str) -> Request:
         size = {self.size_param: self.page_size} if self.page_size else {}
-        return Request(urls.with_params(url, {**size, self.page_param: self.start}), self.start)
+        number = 1 if self.start is None else self.start
+        return Request(urls.with_params(url, {**size, self.page_param: number}), number)
+
+    def before(self, first: Request) -> str | None:
+        return urls.with_params(first.url, {self.page_param: 0}) if self.start is None else None
 
     def after(self, request: Request, page: Page) -> Request:
         number, stride = request.position + 1, max(request.stride, len(page.records))

@@ -1,6 +1,7 @@
 """JSONPath (RFC 9535) as the settings use it."""
 
 import functools
+from itertools import takewhile
 from typing import Any
 
 import jsonpath_rfc9535
@@ -36,6 +37,12 @@ def is_empty_at(path: str, body: Any) -> bool:
             filtered = str(query.segments[length]).startswith("[?")
             return filtered or all(value == [] for value in reached)
     return False
+
+
+def leading_names(path: str) -> list[str]:
+    """`a` and `b`, for `$.a.b[*]`."""
+    names = (getattr(segment.selectors[0], "name", None) for segment in compile_path(path).segments)
+    return [str(name) for name in takewhile(lambda name: name is not None, names)]
 
 
 def path_to(*names: str) -> str:

@@ -1,5 +1,6 @@
 """The tap's settings."""
 
+import re
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
@@ -7,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from lakehouse_kit import ConnectorError, Settings
-from lakehouse_kit.redaction import SECRET_NAME, add_secret
+from lakehouse_kit.redaction import add_if_secret, add_secret
 from lakehouse_kit.settings import SENSITIVE, Positive, Seconds, rejoin_dotted
 from tap_rest_paginated import urls
 from tap_rest_paginated.auth import Auth
@@ -16,6 +17,8 @@ from tap_rest_paginated.paths import compile_path
 from tap_rest_paginated.urls import Scalar
 
 Headers = dict[str, Scalar]
+
+_HARMLESS_HEADER = re.compile(r"^(accept|content-|user-agent|prefer)|version", re.IGNORECASE)
 
 
 class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -56,23 +59,28 @@ class TapSettings(Settings, frozen=True, kw_only=True):
         return config | {"headers": rejoin_dotted(config.get("headers"))}
 
     def __post_init__(self) -> None:
-        base = urlsplit(self.base_url.strip())
-        if base.scheme not in ("http", "https") or not base.hostname:
-            raise ConnectorError("Setting 'base_url' must be a URL that starts with https:// or http://.")
-        if "@" in base.netloc:
+        if not urls.is_http(self.base_url.strip()):
+            raise ConnectorError("Setting 'base_url' must be a valid URL that starts with https:// or http://.")
+        if "@" in urlsplit(self.base_url.strip()).netloc:
             raise ConnectorError("Setting 'base_url' holds a user name. Move it to auth: {type: basic}.")
         names = [stream.name for stream in self.streams]
         for stream in self.streams:
             if names.count(stream.name) > 1:
                 raise ConnectorError(f"Two streams are named {stream.name!r}. Rename one.")
             for name, value in urls.params_of(self.url_of(stream)).items():
-                if SECRET_NAME.search(name):
-                    add_secret(value)
+                add_if_secret(name, value)
+            for name, header in (self.headers | stream.headers).items():
+                if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+                    raise ConnectorError(f"{name!r} is not the name of a header. Correct it under headers.")
+                if len(str(header)) >= 8 and not _HARMLESS_HEADER.search(name):  # any other may be a key
+                    add_secret(str(header))
 
     def url_of(self, stream: StreamSettings) -> str:
         """The stream's first URL, before paging."""
         base = urlsplit(self.base_url.strip())
-        path, _, query = (stream.name if stream.path is None else stream.path).strip().partition("?")
+        path, _, query = (
+            (stream.name if stream.path is None else stream.path).strip().replace("#", "%23").partition("?")
+        )
         if "://" in path:
             raise ConnectorError(f"Stream {stream.name!r}: path is a whole URL. Give the part after base_url.")
         full_path = f"{base.path.rstrip('/')}/{path.lstrip('/')}" if path else base.path

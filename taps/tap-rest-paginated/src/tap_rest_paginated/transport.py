@@ -2,6 +2,7 @@
 
 import logging
 import random
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,7 +10,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urljoin
 
 import requests
 from requests.structures import CaseInsensitiveDict
@@ -31,6 +31,7 @@ _REMEDIES = {
     403: "Check auth, and that its user may read this.",
     404: "Check base_url and the stream's path.",
 }
+_HALF_A_PAIR = re.compile(rb"(?<!\\)\\ud[89ab]\w\w[^\\]", re.IGNORECASE)
 _PLAIN_HEADERS = {"Accept": "application/json", "User-Agent": "tap-rest-paginated"}
 
 _logger = logging.getLogger("tap-rest-paginated")
@@ -73,7 +74,7 @@ class Transport:
         self._headers = {name: urls.text(value).strip() for name, value in headers.items()}
         self._session = _Session()
 
-    def get(self, url: str) -> Response:
+    def get(self, url: str, *, retry: bool = True) -> Response:
         settings, attempt = self._settings, 0
         while True:
             attempt += 1
@@ -81,7 +82,7 @@ class Transport:
                 return self._follow(url)
             except _TransientError as error:
                 problem, asked = f"GET {urls.shown(url)} {error}", error.wait
-            if attempt > settings.max_retries:
+            if attempt > settings.max_retries or not retry:
                 raise ConnectorError(
                     f"{problem}. Gave up after attempt {attempt}. Run again when the API is well, or raise max_retries."
                 )
@@ -90,7 +91,7 @@ class Transport:
                     f"{problem}, and asks for a wait of {asked:,.0f} s. Run again later, or raise max_wait_seconds."
                 )
             backoff = settings.backoff_seconds * 2 ** min(attempt - 1, 20) * random.uniform(1, 1.25)
-            wait = min(backoff, settings.max_wait_seconds) if asked is None else asked
+            wait = max(min(backoff, settings.max_wait_seconds), asked or 0)
             _logger.warning("%s. Trying again in %.1f s.", problem, wait)
             time.sleep(wait)
 
@@ -99,7 +100,7 @@ class Transport:
             response, content = self._send(url)
             if not response.is_redirect:
                 return self._read(url, response, content)
-            url = urljoin(url, response.headers["Location"])
+            url = urls.resolve(url, response.headers["Location"])
         raise ConnectorError(f"GET {urls.shown(url)} redirects more than {MAX_REDIRECTS} times. Check base_url.")
 
     def _send(self, url: str) -> tuple[requests.Response, bytes]:
@@ -128,8 +129,6 @@ class Transport:
         return response, bytes(content)
 
     def _prepare(self, url: str) -> tuple[requests.Session, requests.PreparedRequest]:
-        if not url.lower().startswith(("http://", "https://")):
-            raise ConnectorError(f"the API links to {urls.shown(url)}, which is not HTTP. Check pagination.")
         headers, session = CaseInsensitiveDict(_PLAIN_HEADERS), self._session
         if urls.may_see_credentials(url, self._settings.base_url.strip()):
             credentials = self._settings.auth.credentials() if self._settings.auth else Credentials()
@@ -155,6 +154,11 @@ class Transport:
                 text = content.decode("utf-8-sig")
                 return Response(url, response.headers, decode_json(text), text)
             except (ValueError, ArithmeticError, RecursionError) as error:
+                if _HALF_A_PAIR.search(content):
+                    raise ConnectorError(
+                        f"GET {urls.shown(url)} answered with half of a surrogate pair, such as a cut emoji, which "
+                        "has no form in UTF-8. Correct the text at the source, or leave its field out in params."
+                    ) from None
                 if "truncated" in str(error) or "unexpected end of data" in str(error):
                     raise _TransientError(f"answered with a cut-off body: {_quote(content)}") from None
                 why = "nested too deeply" if isinstance(error, RecursionError) else error
@@ -190,4 +194,8 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
     with suppress(ValueError):
         moment = parsedate_to_datetime(value)
         return max(0.0, (moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds())
+    with suppress(KeyError, ValueError):
+        if headers["X-RateLimit-Remaining"] == "0":  # GitHub gives the moment, others the seconds until then
+            reset = float(headers["X-RateLimit-Reset"])
+            return max(0.0, reset - time.time()) if reset > 1e9 else reset
     return None

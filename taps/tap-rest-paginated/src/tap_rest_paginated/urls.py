@@ -1,7 +1,11 @@
 """URL edits that leave the rest of a URL exactly as the API wrote it."""
 
 from collections.abc import Callable, Mapping
-from urllib.parse import quote, unquote_plus, urlencode, urlsplit
+from contextlib import suppress
+from urllib.parse import quote, unquote_plus, urlencode, urljoin, urlsplit
+
+from lakehouse_kit import ConnectorError
+from lakehouse_kit.errors import excerpt
 
 Scalar = str | int | float | bool
 Params = Mapping[str, Scalar | list[Scalar]]
@@ -33,6 +37,22 @@ def with_params(url: str, params: Params) -> str:
     ]
     query = "&".join(filter(None, (parts.query, urlencode(pairs, quote_via=quote))))
     return parts._replace(query=query).geturl()
+
+
+def is_http(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in _DEFAULT_PORTS and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+def resolve(base: str, link: str) -> str:
+    """Where a link or a redirect leads."""
+    with suppress(ValueError):
+        if is_http(url := urljoin(base, link)):
+            return url
+    raise ConnectorError(f"the API links to {excerpt(link.partition('?')[0])}, which is no HTTP URL. Check pagination.")
 
 
 def may_see_credentials(url: str, home: str) -> bool:

@@ -33,6 +33,7 @@ class Walk:
         self._asked: set[str] = set()
         self._shown: set[int] = set()
         self._last_row: Identity | None = None
+        self._page_count: int | None = None
         self._promised = False
         self._stale = 0
         self._empty = 0
@@ -59,33 +60,52 @@ class Walk:
             if following is None:
                 break
             request = following
+        self._refuse_page_before_the_first()
         completeness.prove(self._paginator, self._ledger, page, len(self._trail), self._reader.total_place)
 
     def _read(self, request: Request) -> _Reading:
         try:
             page = self._reader.read(self._transport.get(request.url))
         except RefusedError as error:
-            # Only a page that the API did not announce, or one beyond its total, may be missing.
+            # Only a page that the API did not announce, or one beyond its own count, may be missing.
             guessed = error.status == 404 and self._paginator.counts and bool(self._trail)
             guessed = guessed and (not (self._promised or request.overlap) or self._ledger.total is not None)
-            if not (guessed or (error.status in _PAST_THE_END and self._ledger.has_all)):
+            if not (guessed or (error.status in _PAST_THE_END and self._is_counted_out)):
                 raise
             return _Reading(Page.past_the_end(request.url), [], error)
         except NoRecordsError:
-            if not self._ledger.has_all:
+            if not self._is_counted_out:
                 raise
             page = Page.past_the_end(request.url)
-        if self._reader.total_place is None:
-            self._ledger.forget_totals()
         return _Reading(page, self._ledger.identify(page.records))
 
+    @property
+    def _is_counted_out(self) -> bool:
+        """Whether the API's count of rows or of pages has been reached."""
+        if self._page_count is None or self._trail[-1].overlap:  # pages that overlap outnumber the API's own
+            return self._ledger.has_all
+        return self._ledger.has_all or len(self._trail) >= self._page_count
+
     def _admit(self, reading: _Reading, overlap: int | None) -> list[Record]:
-        page = reading.page
+        page, ledger = reading.page, self._ledger
         # An empty page's total is not believed: many APIs say 0 there, also when they are broken.
-        if page.total is not None and (page.records or self._ledger.total is None):
-            self._ledger.note_total(page.total)
+        if page.total is not None and (page.records or not self._trail):
+            if self._reader.may_count_one_page(page):
+                ledger.vague_total = page.total
+            else:
+                ledger.note_total(page.total)
         self._last_row = next(reversed(reading.identities), None)
-        return self._ledger.admit(page.records, reading.identities, overlap)
+        return ledger.admit(page.records, reading.identities, overlap)
+
+    def _refuse_page_before_the_first(self) -> None:
+        """With no total, only asking shows whether the API counts its pages from 0."""
+        if self._ledger.total is None and (url := self._paginator.before(self._trail[0])):
+            try:
+                records = self._reader.read(self._transport.get(url, retry=False)).records
+            except ConnectorError:
+                return
+            if records and not any(map(self._ledger.knows, self._ledger.identify(records))):
+                raise ConnectorError("page 0 has other records than page 1. Set pagination.start to 0, or else to 1.")
 
     def _overlap(self, request: Request, reading: _Reading) -> int | None:
         """How many leading rows repeat by design; None if the list has moved or the page was shown before."""
@@ -94,9 +114,9 @@ class Walk:
             return request.overlap
         if self._trail and reading.page.total not in (None, ledger.total):
             return None
-        fingerprint = hash(tuple(identities))
+        fingerprint = _fingerprint(reading)
         if fingerprint in self._shown and len(identities) > request.overlap:
-            if not ledger.has_all:
+            if not self._is_counted_out:
                 raise self._stuck()
             return None
         self._shown.add(fingerprint)
@@ -129,7 +149,9 @@ class Walk:
         return bool(reading.identities) and self._ledger.knows(reading.identities[0])
 
     def _note_progress(self, request: Request, page: Page, *, progressed: bool) -> None:
-        self._promised = page.promises_more
+        if page.records and not request.overlap and (count := page.envelope.page_count()):
+            self._page_count = count.value
+        self._promised = page.promises_more or len(self._trail) < (self._page_count or 0)
         self._empty = self._empty + 1 if len(page.records) <= request.overlap and not progressed else 0
         if progressed:
             self._stale = 0
@@ -140,10 +162,10 @@ class Walk:
         ledger, paginator = self._ledger, self._paginator
         if paginator.is_last(page) and not (paginator.counts and ledger.is_short):
             return None
-        if self._stale and ledger.has_all:  # some APIs answer past the end with their last page
+        if self._stale and self._is_counted_out:  # some APIs answer past the end with their last page
             return None
         lost_overlap = request.overlap and not page.records and not ledger.has_all
-        if paginator.counts and not page.promises_more and not lost_overlap:
+        if paginator.counts and not self._promised and not lost_overlap:
             # A short page alone is no end, and nor is the total alone: some APIs cap either.
             if ledger.has_all and len(page.records) < request.stride:
                 return None
@@ -158,6 +180,12 @@ class Walk:
             raise self._stuck()
         if self._stale >= MAX_STALE_PAGES:
             raise self._stuck()
+        beyond_total = ledger.rows - (ledger.total or 0) if ledger.has_too_many and not ledger.keys else 0
+        if beyond_total > MAX_STALE_PAGES * len(page.records) > 0:
+            raise ConnectorError(
+                f"{ledger.rows:,} records have come, but the API reports {ledger.total:,}, so it may repeat itself. "
+                f"Check {paginator.setting}, and set primary_keys, or check_total: false if that count is no total."
+            )
         if self._empty >= MAX_EMPTY_PAGES:
             raise ConnectorError(
                 f"the API sent {MAX_EMPTY_PAGES:,} empty pages in a row and still offers more. "
@@ -170,3 +198,9 @@ class Walk:
             f"the API repeats a page after {self._ledger.rows:,} records, so it loops or ignores the paging "
             f"parameter. Check {self._paginator.setting}."
         )
+
+
+def _fingerprint(reading: _Reading) -> int:
+    """The same for a page that comes again, also in another order or, if its rows have ids, with fresh fields."""
+    ids = frozenset(str(record.get("id")) for record in reading.page.records)
+    return hash(ids if len(ids) == len(reading.identities) > 1 else tuple(sorted(map(hash, reading.identities))))
