@@ -95,6 +95,14 @@ def test_append_that_races_a_widening_rewrite_takes_the_new_type(remote):
     assert lakehouse.column("v") == ["1", "b", "3"]
 
 
+def test_upsert_into_an_empty_table_that_races_another_doubles_no_key(remote):
+    lakehouse, gateway = remote("s3")
+    lakehouse.load(schema(keys=["id"])).ok()
+    racing(lakehouse, gateway, {"id": [1]})
+    lakehouse.load(schema(keys=["id"]), records([1, 2])).ok()
+    assert lakehouse.ids() == [1, 2]
+
+
 def test_overwrite_never_absorbs_a_concurrent_commit(remote):
     lakehouse, gateway = remote("s3")
     lakehouse.load(snapshot([1])).ok()

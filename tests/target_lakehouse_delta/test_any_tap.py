@@ -6,7 +6,7 @@ from importlib.resources import files
 
 import pytest
 
-from tests.support.programs import finish, send
+from tests.support.programs import finish, send, wait_for
 from tests.support.singer import TEXT, activate, record, records, schema, state
 
 KEYED = schema(keys=["id"], name=TEXT)
@@ -217,3 +217,70 @@ def is_stored_form(row, fields):
 
     sent = {name.replace(" ", "_"): value for name, value in fields.items()}
     return sent.keys() <= row.keys() and all(same(value, sent.get(name)) for name, value in row.items())
+
+
+def child_stream(version, *parents):
+    """SDK taps repeat a child stream's SCHEMA and opening ACTIVATE_VERSION for each parent."""
+    return [[KEYED, activate(version), records(ids, version=version), state({})] for ids in parents]
+
+
+def test_repeated_opening_does_not_close_a_version(lakehouse):
+    lakehouse.load(child_stream(1, [1, 2], [3], [])).ok()
+    for crashed in (child_stream(2, [1], []), child_stream(2, [], [])):
+        lakehouse.load(crashed).failed("never closed")
+    assert lakehouse.ids() == [1, 2, 3]
+    lakehouse.load(child_stream(3, [2], [], [4, 5]), load_method="overwrite").ok()
+    assert lakehouse.ids() == [2, 4, 5]
+
+
+def test_rows_after_the_closing_add_to_their_version_also_under_overwrite(lakehouse):
+    rows = [records([1, 2], version=1), activate(1), records([2, 3], version=1)]
+    lakehouse.load(KEYED, rows, load_method="overwrite").ok()
+    assert lakehouse.ids() == [1, 2, 3]
+
+
+def test_version_with_no_rows_empties_the_table_only_if_allowed(lakehouse):
+    lakehouse.load(KEYED, records([1], version=1), activate(1)).ok()
+    lakehouse.load(KEYED, state({}), activate(2)).failed("allow_shrink")
+    lakehouse.load(KEYED, state({}), activate(2), streams={"items": {"allow_shrink": True}}).ok()
+    assert lakehouse.ids() == []
+
+
+def test_closed_version_is_audited_as_succeeded_when_another_stream_fails(lakehouse):
+    lakehouse.load(KEYED, records([7], version=2), activate(2), schema("later"), record({"id": "x"}, "later")).failed()
+    assert (lakehouse.ids(), [row["execution_status"] for row in lakehouse.audit()]) == ([7], ["Succeeded", "Failed"])
+
+
+def test_refused_stream_keeps_appends_from_landing_without_their_state(lakehouse):
+    lakehouse.load(schema("big"), records(range(10), "big")).ok()
+    messages = [schema(), records([1]), schema("big"), records([1], "big"), state({})]
+    lakehouse.load(messages, streams={"big": {"load_method": "overwrite"}}).failed("would replace 10")
+    assert not lakehouse.has()
+
+
+def test_delete_may_bring_only_its_key(lakehouse):
+    declared = schema(keys=["id"], name={"type": "string"}, _sdc_deleted_at=TEXT)
+    declared["schema"]["required"] = ["id", "name"]
+    lakehouse.load(declared, records([1, 2], name="a"), records([1], _sdc_deleted_at=DELETED)).ok()
+    assert lakehouse.ids() == [2]
+
+
+def test_timestamp_keys_never_collapse_or_double(lakehouse):
+    declared = schema(keys=["at"], at={"type": "string", "format": "date-time"})
+    lakehouse.load(declared, records([1], at="2020-01-01T00:00:00.1234560+00:00")).ok()
+    lakehouse.load(declared, records([2], at="2020-01-01T00:00:00.1234561Z")).failed("'at'", "finer")
+    lakehouse.load(schema(keys=["at"], at=TEXT), records([2], at="2020-01-01T00:00:00.123456+00:00")).failed("'at'")
+    assert lakehouse.ids() == [1]
+
+
+def test_idle_pipe_with_no_state_commits_too(lakehouse):
+    target = lakehouse.start(KEYED, records([1]), max_commit_interval=0.1)
+    wait_for(lakehouse.has, "the commit")
+    assert lakehouse.ids() == [1]
+    finish(target).ok()
+
+
+def test_run_with_no_stream_is_audited_and_unused_settings_are_named(lakehouse):
+    result = lakehouse.load(state({"at": 1}), streams={"item": {"table": "x"}}).ok()
+    assert (result.messages, lakehouse.last_audit("execution_status", "stream")) == ([{"at": 1}], ("Succeeded", None))
+    assert "No stream is named 'item'" in result.log

@@ -62,7 +62,7 @@ class FileDestination:
     def deliver(self, delivery: Delivery, announce: Announce) -> Outcome:
         """Write the file anew. Changes and events that this run has written before stay in it."""
         is_snapshot = delivery.receipt is not None and delivery.receipt.mode is Mode.SNAPSHOT
-        earlier = [] if is_snapshot else self._written or []
+        earlier = [] if is_snapshot or (delivery.receipt is None and delivery.closed) else self._written or []
         whole = replace(delivery, blocks=earlier + delivery.blocks, hard_delete=delivery.hard_delete and is_snapshot)
         plan = layout.plan(whole.blocks, whole.declared, omit=[DELETED_AT] if whole.hard_delete else [])
         rows, escape = KeyedRows(whole, plan), delivery.settings.escape_formulas

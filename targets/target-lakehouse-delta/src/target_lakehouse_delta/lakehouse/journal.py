@@ -76,8 +76,6 @@ class Journal:
 
     def close(self, rows: list[AuditRow]) -> None:
         """Write the run's audit rows."""
-        if not rows:
-            return
         with suppress(Exception):  # if the store is failing, the audit write says so
             self.record(rows)
         audit.append(Table(self._store, self._note.audit_table), rows)

@@ -51,6 +51,7 @@ def plan(
     stored: pa.Schema = NO_COLUMNS,
     stored_values: StoredValues | None = None,
     omit: Iterable[str] = (),
+    keys: Iterable[str] = (),
 ) -> Layout:
     """Without `stored_values`, the stored rows go away, and only their columns' names still count."""
     old = {field_name(column): column for column in stored}
@@ -82,8 +83,20 @@ def plan(
         renamed = {ORIGINAL_NAME: field} if names[field] != field else None
         columns.append(pa.field(names[field], kind, metadata=renamed))
     schema = pa.schema(columns)
+    for column in schema:
+        if (field := field_name(column)) in keys and column.type == pa.string():
+            _refuse_respelled_key(field, kinds.get(field, set()) | ({kept[field].type} if field in kept else set()))
     widens = any(column.type != schema.field(column.name).type for column in kept.values())
     return Layout(schema, _changes(stored, schema) if old else [], widens)
+
+
+def _refuse_respelled_key(field: str, kinds: set[pa.DataType]) -> None:
+    """A moment or a fraction has many spellings, so as text it would no longer match its own key."""
+    if len(kinds) > 1 and any(pa.types.is_timestamp(kind) or pa.types.is_floating(kind) for kind in kinds):
+        raise ConnectorError(
+            f"the key {field!r} comes both as text and as a timestamp or fraction, so equal keys cannot be matched. "
+            "Give it one type, with a stream map such as str(self), and load into a new table."
+        )
 
 
 def _widened(

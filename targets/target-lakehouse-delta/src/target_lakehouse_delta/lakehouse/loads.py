@@ -63,6 +63,7 @@ class Load:
             table.schema,
             (lambda name: (batch[0] for batch in table.scan([name]))) if keep_stored else None,
             omit=[DELETED_AT] if applied else [],
+            keys=delivery.keys,
         )
 
     def _add(self, plan: Layout, rows: KeyedRows) -> None:
@@ -99,7 +100,7 @@ class Load:
             partition_by=self._partitions(plan, replace=replace),
             configuration=None if table.delta else NEW_TABLE,
             storage_options=table.store.options,
-            commit_properties=self._properties(outcome, exclusive=mode != "append"),
+            commit_properties=self._properties(outcome, exclusive=mode != "append" or bool(self.delivery.keys)),
             writer_properties=PARQUET,
             post_commithook_properties=KEEP_LOG,
         )
@@ -189,10 +190,7 @@ class Overwrite(Load):
 
     def write(self) -> None:
         delivery, table = self.delivery, self.table
-        stored = table.rows
-        refusals.refuse_unproven_replacement(
-            delivery, stored, delivery.rows, "rows", old_is_trial=bool(table.mark("trial"))
-        )
+        refusals.refuse_unproven_overwrite(delivery, table)
         if delivery.version is not None and not delivery.hard_delete:
             marker = pa.schema([(DELETED_AT, TIMESTAMP)])
             declared = (
@@ -206,7 +204,7 @@ class Overwrite(Load):
         # With no rows, an inferred schema says nothing about the columns.
         plan = self._plan(keep_stored=delivery.inferred and not delivery.rows)
         rows = KeyedRows(delivery, plan)
-        outcome = Outcome(inserted=rows.count_live(), deleted=stored, changes=plan.changes)
+        outcome = Outcome(inserted=rows.count_live(), deleted=table.rows, changes=plan.changes)
         self._write(plan, rows.live(), outcome, replace=True)
 
 

@@ -31,6 +31,10 @@ def refuse_unproven_replacement(delivery: Delivery, old: int, new: int, unit: st
         raise ConnectorError(f"{new:,} {unit} would replace {old:,}, and nothing says that the tap finished. {remedy}")
 
 
+def refuse_unproven_overwrite(delivery: Delivery, table: Table) -> None:
+    refuse_unproven_replacement(delivery, table.rows, delivery.rows, "rows", old_is_trial=bool(table.mark("trial")))
+
+
 def source_of(receipt: Receipt) -> str:
     return " at ".join(filter(None, (repr(receipt.source), receipt.origin)))
 

@@ -51,6 +51,7 @@ class Column:
     required: bool = False
     strict_format: bool = False  # a string that is not in the column's format is invalid, and does not widen
     rules: Rules | None = None
+    is_key: bool = False
 
     @property
     def arrow_type(self) -> pa.DataType:

@@ -22,6 +22,9 @@ _ABSENT = "absent"
 # A JSON value's first character gives its type. Any other starts a number.
 _TYPE_BY_START = {b"": _ABSENT, b"n": "null", b'"': "string", b"t": "boolean", b"f": "boolean"}
 _TYPE_BY_START |= {b"{": "object", b"[": "array"}
+_TOO_FINE = (
+    "is a key finer than a microsecond, so two keys could become one; a stream map of str(self) keeps it as text"
+)
 _STRINGS = msgspec.json.Decoder(list[str])
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 
@@ -87,6 +90,8 @@ def from_strings(column: Column, text: pa.Array) -> tuple[pa.Array, Problems]:
     invalid: list[int] = []
     array = text
     if column.form in (Form.TIMESTAMP, Form.DATE):
+        if column.is_key and (finer := rows_where(pc.match_substring_regex(text, r"\.[0-9]{6}0*[1-9]"))):
+            return text, dict.fromkeys(finer, _TOO_FINE)
         array, invalid = moments.parse(text, column.arrow_type)
     elif column.form is Form.DECIMAL:
         others = rows_where(pc.invert(pc.match_substring_regex(text, numbers.NUMBER_PATTERN)))

@@ -21,6 +21,7 @@ class Context:
         self.settings = settings
         self.store = Store(settings.uri, settings.storage_options)
         self.spool = Spool()
+        self.waiting_bytes = 0  # of records that are not parsed yet
         self.blank_row = AuditRow(
             pipeline_run_id=os.environ.get("MELTANO_RUN_ID") or str(uuid.uuid4()),
             run_timestamp=datetime.now(UTC),

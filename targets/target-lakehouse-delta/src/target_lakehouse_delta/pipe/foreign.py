@@ -1,6 +1,7 @@
 """A stream from a tap that sends no receipts. Each STATE is a checkpoint, and ACTIVATE_VERSION may close it."""
 
 from collections import Counter
+from typing import Any
 
 from lakehouse_kit import ConnectorError
 from target_lakehouse_delta.pipe.context import Context
@@ -13,7 +14,9 @@ class ForeignIntake(Intake):
     def __init__(self, context: Context, name: str) -> None:
         super().__init__(context, name)
         self._stored: tuple[int | None, bool] | None = None  # the active version, and whether there are rows
-        self._announced: list[int] = []
+        self._announced: int | None = None  # the version of rows that name none
+        self._after_schema = False
+        self._closed_without_rows = False
         self._opened: int | None = None  # a version that has begun and is not active yet
         self._uncommitted: Counter[int | None] = Counter()  # rows by version
         self._replaced = False
@@ -23,12 +26,19 @@ class ForeignIntake(Intake):
         """Whether its rows wait for the end of the pipe, or for their version's closing message."""
         return self._replaces_older_rows or any(sink.writes_once for sink in self.sinks)
 
+    def describe(self, schema: Any, keys: list[str]) -> None:
+        super().describe(schema, keys)
+        self._after_schema = True
+
     def activate(self, version: int) -> None:
-        self._announced.append(version)
-        # Before its rows the message only opens a version, and before the SCHEMA the table is not known.
+        # Right after a SCHEMA the message only opens a version. SDK taps send that pair again for each parent.
+        closes = not self._after_schema and version in (self._announced, *self._uncommitted)
+        self._announced, self._after_schema = version, False
         if self.described and not self.error and self._is_new(version):
             self._opened = version
-            if self._uncommitted[version]:
+            # With no rows the table is emptied only at the end of the pipe, since some may still follow.
+            self._closed_without_rows = closes and not self._uncommitted[version]
+            if closes and self._uncommitted[version]:
                 self._replace(version)
 
     def at_state(self) -> int | None:
@@ -49,12 +59,27 @@ class ForeignIntake(Intake):
         """At the end of the pipe, before any stream's last commit: raise what would fail this one."""
         for staging in self._stagings():
             staging.parse()
+        if self._opened is not None and not self._uncommitted.total():
+            # An emptied source and a tap that crashed at once look the same, so the user decides.
+            self._closed_without_rows |= all(sink.settings.allow_shrink for sink in self.sinks)
         undecided = any(sink.configured is None and sink.table for sink in self.sinks)
         if self._replaces_older_rows and undecided and not self._closed_without_rows:
-            raise ConnectorError(
-                f"version {self._opened} was opened but never closed, so nothing says that the tap finished. If it "
-                "never closes its versions, set load_method to overwrite (a full table) or upsert (changes)."
+            remedy = (
+                "If it never closes its versions, set load_method to overwrite (a full table) or upsert (changes)."
+                if self._uncommitted.total()
+                else "If the source is empty, set allow_shrink: true for the stream; else set load_method."
             )
+            raise ConnectorError(
+                f"version {self._opened} was opened but never closed, so nothing says that the tap finished. {remedy}"
+            )
+        if not (self._closed_without_rows or self._replaced):
+            self._checkpoint()
+            for sink in self.sinks:
+                sink.check_final()
+
+    def abandon(self, error: str) -> None:
+        is_whole = self._replaced and self._opened is None and self.received == self.committed
+        self.end(None if is_whole else error)
 
     def finish(self) -> None:
         if self._opened is not None and self._closed_without_rows:
@@ -63,10 +88,6 @@ class ForeignIntake(Intake):
             self._checkpoint()
             self._commit_as_is(final=True)
         self.end(None)
-
-    @property
-    def _closed_without_rows(self) -> bool:
-        return self._announced[-2:] == [self._opened] * 2 and not self._uncommitted[self._opened]
 
     @property
     def _replaces_older_rows(self) -> bool:
@@ -107,8 +128,8 @@ class ForeignIntake(Intake):
         return self._stored
 
     def _origin(self, rows: int, version: int | None) -> Origin:
-        if version is None and self._announced:
-            version = self._announced[-1]
+        version = self._announced if version is None else version
+        self._after_schema = self._closed_without_rows = False
         if version is not None and self._is_new(version):
             self._opened = version
         self._uncommitted[version] += rows

@@ -98,6 +98,10 @@ class Intake:
         for staging in self._stagings():
             staging.discard()
 
+    def abandon(self, error: str) -> None:
+        """The run has failed, through no fault of this stream."""
+        self.end(error)
+
     def audit_rows(self) -> list[AuditRow]:
         """Its rows, if the run ended now."""
         ending = self._ending or self._context.blank_row.ended(self.error or KILLED)

@@ -43,6 +43,8 @@ class ReceiptedIntake(Intake):
         for sink in self.sinks:
             sink.row = replace(sink.row, source_rows=receipt.source_rows)
         if receipt.status is Status.FAILED:
+            if receipt.mode is Mode.SNAPSHOT:  # it moves no bookmark, so its rows need not hold back other streams'
+                self.safe = self.committed = self.received
             self._in_step = self.received == self.safe
             raise ExtractFailedError(excerpt(receipt.error or "the tap failed and gave no reason. See its log.", 1500))
         arrived, sent = self.received - self._start, receipt.rows or 0
@@ -60,7 +62,8 @@ class ReceiptedIntake(Intake):
             )
         if not self.described and not sent:  # an empty extract needs no SCHEMA
             self.describe(Inference().schema(), [])
-        self._verified &= receipt.status is Status.COMPLETE and arrived == sent
+        as_counted = receipt.mode is not Mode.SNAPSHOT or receipt.source_rows in (None, sent + receipt.filtered)
+        self._verified &= receipt.status is Status.COMPLETE and arrived == sent and as_counted
         self._checkpoint()
         self._commit(Occasion(receipt=self.receipt, final=True, verified=self._verified))
         self.end(None, verified=self._verified)

@@ -10,6 +10,7 @@ from typing import IO
 from lakehouse_kit import ConnectorError, writer
 from lakehouse_kit.errors import ReportedError, describe, report
 from lakehouse_kit.inference import decode_json
+from lakehouse_kit.maps import unused_maps
 from lakehouse_kit.receipts import RECEIPT_KEY, Mode, Receipt, receipts_in
 from target_lakehouse_delta import logger
 from target_lakehouse_delta.lakehouse.audit import AuditRow
@@ -28,7 +29,7 @@ _TAP_DIED = "the tap crashed or was killed. See its log, and run again."
 @dataclass(frozen=True)
 class _State:
     text: bytes
-    needs: dict[Intake, int]  # the rows of each stream that came before it
+    needs: dict[Intake, int | None]  # the rows of each stream that came before it
 
 
 class Run:
@@ -36,6 +37,8 @@ class Run:
         self._settings = settings
         self._context = Context(settings, self._audit_rows)
         self._intakes: dict[str, Intake] = {}
+        self._touched: set[Intake] = set()  # since the last STATE
+        self._needs: dict[Intake, int | None] = {}
         self._noted = 0
         self._has_receipts = False
         self._state: _State | None = None
@@ -56,13 +59,16 @@ class Run:
             self._finish(chunks.stopped_by)
         except Exception as error:
             self._abandon(error)
-        rows = self._audit_rows() or ([self._context.blank_row.ended(self._error)] if self._error else [])
+        rows = self._audit_rows() or [self._context.blank_row.ended(self._error)]
         try:
             self._context.journal.close(rows)
         except Exception as error:
             raise ConnectorError(f"The audit rows are left for the next run to write: {describe(error)}") from error
+        names = [*self._intakes, *(row.stream or "" for row in rows)]
+        for name in (*(self._settings.streams.keys() - names), *unused_maps(self._settings, names)):
+            logger.warning("No stream is named %r, so the settings for it had no effect.", name)
         for row in rows:
-            if row.error is None:
+            if row.stream and row.error is None:
                 logger.info(
                     "Stream %r: %s rows into %s (%s).",
                     row.stream,
@@ -76,14 +82,21 @@ class Run:
     def _read(self, chunks: Chunks) -> None:
         messages = MessageReader(keep_times=self._settings.add_record_metadata)
         reader = StreakReader(messages, lambda stream: self._intakes[stream].flat_reader)
+        heard = float("inf")  # when the pipe last brought something
         for chunk in chain(chunks, [b""]):
             for item in reader.read(chunk):
                 self._take(item)
             if self._noted < len(self._intakes):
                 self._noted = len(self._intakes)
                 self._context.note_progress()
-            if self._due is not None and time.monotonic() >= self._due:
+            now = time.monotonic()
+            if self._due is not None and now >= self._due:
                 self._flush()
+            if chunk:
+                heard = now
+            elif now >= heard + self._settings.max_commit_interval and not (self._has_receipts or chunks.stopped_by):
+                heard = float("inf")
+                self._flush_idle()
             if chunks.stopped_by and not chunk and self._has_receipts and not self._open_intakes():
                 return
         if not messages.lines and not chunks.stopped_by:
@@ -129,13 +142,14 @@ class Run:
         if self._has_receipts and not progressed:
             return
         self._last_state = text
-        needs = {intake: intake.at_state() for intake in self._intakes.values()}
-        if None not in needs.values():
-            self._state = _State(text, {intake: rows or 0 for intake, rows in needs.items()})
+        touched, self._touched = self._touched, set()
+        self._needs |= {intake: intake.at_state() for intake in touched}
+        if None not in self._needs.values():
+            self._state = _State(text, self._needs.copy())
         if self._due is None:
             self._due = time.monotonic() + self._settings.max_commit_interval
         limit = self._settings.batch_size_rows
-        if limit and any(intake.safe - intake.committed >= limit for intake in needs):
+        if limit and any(intake.safe - intake.committed >= limit for intake in touched):
             self._flush()
         elif self._has_receipts:
             self._print_state()
@@ -162,16 +176,25 @@ class Run:
     def _flush(self) -> None:
         # Rows that are committed without their STATE come again, and an append would then hold them twice.
         state = self._state
-        if self._has_receipts or (state and all(one.can_reach(state.needs.get(one, 0)) for one in self._foreign())):
+        if self._has_receipts or (state and all(one.can_reach(state.needs.get(one) or 0) for one in self._foreign())):
             for intake in self._open_intakes():
                 with self._blaming(intake):
                     intake.flush()
             self._print_state()
         self._due = None
 
+    def _flush_idle(self) -> None:
+        """A tap with no receipts has gone quiet. It may never send a STATE, so the pause is a checkpoint."""
+        if not any(intake.holds_back for intake in self._foreign()):
+            for intake in self._foreign():
+                with self._blaming(intake):
+                    intake.at_state()
+                    intake.flush()
+            self._print_state()
+
     def _print_state(self) -> None:
         state = self._state
-        if state and all(intake.committed >= rows for intake, rows in state.needs.items()):
+        if state and all(intake.committed >= (rows or 0) for intake, rows in state.needs.items()):
             self._state = None
             if self._last_state is state.text:
                 self._last_state = None
@@ -204,11 +227,12 @@ class Run:
         if cut_off:
             self._fail_open_extracts(_TAP_DIED)
         for intake in self._open_intakes():
-            intake.end(self._error)
+            intake.abandon(self._error)
 
     @contextmanager
     def _blaming(self, intake: Intake) -> Iterator[Intake]:
         """Fail the stream on an error. Only receipts let the other streams go on without it."""
+        self._touched.add(intake)
         try:
             yield intake
         except Exception as error:

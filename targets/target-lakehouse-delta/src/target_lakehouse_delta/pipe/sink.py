@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.maps import MappedStream
 from lakehouse_kit.receipts import Mode, Receipt
+from target_lakehouse_delta.lakehouse import refusals
 from target_lakehouse_delta.lakehouse.audit import AuditRow
 from target_lakehouse_delta.lakehouse.delivery import Delivery
 from target_lakehouse_delta.lakehouse.destinations import FileDestination, TableDestination, Write
@@ -14,7 +15,7 @@ from target_lakehouse_delta.lakehouse.journal import Pending
 from target_lakehouse_delta.lakehouse.table import Table
 from target_lakehouse_delta.pipe import quarantine
 from target_lakehouse_delta.pipe.context import Context
-from target_lakehouse_delta.pipe.staging import Staging
+from target_lakehouse_delta.pipe.staging import Staged, Staging
 from target_lakehouse_delta.settings import LoadMethod
 
 KILLED = "The target was killed before the run ended. Run it again."
@@ -41,6 +42,7 @@ class Sink:
         self.method: LoadMethod = "append-only"
         self.staging: Staging | None = None
         self._keys: tuple[str, ...] = ()
+        self._activated = False
         self._destination: TableDestination | FileDestination | None = None
         self._quarantine: TableDestination | None = None
 
@@ -72,7 +74,7 @@ class Sink:
         self.row = replace(self.row, load_method=self.method, source_table=(receipt and receipt.source) or self.name)
         if mapped is None:
             return
-        if self.method == "upsert" and not keys:
+        if self.method == "upsert" and not keys and mapped.schema["properties"]:
             raise ConnectorError(
                 "an upsert needs a key, and the stream has none. "
                 "Set key_properties for it under streams, or load_method: append-only."
@@ -103,11 +105,18 @@ class Sink:
                 f"a {mode} stream sends only what is new, and load_method: overwrite would keep only that. "
                 "Unset load_method."
             )
-        if self.configured:
+        if self.configured and not (self.configured == "overwrite" and self._activated):
             return self.configured
         if mode is Mode.SNAPSHOT:
             return "overwrite"
         return "upsert" if mode is Mode.CHANGES or (mode is None and keys) else "append-only"
+
+    def check_final(self) -> None:
+        """Raise now if the last commit of a stream with no closing signal would be refused."""
+        if self.method == "overwrite" and self.table and self.staging:
+            self.table.refresh()
+            staged = self.staging.safe()
+            refusals.refuse_unproven_overwrite(self._delivery(self.staging, staged, Occasion()), self.table)
 
     def commit(self, occasion: Occasion) -> None:
         """Commit the rows up to the last checkpoint."""
@@ -120,21 +129,7 @@ class Sink:
         if self._quarantine and rejected:  # first, so that no kill can lose them
             self._quarantine.deliver(Delivery(method="append-only", blocks=staged.rejects, declared=quarantine.SCHEMA))
             self.row = replace(self.row, rows_rejected=self.row.rows_rejected + rejected)
-        delivery = Delivery(
-            method="overwrite" if occasion.activates else self.method,
-            blocks=[block for block in staged.blocks if not occasion.activates or block.tag == occasion.version],
-            declared=self.staging.declared,
-            keys=self._keys,
-            inferred=self.staging.mapped.schema.get("additionalProperties") is True,
-            hard_delete=context.settings.hard_delete,
-            keep_metadata=context.settings.add_record_metadata,
-            rejected=rejected,
-            receipt=occasion.receipt,
-            version=occasion.version,
-            closed=occasion.activates or occasion.receipt is not None,
-            settings=self.settings,
-            run_id=self.row.pipeline_run_id,
-        )
+        delivery = self._delivery(self.staging, staged, occasion)
         row = replace(self.row, rows_transferred=self.row.rows_transferred + delivery.rows)
         if occasion.activates:
             row = replace(row, load_method=delivery.method)
@@ -143,6 +138,26 @@ class Sink:
             context.note_progress(Pending(write, _ended(row, occasion)))
 
         self.row = row.plus(self._destination.deliver(delivery, announce))
+        if occasion.activates:  # rows of the version that come after it must add to it
+            self._activated = True
+            self.method = self._choose(None, self._keys)
+
+    def _delivery(self, staging: Staging, staged: Staged, occasion: Occasion) -> Delivery:
+        return Delivery(
+            method="overwrite" if occasion.activates else self.method,
+            blocks=[block for block in staged.blocks if not occasion.activates or block.tag == occasion.version],
+            declared=staging.declared,
+            keys=self._keys,
+            inferred=staging.mapped.schema.get("additionalProperties") is True,
+            hard_delete=self._context.settings.hard_delete,
+            keep_metadata=self._context.settings.add_record_metadata,
+            rejected=sum(block.rows for block in staged.rejects),
+            receipt=occasion.receipt,
+            version=occasion.version,
+            closed=occasion.activates or occasion.receipt is not None,
+            settings=self.settings,
+            run_id=self.row.pipeline_run_id,
+        )
 
 
 def _ended(row: AuditRow, occasion: Occasion) -> AuditRow:

@@ -1,7 +1,7 @@
 """One stream's rows between the pipe and their commit: mapped, parsed, validated and spooled."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 import pyarrow as pa
@@ -9,16 +9,19 @@ import pyarrow.compute as pc
 
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.maps import MappedStream
+from target_lakehouse_delta.lakehouse.delivery import DELETED_AT
 from target_lakehouse_delta.lakehouse.spool import Block
 from target_lakehouse_delta.parsing import loose_json, values
 from target_lakehouse_delta.parsing.blocks import BlockParser, Invalid, Parsed, Prepared, Records
 from target_lakehouse_delta.parsing.flat import FlatReader
-from target_lakehouse_delta.parsing.schemas import Column, columns_of
+from target_lakehouse_delta.parsing.schemas import Column, Form, columns_of
 from target_lakehouse_delta.pipe.context import Context
 from target_lakehouse_delta.pipe.metadata import RecordMetadata
 from target_lakehouse_delta.pipe.quarantine import rejected_rows
 
 _BLOCK_BYTES = 2 << 20
+_SMALL_BLOCK_BYTES = 64 << 10
+_ALL_STREAMS_BYTES = 32 << 20
 
 
 @dataclass
@@ -60,9 +63,18 @@ class Staging:
         self._never_null = never_null
         validate = self._context.settings.validate_records
         columns = columns_of(mapped.schema, validate=validate)
-        self._parser = BlockParser(
-            [_computed(column) if column.name in mapped.computed else column for column in columns]
-        )
+        self._parser = BlockParser([self._adapted(column) for column in columns])
+
+    def _adapted(self, column: Column) -> Column:
+        if column.name in self.mapped.computed:
+            # The SDK declares an expression as text unless it knows better, so then its values decide.
+            column = Column(column.name) if column.arrow_type == pa.string() else column.lenient()
+        if column.name in self._never_null:
+            may_be_text = column.form is Form.TIMESTAMP and not column.strict_format
+            return replace(column, is_key=True, form=Form.TEXT if may_be_text else column.form)
+        if self._never_null and DELETED_AT in self.mapped.schema["properties"]:  # a delete may bring only its key
+            return replace(column, required=False, types=column.types | {"null"})
+        return column
 
     @property
     def declared(self) -> pa.Schema:
@@ -76,8 +88,9 @@ class Staging:
     def add(self, rows: Records | Prepared, origin: Origin) -> None:
         if isinstance(rows, Records):
             self._waiting.append((origin, rows))
-            self._waiting_bytes += len(rows.data)
-            if self._waiting_bytes >= _BLOCK_BYTES:
+            self._count_waiting(len(rows.data))
+            crowded = self._context.waiting_bytes > _ALL_STREAMS_BYTES
+            if self._waiting_bytes >= (_SMALL_BLOCK_BYTES if crowded else _BLOCK_BYTES):
                 self.parse()
             return
         self.parse()
@@ -91,23 +104,30 @@ class Staging:
         self._safe.absorb(self._tail)
         self._safe_waiting = len(self._waiting)
 
-    def take_safe(self) -> Staged:
+    def safe(self) -> Staged:
         self._parse(self._safe_waiting, self._safe)
-        taken = Staged()
-        taken.absorb(self._safe)
+        return self._safe
+
+    def take_safe(self) -> Staged:
+        taken, self._safe = self.safe(), Staged()
         return taken
 
     def discard(self) -> None:
         self._safe, self._tail, self._waiting = Staged(), Staged(), []
-        self._waiting_bytes = self._safe_waiting = 0
+        self._count_waiting(-self._waiting_bytes)
+        self._safe_waiting = 0
 
     def parse(self) -> None:
         self._parse(self._safe_waiting, self._safe)
         self._parse(len(self._waiting), self._tail)
 
+    def _count_waiting(self, size: int) -> None:
+        self._waiting_bytes += size
+        self._context.waiting_bytes += size
+
     def _parse(self, count: int, into: Staged) -> None:
         due, self._waiting = self._waiting[:count], self._waiting[count:]
-        self._waiting_bytes -= sum(len(records.data) for _, records in due)
+        self._count_waiting(-sum(len(records.data) for _, records in due))
         self._safe_waiting = 0
         for (origin, _), parts in groupby(due, lambda item: (item[0], item[1].file)):
             self._stage(Records.join([records for _, records in parts]), origin, into)
@@ -154,11 +174,6 @@ class Staging:
         # A batch with no columns still has to know its length.
         batch = pa.record_batch(columns) if columns else pa.record_batch({"": pa.nulls(rows)}).select([])
         into.blocks.append(self._context.spool.put(batch, origin.tag))
-
-
-def _computed(column: Column) -> Column:
-    """The SDK declares an expression as text unless it knows better, so then its values decide."""
-    return Column(column.name) if column.arrow_type == pa.string() else column.lenient()
 
 
 def _place(records: Records, row: int) -> str:
