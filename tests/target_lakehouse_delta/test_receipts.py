@@ -136,6 +136,11 @@ def test_table_names_schemas_and_run_id(lakehouse):
     ]
 
 
+def test_stream_name_with_a_dot_that_meltano_has_nested(lakehouse):
+    lakehouse.load(schema("public.items"), streams={"public": {"items": {"table": "items"}}}).ok()
+    assert lakehouse.has()
+
+
 def test_unknown_setting_names_the_nearest(lakehouse):
     lakehouse.load(streams={"items": {"partition": ["day"]}}).failed("'streams.items.partition'", "'partition_by'")
 

@@ -47,7 +47,7 @@ class ForeignIntake(Intake):
         self._checkpoint()
         return self.safe
 
-    def can_reach(self, rows: int) -> bool:
+    def can_reach(self, rows: int | None) -> bool:
         """Whether a flush would leave just this many rows committed."""
         return rows == (self.committed if self.holds_back else self.safe)
 

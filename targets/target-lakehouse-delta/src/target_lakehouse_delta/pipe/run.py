@@ -1,13 +1,12 @@
-"""One run: hands each message to its stream, prints STATE behind the commits, and writes the audit rows."""
+"""One run: hands each message to its stream, has them commit, and writes the audit rows."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import chain
 from typing import IO
 
-from lakehouse_kit import ConnectorError, writer
+from lakehouse_kit import ConnectorError
 from lakehouse_kit.errors import ReportedError, describe, report
 from lakehouse_kit.inference import decode_json
 from lakehouse_kit.maps import unused_maps
@@ -20,16 +19,11 @@ from target_lakehouse_delta.pipe.foreign import ForeignIntake
 from target_lakehouse_delta.pipe.intake import Intake
 from target_lakehouse_delta.pipe.messages import Control, CutLineError, MessageReader, RecordBlock
 from target_lakehouse_delta.pipe.receipted import ExtractFailedError, ReceiptedIntake
+from target_lakehouse_delta.pipe.states import States
 from target_lakehouse_delta.pipe.streaks import StreakReader
 from target_lakehouse_delta.settings import TargetSettings
 
 _TAP_DIED = "the tap crashed or was killed. See its log, and run again."
-
-
-@dataclass(frozen=True)
-class _State:
-    text: bytes
-    needs: dict[Intake, int | None]  # the rows of each stream that came before it
 
 
 class Run:
@@ -38,11 +32,9 @@ class Run:
         self._context = Context(settings, self._audit_rows)
         self._intakes: dict[str, Intake] = {}
         self._touched: set[Intake] = set()  # since the last STATE
-        self._needs: dict[Intake, int | None] = {}
         self._noted = 0
         self._has_receipts = False
-        self._state: _State | None = None
-        self._last_state: bytes | None = None  # the latest STATE, until it is printed
+        self._states = States()
         self._due: float | None = None
         self._error: str | None = None  # a failure that is not one stream's own
 
@@ -64,6 +56,11 @@ class Run:
             self._context.journal.close(rows)
         except Exception as error:
             raise ConnectorError(f"The audit rows are left for the next run to write: {describe(error)}") from error
+        self._log_results(rows)
+        if self._error or any(intake.error for intake in self._intakes.values()):
+            raise ReportedError("The run failed.")
+
+    def _log_results(self, rows: list[AuditRow]) -> None:
         names = [*self._intakes, *(row.stream or "" for row in rows)]
         for name in (*(self._settings.streams.keys() - names), *unused_maps(self._settings, names)):
             logger.warning("No stream is named %r, so the settings for it had no effect.", name)
@@ -76,8 +73,6 @@ class Run:
                     row.target_table,
                     row.load_method,
                 )
-        if self._error or any(intake.error for intake in self._intakes.values()):
-            raise ReportedError("The run failed.")
 
     def _read(self, chunks: Chunks) -> None:
         messages = MessageReader(keep_times=self._settings.add_record_metadata)
@@ -141,18 +136,15 @@ class Run:
                 progressed |= self._take_receipt(stream, receipt)
         if self._has_receipts and not progressed:
             return
-        self._last_state = text
         touched, self._touched = self._touched, set()
-        self._needs |= {intake: intake.at_state() for intake in touched}
-        if None not in self._needs.values():
-            self._state = _State(text, self._needs.copy())
+        self._states.hold(text, touched)
         if self._due is None:
             self._due = time.monotonic() + self._settings.max_commit_interval
         limit = self._settings.batch_size_rows
         if limit and any(intake.safe - intake.committed >= limit for intake in touched):
             self._flush()
         elif self._has_receipts:
-            self._print_state()
+            self._states.print_if_committed()
 
     def _streams_under(self, source: str) -> list[str]:
         """The streams that the receipt for `source` vouches for."""
@@ -175,12 +167,11 @@ class Run:
 
     def _flush(self) -> None:
         # Rows that are committed without their STATE come again, and an append would then hold them twice.
-        state = self._state
-        if self._has_receipts or (state and all(one.can_reach(state.needs.get(one) or 0) for one in self._foreign())):
+        if self._has_receipts or all(one.can_reach(self._states.rows_before(one)) for one in self._foreign()):
             for intake in self._open_intakes():
                 with self._blaming(intake):
                     intake.flush()
-            self._print_state()
+            self._states.print_if_committed()
         self._due = None
 
     def _flush_idle(self) -> None:
@@ -190,15 +181,7 @@ class Run:
                 with self._blaming(intake):
                     intake.at_state()
                     intake.flush()
-            self._print_state()
-
-    def _print_state(self) -> None:
-        state = self._state
-        if state and all(intake.committed >= (rows or 0) for intake, rows in state.needs.items()):
-            self._state = None
-            if self._last_state is state.text:
-                self._last_state = None
-            writer.write_lines(state.text + b"\n")
+            self._states.print_if_committed()
 
     def _finish(self, stopped_by: str | None) -> None:
         if self._has_receipts:
@@ -210,8 +193,7 @@ class Run:
             for intake in self._foreign():
                 with self._blaming(intake):
                     step(intake)
-        if self._last_state is not None:
-            writer.write_lines(self._last_state + b"\n")
+        self._states.print_latest()
 
     def _fail_open_extracts(self, why: str) -> None:
         for intake in self._open_intakes():
@@ -219,7 +201,7 @@ class Run:
                 self._fail(intake, intake.unclosed(why))
             else:
                 intake.end(f"Not loaded: {why}")
-        self._print_state()
+        self._states.print_if_committed()
 
     def _abandon(self, error: Exception) -> None:
         cut_off = isinstance(error, CutLineError) and self._has_receipts and self._open_intakes()
