@@ -4,6 +4,7 @@ import json
 from datetime import UTC, datetime
 from importlib.resources import files
 
+import pyarrow as pa
 import pytest
 
 from tests.support.programs import finish, send, wait_for
@@ -284,3 +285,22 @@ def test_run_with_no_stream_is_audited_and_unused_settings_are_named(lakehouse):
     result = lakehouse.load(state({"at": 1}), streams={"item": {"table": "x"}}).ok()
     assert (result.messages, lakehouse.last_audit("execution_status", "stream")) == ([{"at": 1}], ("Succeeded", None))
     assert "No stream is named 'item'" in result.log
+
+
+def test_upsert_of_most_of_a_large_table(lakehouse):
+    def many(ids, name):
+        return b"".join(
+            b'{"type":"RECORD","stream":"items","record":{"id":%d,"name":"%b"}}\n' % (at, name) for at in ids
+        )
+
+    lakehouse.load(KEYED, many(range(10), b"old")).ok()
+    lakehouse.load(KEYED, many(range(5, 1_000_010), b"new"), records([0], _sdc_deleted_at=DELETED)).ok()
+    old = pa.table(lakehouse.delta().scan(predicate="name <> 'new'"))
+    assert (sorted(old["id"].to_pylist()), lakehouse.delta().count()) == ([1, 2, 3, 4], 1_000_009)
+    assert lakehouse.last_audit("rows_inserted", "rows_updated", "rows_deleted") == (1_000_000, 5, 1)
+
+
+def test_states_among_a_long_run_of_records_are_printed_behind_their_rows(lakehouse):
+    runs = [[records(range(at, at + 5000), name="x" * 200), state(at + 5000)] for at in range(0, 60_000, 5000)]
+    result = lakehouse.load(schema(name=TEXT), runs, records([1], name=1), batch_size_rows=20_000).failed("line 60014")
+    assert (result.messages, lakehouse.ids()) == ([20_000, 40_000, 60_000], list(range(60_000)))

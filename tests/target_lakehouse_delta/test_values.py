@@ -6,7 +6,7 @@ import pytest
 from deltalake import write_deltalake
 
 from tests.support.programs import run
-from tests.support.singer import TEXT, as_bytes, record, records, schema
+from tests.support.singer import TEXT, as_bytes, record, records, schema, state
 
 INTEGER, NUMBER, ANY = {"type": ["integer", "null"]}, {"type": ["number", "null"]}, {}
 MOMENT = {"type": "string", "format": "date-time"}
@@ -191,7 +191,7 @@ def test_long_run_of_one_stream_with_surprises_in_it(lakehouse, source):
         record({"id": None}),
         record({"id": -1, "extra": True}),
         record('{"id":-2,"ratio":0.10000000000000000001,"cost":123456789}'),
-        "",
+        ["", state({"at": 1}), records([-4], note="STATE"), state({"at": 2})],
         schema(keys=["id"], id=INTEGER, cost=MONEY, ratio=NUMBER, note={"type": "string", "enum": ["x" * 400]}),
         record({"id": -3, "note": "y"}),
     ]
@@ -200,8 +200,9 @@ def test_long_run_of_one_stream_with_surprises_in_it(lakehouse, source):
     (path := lakehouse.folder / "pipe").write_bytes(data := as_bytes([declared, runs]))
     command = lakehouse.command(on_invalid="quarantine")
     (run(command, data) if source == "pipe" else run([*command, "--input", path])).ok()
-    rows = lakehouse.rows()
+    named_state, *rows = lakehouse.rows()
+    assert named_state["note"] == "STATE"
     assert [row["id"] for row in rows] == list(range(-2, 120_000))
     assert (rows[0]["ratio"], rows[0]["cost"], rows[1]["extra"]) == (Decimal("0.10000000000000000001"), 123456789, True)
     assert all(row | {"id": 0} == plain | {"id": 0, "extra": None} for row in rows[2:])
-    assert lakehouse.column("line", "items_rejected", by="line") == [20_002, 120_007]
+    assert lakehouse.column("line", "items_rejected", by="line") == [20_002, 120_010]

@@ -52,9 +52,9 @@ class KeyedRows:
         ours = pa.Table.from_batches(rebatch(self.flagged(self.keys), _KEY_BATCH_ROWS))
         for batch in rebatch(stored, _JOIN_ROWS):
             numbers = pa.arange(0, len(batch))
-            matched = pa.table(batch.select(self.keys).append_column(_ROW, numbers)).join(
-                ours, self.keys, join_type="inner"
-            )
+            theirs = pa.table(batch.select(self.keys).append_column(_ROW, numbers))
+            smaller, larger = sorted((ours, theirs), key=len)  # Arrow hashes the right-hand side
+            matched = larger.join(smaller, self.keys, join_type="inner")
             deleted = pc.sum(matched[IS_DELETE]).as_py() or 0
             yield batch.filter(pc.invert(pc.is_in(numbers, matched[_ROW]))), len(matched) - deleted, deleted
 

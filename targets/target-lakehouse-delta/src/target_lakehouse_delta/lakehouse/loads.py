@@ -31,6 +31,8 @@ from target_lakehouse_delta.parsing import widening
 from target_lakehouse_delta.parsing.moments import TIMESTAMP
 from target_lakehouse_delta.settings import LoadMethod
 
+_MERGE_ROWS = 1_000_000
+
 
 @dataclass
 class Load:
@@ -81,6 +83,7 @@ class Load:
                 batch, deletes = _marked_deleted(batch)
             kept.append(self.spool.put(batch))
             updated, deleted = updated + updates, deleted + deletes
+        pa.default_memory_pool().release_unused()
         inserted = max(0, rows.count_live() - updated)
         outcome = Outcome(inserted=inserted, updated=updated, deleted=deleted, changes=plan.changes)
         self._write(plan, chain((block.load() for block in kept), rows.live()), outcome, replace=True)
@@ -157,6 +160,9 @@ class Upsert(Load):
         rows = KeyedRows(self.delivery, plan)
         if plan.widens or not self.table.rows:
             self._add(plan, rows)
+        elif self.delivery.rows > max(_MERGE_ROWS, self.table.rows / 4):
+            self._partitions(plan, replace=False)
+            self._rewrite(plan, rows)  # a merge would touch nearly every file too, and hold the rows in memory
         else:
             self._merge(plan, rows)
 
@@ -175,7 +181,7 @@ class Upsert(Load):
             source_alias="source",
             target_alias="target",
             merge_schema=bool(plan.changes),
-            streamed_exec=not exact or self.delivery.rows > 1_000_000,
+            streamed_exec=not exact or self.delivery.rows > _MERGE_ROWS,
             commit_properties=self._properties(Outcome(changes=plan.changes), exclusive=True),
             writer_properties=PARQUET,
             post_commithook_properties=KEEP_LOG,

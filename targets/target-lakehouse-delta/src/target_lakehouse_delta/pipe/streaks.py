@@ -48,12 +48,26 @@ class StreakReader:
         self._pool = ThreadPoolExecutor(_WORKERS)
         self._ahead: deque[tuple[bytes, _Guess | None]] = deque()
         self._stream: str | None = None
+        self._sends_states = False
 
     def read(self, chunk: bytes) -> Iterator[RecordBlock | Control]:
-        if chunk:
-            self._ahead.append((chunk, self._guess(chunk)))
-        while self._ahead and (not chunk or not self._ahead[0][1] or len(self._ahead) > 2 * _WORKERS):
+        for piece in self._pieces(chunk) if chunk else ():
+            self._ahead.append((piece, self._guess(piece)))
+        while self._ahead and (not chunk or not self._ahead[0][1] or len(self._ahead) > 3 * _WORKERS):
             yield from self._take(*self._ahead.popleft())
+
+    def _pieces(self, chunk: bytes) -> Iterator[bytes]:
+        """The chunk, with each STATE on its own if the tap sends a few among its records."""
+        start = 0
+        while self._sends_states and (found := chunk.find(b'"STATE"', start)) >= 0:
+            line_start = chunk.rfind(b"\n", start, found) + 1 or start
+            line_end = chunk.find(b"\n", found) + 1 or len(chunk)
+            if start and line_start - start < _SMALLEST_CHUNK:  # too many to be worth it
+                break
+            yield from filter(None, (chunk[start:line_start], chunk[line_start:line_end]))
+            start = line_end
+        if start < len(chunk):
+            yield chunk[start:]
 
     def _guess(self, chunk: bytes) -> _Guess | None:
         if self._stream is None or len(chunk) < _SMALLEST_CHUNK or not (reader := self._flat_reader_of(self._stream)):
@@ -69,11 +83,12 @@ class StreakReader:
                 guess.stream, parsed[1], _ParsedChunk(parsed[0], chunk, self._messages.number(guess.count))
             )
             return
-        streams: set[str | None] = set()
+        streams: set[str] = set()
         for item in self._messages.read(chunk):
             if isinstance(item, RecordBlock):
                 streams.add(item.stream)
-            elif item.message.type == "STATE":  # one that comes this often would spoil the next chunks too
-                streams.add(None)
+            elif item.message.type == "STATE" and (streams or self._stream):
+                self._sends_states = True
             yield item
-        self._stream = streams.pop() if len(streams) == 1 else None
+        if streams:
+            self._stream = streams.pop() if len(streams) == 1 else None
