@@ -54,7 +54,7 @@ class PageReader:
             self._verdict = conventions.verdict(body)
         elif not records and conventions.verdict(body) not in ({}, self._verdict):
             raise NoRecordsError(_answer(response, "no records and another status than before", remedy))
-        holders = leading_names(self._records_path or "$")
+        holders = leading_names(self._records_path or "$", body)
         envelope = Envelope(None if records and records[0] is body else body, response.headers, holders)
         total = self._total(response, envelope, len(records), is_first=is_first) if self._check_total else None
         return Page(response, envelope, records, total)

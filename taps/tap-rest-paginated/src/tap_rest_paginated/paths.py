@@ -1,6 +1,7 @@
 """JSONPath (RFC 9535) as the settings use it."""
 
 import functools
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
@@ -30,19 +31,31 @@ def find_one(path: str, body: Any) -> Any:
 
 def is_empty_at(path: str, body: Any) -> bool:
     """Whether `path` has no match because it leads through an empty array, and not because it is wrong."""
-    query = compile_path(path)
-    for length in reversed(range(len(query.segments))):
-        start = jsonpath_rfc9535.JSONPathQuery(env=query.env, segments=query.segments[:length])
-        if reached := start.find(body).values():
-            filtered = str(query.segments[length]).startswith("[?")
-            return filtered or all(value == [] for value in reached)
+    for start in _starts(path)[1:]:
+        if reached := find_all(start, body):
+            is_filter = path.strip().removeprefix(start).startswith("[?")
+            return is_filter or all(value == [] for value in reached)
     return False
 
 
-def leading_names(path: str) -> list[str]:
-    """`a` and `b`, for `$.a.b[*]`."""
-    names = (getattr(segment.selectors[0], "name", None) for segment in compile_path(path).segments)
-    return [str(name) for name in takewhile(lambda name: name is not None, names)]
+def leading_names(path: str, body: Any) -> list[str]:
+    """The members of `body` that `path` leads through: `a` and `b`, for `$.a.b[*]`."""
+    for start in _starts(path):
+        if node := next(iter(compile_path(start).finditer(body)), None):
+            return [str(name) for name in takewhile(lambda step: isinstance(step, str), node.location)]
+    return []
+
+
+@functools.cache
+def _starts(path: str) -> list[str]:
+    """`path`, and then each shorter path that it starts with."""
+    path, starts = path.strip(), []
+    for end in range(len(path), 0, -1):
+        if end == len(path) or path[end] in ".[":
+            with suppress(ConnectorError):
+                compile_path(path[:end])
+                starts.append(path[:end])
+    return starts
 
 
 def path_to(*names: str) -> str:
