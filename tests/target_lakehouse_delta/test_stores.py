@@ -46,10 +46,11 @@ def test_entra_sign_ins_refresh_their_tokens(remote, host, tmp_path, way):
 
     az = tmp_path / "az"
     az.write_text(
-        f"#!{sys.executable}\nimport datetime, json, uuid\n"
+        f'#!/bin/sh\nexec "{sys.executable}" - <<"END"\n'
+        "import datetime, json, uuid\n"
         "soon = datetime.datetime.now() + datetime.timedelta(seconds=2)\n"
         'print(json.dumps({"accessToken": uuid.uuid4().hex, "tokenType": "Bearer", '
-        '"expiresOn": soon.strftime("%Y-%m-%d %H:%M:%S.%f")}))'
+        '"expiresOn": soon.strftime("%Y-%m-%d %H:%M:%S.%f")}))\nEND\n'
     )
     az.chmod(0o755)
     url = host(issuer)
