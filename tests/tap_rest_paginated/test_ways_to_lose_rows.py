@@ -113,8 +113,9 @@ def test_links_that_go_round_in_a_circle_fail(tap):
     tap.run(api).failed("repeats a page")
 
 
-def test_api_that_answers_past_the_end_with_its_last_page_finishes_at_its_total(tap):
-    api = Api("page", items(20), before=from_request(3, Reply({"count": 20, "results": items(10, 11)})))
+@pytest.mark.parametrize("body", [{"count": 20, "results": items(10, 11)}, {"error": "no such page"}])
+def test_last_page_again_or_an_error_past_the_total_finishes(tap, body):
+    api = Api("page", items(20), before=from_request(3, Reply(body)))
     assert tap.run(api, api.stream()).ok().records == api.rows
 
 

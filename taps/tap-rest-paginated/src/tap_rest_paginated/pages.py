@@ -30,7 +30,7 @@ class Page:
 
 
 class NoRecordsError(ConnectorError):
-    """The response has no place for records."""
+    """The response is an error, or has no place for records."""
 
 
 class PageReader:
@@ -48,7 +48,7 @@ class PageReader:
         body, is_first = response.body, self._verdict is None
         remedy = "Check the stream's path, params and auth."
         if conventions.reports_error(body):
-            raise ConnectorError(_answer(response, "an error", remedy))
+            raise NoRecordsError(_answer(response, "an error", remedy))
         records = [] if body == [] or (is_first and self._says_empty(response)) else self._records(response)
         if is_first:
             self._verdict = conventions.verdict(body)
