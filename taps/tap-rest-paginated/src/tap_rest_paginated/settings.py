@@ -59,9 +59,10 @@ class TapSettings(Settings, frozen=True, kw_only=True):
         return config | {"headers": rejoin_dotted(config.get("headers"))}
 
     def __post_init__(self) -> None:
-        if not urls.is_http(self.base_url.strip()):
+        msgspec.structs.force_setattr(self, "base_url", self.base_url.strip())
+        if not urls.is_http(self.base_url):
             raise ConnectorError("Setting 'base_url' must be a valid URL that starts with https:// or http://.")
-        if "@" in urlsplit(self.base_url.strip()).netloc:
+        if "@" in urlsplit(self.base_url).netloc:
             raise ConnectorError("Setting 'base_url' holds a user name. Move it to auth: {type: basic}.")
         names = [stream.name for stream in self.streams]
         for stream in self.streams:
@@ -77,7 +78,7 @@ class TapSettings(Settings, frozen=True, kw_only=True):
 
     def url_of(self, stream: StreamSettings) -> str:
         """The stream's first URL, before paging."""
-        base = urlsplit(self.base_url.strip())
+        base = urlsplit(self.base_url)
         path, _, query = (
             (stream.name if stream.path is None else stream.path).strip().replace("#", "%23").partition("?")
         )

@@ -28,7 +28,7 @@ class RestStream(LakehouseStream):
         self._api = tap.settings
         self._endpoint = endpoint
         self.primary_keys = endpoint.primary_keys
-        self.origin = urlsplit(self._api.base_url.strip()).hostname
+        self.origin = urlsplit(self._api.base_url).hostname
 
     @property
     def source(self) -> str:

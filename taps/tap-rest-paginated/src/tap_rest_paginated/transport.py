@@ -130,7 +130,7 @@ class Transport:
 
     def _prepare(self, url: str) -> tuple[requests.Session, requests.PreparedRequest]:
         headers, session = CaseInsensitiveDict(_PLAIN_HEADERS), self._session
-        if urls.may_see_credentials(url, self._settings.base_url.strip()):
+        if urls.may_see_credentials(url, self._settings.base_url):
             credentials = self._settings.auth.credentials() if self._settings.auth else Credentials()
             headers.update(self._headers | credentials.headers)
             url = urls.with_params(url, credentials.params)
@@ -171,7 +171,7 @@ class Transport:
         if status in _TRANSIENT or (status == 403 and wait is not None):
             raise _TransientError(problem, wait)
         remedy = _REMEDIES.get(status, "Check the stream's path, params and pagination.")
-        if not urls.may_see_credentials(url, self._settings.base_url.strip()):
+        if not urls.may_see_credentials(url, self._settings.base_url):
             remedy = "That is another origin than base_url's, so it got no credentials. Check base_url."
         raise RefusedError(f"GET {urls.shown(url)} {problem}. {remedy}", status)
 

@@ -57,12 +57,12 @@ class FileDestination:
     def __init__(self, store: Store, path: str) -> None:
         self.name = path
         self._store = store
-        self._written: list[Block] | None = None
+        self._written: list[Block] = []
 
     def deliver(self, delivery: Delivery, announce: Announce) -> Outcome:
         """Write the file anew. Changes and events that this run has written before stay in it."""
         is_snapshot = delivery.receipt is not None and delivery.receipt.mode is Mode.SNAPSHOT
-        earlier = [] if is_snapshot or (delivery.receipt is None and delivery.closed) else self._written or []
+        earlier = [] if is_snapshot or (delivery.receipt is None and delivery.closed) else self._written
         whole = replace(delivery, blocks=earlier + delivery.blocks, hard_delete=delivery.hard_delete and is_snapshot)
         plan = layout.plan(whole.blocks, whole.declared, omit=[DELETED_AT] if whole.hard_delete else [])
         rows, escape = KeyedRows(whole, plan), delivery.settings.escape_formulas

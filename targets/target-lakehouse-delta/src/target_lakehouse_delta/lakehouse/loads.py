@@ -32,6 +32,7 @@ from target_lakehouse_delta.parsing.moments import TIMESTAMP
 from target_lakehouse_delta.settings import LoadMethod
 
 _MERGE_ROWS = 1_000_000
+_READ_AS_NULL = pa.array(["", "__HIVE_DEFAULT_PARTITION__"])
 
 
 @dataclass
@@ -76,7 +77,7 @@ class Load:
             self._write(plan, rows.live(), Outcome(inserted=rows.count_live(), changes=plan.changes), replace=False)
 
     def _rewrite(self, plan: Layout, rows: KeyedRows, *, mark_deleted: bool = False) -> None:
-        """Write the stored rows again together with the new ones, since Delta cannot change a type in place."""
+        """Write the stored rows again together with the new ones, in one commit."""
         kept, updated, deleted = [], 0, 0
         for batch, updates, deletes in rows.split(map(plan.conform, self.table.scan())):
             if mark_deleted:
@@ -141,9 +142,6 @@ class Load:
         return self.table.delta is not None and not self.delivery.rows
 
 
-_READ_AS_NULL = pa.array(["", "__HIVE_DEFAULT_PARTITION__"])
-
-
 class Append(Load):
     def write(self) -> None:
         if not self._has_nothing_to_add:
@@ -158,9 +156,9 @@ class Upsert(Load):
             return
         plan = self._plan(keep_stored=True)
         rows = KeyedRows(self.delivery, plan)
-        if plan.widens or not self.table.rows:
+        if plan.widens or not (stored := self.table.rows):
             self._add(plan, rows)
-        elif self.delivery.rows > max(_MERGE_ROWS, self.table.rows / 4):
+        elif self.delivery.rows > max(_MERGE_ROWS, stored / 4):
             self._partitions(plan, replace=False)
             self._rewrite(plan, rows)  # a merge would touch nearly every file too, and hold the rows in memory
         else:

@@ -104,7 +104,7 @@ class Intake:
 
     def audit_rows(self) -> list[AuditRow]:
         """Its rows, if the run ended now."""
-        ending = self._ending or self._context.blank_row.ended(self.error or KILLED)
+        ending = self._ending or self._context.blank_row.ended(KILLED)
         outcome = {name: getattr(ending, name) for name in ("execution_status", "error", "verified", "finished_at")}
         return [replace(sink.row, **outcome) for sink in self.sinks]
 

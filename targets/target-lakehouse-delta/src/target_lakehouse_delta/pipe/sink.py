@@ -55,7 +55,7 @@ class Sink:
         """Whether each commit replaces the one before, so that none can be made half way."""
         return self.method == "overwrite" or self.settings.file is not None
 
-    def claim(self) -> None:
+    def _claim(self) -> None:
         if self._destination is None:
             self._destination = self._context.destination(self.name)
             self.row = replace(self.row, target_table=self._destination.name)
@@ -64,7 +64,7 @@ class Sink:
 
     def prepare(self, mapped: MappedStream | None, receipt: Receipt | None) -> None:
         """Take a new SCHEMA or a new extract, and choose the load method."""
-        self.claim()
+        self._claim()
         mapped = mapped or (self.staging.mapped if self.staging else None)
         mode = receipt.mode if receipt else None
         keys = tuple(self.settings.key_properties or ())
@@ -125,11 +125,10 @@ class Sink:
         context, staged = self._context, self.staging.take_safe()
         if not (staged.blocks or staged.rejects or occasion.final or occasion.activates):
             return
-        rejected = sum(block.rows for block in staged.rejects)
-        if self._quarantine and rejected:  # first, so that no kill can lose them
-            self._quarantine.deliver(Delivery(method="append-only", blocks=staged.rejects, declared=quarantine.SCHEMA))
-            self.row = replace(self.row, rows_rejected=self.row.rows_rejected + rejected)
         delivery = self._delivery(self.staging, staged, occasion)
+        if self._quarantine and delivery.rejected:  # first, so that no kill can lose them
+            self._quarantine.deliver(Delivery(method="append-only", blocks=staged.rejects, declared=quarantine.SCHEMA))
+            self.row = replace(self.row, rows_rejected=self.row.rows_rejected + delivery.rejected)
         row = replace(self.row, rows_transferred=self.row.rows_transferred + delivery.rows)
         if occasion.activates:
             row = replace(row, load_method=delivery.method)
