@@ -114,3 +114,11 @@ def test_remote_files(lakehouse, remote, kind, form):
     settings = {"batch_storage_options": place.storage_options, "delete_batch_files": True}
     lakehouse.load(KEYED, message(f"{place.uri}/batches/one.{form}", form), **settings).ok()
     assert (lakehouse.ids(), files.list().collect()) == ([1], [])
+
+
+@pytest.mark.parametrize("maps", [{}, {"items": {"name": None}}], ids=["plain", "mapped"])
+def test_parquet_keys_finer_than_a_microsecond_do_not_collapse(lakehouse, batch, maps):
+    rows = pa.table({"id": [1, 2], "at": pa.array([1001, 1002], pa.timestamp("ns"))})
+    declared = schema(keys=["at"], at={"type": "string", "format": "date-time"})
+    lakehouse.load(declared, batch(rows, "parquet"), stream_maps=maps).failed("line 1 of batch", "'at'", "finer")
+    assert not lakehouse.has()

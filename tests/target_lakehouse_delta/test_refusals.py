@@ -93,6 +93,12 @@ def test_changes_need_a_key(lakehouse):
     lakehouse.load(extract(records([1]), "changes", schema())).failed("needs a key", "key_properties")
 
 
+def test_changes_need_a_key_also_under_a_schema_with_no_columns(lakehouse):
+    empty = schema() | {"schema": {"properties": {}}}
+    lakehouse.load(extract(records([1, 1]), "changes", empty)).failed("needs a key")
+    assert not lakehouse.has()
+
+
 def test_snapshot_of_only_invalid_records_cannot_empty_the_table(filled):
     messages = extract([record({"id": "x"})], origin="shop.example")
     refused(filled, messages, "every record was invalid", on_invalid="quarantine")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from target_lakehouse_delta.parsing import loose_json, moments, numbers, values
+from target_lakehouse_delta.parsing import loose_json, moments, numbers, values, widening
 from target_lakehouse_delta.parsing.blocks import BlockParser, Parsed, Records, check_width
 from target_lakehouse_delta.parsing.schemas import Column, Form
 from target_lakehouse_delta.parsing.values import Problems
@@ -36,12 +36,12 @@ class ArrowRows:
 def as_json(batch: pa.RecordBatch) -> list[bytes]:
     """Each row as a record. Parquet cannot tell a null from an absent field."""
     names = [loose_json.dumps(name) + b":" for name in batch.schema.names]
-    rows = zip(*(_tokens(_plain(array), b"null") for array in batch.columns), strict=True)
+    rows = zip(*(_tokens(_plain(array, keep_nanoseconds=True), b"null") for array in batch.columns), strict=True)
     return [b"{%b}" % b",".join(map(bytes.__add__, names, row)) for row in rows]
 
 
 def _column(column: Column, array: pa.Array) -> tuple[pa.Array, Problems]:
-    array, nullable = _plain(array), "null" in column.types
+    array, nullable = _plain(array, keep_nanoseconds=column.is_key), "null" in column.types
     if not column.rules and (nullable or not column.required or not array.null_count):
         kind, form = array.type, column.form
         if array.null_count == len(array):
@@ -62,11 +62,11 @@ def _is_stored(kind: pa.DataType) -> bool:
     return kind in plain or pa.types.is_decimal128(kind)
 
 
-def _plain(array: pa.Array) -> pa.Array:
+def _plain(array: pa.Array, *, keep_nanoseconds: bool) -> pa.Array:
     """The array in the nearest type that tables use, where that changes no value."""
     kind = array.type
     if pa.types.is_dictionary(kind):
-        return _plain(array.dictionary_decode())
+        return _plain(array.dictionary_decode(), keep_nanoseconds=keep_nanoseconds)
     if pa.types.is_large_string(kind) or pa.types.is_string_view(kind):
         return array.cast(pa.string())
     if pa.types.is_integer(kind):
@@ -75,7 +75,10 @@ def _plain(array: pa.Array) -> pa.Array:
         return array.cast(pa.string()).cast(pa.float64())
     if pa.types.is_timestamp(kind):
         array = array.cast(pa.timestamp(kind.unit))
-        array = (pc.floor_temporal(array, unit="microsecond") if kind.unit == "ns" else array).cast(moments.TIMESTAMP)
+        cut = pc.floor_temporal(array, unit="microsecond") if kind.unit == "ns" else array
+        if keep_nanoseconds and not cut.equals(array):
+            return widening.to_text(array)  # as a RECORD would carry it, so that the same rules apply
+        array = cut.cast(moments.TIMESTAMP)
     if pa.types.is_time(kind) or (
         pa.types.is_temporal(kind) and not pa.types.is_duration(kind) and not moments.is_in_range(array)
     ):

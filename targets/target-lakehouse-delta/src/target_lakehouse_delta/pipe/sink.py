@@ -19,6 +19,10 @@ from target_lakehouse_delta.pipe.staging import Staged, Staging
 from target_lakehouse_delta.settings import LoadMethod
 
 KILLED = "The target was killed before the run ended. Run it again."
+_NO_KEY = (
+    "an upsert needs a key, and the stream has none. "
+    "Set key_properties for it under streams, or load_method: append-only."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,10 +79,7 @@ class Sink:
         if mapped is None:
             return
         if self.method == "upsert" and not keys and mapped.schema["properties"]:
-            raise ConnectorError(
-                "an upsert needs a key, and the stream has none. "
-                "Set key_properties for it under streams, or load_method: append-only."
-            )
+            raise ConnectorError(_NO_KEY)
         by_key = self.method == "upsert" or (self.method == "overwrite" and mode is None and self.table is not None)
         self._keys = keys if by_key else ()
         never_null = self._keys
@@ -126,6 +127,8 @@ class Sink:
         if not (staged.blocks or staged.rejects or occasion.final or occasion.activates):
             return
         delivery = self._delivery(self.staging, staged, occasion)
+        if delivery.method == "upsert" and delivery.rows and not delivery.keys:  # rows under an empty SCHEMA
+            raise ConnectorError(_NO_KEY)
         if self._quarantine and delivery.rejected:  # first, so that no kill can lose them
             self._quarantine.deliver(Delivery(method="append-only", blocks=staged.rejects, declared=quarantine.SCHEMA))
             self.row = replace(self.row, rows_rejected=self.row.rows_rejected + delivery.rejected)
