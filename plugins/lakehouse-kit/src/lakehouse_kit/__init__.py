@@ -8,8 +8,9 @@ from lakehouse_kit.blocks import Block
 from lakehouse_kit.bookmarks import Stored, ordered
 from lakehouse_kit.clouds import CLOUDS
 from lakehouse_kit.errors import ConnectorError, describe, excerpt
+from lakehouse_kit.hosts import canonical_host
 from lakehouse_kit.inference import decode_json
-from lakehouse_kit.receipts import DELETED_AT, Mode
+from lakehouse_kit.receipts import DELETED_AT, Mode, Proof
 from lakehouse_kit.redaction import add_if_secret, add_secret, redact
 from lakehouse_kit.selection import meltano_streams
 from lakehouse_kit.settings import (
@@ -41,6 +42,7 @@ __all__ = [
     "LakehouseTap",
     "Mode",
     "Positive",
+    "Proof",
     "Record",
     "Seconds",
     "Secret",
@@ -48,6 +50,7 @@ __all__ = [
     "Stored",
     "add_if_secret",
     "add_secret",
+    "canonical_host",
     "decode_json",
     "describe",
     "excerpt",

@@ -13,6 +13,7 @@ from lakehouse_kit.inference import Inference, with_fields
 from lakehouse_kit.maps import MappedStream
 from lakehouse_kit.receipts import RECEIPT_KEY, Mode, Receipt, Stamp, Status, next_stamp
 from lakehouse_kit.settings import BatchConfig, JsonSchema
+from lakehouse_kit.writer import Record
 
 _TEXT = {"type": ["string", "null"]}
 
@@ -124,12 +125,22 @@ class Extract:
                 outlet.stamped = outlet.rows
                 self._stamps[outlet.mapped.name] = next_stamp(self._stamps.get(outlet.mapped.name))
 
+    def add_parents(self, parents: Callable[[MappedStream], list[Record]]) -> None:
+        """Put parents into the receipts in the state, until the next `note`."""
+        for outlet in self._outlets:
+            self._bookmarks[outlet.mapped.name][RECEIPT_KEY]["parents"] = parents(outlet.mapped)
+
     def note(self, status: Status, masks: Callable[[MappedStream], dict[str, str]], **facts: Any) -> None:
         """Bring the receipts in the state up to date."""
         self._receipt = replace(self._receipt, status=status, **facts)
         for outlet in self._outlets:
             name = outlet.mapped.name
-            receipt = replace(self._receipt, rows=outlet.rows, filtered=outlet.filtered, stamp=self._stamps.get(name))
+            receipt = replace(
+                self._receipt,
+                rows=outlet.rows,
+                filtered=self._receipt.filtered + outlet.filtered,
+                stamp=self._stamps.get(name),
+            )
             if self.mode is not Mode.LOG:
                 receipt = replace(receipt, masks=masks(outlet.mapped))
             self._bookmarks.setdefault(name, {})[RECEIPT_KEY] = receipt.to_state()

@@ -1,18 +1,22 @@
 """One selected stream during a run: its blocks are cut to the selection, counted and sent."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from lakehouse_kit import bookmarks
 from lakehouse_kit.blocks import Block, as_records
+from lakehouse_kit.errors import ConnectorError
 from lakehouse_kit.extract import Extract
 from lakehouse_kit.maps import MappedStream, map_stream
 from lakehouse_kit.masks import masks
+from lakehouse_kit.parents import map_parents
 from lakehouse_kit.progress import Progress
-from lakehouse_kit.receipts import Mode, Status
+from lakehouse_kit.receipts import Mode, Proof, Status, digest, refuse_miscount
 from lakehouse_kit.redaction import redact
 from lakehouse_kit.selection import Selection, meltano_exclusions, without
 from lakehouse_kit.settings import JsonSchema
+from lakehouse_kit.writer import Record, json_encoder
 
 if TYPE_CHECKING:
     from lakehouse_kit.stream import LakehouseStream
@@ -33,7 +37,7 @@ class Feed:
 
     def open(self, mode: Mode) -> None:
         tap = self.stream.tap
-        self.read = 0
+        self.read = self.stream.skipped = 0
         self._progress: Progress | None = None
         fixed = list(self._without_excluded(self._selection.apply(dict.fromkeys(self.stream.field_schemas))))
         self.extract = Extract(
@@ -65,10 +69,35 @@ class Feed:
         if line := self._progress.line(self.read, stream.source_rows):
             stream.logger.info("Stream %r: %s", stream.name, line)
 
+    def replace_children(self, parents: Sequence[Record]) -> None:
+        """Send the parents in one STATE, ahead of their children. A snapshot replaces all rows anyway."""
+        if self.extract.mode is not Mode.CHANGES or self._is_trial:
+            return
+        selected = self._without_excluded(self._selection.apply(parents[0]))
+        for column in parents[0].keys() - selected.keys():
+            raise ConnectorError(
+                f"Stream {self.stream.name!r}: {column!r} names a row's parent, so without it deleted children "
+                "would stay in the table. Select it, or hash it with a stream map."
+            )
+        tap = self.stream.tap
+        with tap.interrupts.held():
+            self.extract.flush(describe=False)
+            self._note(Status.RUNNING)
+            self.extract.add_parents(lambda mapped: map_parents(tap.settings, mapped, parents))
+            tap.send_state()
+            self._note(Status.RUNNING)
+
+    def check_count(self) -> None:
+        """Raise if a snapshot that is about to close differs from the source's own count."""
+        if self.extract.mode is Mode.SNAPSHOT and not self._is_trial:
+            try:
+                refuse_miscount(self.stream.source_rows, self.read + self.stream.skipped)
+            except ConnectorError as error:
+                raise ConnectorError(f"Stream {self.stream.name!r}: {error}") from None
+
     def checkpoint(self, *, closing: bool = False) -> None:
         """Put the counts and the bookmark into the state."""
-        stream = self.stream
-        is_trial = stream.limit is not None or any(one.partial for one in stream.lineage)
+        stream, is_trial = self.stream, self._is_trial
         if self._key and (closing or stream.is_sorted) and (value := stream.next_bookmark(self._highest)) is not None:
             self.unsaved |= {"replication_key": self._key, "replication_key_value": bookmarks.stored(value)}
         if self.unsaved and not is_trial:
@@ -78,7 +107,10 @@ class Feed:
             self.unsaved = {}
         if not is_trial:
             self.extract.stamp(closing=closing)
-        self._note(Status.RUNNING if not closing else Status.PARTIAL if is_trial else Status.COMPLETE)
+        if closing:
+            self._note(Status.PARTIAL if is_trial else Status.COMPLETE, proof=self._proof)
+        else:
+            self._note(Status.RUNNING)
         if closing and self._withheld:
             stream.logger.warning(
                 "Withheld %s: the catalog deselects other fields and does not list these.", sorted(self._withheld)
@@ -89,6 +121,18 @@ class Feed:
     def fail(self, reason: str) -> None:
         if self.extract.is_open:
             self._note(Status.FAILED, source_rows=None, error=reason)
+
+    @property
+    def _is_trial(self) -> bool:
+        return self.stream.limit is not None or any(one.partial for one in self.stream.lineage)
+
+    @property
+    def _proof(self) -> Proof:
+        """A child stream's count covers only the parents that were read, so it proves no more than theirs."""
+        stream = self.stream
+        if self._is_trial or any(one.proof is Proof.NONE and one.source_rows is None for one in stream.lineage[1:]):
+            return Proof.NONE
+        return Proof.SOURCE_COUNT if stream.source_rows == self.read + stream.skipped else stream.proof
 
     @property
     def _key(self) -> str | None:
@@ -136,6 +180,8 @@ class Feed:
         stream = self.stream
         known = {
             "source": redact(stream.source),
+            "source_ids": [digest(json_encoder.encode(one).decode()) for one in stream.source_identities],
+            "filtered": stream.skipped,
             "resumes": self.extract.mode is not Mode.SNAPSHOT and stream.resumes,
             "starts": dict(stream.starts),
             "ends": dict(stream.ends),

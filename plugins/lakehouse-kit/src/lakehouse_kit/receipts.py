@@ -28,6 +28,19 @@ class Status(StrEnum):
     FAILED = "failed"
 
 
+class Proof(StrEnum):
+    """Why an extract is known to be whole. The weakest comes last."""
+
+    SOURCE_COUNT = "source_count"  # the source's own count agrees
+    END_SIGNAL = "end_signal"  # the source said that there is no more
+    EXIT_CODE = "exit_code"  # someone else's tap exited with 0
+    NONE = "none"
+
+    @property
+    def verifies(self) -> bool:
+        return self in (Proof.SOURCE_COUNT, Proof.END_SIGNAL)
+
+
 class Stamp(msgspec.Struct, frozen=True):
     """When a stream last sent rows. The table stores it too, so one that lacks those rows can be told."""
 
@@ -41,7 +54,7 @@ def next_stamp(last: Stamp | None) -> Stamp:
 
 
 def digest(text: str) -> str:
-    """For `masks`: a receipt shows neither a hidden field's name, nor the salt in an expression."""
+    """For `masks` and `source_ids`: a receipt shows no hidden field's name, no salt and no header's value."""
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
 
 
@@ -50,7 +63,9 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     mode: Mode
     source: str | None = None
     origin: str | None = None
+    source_ids: list[str] = []  # digests of what the source is. A table takes it if any one is the table's
     status: Status
+    proof: Proof | None = None  # in the closing receipt, unless the extract failed
     rows: int | None = None
     source_rows: int | None = None
     filtered: int = 0  # rows that the tap read, and its own stream maps left out
@@ -59,6 +74,8 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     masks: dict[str, str] | None = None  # by `digest`: each field that is deselected or mapped, and how
     error: str | None = None
     note: str | None = None  # for the audit row of a run that succeeds
+    # `changes` only: the rows that follow replace all children of these parents. Each is {column: value}.
+    parents: list[dict[str, Any]] = []
     # `log` extracts only: the columns that hold an event's position, and the log that it counts in.
     partition_column: str | None = None
     sequence_column: str | None = None
@@ -76,6 +93,15 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         if self.status in (Status.COMPLETE, Status.PARTIAL):
             value["source_rows"] = self.source_rows
         return value
+
+
+def refuse_miscount(source_rows: int | None, rows: int) -> None:
+    """Raise if a snapshot differs from the source's own count."""
+    if source_rows not in (None, rows):
+        raise ConnectorError(
+            f"the source counted {source_rows:,} rows, but the snapshot has {rows:,}. "
+            "Run again; if they still differ, correct how the tap reads or counts the rows."
+        )
 
 
 def stamp_in(bookmark: dict[str, Any]) -> Stamp | None:

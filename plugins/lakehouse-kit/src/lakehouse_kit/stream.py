@@ -11,9 +11,10 @@ from singer_sdk.singerlib import Metadata, MetadataMapping
 from lakehouse_kit import bookmarks
 from lakehouse_kit.blocks import Block
 from lakehouse_kit.feed import Feed
+from lakehouse_kit.hosts import canonical_host
 from lakehouse_kit.inference import Inference, with_fields
 from lakehouse_kit.maps import REMOVING, is_removed, rules_for
-from lakehouse_kit.receipts import Mode
+from lakehouse_kit.receipts import Mode, Proof
 from lakehouse_kit.sample import Sample, sample
 from lakehouse_kit.selection import Mask, meltano_exclusions, selected_fields, unmatched
 from lakehouse_kit.settings import JsonSchema
@@ -32,6 +33,8 @@ class LakehouseStream(Stream):
     origin: str | None = None
     #: The source's own count, where it has one. Set it early, and the progress lines tell the time left.
     source_rows: int | None = None
+    #: Why the read is known to be whole where there is no `source_rows`. Set `Proof.NONE` if nothing said so.
+    proof: Proof = Proof.END_SIGNAL
     #: Set it when the user's cap has cut the read short. The extract then closes as a trial, and saves nothing.
     partial: bool = False
     #: The kit's own cap on the rows, under `--test` and in discovery.
@@ -72,15 +75,18 @@ class LakehouseStream(Stream):
         #: The kit's own: what discovery has learnt, and where the rows go.
         self.sampled: JsonSchema | None = None
         self.outlet: Feed | Sample | None = None
+        #: The kit's own: how many records `post_process` has left out of this extract.
+        self.skipped = 0
 
     # What a stream may override
 
     def get_blocks(self) -> Iterator[Block]:
         """Yield the rows a block at a time. Raise if the source cannot be read whole."""
         results = (self.post_process(record) for record in self.get_records(None))
-        records = (record for record in results if record is not None)
-        while block := list(islice(records, BLOCK_ROWS)):
-            yield block
+        while block := list(islice(results, BLOCK_ROWS)):
+            records = [record for record in block if record is not None]
+            self.skipped += len(block) - len(records)
+            yield records
 
     def get_records(self, context: Mapping[str, Any] | None) -> Iterable[Record]:
         raise NotImplementedError(f"{type(self).__name__} must implement get_blocks or get_records")
@@ -89,6 +95,14 @@ class LakehouseStream(Stream):
     def source(self) -> str:
         """The name of what is read, as the source knows it."""
         return self.name
+
+    @property
+    def source_identities(self) -> Sequence[object]:
+        """What tells this source from others, as JSON values. A table takes the rows if any one is its own.
+
+        Only digests leave the tap. It may be empty until the source has been reached, and must do no I/O.
+        """
+        return [[canonical_host(self.origin or ""), self.source]]
 
     @property
     def mode(self) -> Mode:
@@ -130,6 +144,14 @@ class LakehouseStream(Stream):
         """Send rows from the leader's `get_blocks`. It does nothing if the stream is not selected."""
         if self.outlet:
             self.outlet.send(block)
+
+    def replace_children(self, parents: Sequence[Record]) -> None:
+        """Say that the rows which follow hold all children of these parents, so that the target deletes the others.
+
+        Each parent is given by the child's columns that name it, such as `{"order_id": 7}`.
+        """
+        if isinstance(self.outlet, Feed) and parents:
+            self.outlet.replace_children(parents)
 
     def save(self, **values: Any) -> None:
         """Put values into the state at the next checkpoint, or at the close. None removes one. No floats."""

@@ -101,6 +101,8 @@ class LakehouseTap(Plugin[T], Tap):
             with self.interrupts.held():
                 for feed in feeds:  # first all that can fail, so that no bookmark moves without the others
                     feed.extract.flush(describe=is_last and feed.stream.lands_when_empty)
+                    if feed in ending:
+                        feed.check_count()
                 for feed in feeds:
                     feed.checkpoint(closing=feed in ending)
                 self.send_state()
