@@ -14,7 +14,8 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.serialization import pkcs12
 
 from lakehouse_sandbox.server import Reply, serve
-from tests.support.apis import Api, Crowd, items, scripted
+from tests.support.apis import Api, Crowd, items, outcome, scripted
+from tests.support.programs import json_file
 
 
 class Issuer:
@@ -168,3 +169,49 @@ def test_azure_cli_user(tap, tmp_path):
     assert "--resource api://x" in api.requests[0].headers["Authorization"]
     az.write_text("#!/bin/sh\necho \"Please run 'az login' to setup account.\" >&2; exit 1\n")
     tap.run(api, **settings).failed("az login")
+
+
+def path_key(key):
+    return {"type": "api_key", "location": "path", "key": key}
+
+
+def test_key_in_the_path_is_sent_and_shown_nowhere(tap, host, tmp_path):
+    pages, elsewhere = Api("next_url", items(25)), scripted([])
+
+    def api(request):
+        root, name = request.path.split("/")[1:3]
+        assert root == "bot12:s3cr3t%2F%3F"
+        moved = Reply(status=302, headers={"Location": other + request.path})
+        answers = {"lines": Reply([{"of": request.path[-1]}]), "denied": Reply([request.path], 403), "moved": moved}
+        return answers.get(name) or pages(request)
+
+    url, other = host(api) + "/bot{api_key}", host(elsewhere)
+    streams = [{"name": name} for name in ("items", "denied", "moved")]
+    streams.append({"name": "lines", "parent": "items", "path": "lines/{id}"})
+    settings = {"streams": streams, "raw_uri": str(tmp_path / "raw"), "env": {"LOGLEVEL": "debug"}}
+    live = tap.run(url, auth=path_key("12:s3cr3t/?"), **settings)
+    assert "/bot<api_key>/denied answered 403" in outcome(live, "denied")
+    assert (outcome(live, "items"), len(outcome(live, "lines"))) == (items(25), 25)
+    assert "its path holds the API key" in outcome(live, "moved")
+    assert not elsewhere.requests
+    assert "s3cr3t" not in repr([live, [file.read_text() for file in tmp_path.glob("raw/**/*.*")]])
+    replayed = tap.run(url, auth=path_key("rotated"), replay="latest", **settings)
+    assert replayed.records == live.records
+
+
+def test_rotated_key_in_the_path_keeps_the_table_and_the_bookmark(tap, host, lakehouse, tmp_path):
+    url = host(api := scripted([{"id": 1, "at": 5}], [{"id": 2, "at": 6}]))
+    stream = {"path": "{api_key}/items", "primary_keys": ["id"], "replication_key": "at", "replication_param": "since"}
+    first = tap.run(url, stream, auth=path_key("old-key")).ok()
+    lakehouse.load(first.out).ok()
+    second = tap.run(url, stream, auth=path_key("new-key"), args=["--state", json_file(tmp_path, first.state)]).ok()
+    lakehouse.load(second.out).ok()
+    assert (api.requests[-1].path, "since" in api.requests[-1].params) == ("/new-key/items", True)
+    assert lakehouse.column("id") == [1, 2]
+
+
+def test_key_in_the_path_needs_both_its_place_and_its_value(tap, host):
+    url = host(api := scripted([]))
+    assert "s3cr3t" not in tap.run(f"{url}/s3cr3t", auth=path_key("s3cr3t")).failed("no path has {api_key}").log
+    tap.run(url + "/{api_key}").failed("base_url", "location: path")
+    assert not api.requests

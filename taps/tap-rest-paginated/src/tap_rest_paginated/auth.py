@@ -6,14 +6,20 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
+from urllib.parse import quote
 
 import msgspec
 from msgspec import Meta
 
 from lakehouse_kit import SENSITIVE, Secret, add_secret
+from tap_rest_paginated import urls
 from tap_rest_paginated.calls import Call, Response
 
 RENEW_SECONDS_EARLY = 60
+#: Where a key goes in the path of `base_url` or of a stream.
+KEY_VARIABLE = "{api_key}"
+#: What stands there in a `Call`. It has no braces, which name a parent's field or a paging variable.
+KEY_PLACEHOLDER = "<api_key>"
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,14 @@ class Credentials:
     params: dict[str, str] = field(default_factory=dict)
     #: The seconds that they last. With None they never change; with any number, a 401 also renews them once.
     lifetime: float | None = None
+    #: Takes the place of `{api_key}` in the URL's path, percent-encoded already.
+    path_key: str | None = None
+
+    def sign_url(self, url: str) -> str:
+        if self.path_key:
+            path, separator, query = url.partition("?")
+            url = path.replace(KEY_PLACEHOLDER, self.path_key) + separator + query
+        return urls.with_params(url, self.params)
 
 
 @dataclass(frozen=True)
@@ -94,9 +108,15 @@ class Basic(Authenticator, frozen=True, tag="basic"):
 class ApiKey(Authenticator, frozen=True, tag="api_key"):
     key: Annotated[Secret, Meta(description="The API key")]
     name: Annotated[str | None, Meta(description="The key's header or parameter; X-API-Key or api_key if unset")] = None
-    location: Annotated[Literal["header", "query"], Meta(description="Where the key goes")] = "header"
+    location: Annotated[
+        Literal["header", "query", "path"], Meta(description="Where the key goes; in a path, it replaces {api_key}")
+    ] = "header"
 
     def credentials(self, sign_in: SignIn) -> Credentials:
+        if self.location == "path":
+            segment = quote(self.key.strip(), safe=":@!$&'()*+,;=")  # what RFC 3986 allows in one segment
+            add_secret(segment)
+            return Credentials(path_key=segment)
         if self.location == "query":
             return Credentials(params={self.name or "api_key": self.key.strip()})
         return Credentials(headers={self.name or "X-API-Key": self.key.strip()})

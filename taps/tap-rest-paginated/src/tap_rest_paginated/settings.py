@@ -21,6 +21,7 @@ from lakehouse_kit import (
     rejoin_dotted,
 )
 from tap_rest_paginated import urls
+from tap_rest_paginated.auth import KEY_PLACEHOLDER, KEY_VARIABLE, ApiKey
 from tap_rest_paginated.calls import Call
 from tap_rest_paginated.pagination import Count
 from tap_rest_paginated.registry import Auth
@@ -62,6 +63,7 @@ class TapSettings(Settings, frozen=True, kw_only=True):
             raise ConnectorError("Setting 'replay' needs raw_uri, the folder that the run was kept in. Set that too.")
         self._check_route()
         self._check_names()
+        self._check_path_key()
         for stream in self.streams:
             check_header_names(self.headers | stream.headers)
             for name, value in self.call_of(stream).values():
@@ -96,6 +98,24 @@ class TapSettings(Settings, frozen=True, kw_only=True):
                     raise ConnectorError(f"Stream {parent!r} is its own ancestor. Correct its parent.")
                 line.append(parent)
 
+    def _check_path_key(self) -> None:
+        paths = [urlsplit(self.base_url).path, *((stream.path or "").partition("?")[0] for stream in self.streams)]
+        if self.path_key and not any(KEY_VARIABLE in path for path in paths):
+            raise ConnectorError(
+                f"Setting 'auth.location' is path, but no path has {KEY_VARIABLE}. "
+                "Write that where the key goes, in the path of base_url or of a stream."
+            )
+        if KEY_VARIABLE in self.base_url and not (self.path_key and KEY_VARIABLE in paths[0]):
+            raise ConnectorError(
+                f"Setting 'base_url' has {KEY_VARIABLE}, which only stands for a key in the path. "
+                "Set auth to {type: api_key, location: path}, or remove it and use location: query."
+            )
+
+    @property
+    def path_key(self) -> str | None:
+        """The API key, if it goes in the URL's path."""
+        return self.auth.key.strip() if isinstance(self.auth, ApiKey) and self.auth.location == "path" else None
+
     @property
     def guarded_headers(self) -> dict[str, str]:
         """The values of the headers that may be keys, whatever their names, each with where it is set."""
@@ -107,12 +127,14 @@ class TapSettings(Settings, frozen=True, kw_only=True):
         }
 
     def call_of(self, stream: StreamSettings) -> Call:
-        """The stream's first call, before paging."""
+        """The stream's first call, before paging. A key in the path is a placeholder until the call is sent."""
         base = urlsplit(self.base_url)
         path, _, query = (
             (stream.name if stream.path is None else stream.path).strip().replace("#", "%23").partition("?")
         )
         full_path = f"{base.path.rstrip('/')}/{path.lstrip('/')}" if path else base.path
+        if self.path_key:
+            full_path = full_path.replace(KEY_VARIABLE, KEY_PLACEHOLDER)
         url = base._replace(path=full_path, query="&".join(filter(None, (base.query, query)))).geturl()
         # The transport adds the other shared headers. Left out here, they play no part in a replay.
         varying = {name: value for name, value in self.headers.items() if _VARIABLE.search(str(value))}

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import requests
 from requests.adapters import HTTPAdapter
@@ -91,7 +91,7 @@ class Transport:
             sign_in = SignIn(call, self._send_alone, self._route, self._settings.timeout_seconds)
             credentials = self._signer.credentials(sign_in, refused)
             headers = (*self._headers.items(), *call.headers, *credentials.headers.items())
-            signed = replace(call, url=urls.with_params(call.url, credentials.params), headers=headers)
+            signed = replace(call, url=credentials.sign_url(call.url), headers=headers)
             response = self._send(self._session, signed)
             self._throttle.observe(response)
         if response.status == 401 and credentials.lifetime is not None and refused is None:
@@ -101,6 +101,8 @@ class Transport:
     def _send_abroad(self, call: Call) -> Response:
         if call.body and redact(call.body) != call.body:
             raise ConnectorError(f"{call} is on another origin, and the body holds a secret. Check base_url.")
+        if (key := self._settings.path_key) and key in unquote(urlsplit(call.url).path):
+            raise ConnectorError(f"{call} is on another origin, and its path holds the API key. Check base_url.")
         # The link may echo our key.
         url = urls.without_params(call.url, lambda _, value: redact(value) != value)
         with self._throttle.slot():
