@@ -14,6 +14,7 @@ from pathlib import Path
 
 _SETTINGS = {"unix_socket_directories": "", "fsync": "off", "wal_level": "logical", "timezone": "UTC"}
 _SETTINGS |= {"autovacuum": "off"}  # nothing runs unasked, so that runs repeat
+_INITDB_OPTIONS = ("--auth", "scram-sha-256", "--encoding", "UTF8", "--no-locale", "--no-sync")
 
 
 @dataclass(frozen=True)
@@ -58,37 +59,62 @@ def packaged_programs(copy_to: Path) -> Path:
 
 @contextmanager
 def postgres(
-    port: int = 0, settings: Mapping[str, str] = {}, files: Sequence[Path] = (), *, packaged: bool = False
+    port: int = 0,
+    settings: Mapping[str, str] = {},
+    files: Sequence[Path] = (),
+    *,
+    packaged: bool = False,
+    template: Path | None = None,
 ) -> Iterator[Postgres]:
-    """`files`, such as a certificate, are put in its data folder."""
+    """`files`, such as a certificate, are put in its data folder.
+
+    The folder `template` keeps the empty cluster that initdb made. Servers that start from it have the same system
+    identifier, which is how tap-inventory-postgres recognises a source.
+    """
     user = "nobody" if hasattr(os, "geteuid") and os.geteuid() == 0 else None  # initdb refuses root
     with socket.create_server(("127.0.0.1", port)) as reservation, tempfile.TemporaryDirectory() as name:
         folder, port = Path(name), reservation.getsockname()[1]
         programs = (None if packaged else system_programs()) or packaged_programs(folder)
-        server = Postgres(programs, port, secrets.token_hex(16))
+        cluster = folder / "cluster"
 
         def put(path: Path, content: bytes) -> None:
             path.write_bytes(content)
             path.chmod(0o600)
-            if user:
-                shutil.chown(path, user)
+
+        def hand_over() -> None:
+            for path in (folder, cluster, *cluster.rglob("*")):
+                if user:
+                    shutil.chown(path, user)
 
         def run(program: str, *arguments: str) -> None:
             command = [str(programs / program), "--pgdata", "data", *arguments]
-            subprocess.run(command, check=True, cwd=folder, user=user, stdout=subprocess.DEVNULL)
+            subprocess.run(command, check=True, cwd=cluster, user=user, stdout=subprocess.DEVNULL)
 
-        if user:
-            shutil.chown(folder, user)
-        put(folder / "password", server.password.encode())
-        options = ["--auth", "scram-sha-256", "--pwfile", "password", "--encoding", "UTF8", "--no-locale", "--no-sync"]
-        run("initdb", "--username", server.user, *options)
+        kept = template and template / _major_version(programs)
+        if kept and kept.exists():
+            shutil.copytree(kept, cluster)
+        else:
+            cluster.mkdir(0o700)
+            put(cluster / "password", secrets.token_hex(16).encode())
+            hand_over()
+            run("initdb", "--username", Postgres.user, "--pwfile", "password", *_INITDB_OPTIONS)
+            if kept:  # renamed into place, so that an interrupted copy is never used
+                shutil.copytree(cluster, kept.with_suffix(".new"), dirs_exist_ok=True).rename(kept)
+        server = Postgres(programs, port, (cluster / "password").read_text())
         wanted = {"port": str(port), "listen_addresses": server.host, **_SETTINGS, **settings}
-        put(folder / "data/postgresql.auto.conf", "".join(f"{key} = '{wanted[key]}'\n" for key in wanted).encode())
+        put(cluster / "data/postgresql.auto.conf", "".join(f"{key} = '{wanted[key]}'\n" for key in wanted).encode())
         for file in files:
-            put(folder / "data" / file.name, file.read_bytes())
+            put(cluster / "data" / file.name, file.read_bytes())
+        hand_over()
         reservation.close()
         run("pg_ctl", "--log", "log", "--wait", "start")
         try:
             yield server
         finally:
             run("pg_ctl", "--mode", "immediate", "stop")
+
+
+def _major_version(programs: Path) -> str:
+    """A cluster starts only under the major version that made it."""
+    printed = subprocess.check_output([programs / "postgres", "--version"], text=True)
+    return printed.split()[2].partition(".")[0]

@@ -32,11 +32,12 @@ class Sources:
 
 @contextmanager
 def sources(project: Path, api_port: int = 0, postgres_port: int = 0, hub_port: int = 0) -> Iterator[Sources]:
-    """The hub keeps its events in the project, or each start would look like a hub that was recreated."""
+    """The project keeps the hub's events and PostgreSQL's empty cluster, or each start would be a new source."""
     hub, hub_file = Hub(), project / ".meltano/sandbox-hub.pickle"
     if hub_file.exists():
         hub.created, hub.partitions = pickle.loads(hub_file.read_bytes())
-    with serve(shop(), api_port) as api, serve_hub(hub, hub_port), postgres(postgres_port) as server:
+    database = postgres(postgres_port, template=project / ".meltano/sandbox-postgres")
+    with serve(shop(), api_port) as api, serve_hub(hub, hub_port), database as server:
         inventory.seed(server)
         up = Sources(api, server, hub, hub_file)
         up.sell(SALES)
