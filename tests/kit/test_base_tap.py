@@ -98,10 +98,14 @@ def test_failure_leaves_the_bookmark_where_it_was_safe(command, is_sorted, safe)
     assert result.state["bookmarks"]["items"]["replication_key_value"] == safe
 
 
-def test_trial_closes_as_partial_and_moves_no_bookmark(command):
-    result = run([*command([[{"id": 1, "at": 5}, {"id": 2, "at": 6}]], replication_key="at"), "--test"]).ok()
-    assert result.records == [{"id": 1, "at": 5}]
-    assert result.state == {"bookmarks": {"items": {"extract": result.receipt() | {"status": "partial"}}}}
+def test_connection_test_reads_each_stream_and_shows_no_values(command, tmp_path):
+    blocks = {"a": [[{"id": 1, "hash": "$2b$12$salt"}, {"id": 2}], "fail"], "b": ["fail"]}
+    batches = {"encoding": {"format": "jsonl"}, "storage": {"root": f"file://{tmp_path}/batches"}}
+    result = run([*command(blocks, batch_config=batches), "--test"]).failed("Stream 'b'")
+    assert result.out == b""
+    assert "Stream 'a': read 1 records" in result.log
+    assert "salt" not in result.log
+    assert not (tmp_path / "batches").exists()
 
 
 def test_receipts_count_under_the_names_and_filters_of_stream_maps(command):

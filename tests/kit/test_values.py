@@ -12,7 +12,7 @@ from singer_sdk import plugin_base
 
 from lakehouse_kit import ConnectorError, redaction
 from lakehouse_kit.bookmarks import advance
-from lakehouse_kit.errors import excerpt
+from lakehouse_kit.errors import describe, excerpt
 from lakehouse_kit.inference import Inference, decode_json
 from lakehouse_kit.writer import json_encoder
 
@@ -78,3 +78,11 @@ def test_sdk_still_has_the_private_names_that_the_kit_uses(name):
     )
     assert "_config" in plugin_base.PluginBase.__init__.__code__.co_names
     assert plugin_base._ConfigInput({}, parse_env=True).config == {}
+
+
+@given(st.integers(0, 2000), st.integers(1, 300))
+def test_stored_error_has_its_sql_whole_or_says_where_it_is(length, tables):
+    sql = f"GRANT SELECT ON {', '.join(f'table_{number}' for number in range(tables))} TO reader;"
+    line = describe(ConnectorError("x" * length, sql=sql))
+    assert len(line) < 1200
+    assert line.endswith(sql) or ("GRANT" not in line and "The tap's log" in line)

@@ -146,6 +146,4 @@ def test_discovery_and_test_preview_events_and_move_no_bookmark(hub, pipeline):
     assert stream["key_properties"] == list(POSITION)
     assert {"id", "other"} <= stream["schema"]["properties"].keys()
     trial = pipeline.tap("--test", **settings).ok()
-    assert len(trial.records) == 5
-    assert list(trial.state["bookmarks"]["sales"]) == ["extract"]
-    assert trial.receipt("sales")["status"] == "partial"
+    assert (trial.out, "'sales': read 1 records" in trial.log) == (b"", True)

@@ -148,6 +148,6 @@ def test_url_as_people_write_it(database):
     database.sql("CREATE TABLE items AS SELECT 1 AS id")
     for password in (PASSWORD, quote(PASSWORD, safe="")):
         url = f"postgresql+psycopg2://{database.role}:{password}@127.0.0.1:{database.server.port}/{database.name}"
-        result = database.run("--test", sqlalchemy_url=url, password=None, host=None).ok()
+        result = database.run(sqlalchemy_url=url, password=None, host=None).ok()
         assert (result.records, result.receipt("public-items")["origin"]) == ([{"id": 1}], f"127.0.0.1/{database.name}")
     assert "s3cr3t" not in repr(database.run(sqlalchemy_url=f"{url}?nonsense").failed("sqlalchemy_url"))

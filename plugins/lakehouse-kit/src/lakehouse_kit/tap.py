@@ -3,12 +3,13 @@
 import copy
 import os
 import time
-from collections.abc import Generator, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import IO, Any, ClassVar, cast
 
 import click
+from msgspec.structs import replace
 from singer_sdk import Stream, Tap
 from singer_sdk.helpers.capabilities import CapabilitiesEnum, PluginCapabilities, TapCapabilities
 
@@ -27,6 +28,7 @@ from lakehouse_kit.signals import Interrupted, Interrupts
 from lakehouse_kit.stream import LakehouseStream
 
 _TEST = "lakehouse_kit.test"
+_TEST_HELP = "Check that each stream can be read, without printing its rows. With --test=schema, print the schemas."
 
 
 class LakehouseTap(Plugin[T], Tap):
@@ -52,6 +54,7 @@ class LakehouseTap(Plugin[T], Tap):
         self.stamps: dict[str, Stamp | None] = {}
         self.catalog_age = 0.0
         self._groups: dict[LakehouseStream, list[Feed]] = {}
+        self._has_failed = False
         super().__init__(**kwargs)
 
     def close(self) -> None:
@@ -72,6 +75,14 @@ class LakehouseTap(Plugin[T], Tap):
     def cb_test(cls, ctx: click.Context, param: click.Option, value: str) -> None:
         """The SDK's would run at once, without the catalog, and print the fields that it deselects."""
         ctx.meta[_TEST] = value
+
+    @classmethod
+    def get_singer_command(cls) -> click.Command:
+        command = super().get_singer_command()
+        for option in command.params:
+            if isinstance(option, click.Option) and "--test" in option.opts:
+                option.help = _TEST_HELP
+        return command
 
     def on_signal(self, signum: int) -> None:
         self.interrupts.receive(signum)
@@ -107,6 +118,22 @@ class LakehouseTap(Plugin[T], Tap):
                     feed.checkpoint(closing=feed in ending)
                 self.send_state()
 
+    @contextmanager
+    def isolating(self, *children: LakehouseStream) -> Iterator[None]:
+        """An error in the block fails only these streams. They stop sending, and the rest of their group goes on."""
+        try:
+            yield
+        except writer.TargetGoneError:
+            raise
+        except Exception as error:
+            leader = children[0].lineage[-1]
+            group = self._groups[leader]
+            failing = [feed for feed in group if feed.stream in children]
+            self._fail(failing, report(self.logger, error, children[0].name if len(children) == 1 else leader.name))
+            for feed in failing:
+                group.remove(feed)
+                feed.stream.outlet = None
+
     def run_discovery(self) -> str:
         # Meltano starts no target after a failed discovery, so there the failure waits for the run and its audit row.
         can_wait = "MELTANO_PROJECT_ROOT" in os.environ
@@ -132,13 +159,19 @@ class LakehouseTap(Plugin[T], Tap):
         self.close()
         return super().run_discovery()
 
-    # The SDK marks the next three as final, but its own record loop is what drops and changes values.
+    # The SDK marks the next four as final, but its own record loop is what drops and changes values.
 
     def sync_all(self) -> None:  # type: ignore[misc]
         selected = [stream for stream in _ours(self.streams.values()) if stream.selected]
         if not selected:
             raise ConnectorError("No stream is selected. Select one in the catalog, or refresh the catalog.")
         self._run(selected, limit=None)
+
+    def run_connection_test(self) -> bool:  # type: ignore[misc]
+        """`--test` reads a row of each stream and discards it. People paste this output into tickets and chats."""
+        self.settings = replace(self.settings, batch_config=None)
+        with Path(os.devnull).open("w", encoding="utf-8") as nowhere, redirect_stdout(nowhere):
+            return self.run_sync_dry_run(1)
 
     def run_sync_dry_run(  # type: ignore[misc]
         self, dry_run_record_limit: int | None = 1, streams: Iterable[Stream] | None = None
@@ -170,7 +203,7 @@ class LakehouseTap(Plugin[T], Tap):
                 feed.stream.outlet = feed
                 for stream in feed.stream.lineage:
                     stream.limit = limit
-        failed = False
+        self._has_failed = False
         try:
             with self.interrupts.held():
                 self.send_state()
@@ -180,14 +213,13 @@ class LakehouseTap(Plugin[T], Tap):
                 except writer.TargetGoneError:
                     raise
                 except Exception as error:
-                    failed = True
                     self._fail(feeds, report(self.logger, error, leader.name))
         except Interrupted as stop:
             self._fail([feed for feeds in self._groups.values() for feed in feeds], str(stop))
             raise
         finally:
             self.close()
-        if failed:
+        if self._has_failed:
             raise ReportedError("A stream failed.")
 
     def _read(self, leader: LakehouseStream, feeds: list[Feed]) -> None:
@@ -205,6 +237,7 @@ class LakehouseTap(Plugin[T], Tap):
             self.checkpoint(leader, ending=feeds, is_last=True)
 
     def _fail(self, feeds: list[Feed], reason: str) -> None:
+        self._has_failed = True
         with self.interrupts.held():
             for feed in feeds:
                 feed.fail(reason)

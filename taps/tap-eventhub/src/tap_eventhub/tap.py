@@ -21,7 +21,6 @@ _CHECKPOINT_SECONDS = 0.5
 _BLOCK_ROWS = 2000
 _BLOCK_BYTES = 4 << 20
 _PREVIEW_RETRIES = 2
-_TEST_ROWS = 5
 _WARNINGS = 10
 
 
@@ -34,10 +33,6 @@ class TapEventhub(LakehouseTap[TapSettings]):
     def discover_streams(self) -> list[LakehouseStream]:
         events = EventStream(self)
         return [events, events.undecodable]
-
-    def run_connection_test(self) -> bool:  # type: ignore[misc]
-        """`--test` shows a few rows, where the SDK shows one."""
-        return self.run_sync_dry_run(_TEST_ROWS)
 
 
 class HubStream(LakehouseStream):

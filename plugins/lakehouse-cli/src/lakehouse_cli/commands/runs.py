@@ -10,6 +10,8 @@ from lakehouse_cli.settings import matches
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.errors import excerpt
 
+_ERROR_WIDTH = 80
+
 
 @click.command("runs")
 @click.argument("run_id", required=False)
@@ -43,6 +45,8 @@ def command(run_id: str | None, table: str | None, failed: bool, limit: int, as_
     else:
         headers = ["Run", "Started", "Took", "Table", "Status", "Rows", "Verified", "Error"]
         output.print_table(headers, map(_line, entries), right=["Took", "Rows"])
+        if any(len(entry["error"] or "") > _ERROR_WIDTH for entry in entries):
+            output.say("\n`lakehouse runs RUN_ID` shows an error in full.")
 
 
 def _whole_id(start: str, ids: list[str]) -> str:
@@ -66,5 +70,5 @@ def _line(entry: Entry) -> list[object]:
         output.state(entry["execution_status"]),
         entry["rows_transferred"],
         entry["verified"],
-        entry["error"] and excerpt(entry["error"], 80),
+        entry["error"] and excerpt(entry["error"], _ERROR_WIDTH),
     ]
