@@ -12,6 +12,7 @@ class ExampleSettings(Settings, frozen=True, kw_only=True):
     password: Secret | None = None
     replication_key: str | None = None
     is_sorted: bool = False
+    source_rows: int | None = None
     schema: dict[str, Any] | None = None
 
 
@@ -24,6 +25,7 @@ class ExampleStream(LakehouseStream):
 
     def get_blocks(self):
         self.logger.info("Resuming from %r with %s", self.bookmark, self.tap.settings.password)
+        self.source_rows = self.tap.settings.source_rows
         for block in self.tap.settings.blocks[self.name]:
             if block == "fail":
                 raise OSError(f"login with\n{self.tap.settings.password} refused")

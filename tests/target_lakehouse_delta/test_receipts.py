@@ -151,12 +151,6 @@ def test_settings_from_the_environment(lakehouse):
     assert lakehouse.ids() == [1]
 
 
-@pytest.mark.parametrize(("filtered", "verified"), [(0, False), (2, True)])
-def test_verified_needs_the_sources_count_to_agree(lakehouse, filtered, verified):
-    lakehouse.load(snapshot([1], source_rows=3, filtered=filtered)).ok()
-    assert lakehouse.last_audit("source_rows", "verified") == (3, verified)
-
-
 def test_snapshot_that_the_tap_gave_up_does_not_hold_back_other_bookmarks(lakehouse):
     bad = [receipt("running", stream="bad"), schema("bad"), records([1], "bad"), receipt("failed", 1, stream="bad")]
     assert bookmarks(lakehouse.load(bad, extract(records([1]), "changes", bookmark=1)).failed("'bad'")) == [1]

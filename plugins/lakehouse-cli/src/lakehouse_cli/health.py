@@ -28,6 +28,7 @@ class Health(msgspec.Struct, frozen=True, kw_only=True):
     loaded_at: datetime | None = None
     age_seconds: float | None = None
     verified: bool | None = None
+    proof: str | None = None
     is_loading: bool = False
     owner: str | None = None
     extractor: str | None = None
@@ -147,6 +148,7 @@ def judge(table: str, entries: Sequence[Entry], now: datetime, max_age: timedelt
         loaded_at=moment_of(good) if good else None,
         age_seconds=None if age is None else round(age.total_seconds(), 3),
         verified=good["verified"] if good else None,
+        proof=good["proof"] if good else None,
         extractor=entries[0]["extractor"],
         last_run=entries[0],
         last_error=bad["error"] if bad else None,

@@ -67,6 +67,10 @@ class Lakehouse:
     def open(self, name: str) -> DeltaTable | None:
         return self._table(name).delta
 
+    def holds_trial(self, name: str) -> bool:
+        """Whether the table has only the rows of a capped trial run."""
+        return bool(self._table(name).mark("trial"))
+
     def count_rows(self, delta: DeltaTable) -> int:
         table = Table(self._store, "")
         table.delta = delta

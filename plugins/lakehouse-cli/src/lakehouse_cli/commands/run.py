@@ -56,11 +56,11 @@ def _print(run: JobRun) -> None:
             [
                 label_of(entry),
                 output.state(entry["execution_status"]),
-                *(entry[name] for name in ("rows_transferred", "source_rows", "verified", "schema_changes")),
+                *(entry[name] for name in ("rows_transferred", "source_rows", "verified", "proof", "schema_changes")),
             ]
             for entry in run.streams
         ]
-        headers = ["Table", "Status", "Rows", "At the source", "Verified", "Schema changes"]
+        headers = ["Table", "Status", "Rows", "At the source", "Verified", "Proof", "Schema changes"]
         output.print_table(headers, rows, right=headers[2:4])
     if run.finished_at and run.state != "busy":
         took = output.span((run.finished_at - run.started_at).total_seconds())

@@ -43,7 +43,7 @@ def command(run_id: str | None, table: str | None, failed: bool, limit: int, as_
             output.print_table([entry["stream"] or "(no stream)", ""], _details(entry))
             output.say()
     else:
-        headers = ["Run", "Started", "Took", "Table", "Status", "Rows", "Verified", "Error"]
+        headers = ["Run", "Started", "Took", "Table", "Status", "Rows", "Verified", "Proof", "Error"]
         output.print_table(headers, map(_line, entries), right=["Took", "Rows"])
         if any(len(entry["error"] or "") > _ERROR_WIDTH for entry in entries):
             output.say("\n`lakehouse runs RUN_ID` shows an error in full.")
@@ -70,5 +70,6 @@ def _line(entry: Entry) -> list[object]:
         output.state(entry["execution_status"]),
         entry["rows_transferred"],
         entry["verified"],
+        entry["proof"],
         entry["error"] and excerpt(entry["error"], _ERROR_WIDTH),
     ]

@@ -57,12 +57,13 @@ def _print(found: list[Health]) -> None:
             health.last_run and health.last_run["run_timestamp"],
             health.last_run and health.last_run["rows_transferred"],
             health.verified,
+            health.proof,
             health.owner,
         ]
         for health in found
     ]
     if rows:
-        headers = ["Table", "State", "Rows", "Loaded", "Last run", "Its rows", "Verified", "Owner"]
+        headers = ["Table", "State", "Rows", "Loaded", "Last run", "Its rows", "Verified", "Proof", "Owner"]
         output.print_table(headers, rows, right=["Rows", "Its rows"])
     notes = [f"{health.table}: {_events(health.lateness)}" for health in found if health.lateness]
     for health in found:

@@ -9,6 +9,7 @@ import msgspec
 import pyarrow as pa
 from msgspec.structs import asdict, replace
 
+from lakehouse_kit.receipts import Proof
 from target_lakehouse_delta.lakehouse.delivery import Delivery
 from target_lakehouse_delta.lakehouse.loads import Append
 from target_lakehouse_delta.lakehouse.spool import Spool
@@ -28,6 +29,7 @@ class AuditRow(msgspec.Struct, frozen=True, kw_only=True):
     load_method: str | None = None
     source_rows: int | None = None
     verified: bool = False
+    proof: Proof | None = None
     rows_inserted: int = 0
     rows_updated: int = 0
     rows_deleted: int = 0
@@ -48,12 +50,19 @@ class AuditRow(msgspec.Struct, frozen=True, kw_only=True):
             schema_changes="; ".join(filter(None, (self.schema_changes, *outcome.changes))) or None,
         )
 
-    def ended(self, error: str | None, *, verified: bool = False) -> Self:
-        status = "Succeeded" if error is None else "Failed"
-        return replace(self, execution_status=status, error=error, verified=verified, finished_at=datetime.now(UTC))
+    def ended(self, error: str | None, proof: Proof = Proof.NONE) -> Self:
+        """A failed load has no proof."""
+        return replace(
+            self,
+            execution_status="Succeeded" if error is None else "Failed",
+            error=error,
+            proof=proof if error is None else None,
+            verified=error is None and proof.verifies,
+            finished_at=datetime.now(UTC),
+        )
 
     def running(self) -> Self:
-        return replace(self.ended(None), execution_status="Running")
+        return replace(self.ended(None), execution_status="Running", proof=None)
 
 
 _TYPES = {

@@ -16,6 +16,9 @@ class Delivery:
     blocks: list[Block]
     declared: pa.Schema  # the columns of the latest SCHEMA
     keys: tuple[str, ...] = ()  # the last row of each key wins; without keys all rows stay
+    soft_delete_keys: tuple[str, ...] = ()  # with `hard_delete: false`: by these a snapshot finds the deleted rows
+    case_insensitive: frozenset[str] = frozenset()  # the keys that match without regard to case
+    parents: list[Block] = field(default_factory=list)  # later rows replace all children of these parents
     inferred: bool = False  # the schema lists only the fields that the tap happened to see
     hard_delete: bool = True
     keep_metadata: bool = False

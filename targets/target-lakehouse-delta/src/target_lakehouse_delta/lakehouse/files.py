@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_kit import ConnectorError
-from target_lakehouse_delta.lakehouse.keyed import rebatch
+from target_lakehouse_delta.lakehouse.spool import rebatch
 from target_lakehouse_delta.lakehouse.store import Store
 from target_lakehouse_delta.parsing import arrow_columns, numbers
 

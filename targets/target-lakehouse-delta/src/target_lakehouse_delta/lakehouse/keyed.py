@@ -7,24 +7,24 @@ import pyarrow.compute as pc
 
 from lakehouse_kit import DELETED_AT
 from target_lakehouse_delta.lakehouse.delivery import Delivery
+from target_lakehouse_delta.lakehouse.keys import Key
 from target_lakehouse_delta.lakehouse.layout import Layout
 
 # No column of a table has a space in its name.
 IS_DELETE = "is delete"
 _ROW = "row number"
-_JOIN_ROWS = 500_000
 _GROUP_ROWS = 700_000
 _MAX_PARTS = 32
-_KEY_BATCH_ROWS = 100_000
 
 
 class KeyedRows:
-    def __init__(self, delivery: Delivery, layout: Layout) -> None:
+    def __init__(self, delivery: Delivery, layout: Layout, *, keeps_duplicates: bool = False) -> None:
         self._blocks = delivery.blocks
         self._layout = layout
         self._deletes = delivery.hard_delete and any(DELETED_AT in block.filled for block in self._blocks)
-        self.keys = [layout.column(key, "key_properties") for key in delivery.keys] if self._blocks else []
-        self._is_last = self._find_last_rows() if self.keys else None
+        self.key = Key.of(layout, delivery.keys if self._blocks else (), delivery.case_insensitive)
+        self.keys = self.key.columns
+        self._is_last = self._find_last_rows() if self.keys and not keeps_duplicates else None
 
     def flagged(self, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
         """The rows in the table's columns, and `IS_DELETE`."""
@@ -50,26 +50,17 @@ class KeyedRows:
         if not self.keys:
             yield from ((batch, 0, 0) for batch in stored)
             return
-        ours = pa.Table.from_batches(rebatch(self.flagged(self.keys), _KEY_BATCH_ROWS))
-        for batch in rebatch(stored, _JOIN_ROWS):
-            numbers = pa.arange(0, len(batch))
-            theirs = pa.table(batch.select(self.keys).append_column(_ROW, numbers))
-            smaller, larger = sorted((ours, theirs), key=len)  # Arrow hashes the right-hand side
-            matched = larger.join(smaller, self.keys, join_type="inner")
-            deleted = pc.sum(matched[IS_DELETE]).as_py() or 0
-            yield batch.filter(pc.invert(pc.is_in(numbers, matched[_ROW]))), len(matched) - deleted, deleted
+        is_delete = pa.concat_arrays([batch[IS_DELETE] for batch in self.flagged(self.keys)]) if self._deletes else None
+        for batch, theirs, ours in self.key.matches(stored, self.key.all_values(self.flagged(self.keys))):
+            deleted = 0 if is_delete is None else is_delete.take(ours).true_count
+            yield batch.filter(pc.invert(pc.is_in(pa.arange(0, len(batch)), theirs))), len(theirs) - deleted, deleted
 
     def _is_delete(self, fields: pa.RecordBatch) -> pa.Array:
-        if not self._deletes or DELETED_AT not in fields.schema.names:
-            return pa.repeat(False, len(fields))
-        marks = fields[DELETED_AT]
-        return pc.fill_null(pc.not_equal(marks, ""), False) if marks.type == pa.string() else pc.is_valid(marks)
+        return is_deleted(fields) if self._deletes else pa.repeat(False, len(fields))
 
     def _find_last_rows(self) -> pa.Array | None:
         """A mask over all rows, or None if no key repeats."""
-        # Joining the batches copies the keys, which would otherwise keep each whole block in memory.
-        batches = (self._layout.conform(block.load(), self.keys) for block in self._blocks)
-        keys = pa.Table.from_batches(rebatch(batches, _KEY_BATCH_ROWS))
+        keys = self.key.all_values(block.load() for block in self._blocks)
         is_last = None
         for in_range in _key_ranges(keys):
             part = keys.filter(in_range)
@@ -83,6 +74,14 @@ class KeyedRows:
         return is_last
 
 
+def is_deleted(batch: pa.RecordBatch) -> pa.Array:
+    """Which rows have a `_sdc_deleted_at`."""
+    if DELETED_AT not in batch.schema.names:
+        return pa.repeat(False, len(batch))
+    times = batch[DELETED_AT]
+    return pc.fill_null(pc.not_equal(times, ""), False) if times.type == pa.string() else pc.is_valid(times)
+
+
 def _key_ranges(keys: pa.Table) -> Iterator[pa.Array]:
     """Masks that split the rows by key. Grouping takes about 150 bytes a row, so it gets a part at a time."""
     parts = min(len(keys) // _GROUP_ROWS + 1, _MAX_PARTS)
@@ -91,22 +90,10 @@ def _key_ranges(keys: pa.Table) -> Iterator[pa.Array]:
         sample = pa.concat_tables(keys.slice(row, 1) for row in range(0, len(keys), len(keys) // (16 * parts) + 1))
         name = max(keys.column_names, key=lambda name: pc.count_distinct(sample[name]).as_py())
         ordered = sample[name].sort()
+        if pa.types.is_floating(ordered.type):  # nothing is less than NaN, which sorts last
+            ordered = pc.if_else(pc.is_nan(ordered), float("inf"), ordered)
         for part in range(1, parts):
             below = pc.less(keys[name], ordered[len(ordered) * part // parts]).combine_chunks()
             yield pc.and_(rest, below)
             rest = pc.invert(below)
     yield rest
-
-
-def rebatch(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:
-    """The same rows in batches of `rows` or more, or of 32 MB."""
-    waiting: list[pa.RecordBatch] = []
-    count = size = 0
-    for batch in batches:
-        waiting.append(batch)
-        count, size = count + len(batch), size + batch.nbytes
-        if count >= rows or size >= 32 << 20:
-            yield pa.concat_batches(waiting)
-            waiting, count, size = [], 0, 0
-    if waiting:
-        yield pa.concat_batches(waiting)

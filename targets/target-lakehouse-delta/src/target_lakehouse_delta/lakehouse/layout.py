@@ -13,6 +13,7 @@ from target_lakehouse_delta.parsing import widening
 from target_lakehouse_delta.parsing.blocks import check_width
 
 ORIGINAL_NAME = b"original_name"
+UNDECLARED = b"undeclared"  # the column came from a field that its SCHEMA did not list
 NO_COLUMNS = pa.schema([])
 
 StoredValues = Callable[[str], Iterable[pa.Array]]
@@ -23,6 +24,12 @@ class Layout:
     schema: pa.Schema
     changes: list[str]
     widens: bool  # a stored column changes its type, so the stored rows must be written again
+    notes: tuple[str, ...] = ()  # changes at the source that leave the table's columns as they are
+
+    @property
+    def remarks(self) -> list[str]:
+        """For the audit log's `schema_changes`."""
+        return [*self.changes, *self.notes]
 
     def column(self, field: str, setting: str) -> str:
         """The column that holds a record's field."""
@@ -30,6 +37,11 @@ class Layout:
             if field_name(column) == field:
                 return str(column.name)
         raise ConnectorError(f"it has no field {field!r}. Check {setting}.")
+
+    def as_fields(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """A batch of the table's columns under the names that records use."""
+        names = [field_name(self.schema.field(name)) for name in batch.schema.names]
+        return pa.record_batch(batch.columns, names=names)
 
     def conform(self, batch: pa.RecordBatch, columns: Sequence[str] | None = None) -> pa.RecordBatch:
         """A batch of fields, or of stored columns, in the table's columns and types."""
@@ -80,8 +92,9 @@ def plan(
         kind = widening.common_type(kinds[field], values) if field in kinds else empty_types[field]
         if pa.types.is_null(kind):  # Delta's `void` cannot be opened by other readers
             kind = old[field].type if field in old else pa.string()
-        renamed = {ORIGINAL_NAME: field} if names[field] != field else None
-        columns.append(pa.field(names[field], kind, metadata=renamed))
+        metadata = {ORIGINAL_NAME: field} if names[field] != field else {}
+        metadata |= {} if field in declared.names else {UNDECLARED: "true"}
+        columns.append(pa.field(names[field], kind, metadata=metadata or None))
     schema = pa.schema(columns)
     for column in schema:
         if (field := field_name(column)) in keys and column.type == pa.string():

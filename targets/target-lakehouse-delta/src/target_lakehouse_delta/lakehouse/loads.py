@@ -12,9 +12,10 @@ from deltalake import CommitProperties, write_deltalake
 
 from lakehouse_kit import DELETED_AT, ConnectorError
 from lakehouse_kit.receipts import Mode, Status
-from target_lakehouse_delta.lakehouse import layout, masks, refusals, stamps
+from target_lakehouse_delta.lakehouse import layout, masks, refusals, sources, stamps, stored_rows
 from target_lakehouse_delta.lakehouse.delivery import Delivery
 from target_lakehouse_delta.lakehouse.keyed import IS_DELETE, KeyedRows
+from target_lakehouse_delta.lakehouse.keys import EXACT_TYPES
 from target_lakehouse_delta.lakehouse.layout import Layout
 from target_lakehouse_delta.lakehouse.positions import Positions
 from target_lakehouse_delta.lakehouse.spool import Spool
@@ -25,6 +26,7 @@ from target_lakehouse_delta.lakehouse.table import (
     Outcome,
     Table,
     commit_properties,
+    digest_mark,
     quoted,
 )
 from target_lakehouse_delta.parsing import widening
@@ -46,11 +48,14 @@ class Load:
     marks: dict[str, int] = field(default_factory=dict)
     masking: masks.Masking = field(default_factory=masks.Masking)
     clears_values: bool = False
+    is_new_source: bool = False
 
     def run(self) -> None:
-        refusals.refuse_other_source(self.delivery, self.table)
+        if receipt := self.delivery.receipt:
+            allowed = self.delivery.settings.allow_new_source
+            marks, self.is_new_source = sources.claim(self.table, receipt, allow_new_source=allowed)
+            self.marks |= marks
         refusals.refuse_changes_to_nothing(self.delivery, self.table)
-        receipt = self.delivery.receipt
         if receipt and receipt.mode is Mode.SNAPSHOT:  # it has the source's rows, so a `_sdc_deleted_at` is data
             self.delivery = replace(self.delivery, hard_delete=False)
         if receipt and receipt.mode is Mode.LOG and (self.delivery.blocks or receipt.reached):
@@ -84,7 +89,7 @@ class Load:
         delivery, table = self.delivery, self.table
         applied = delivery.hard_delete and not delivery.keep_metadata
         return layout.plan(
-            delivery.blocks,
+            [*delivery.blocks, *delivery.parents],
             delivery.declared if declared is None else declared,
             table.schema,
             (lambda name: (batch[0] for batch in table.scan([name]))) if keep_stored else None,
@@ -97,7 +102,7 @@ class Load:
         if plan.widens:
             self._rewrite(plan, rows)
         else:
-            self._write(plan, rows.live(), Outcome(inserted=rows.count_live(), changes=plan.changes), replace=False)
+            self._write(plan, rows.live(), Outcome(inserted=rows.count_live(), changes=plan.remarks), replace=False)
 
     def _rewrite(self, plan: Layout, rows: KeyedRows, *, mark_deleted: bool = False) -> None:
         """Write the stored rows again together with the new ones, in one commit."""
@@ -110,7 +115,7 @@ class Load:
             updated, deleted = updated + updates, deleted + deletes
         pa.default_memory_pool().release_unused()
         inserted = max(0, rows.count_live() - updated)
-        changes = [*plan.changes, *(f"cleared {name} (newly hidden)" for name in cleared)]
+        changes = [*plan.remarks, *(f"cleared {name} (newly hidden)" for name in cleared)]
         outcome = Outcome(inserted=inserted, updated=updated, deleted=deleted, changes=changes)
         self._write(plan, chain((block.load() for block in kept), rows.live()), outcome, replace=True)
 
@@ -156,12 +161,12 @@ class Load:
     def _properties(self, outcome: Outcome, *, exclusive: bool) -> CommitProperties:
         delivery, receipt = self.delivery, self.delivery.receipt
         is_trial = receipt is not None and receipt.status is Status.PARTIAL
-        facts = {"version": delivery.version, "source": refusals.source_mark(receipt) if receipt else None}
+        facts = {"version": delivery.version}
         if not is_trial or not self.table.rows:
             facts["trial"] = 1 if is_trial else 0 if self.table.mark("trial") else None
         # Two commits that set one mark conflict, so a mark is set only when it changes.
         marks = {name: value for name, value in facts.items() if value is not None and value != self.table.mark(name)}
-        notes = {"run": delivery.run_id} | ({"source": refusals.source_of(receipt)} if receipt else {})
+        notes = {"run": delivery.run_id} | ({"source": sources.describe_source(receipt)} if receipt else {})
         if receipt:
             marks |= stamps.marks(self.table, receipt.stamp, clears=self.clears_values)
             notes |= stamps.notes(receipt.stamp) if receipt.stamp else {}
@@ -169,13 +174,13 @@ class Load:
 
     @property
     def _has_nothing_to_add(self) -> bool:
-        return self.table.delta is not None and not self.delivery.rows
+        return self.table.delta is not None and not (self.delivery.rows or self.delivery.parents)
 
 
 class Append(Load):
     def write(self) -> None:
         if not self._has_nothing_to_add:
-            self.delivery = replace(self.delivery, keys=(), hard_delete=False)
+            self.delivery = replace(self.delivery, keys=(), parents=[], hard_delete=False)
             plan = self._plan(keep_stored=True)
             self._add(plan, KeyedRows(self.delivery, plan))
 
@@ -186,19 +191,37 @@ class Upsert(Load):
             return
         # The types of a table that an empty extract made are guesses: its keys would stay text for ever.
         is_guess = self.delivery.inferred and not self.table.rows and self.table.mark("source") is not None
-        plan = self._plan(keep_stored=not is_guess)
+        plan = self._complete_from_table(keep_stored=not is_guess)
         rows = KeyedRows(self.delivery, plan)
         if is_guess:
-            self._write(plan, rows.live(), Outcome(inserted=rows.count_live(), changes=plan.changes), replace=True)
+            self._write(plan, rows.live(), Outcome(inserted=rows.count_live(), changes=plan.remarks), replace=True)
         elif self.masking.outdated:
             self._rewrite(plan, rows)
         elif plan.widens or not (stored := self.table.rows):
             self._add(plan, rows)
-        elif self.delivery.rows > max(_MERGE_ROWS, stored / 4):
+        elif not self.delivery.rows:  # its parents have no children, now or before
+            return
+        elif self.delivery.rows > max(_MERGE_ROWS, stored / 4) or not rows.key.is_plain:
             self._partitions(plan, replace=False)
             self._rewrite(plan, rows)  # a merge would touch nearly every file too, and hold the rows in memory
         else:
             self._merge(plan, rows)
+
+    def _complete_from_table(self, *, keep_stored: bool) -> Layout:
+        """Add to the delivery what its rows take from the stored ones, and plan the columns for the result."""
+        table, spool, plan = self.table, self.spool, self._plan(keep_stored=keep_stored)
+        gone = stored_rows.dropped_columns(self.delivery, table) if keep_stored else []
+        if gone:
+            self.delivery = stored_rows.keep_dropped_values(self.delivery, plan, table, spool, gone)
+        if self.delivery.parents and self.delivery.keys:
+            self.delivery = stored_rows.delete_former_children(self.delivery, plan, table, spool)
+            plan = self._plan(keep_stored=keep_stored)
+        if not self.delivery.hard_delete and any(DELETED_AT in block.filled for block in self.delivery.blocks):
+            self.delivery = stored_rows.fill_soft_deletes(self.delivery, plan, table, spool)
+        if gone and table.mark("dropped") != digest_mark(gone):  # the audit log says it once
+            self.marks["dropped"] = digest_mark(gone)
+            return replace(plan, notes=tuple(f"dropped {name} (stored values kept)" for name in gone))
+        return plan
 
     def _merge(self, plan: Layout, rows: KeyedRows) -> None:
         assert self.table.delta
@@ -208,7 +231,7 @@ class Upsert(Load):
         # Every column is set, so a field that the last record lacks does not keep an older value.
         values = {quoted(name): f"source.{quoted(name)}" for name in plan.schema.names}
         # Skipping files by their statistics needs the source in memory, and keys whose statistics are exact.
-        exact = all(plan.schema.field(key).type in (pa.int64(), pa.string(), pa.date32()) for key in rows.keys)
+        exact = all(plan.schema.field(key).type in EXACT_TYPES for key in rows.keys)
         self.table.delta.merge(
             pa.RecordBatchReader.from_batches(flagged, rows.flagged()),
             " AND ".join(f"target.{quoted(key)} = source.{quoted(key)}" for key in rows.keys),
@@ -216,7 +239,7 @@ class Upsert(Load):
             target_alias="target",
             merge_schema=bool(plan.changes),
             streamed_exec=not exact or self.delivery.rows > _MERGE_ROWS,
-            commit_properties=self._properties(Outcome(changes=plan.changes), exclusive=True),
+            commit_properties=self._properties(Outcome(changes=plan.remarks), exclusive=True),
             writer_properties=PARQUET,
             post_commithook_properties=KEEP_LOG,
         ).when_matched_delete(is_delete).when_matched_update(values).when_not_matched_insert(
@@ -231,7 +254,8 @@ class Overwrite(Load):
     def write(self) -> None:
         delivery, table = self.delivery, self.table
         refusals.refuse_unproven_overwrite(delivery, table)
-        if delivery.version is not None and not delivery.hard_delete:
+        if self._keeps_deleted_rows:
+            self.delivery = delivery = replace(delivery, keys=delivery.keys or delivery.soft_delete_keys)
             marker = pa.schema([(DELETED_AT, TIMESTAMP)])
             declared = (
                 delivery.declared
@@ -239,13 +263,22 @@ class Overwrite(Load):
                 else pa.unify_schemas([delivery.declared, marker])
             )
             plan = self._plan(keep_stored=True, declared=declared)
-            self._rewrite(plan, KeyedRows(delivery, plan), mark_deleted=True)
+            self._rewrite(plan, KeyedRows(delivery, plan, keeps_duplicates=bool(delivery.receipt)), mark_deleted=True)
             return
         # With no rows, an inferred schema says nothing about the columns.
         plan = self._plan(keep_stored=delivery.inferred and not delivery.rows)
         rows = KeyedRows(delivery, plan)
-        outcome = Outcome(inserted=rows.count_live(), deleted=table.rows, changes=plan.changes)
+        outcome = Outcome(inserted=rows.count_live(), deleted=table.rows, changes=plan.remarks)
         self._write(plan, rows.live(), outcome, replace=True)
+
+    @property
+    def _keeps_deleted_rows(self) -> bool:
+        """Under `hard_delete: false`: for a closed version, and for a snapshot of a table that has soft deletes."""
+        delivery, table = self.delivery, self.table
+        if delivery.version is not None:
+            return not delivery.hard_delete
+        has_soft_deletes = bool(delivery.soft_delete_keys) and DELETED_AT in table.schema.names
+        return has_soft_deletes and delivery.receipt is not None and not (self.is_new_source or table.mark("trial"))
 
 
 def _marked_deleted(batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:

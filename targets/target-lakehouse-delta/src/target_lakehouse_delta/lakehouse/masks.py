@@ -58,3 +58,7 @@ def _name(masked: str) -> str:
 
 def _number(value: object) -> int:
     return 1 + digest_mark(value)  # never _NONE
+
+
+def is_masked(field: str, delivery: Delivery) -> bool:
+    return bool(delivery.receipt and digest(field) in (delivery.receipt.masks or ()))

@@ -1,9 +1,9 @@
 """The loads that would destroy good data. Each refusal names the setting that lifts it."""
 
 from lakehouse_kit import ConnectorError
-from lakehouse_kit.receipts import Receipt, Status
+from lakehouse_kit.receipts import Proof, Status
 from target_lakehouse_delta.lakehouse.delivery import Delivery
-from target_lakehouse_delta.lakehouse.table import Table, digest_mark
+from target_lakehouse_delta.lakehouse.table import Table
 
 
 def refuse_unproven_replacement(delivery: Delivery, old: int, new: int, unit: str, *, old_is_trial: bool) -> None:
@@ -27,6 +27,10 @@ def refuse_unproven_replacement(delivery: Delivery, old: int, new: int, unit: st
         )
     if not delivery.closed and new < old / 2:
         raise ConnectorError(f"{new:,} {unit} would replace {old:,}, and nothing says that the tap finished. {remedy}")
+    if receipt and receipt.proof is Proof.NONE and new < old / 2:
+        raise ConnectorError(
+            f"{new:,} {unit} would replace {old:,}, and nothing proves that the snapshot is whole. {remedy}"
+        )
 
 
 def refuse_unproven_overwrite(delivery: Delivery, table: Table) -> None:
@@ -40,22 +44,3 @@ def refuse_changes_to_nothing(delivery: Delivery, table: Table) -> None:
             f"the tap sends only what has changed since its last run, but there is no {table.path} with the rest. "
             "Run it without its state (meltano run --full-refresh), or set allow_gap: true under streams for one run."
         )
-
-
-def source_of(receipt: Receipt) -> str:
-    return " at ".join(filter(None, (repr(receipt.source), receipt.origin)))
-
-
-def source_mark(receipt: Receipt) -> int:
-    return digest_mark((receipt.origin, receipt.source))
-
-
-def refuse_other_source(delivery: Delivery, table: Table) -> None:
-    receipt = delivery.receipt
-    if not receipt or delivery.settings.allow_new_source or table.mark("source") in (None, source_mark(receipt)):
-        return
-    notes = (entry.get("lakehouse.source") for entry in table.history(limit=20))
-    raise ConnectorError(
-        f"{table.path} holds {next(filter(None, notes), 'another source')}, but this run read {source_of(receipt)}. "
-        "Give the stream another table under streams, or set allow_new_source: true there for one run."
-    )

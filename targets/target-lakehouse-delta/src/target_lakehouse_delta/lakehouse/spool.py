@@ -4,8 +4,9 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
 from typing import IO
 
 import pyarrow as pa
@@ -22,6 +23,8 @@ class Block:
     rows: int
     tag: int | None  # the table version that the rows belong to, or in a log their checkpoint
     load: Callable[[], pa.RecordBatch]
+    size: int  # in bytes
+    serial: int = field(default_factory=count().__next__)  # later blocks have higher ones
 
 
 class Spool:
@@ -44,7 +47,7 @@ class Spool:
         filled = frozenset(
             name for name, array in zip(names, batch.columns, strict=True) if array.null_count < len(array)
         )
-        block = Block(batch.schema, filled, len(batch), tag, load)
+        block = Block(batch.schema, filled, len(batch), tag, load, batch.nbytes)
         usage = (size, 0) if fits else (0, 0 if again else size)
         self._count(*usage)
         weakref.finalize(block, self._count, -usage[0], -usage[1])
@@ -77,3 +80,17 @@ class Spool:
             return pa.ipc.read_record_batch(buffer, schema)
 
         return load
+
+
+def rebatch(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:
+    """The same rows in batches of `rows` or more, or of 32 MB."""
+    waiting: list[pa.RecordBatch] = []
+    length = size = 0
+    for batch in batches:
+        waiting.append(batch)
+        length, size = length + len(batch), size + batch.nbytes
+        if length >= rows or size >= 32 << 20:
+            yield pa.concat_batches(waiting)
+            waiting, length, size = [], 0, 0
+    if waiting:
+        yield pa.concat_batches(waiting)

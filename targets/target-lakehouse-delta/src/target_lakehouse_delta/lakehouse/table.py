@@ -46,6 +46,7 @@ class Table:
         self.store = store
         self.path = path
         self.delta: DeltaTable | None = None
+        self._marks: dict[tuple[int, str], int | None] = {}  # by version and name, since each costs a read of the log
 
     def refresh(self) -> None:
         try:
@@ -56,6 +57,7 @@ class Table:
             self._open()
 
     def _open(self) -> None:
+        self._marks = {}
         try:
             self.delta = DeltaTable(self.store.address(self.path), storage_options=self.store.options)
         except TableNotFoundError:
@@ -95,7 +97,9 @@ class Table:
 
     def mark(self, name: str) -> int | None:
         """A number that was stored with a commit. Marks are app transactions, so they outlive the log."""
-        return self.delta.transaction_version(f"lakehouse.{name}") if self.delta else None
+        if self.delta and (self.version, name) not in self._marks:
+            self._marks[self.version, name] = self.delta.transaction_version(f"lakehouse.{name}")
+        return self._marks.get((self.version, name))
 
     def scan(self, columns: list[str] | None = None, predicate: str | None = None) -> Iterator[pa.RecordBatch]:
         if self.delta:

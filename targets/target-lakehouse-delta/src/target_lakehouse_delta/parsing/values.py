@@ -25,7 +25,7 @@ _TYPE_BY_START |= {b"{": "object", b"[": "array"}
 _TOO_FINE = (
     "is a key finer than a microsecond, so two keys could become one; a stream map of str(self) keeps it as text"
 )
-_DOUBLE_TYPES = {"number", "integer", "string", "null"}
+_DOUBLE_TYPES = {"number", "integer", "string"}
 _STRINGS = msgspec.json.Decoder(list[str])
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 
@@ -71,7 +71,7 @@ def from_tokens(column: Column, tokens: Iterable[bytes | msgspec.Raw]) -> tuple[
 def _typed(column: Column, text: pa.Array, present: set[str]) -> tuple[pa.Array, Problems]:
     if column.form is Form.TEXT:
         return text, {}
-    if column.form is Form.NUMBER and column.types == _DOUBLE_TYPES and _is_numeric(text):
+    if column.form is Form.NUMBER and column.types - {"null"} == _DOUBLE_TYPES and _is_numeric(text):
         return numbers.parse(text, pa.float64()), {}
     if present == {"string"} or (column.form is Form.DECIMAL and present == {"string", "number"}):
         return from_strings(column, text)

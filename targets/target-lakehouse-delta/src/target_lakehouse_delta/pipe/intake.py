@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.errors import describe
 from lakehouse_kit.maps import map_stream
-from lakehouse_kit.receipts import Receipt
+from lakehouse_kit.receipts import Proof, Receipt
 from target_lakehouse_delta import logger
 from target_lakehouse_delta.lakehouse.audit import AuditRow
 from target_lakehouse_delta.parsing.blocks import Prepared, Records
@@ -91,9 +91,9 @@ class Intake:
         """Commit up to the last checkpoint, if the stream commits as it goes."""
         raise NotImplementedError
 
-    def end(self, error: str | None, *, verified: bool = False) -> None:
+    def end(self, error: str | None, proof: Proof = Proof.NONE) -> None:
         self.error = self.error or error
-        self._ending = self._context.blank_row.ended(self.error, verified=verified and self.error is None)
+        self._ending = self._context.blank_row.ended(self.error, proof)
         self._batch_files.clear()
         for staging in self._stagings():
             staging.discard()
@@ -105,7 +105,8 @@ class Intake:
     def audit_rows(self) -> list[AuditRow]:
         """Its rows, if the run ended now."""
         ending = self._ending or self._context.blank_row.ended(KILLED)
-        outcome = {name: getattr(ending, name) for name in ("execution_status", "error", "verified", "finished_at")}
+        names = ("execution_status", "error", "verified", "proof", "finished_at")
+        outcome = {name: getattr(ending, name) for name in names}
         return [replace(sink.row, **outcome) for sink in self.sinks]
 
     def _origin(self, rows: int, version: int | None) -> Origin:

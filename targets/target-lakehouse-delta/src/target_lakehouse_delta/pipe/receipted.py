@@ -1,11 +1,13 @@
 """A stream whose tap sends receipts: only rows that a receipt has counted are committed."""
 
+from typing import Any
+
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, Record
 from lakehouse_kit.errors import excerpt
 from lakehouse_kit.inference import Inference
-from lakehouse_kit.receipts import Mode, Receipt, Stamp, Status
+from lakehouse_kit.receipts import Mode, Proof, Receipt, Stamp, Status, refuse_miscount
 from target_lakehouse_delta.lakehouse.audit import AuditRow
 from target_lakehouse_delta.pipe.context import Context
 from target_lakehouse_delta.pipe.intake import Intake
@@ -30,7 +32,8 @@ class ReceiptedIntake(Intake):
         self._notes: dict[str, str] = {}
         self._builds_on: Stamp | None = None  # until the tables are checked against it
         self._placed: set[tuple[str | None, str]] = set()  # by epoch, the partitions that the tables know of
-        self._verified = True
+        self._proof = Proof.SOURCE_COUNT  # the weakest of its extracts
+        self._parents: list[list[Record]] = []  # that came before the first SCHEMA
         self._in_step = False
         #: A failure in the target: the tap's bookmarks may be ahead of the table from here on.
         self.broken = False
@@ -43,9 +46,8 @@ class ReceiptedIntake(Intake):
             return False
         if not self.is_open or receipt.id != self.receipt.id:
             return False
-        self.receipt = replace(
-            self.receipt, status=receipt.status, source_rows=receipt.source_rows, resumes=receipt.resumes
-        )
+        updated = ("status", "source_rows", "source_ids", "resumes")
+        self.receipt = replace(self.receipt, **{name: getattr(receipt, name) for name in updated})
         for sink in self.sinks:
             sink.row = replace(sink.row, source_rows=receipt.source_rows)
         self._take_note(receipt.id, receipt.note)
@@ -57,7 +59,9 @@ class ReceiptedIntake(Intake):
         arrived, sent = self.received - self._start, receipt.rows or 0
         self._in_step = arrived == sent or (self._filtered and arrived < sent)
         if receipt.status is Status.RUNNING:
-            if self._in_step and self.commits_as_it_goes:
+            if receipt.parents and receipt.mode is Mode.CHANGES:
+                self._take_parents(receipt.parents)
+            elif self._in_step and self.commits_as_it_goes and not self._parents:
                 self._take_position(receipt)
                 self._checkpoint()
                 return True
@@ -70,16 +74,35 @@ class ReceiptedIntake(Intake):
             )
         if not self.described and not sent:  # an empty extract needs no SCHEMA
             self.describe(Inference().schema(), [])
-        as_counted = receipt.mode is not Mode.SNAPSHOT or receipt.source_rows in (None, sent + receipt.filtered)
+        if receipt.mode is Mode.SNAPSHOT and receipt.status is Status.COMPLETE:
+            refuse_miscount(receipt.source_rows, sent + receipt.filtered)
         if receipt.mode is Mode.LOG and receipt.status is Status.PARTIAL and self.commits_as_it_goes:
             self._end_trial_of_log()
             return True
         self._take_position(receipt)
-        self._verified &= receipt.status is Status.COMPLETE and arrived == sent and as_counted
+        self.receipt = replace(self.receipt, proof=receipt.proof)
+        proof = _proof_of(receipt, arrived)
+        self._proof = max(self._proof, proof, key=list(Proof).index)
         self._checkpoint()
-        self._commit(Occasion(receipt=self.receipt, final=True, verified=self._verified))
-        self.end(None, verified=self._verified)
+        self._commit(Occasion(receipt=self.receipt, final=True, proof=self._proof))
+        self.end(None, self._proof)
         return True
+
+    def describe(self, schema: Any, keys: list[str]) -> None:
+        super().describe(schema, keys)
+        self._stage_parents()
+
+    def _take_parents(self, parents: list[Record]) -> None:
+        """They wait for a commit as rows do, and so hold back the STATE, but the receipt does not count them."""
+        self.received, self._start = self.received + len(parents), self._start + len(parents)
+        self._parents.append(parents)
+        self._stage_parents()
+
+    def _stage_parents(self) -> None:
+        while self._parents and self.described:
+            parents = self._parents.pop(0)
+            for staging in self._stagings():
+                staging.add_parents(parents)
 
     @property
     def commits_as_it_goes(self) -> bool:
@@ -162,3 +185,11 @@ class ReceiptedIntake(Intake):
         if not self.is_open:
             raise ConnectorError("records came after its closing receipt, and were not loaded. Check the tap.")
         return Origin(self._checkpoints if self.receipt.mode is Mode.LOG else None, version)
+
+
+def _proof_of(closing: Receipt, arrived: int) -> Proof:
+    """A trial proves nothing, and neither does a count that a mapper's filter has made useless."""
+    if closing.status is not Status.COMPLETE or arrived != (closing.rows or 0):
+        return Proof.NONE
+    is_counted = closing.source_rows == arrived + closing.filtered
+    return closing.proof or (Proof.SOURCE_COUNT if is_counted else Proof.END_SIGNAL)  # an older tap names none

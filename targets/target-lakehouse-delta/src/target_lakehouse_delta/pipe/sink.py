@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.maps import MappedStream
-from lakehouse_kit.receipts import Mode, Receipt, Stamp
+from lakehouse_kit.receipts import Mode, Proof, Receipt, Stamp
 from target_lakehouse_delta.lakehouse import refusals, stamps
 from target_lakehouse_delta.lakehouse.audit import AuditRow
 from target_lakehouse_delta.lakehouse.delivery import Delivery
@@ -34,7 +34,7 @@ class Occasion:
     version: int | None = None
     activates: bool = False  # only the rows of `version` stay
     final: bool = False  # with this commit the stream has succeeded
-    verified: bool = False
+    proof: Proof = Proof.NONE
 
 
 class Sink:
@@ -47,6 +47,7 @@ class Sink:
         self.method: LoadMethod = "append-only"
         self.staging: Staging | None = None
         self._keys: tuple[str, ...] = ()
+        self._soft_delete_keys: tuple[str, ...] = ()
         self._activated = False
         self._destination: TableDestination | FileDestination | None = None
         self._quarantine: TableDestination | None = None
@@ -83,6 +84,7 @@ class Sink:
             raise ConnectorError(_NO_KEY)
         by_key = self.method == "upsert" or (self.method == "overwrite" and mode is None and self.table is not None)
         self._keys = keys if by_key else ()
+        self._soft_delete_keys = () if self._context.settings.hard_delete else keys
         never_null = self._keys
         if receipt and mode is Mode.LOG:
             if not (receipt.partition_column and receipt.sequence_column):
@@ -147,7 +149,9 @@ class Sink:
             return
         context, staged = self._context, self.staging.take_safe()
         is_stamped = occasion.receipt is not None and occasion.receipt.stamp is not None  # though a map left no row
-        if not (staged.blocks or staged.rejects or occasion.final or occasion.activates or is_stamped):
+        if not (
+            staged.blocks or staged.rejects or staged.parents or occasion.final or occasion.activates or is_stamped
+        ):
             return
         delivery = self._delivery(self.staging, staged, occasion)
         if delivery.method == "upsert" and delivery.rows and not delivery.keys:  # rows under an empty SCHEMA
@@ -172,7 +176,10 @@ class Sink:
             method="overwrite" if occasion.activates else self.method,
             blocks=[block for block in staged.blocks if not occasion.activates or block.tag == occasion.version],
             declared=staging.declared,
+            parents=staged.parents,
             keys=self._keys,
+            soft_delete_keys=self._soft_delete_keys,
+            case_insensitive=staging.case_insensitive,
             inferred=staging.mapped.schema.get("additionalProperties") is True,
             hard_delete=self._context.settings.hard_delete,
             keep_metadata=self._context.settings.add_record_metadata,
@@ -186,4 +193,4 @@ class Sink:
 
 
 def _ended(row: AuditRow, occasion: Occasion) -> AuditRow:
-    return row.ended(None, verified=occasion.verified) if occasion.final else row.ended(KILLED)
+    return row.ended(None, occasion.proof) if occasion.final else row.ended(KILLED)

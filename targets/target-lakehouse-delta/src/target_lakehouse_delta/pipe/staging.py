@@ -7,8 +7,9 @@ from itertools import groupby
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_kit import DELETED_AT, ConnectorError
+from lakehouse_kit import DELETED_AT, ConnectorError, Record
 from lakehouse_kit.maps import MappedStream
+from lakehouse_kit.parents import map_parents
 from target_lakehouse_delta.lakehouse.spool import Block
 from target_lakehouse_delta.parsing import loose_json, values
 from target_lakehouse_delta.parsing.arrow_columns import ArrowRows
@@ -28,11 +29,13 @@ _ALL_STREAMS_BYTES = 32 << 20
 class Staged:
     blocks: list[Block] = field(default_factory=list)
     rejects: list[Block] = field(default_factory=list)
+    parents: list[Block] = field(default_factory=list)
 
     def absorb(self, other: "Staged") -> None:
         self.blocks += other.blocks
         self.rejects += other.rejects
-        other.blocks, other.rejects = [], []
+        self.parents += other.parents
+        other.blocks, other.rejects, other.parents = [], [], []
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,12 @@ class Staging:
         return pa.record_batch(self._metadata.add(columns, 0, None, None) if self._metadata else columns).schema
 
     @property
+    def case_insensitive(self) -> frozenset[str]:
+        """The fields that the source compares without regard to case."""
+        fields = self.mapped.schema["properties"].items()
+        return frozenset(name for name, one in fields if isinstance(one, dict) and one.get("x-case-insensitive"))
+
+    @property
     def flat_reader(self) -> FlatReader | None:
         return None if self.mapped.changes_records or self._metadata else self._parser.flat
 
@@ -99,6 +108,18 @@ class Staging:
             self._keep(parsed, len(rows), None, origin, self._tail, self._again(rows))
         else:
             self._stage(rows.as_records(), origin, self._tail)
+
+    def add_parents(self, parents: list[Record]) -> None:
+        """The rows that follow replace all children of these parents."""
+        self.parse()
+        parents = map_parents(self._context.settings, self.mapped, parents)
+        columns = {
+            name: values.from_tokens(
+                self._parser.column(name).lenient(), [loose_json.dumps(one[name]) for one in parents]
+            )[0]
+            for name in parents[0]
+        }
+        self._tail.parents.append(self._context.spool.put(pa.record_batch(columns)))
 
     def _again(self, rows: Prepared) -> Callable[[], pa.RecordBatch] | None:
         if not isinstance(rows, ArrowRows) or not rows.again or self._metadata:
@@ -171,7 +192,7 @@ class Staging:
     def _checked(self, parsed: Parsed, rows: int) -> Parsed:
         for name in self._never_null if not parsed.invalid else ():
             array = parsed.columns.get(name, pa.nulls(rows))
-            for row in values.rows_where(pc.is_null(array, nan_is_null=True)):
+            for row in values.rows_where(pc.is_null(array)):
                 parsed.invalid.setdefault(row, Invalid(name, "is a key, and is null or missing"))
         return parsed
 
