@@ -6,24 +6,29 @@ import subprocess
 import uuid
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from urllib.parse import quote
 
 import psycopg2
 
 from tests.support.programs import BIN, PIPES, json_file, run, wait_for
 
 PASSWORD = "s3cr3t/p@ss word"
-COPYING, BLOCKED = "query ^@ 'COPY'", "wait_event_type = 'Lock'"
+COPYING, BLOCKED = "query ~ '(^|; )COPY '", "wait_event_type = 'Lock'"
 BATCH = {"batch_config": {"encoding": {"format": "parquet"}}}
+LOG = {"default_replication_method": "LOG_BASED"}
 
 
 class Database:
-    def __init__(self, server, folder, lakehouse):
+    def __init__(self, server, folder, lakehouse, options=""):
+        self._options = options
         self.name = self.role = f"t{uuid.uuid4().hex[:12]}"
         self.server, self.folder, self.lakehouse = replace(server, database=self.name), folder, lakehouse
         self._main, self._connections, self.state = server, [], None
 
     def __enter__(self):
-        self._administer(f"CREATE DATABASE {self.name}", f"CREATE ROLE {self.role} LOGIN PASSWORD '{PASSWORD}'")
+        self._administer(
+            f"CREATE DATABASE {self.name} {self._options}", f"CREATE ROLE {self.role} LOGIN PASSWORD '{PASSWORD}'"
+        )
         self._admin = self.session()
         self.sql(f"ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO {self.role}")
         return self
@@ -45,9 +50,9 @@ class Database:
                 cursor.execute(statement)
             return cursor.description and cursor.fetchall()
 
-    def session(self):
+    def session(self, **parameters):
         """The administrator's, as a function from SQL to rows."""
-        self._connections.append(connection := psycopg2.connect(self.server.url))
+        self._connections.append(connection := psycopg2.connect(self.server.url, **parameters))
         connection.autocommit = True
 
         def sql(statements, *values):
@@ -69,6 +74,10 @@ class Database:
     def config(self):
         place = {"host": self.server.host, "port": self.server.port, "database": self.name}
         return place | {"user": self.role, "password": PASSWORD, "replication_slot_name": self.name}
+
+    @property
+    def url(self):
+        return replace(self.server, user=self.role, password=quote(PASSWORD, safe="")).url
 
     def command(self, *args, catalog=None, **settings):
         files = {"--config": self.config | settings, "--state": self.state, "--catalog": catalog}

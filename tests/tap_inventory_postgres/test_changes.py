@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 import struct
 import subprocess
 import threading
@@ -11,21 +12,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lakehouse_kit import ConnectorError
+from lakehouse_cli.said import problems_in
+from lakehouse_kit import DELETED_AT, ConnectorError
 from tap_inventory_postgres import pgoutput
-from tests.support.database import BATCH, BLOCKED, COPYING, catalog_of
+from tests.support.database import BATCH, BLOCKED, COPYING, LOG, catalog_of
 from tests.support.programs import PIPES, finish
 
-LOG = {"default_replication_method": "LOG_BASED"}
 TOASTED = "(SELECT string_agg(md5(n::text), '') FROM generate_series(1, 400) AS n)"
 
 
-@pytest.fixture
-def owner(database):
-    """Its role owns the tables, so the tap may publish them."""
-    database.sql(f"ALTER ROLE {database.role} REPLICATION; GRANT CREATE ON DATABASE {database.name} TO {database.role}")
-    database.sql(f"GRANT CREATE ON SCHEMA public TO {database.role}; SET ROLE {database.role}")
-    return database
+def sql_in(log, start):
+    return re.search(f"{start} .*", log)[0]
 
 
 def assert_mirrored(database, *tables):
@@ -134,17 +131,73 @@ def test_refusals_publish_nothing_and_print_the_sql(database):
         CREATE TABLE items (id int PRIMARY KEY); CREATE TABLE keyless (id int); CREATE VIEW seen AS SELECT 1 AS id;
         CREATE TABLE named (id int); CREATE TABLE deferred (id int PRIMARY KEY DEFERRABLE)""")
     result = database.run(streams={"public-named": {"primary_keys": ["id"]}}, **LOG)
-    result.failed("'public-keyless': it has no primary key", "'public-seen': LOG_BASED takes no view")
-    result.failed("ALTER TABLE named REPLICA IDENTITY FULL;", "ALTER TABLE deferred REPLICA IDENTITY FULL;")
+    result.failed("'public-keyless': it has no primary key")
+    result.failed("ALTER TABLE named REPLICA IDENTITY FULL;").failed("ALTER TABLE deferred REPLICA IDENTITY FULL;")
     assert not database.sql(
         "SELECT FROM pg_publication UNION ALL SELECT FROM pg_replication_slots WHERE database = %s", database.name
     )
 
     database.sql("DROP TABLE keyless, named, deferred; DROP VIEW seen")
-    database.sql(result.log.strip().rpartition("Ask the administrator for: ")[2])
+    database.sql(sql_in(result.log, "CREATE PUBLICATION"))
     database.load(**LOG)
     database.sql("ALTER PUBLICATION lakehouse SET (publish = 'insert')")
     database.run(**LOG).failed("leaves changes out")
+
+
+def test_sql_for_many_tables_is_whole_in_the_log_and_the_receipts_point_there(database):
+    tables = [f"a_table_with_quite_a_long_name_{number}" for number in range(60)]
+    database.sql(f"ALTER ROLE {database.role} REPLICATION")
+    database.sql("; ".join(f"CREATE TABLE {table} (id int PRIMARY KEY)" for table in tables))
+    result = database.run(**LOG).failed("cannot publish 60 tables")
+    stored = result.receipt(f"public-{tables[0]}")["error"]
+    assert ("PUBLICATION" in stored, "The tap's log" in stored) == (False, True)
+    (as_doctor_shows_it,) = problems_in(result.log)
+    database.sql(sql_in(as_doctor_shows_it, "CREATE PUBLICATION"))
+    assert database.sql("SELECT count(*) FROM pg_publication_tables") == [(60,)]
+
+
+def test_table_that_the_log_cannot_take_fails_alone_and_what_has_no_log_is_a_snapshot(owner, lakehouse):
+    owner.sql("""CREATE TABLE items (id int PRIMARY KEY); INSERT INTO items VALUES (1), (2);
+        CREATE TABLE doubled (id int); ALTER TABLE doubled REPLICA IDENTITY FULL;
+        CREATE TABLE replaced (id int PRIMARY KEY); CREATE UNLOGGED TABLE unlogged AS TABLE items;
+        CREATE VIEW seen AS TABLE items; CREATE MATERIALIZED VIEW unfilled AS TABLE items WITH NO DATA""")
+    settings = LOG | {"streams": {"public-doubled": {"primary_keys": ["id"]}, "named": {"query": "TABLE items"}}}
+    assert "'public-unfilled': skipped" in owner.load(**settings).log
+    owner.sql("""DELETE FROM items WHERE id = 1; INSERT INTO doubled VALUES (1), (1); CREATE TABLE keyless (id int);
+        DROP TABLE replaced; CREATE VIEW replaced AS TABLE items; CREATE VIEW broken AS SELECT 1 / 0 AS id;
+        CREATE TABLE added (id int PRIMARY KEY); INSERT INTO added VALUES (5);
+        RESET ROLE; CREATE TABLE theirs (id int PRIMARY KEY)""")
+    result = owner.load(fails=True, **settings).failed("'public-keyless'", "primary key").failed("'public-broken'")
+    result.failed("'public-theirs'", 'ADD TABLE "public"."theirs";').failed("'public-doubled'", "share one value")
+    assert_mirrored(owner, "items", "added", "seen", "replaced", "unlogged")
+    assert lakehouse.ids("named") == [2]
+    proofs = {name: result.receipt(f"public-{name}").get("proof") for name in ("items", "added", "seen", "keyless")}
+    assert proofs == {"items": "end_signal", "added": "source_count", "seen": "source_count", "keyless": None}
+    assert "lsn" not in owner.state["bookmarks"]["public-replaced"]
+
+    stored = owner.state["bookmarks"]["public-items"]["lsn"]
+    assert owner.run(**settings).receipt("public-items")["mode"] == "changes"
+    assert slot(owner) == stored  # the table that keeps failing does not hold it back
+
+
+def test_deleted_row_keeps_its_last_values_through_a_later_snapshot(owner, lakehouse):
+    owner.sql("CREATE TABLE items (id int PRIMARY KEY, name text, n int)")
+    owner.sql("INSERT INTO items VALUES (1, 'ann', 10), (2, 'bob', 20), (3, 'cy', 30)")
+    settings = LOG | {"target": {"hard_delete": False}}
+
+    def rows():
+        return [(*map(row.get, ("id", "name", "n")), bool(row[DELETED_AT])) for row in lakehouse.rows("public_items")]
+
+    owner.load(**settings)
+    owner.sql("UPDATE items SET n = 31 WHERE id = 3; INSERT INTO items VALUES (4, 'di', 40)")
+    owner.sql("DELETE FROM items WHERE id > 1")
+    owner.load(**settings)
+    expected = [(1, "ann", 10, False), (2, "bob", 20, True), (3, "cy", 31, True), (4, "di", 40, True)]
+    assert rows() == expected
+    deleted_at = lakehouse.column(DELETED_AT, "public_items")
+    owner.sql("VACUUM FULL items")
+    assert modes(owner.load(**settings)) == {"items": "snapshot"}
+    assert (rows(), lakehouse.column(DELETED_AT, "public_items")) == (expected, deleted_at)
 
 
 def test_stream_maps_mask_changes_and_let_deletes_through(owner, lakehouse):
@@ -251,7 +304,7 @@ LAYOUT = b"R\0\0\0\x07public\0items\0d\0\x01\x01id\0\0\0\0\x17\xff\xff\xff\xff"
 def test_decoder_takes_whole_messages_only_and_fails_clearly_on_any_bytes(old, new, data):
     update = b"U\0\0\0\x07O" + encoded(old) + b"N" + encoded(new)
     assert pgoutput.decode(update) == (7, old, new)
-    assert pgoutput.decode(LAYOUT) == (7, [("id", 23, -1, True)])
+    assert pgoutput.decode(LAYOUT) == (7, [(b"id", 23, -1, True)])
     whole = data.draw(st.sampled_from([update, LAYOUT, b"B" + bytes(20), b"C" + bytes(25), b"T\0\0\0\1\0\0\0\0\7"]))
     at = data.draw(st.integers(0, len(whole) - 1))
     for broken in (whole[:at], whole + b"\0"):

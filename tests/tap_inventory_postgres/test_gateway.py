@@ -139,7 +139,8 @@ def test_test_names_each_failed_prerequisite(database, nowhere):
         .failed('GRANT USAGE ON SCHEMA "shop"', '"shop"."a"')
         .failed('"shop"."b"')
         .failed("Did you mean 'shop'")
-        .failed("REPLICATION;", "public-c", "REPLICA IDENTITY FULL"),
+        .failed("REPLICATION;")
+        .failed("public-c", "REPLICA IDENTITY FULL"),
     ]
     assert PASSWORD not in repr(results)
 

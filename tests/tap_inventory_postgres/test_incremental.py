@@ -99,7 +99,7 @@ def test_keyless_table_with_a_key_and_method_from_the_catalog(database, lakehous
     database.sql("UPDATE items SET stock = 7, at = '2024-01-05' WHERE id = 1")
     database.load(catalog=catalog, streams={"public-items": {"lookback": 86400}}, **BATCH)
     assert lakehouse.column("stock", "public_items") == [7, 0, 0, 0, 0]
-    assert lakehouse.last_audit("load_method", "rows_updated", "source_rows") == ("upsert", 3, 3)
+    assert lakehouse.last_audit("load_method", "rows_updated", "source_rows") == ("upsert", 3, None)
 
     database.sql("INSERT INTO items VALUES (2, 9, '2024-02-01')")
     database.run(catalog=catalog, streams={"public-items": {"lookback": 0}}).failed("share one value")
@@ -186,7 +186,9 @@ def test_hidden_values_leave_the_rows_that_the_source_has_deleted(database, lake
     lakehouse.load(result.out).failed("public-rekeyed", "beside its old self", "FULL_TABLE")
     assert lakehouse.rows("public_items") == [
         {"id": 1, "s_n": None, "mail": None, "name": "N", "dropped": "d"},
-        {"id": 2, "s_n": None, "mail": "masked", "name": "N", "dropped": None},
+        {"id": 2, "s_n": None, "mail": "masked", "name": "N", "dropped": "d"},
     ]
+    (changes,) = (row["schema_changes"] for row in lakehouse.audit()[3:] if row["stream"] == "public-items")
+    assert "dropped" in changes
     assert [(row["s_n"], row["mail"]) for row in lakehouse.rows("public_emptied")] == [(None, "m")] * 2
     assert lakehouse.ids("public_rekeyed") == [1, 2]

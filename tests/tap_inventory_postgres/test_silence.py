@@ -10,6 +10,7 @@ import pytest
 from lakehouse_kit import ConnectorError, in_background
 from tap_inventory_postgres import connection
 from tap_inventory_postgres.copy import copy
+from tap_inventory_postgres.gateway import Gateway
 from tap_inventory_postgres.settings import TapSettings
 from tests.support.database import BLOCKED
 from tests.support.programs import wait_for
@@ -40,7 +41,7 @@ def gateway(database):
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         threading.Thread(target=accept, daemon=True).start()
         settings = TapSettings(**database.config | {"port": listener.getsockname()[1], "ssl_mode": "disable"})
-        yield stack.enter_context(closing(connection.Gateway(settings)))
+        yield stack.enter_context(closing(Gateway(settings)))
 
 
 def test_silent_link_is_given_up_but_a_slow_query_is_not(database, gateway, monkeypatch):

@@ -1,5 +1,6 @@
 import hashlib
 import signal
+from contextlib import closing
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -7,6 +8,8 @@ import pytest
 
 from lakehouse_sandbox import inventory
 from lakehouse_sandbox.postgres import postgres
+from tap_inventory_postgres.gateway import Gateway
+from tap_inventory_postgres.settings import TapSettings
 from tests.support.database import BATCH, BLOCKED, COPYING, catalog_of, closed_port, metadata
 from tests.support.meltano import Meltano
 from tests.support.peers import peer
@@ -85,6 +88,30 @@ def test_each_stream_that_cannot_be_read_says_why_and_spares_the_others(database
     result.failed("public-guarded", "BYPASSRLS").failed("a_divides", "division by zero")
     result.failed("a_twice", "AS").failed("a_varies", "counted").failed("a_writes", "only reads")
     assert [row["stream"] for row in lakehouse.audit() if row["execution_status"] == "Succeeded"] == ["public-items"]
+
+
+def test_materialized_view_that_is_not_populated_is_skipped_and_its_table_stays(database, lakehouse):
+    database.sql(f"{ITEMS} CREATE MATERIALIZED VIEW kept AS SELECT id FROM items")
+    assert database.load().receipt("public-kept")["proof"] == "source_count"
+    database.sql("REFRESH MATERIALIZED VIEW kept WITH NO DATA")
+    log = database.load(catalog=catalog_of("public-items", "public-kept")).log
+    assert any("WARNING" in line and "REFRESH MATERIALIZED VIEW" in line for line in log.splitlines())
+    skipped = [row for row in lakehouse.audit() if row["stream"] == "public-kept"][-1]
+    assert (lakehouse.ids("public_kept"), skipped["verified"], "skipped" in skipped["note"]) == ([1], False, True)
+
+
+def test_timeouts_of_the_role_are_lifted_in_every_kind_of_session(owner):
+    owner.sql(
+        f"CREATE VIEW slow AS SELECT 1 AS id FROM pg_sleep(1.1); ALTER ROLE {owner.role} SET statement_timeout = '1s'"
+    )
+    assert owner.run().ok().records == [{"id": 1}]
+    timeouts = "FROM pg_settings WHERE name ~ '^(statement|idle_.*|transaction)_timeout$'"
+    for (timeout,) in owner.sql(f"SELECT name {timeouts}"):
+        owner.sql(f"ALTER ROLE {owner.role} SET {timeout} = '1h'")
+    with closing(Gateway(TapSettings(**owner.config))) as gateway:
+        between, inside, replication = gateway.session(), gateway.session(), gateway.replication_session()
+        inside.begin()
+        assert [one.value(f"SELECT max(setting) {timeouts}") for one in (between, inside, replication)] == ["0"] * 3
 
 
 def test_all_tables_come_from_one_moment_and_cannot_be_truncated_under_it(database):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from tap_inventory_postgres import arrays, columns, copy
 from tap_inventory_postgres.connection import Session
-from tests.support.database import BATCH
+from tests.support.database import BATCH, LOG, Database
 
 
 def utc(*parts):
@@ -169,3 +169,38 @@ def test_copy_keeps_every_text_and_null(session, values, width):
     query = cursor.mogrify(f"SELECT {', '.join(['v'] * width)} FROM unnest(%s::text[]) AS v", [values]).decode()
     (block,) = copy.copy(session, f"({query})", lambda: [pa.string()] * width)
     assert [column.to_pylist() for column in block] == [values] * width
+
+
+@given(st.sampled_from(["Europe/Berlin", "America/New_York", "Pacific/Kiritimati"]), st.floats(-30, 30), st.booleans())
+def test_first_and_last_hours_of_the_calendar_stay_timestamps_in_any_zone(session, zone, hours, is_first):
+    edge = "0001-01-01 00:00:00+00" if is_first else "9999-12-31 23:59:59.999999+00"
+    ((aware, naive, expected, fits),) = session.rows(f"""SET LOCAL TimeZone = '{zone}';
+        SELECT at::text, at::timestamp::text, (extract(epoch FROM at) * 1e6)::int8,
+            at >= '0001-01-01Z' AND at < '10000-01-01Z'
+        FROM (SELECT timestamptz '{edge}' + {hours} * interval '1 h') AS edge(at)""")
+    for kind, text in ((columns.Timestamp(None), aware), (columns.Timestamp(zone), naive)):
+        converted = kind.convert(pa.array([text]))
+        assert (converted.view(pa.int64()) if fits else converted).to_pylist() == [expected if fits else text]
+
+
+def test_sql_ascii_database_is_read_in_the_encoding_that_the_url_names(server, tmp_path, lakehouse):
+    with Database(server, tmp_path, lakehouse, "ENCODING SQL_ASCII TEMPLATE template0") as database:
+        database.sql(f"ALTER ROLE {database.role} REPLICATION")
+        latin = database.session(client_encoding="LATIN1")
+        latin("""CREATE TABLE items (id text PRIMARY KEY, größe text, n int GENERATED ALWAYS AS (1) STORED);
+            CREATE TABLE plain (id text PRIMARY KEY, größe text); CREATE PUBLICATION lakehouse FOR TABLE items, plain;
+            INSERT INTO items VALUES ('é', 'Müller')""")
+        database.run(sqlalchemy_url=database.url).failed("client_encoding=LATIN1")
+        settings = LOG | {"sqlalchemy_url": f"{database.url}?client_encoding=latin1"}
+        result = database.run(**settings).ok()
+        assert result.records == [{"id": "é", "größe": "Müller", "n": 1}]
+        database.state = result.state
+        latin("INSERT INTO items VALUES ('ü', 'Åse'); INSERT INTO plain VALUES ('ü', 'Åse')")
+        result = database.run(**settings).ok()
+        assert [(record["id"], record["größe"]) for record in result.records] == [("ü", "Åse")] * 2
+        assert result.receipt("public-plain")["mode"] == "changes"
+
+
+def test_encoding_in_the_url_does_not_narrow_a_database_that_knows_its_own(database):
+    database.sql("CREATE TABLE items AS SELECT '🐍' AS id")
+    assert database.run(sqlalchemy_url=f"{database.url}?client_encoding=LATIN1").ok().records == [{"id": "🐍"}]

@@ -36,7 +36,7 @@ def parameters(settings: TapSettings) -> dict[str, str]:
         found["sslmode"] = settings.ssl_mode
     elif settings.ssl_enable or settings.ssl_certificate_authority:
         found.setdefault("sslmode", "verify-full")
-    found |= {"application_name": APPLICATION, "client_encoding": "UTF8"}
+    found.pop("application_name", None)  # a pooler would leave it on the connection that it lends next
     return {name: str(value) for name, value in found.items() if value is not None}
 
 

@@ -11,15 +11,16 @@ from tap_inventory_postgres.columns import Column
 from tap_inventory_postgres.connection import Session, literal, name
 
 _BOOLEAN, _MONEY, _DATE, _TIMESTAMP, _TIMESTAMPTZ, _NUMERIC = 16, 790, 1082, 1114, 1184, 1700
+_CHAR, _INTERVAL, _RECORD, _JSONB = 1042, 1186, 2249, 3802
 _INTEGERS, _FLOATS = (20, 21, 23, 26), (700, 701)
 
 _RELATIONS = """
 SELECT c.oid::int8, n.nspname, c.relname, c.relkind, c.relispartition,
     c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid),
     c.relfilenode::int8, EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary),
-    has_schema_privilege(n.oid, 'USAGE'),
+    c.relispopulated, has_schema_privilege(n.oid, 'USAGE'),
     (SELECT json_agg(json_build_array(attname, atttypid::int8, atttypmod, format_type(atttypid, atttypmod), attnum,
-            attgenerated <> '', has_column_privilege(c.oid, attnum, 'SELECT')) ORDER BY attnum)
+            attgenerated <> '', attnotnull, has_column_privilege(c.oid, attnum, 'SELECT')) ORDER BY attnum)
         FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
     (SELECT json_agg(key.names ORDER BY i.indisprimary DESC, i.indisreplident DESC, i.indexrelid)
         FROM pg_index i, LATERAL (
@@ -37,6 +38,12 @@ _DERIVED_TYPES = """
 SELECT t.oid::int8, t.typbasetype::int8, t.typtypmod, t.typelem::int8, e.typdelim
 FROM pg_type t LEFT JOIN pg_type e ON e.oid = t.typelem
 WHERE t.typtype = 'd' OR t.typoutput = 'array_out'::regproc
+"""
+# citext, and the types that may hold an unconstrained numeric or an interval: composites, and ranges of those two.
+_LOOSELY_COMPARED_TYPES = f"""
+SELECT t.oid::int8, t.typname = 'citext' FROM pg_type t
+LEFT JOIN pg_class c ON c.oid = t.typrelid LEFT JOIN pg_range r ON r.rngtypid = t.oid
+WHERE t.typname = 'citext' AND t.typtype = 'b' OR c.relkind = 'c' OR r.rngsubtype IN ({_NUMERIC}, {_INTERVAL})
 """
 
 
@@ -57,6 +64,7 @@ class Relation:
     forbidden: tuple[str, ...] = ()
     is_partition: bool = False
     has_heirs: bool = False
+    is_populated: bool = True  # a materialized view is not until its first REFRESH
 
     @property
     def key(self) -> tuple[str, ...]:
@@ -68,6 +76,10 @@ class Relation:
 
     def proves_unique(self, key: Collection[str]) -> bool:
         return not self.has_heirs and any(set(unique) <= set(key) for unique in self.unique_keys)
+
+    @property
+    def unpopulated_warning(self) -> str:
+        return f"skipped, as it has not been populated. To load it, first run: REFRESH MATERIALIZED VIEW {self.sql};"
 
     def grant(self, role: str) -> str:
         return f"GRANT USAGE ON SCHEMA {name(self.schema)} TO {name(role)}; GRANT SELECT ON {self.sql} TO {name(role)};"
@@ -87,7 +99,7 @@ class Catalog:
         for oid, schema, table, kind, is_partition, has_heirs, *rest in self._session.rows(
             _RELATIONS.format(wanted=wanted)
         ):
-            file, has_primary_key, usable, fields, keys = rest
+            file, has_primary_key, is_populated, usable, fields, keys = rest
             readable = [field[:-1] for field in fields or () if usable and field[-1]]
             relation = Relation(
                 stream=f"{schema}-{table}",
@@ -103,6 +115,7 @@ class Catalog:
                 forbidden=tuple(field[0] for field in fields or () if not (usable and field[-1])),
                 is_partition=is_partition,
                 has_heirs=has_heirs,
+                is_populated=is_populated,
             )
             found.append(relation)
         return found
@@ -114,7 +127,8 @@ class Catalog:
             is_sized = field.type_code == _NUMERIC and field.precision not in (None, 0xFFFF)
             modifier = (field.precision << 16 | field.scale) + 4 if is_sized else -1
             sql_type = self._session.value(f"SELECT format_type({field.type_code}, nullif({modifier}, -1))")
-            found.append(Column(field.name, self._kind(field.type_code, modifier), field.type_code, modifier, sql_type))
+            kind = self._kind(field.type_code, field.internal_size if field.type_code == _CHAR else modifier)
+            found.append(Column(field.name, kind, field.type_code, modifier, sql_type))
         for column, count in Counter(column.name for column in found).items():
             if count > 1:
                 raise ConnectorError(f"its query has {count} columns named {column!r}. Rename them with AS.")
@@ -133,6 +147,10 @@ class Catalog:
             return columns.Money(self._session.value("SELECT scale(0::money::numeric)"))
         if type_id in self._labels:
             return columns.Enumeration(self._labels[type_id])
+        if type_id in self._loosely_compared:
+            return columns.CaseInsensitiveText() if self._loosely_compared[type_id] else columns.VariableText()
+        if type_id in (_INTERVAL, _RECORD, _JSONB) or (type_id == _CHAR and modifier < 0):  # char(n) is always padded
+            return columns.VariableText()
         if type_id not in self._derived:
             return {_BOOLEAN: columns.Boolean, _DATE: columns.Date}.get(type_id, columns.Text)()
         base, base_modifier, element, delimiter = self._derived[type_id]
@@ -142,6 +160,10 @@ class Catalog:
     def _labels(self) -> dict[int, list[str]]:
         sql = "SELECT enumtypid::int8, array_agg(enumlabel::text ORDER BY oid) FROM pg_enum GROUP BY 1"
         return dict(self._session.rows(sql))
+
+    @cached_property
+    def _loosely_compared(self) -> dict[int, bool]:
+        return dict(self._session.rows(_LOOSELY_COMPARED_TYPES))
 
     @cached_property
     def _derived(self) -> dict[int, tuple[int, int, int, str]]:

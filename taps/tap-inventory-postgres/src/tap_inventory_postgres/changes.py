@@ -1,16 +1,18 @@
 """LOG_BASED: one reader of the change log serves all tables, and each table keeps a position of its own."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from typing import TYPE_CHECKING
 
 from lakehouse_kit import Block, ConnectorError, LakehouseStream, Mode
-from tap_inventory_postgres import publication, snapshot
+from tap_inventory_postgres import keys, publication, snapshot
 from tap_inventory_postgres.connection import Session
+from tap_inventory_postgres.identity import Server
 from tap_inventory_postgres.mirror import Mirror
 from tap_inventory_postgres.pgoutput import Begin, Change, Commit, Layout, Truncate
-from tap_inventory_postgres.plan import Plan, refuse_unfit_key
+from tap_inventory_postgres.plan import Plan
 from tap_inventory_postgres.publication import Table
-from tap_inventory_postgres.reading import Planner
+from tap_inventory_postgres.reading import Planner, Reading
 from tap_inventory_postgres.slot import Slot, Status, format_lsn, parse_lsn
 from tap_inventory_postgres.streams import TableStream
 
@@ -23,55 +25,95 @@ _RESNAPSHOT = "To take new snapshots, run the tap without its state (meltano run
 
 
 class ChangeLog(LakehouseStream):
-    """It leads the LOG_BASED streams, and has no rows of its own."""
+    """It leads the LOG_BASED streams, and has no rows of its own. What is wrong with one table fails that alone."""
 
     tap: "TapInventoryPostgres"
+    _server: Server
 
     def get_blocks(self) -> Iterator[Block]:
-        streams = [stream for stream in self.tap.running if stream.leader]
-        session = self.tap.gateway.session()
-        slot = Slot(self.tap.gateway, session, self.tap.settings.replication_slot_name)
-        problems = publication.server_problems(session, self.tap.gateway.role)
+        gateway, streams = self.tap.gateway, [stream for stream in self.tap.running if stream.leader]
+        session = gateway.session()
+        self._server = Server.of(session, gateway.address)
+        slot = Slot(gateway, session, self.tap.settings.replication_slot_name)
+        problems = slot.pooler_problems() + publication.server_problems(session, gateway.role)
         # Before the tables are looked at, so that whatever happened to them up to here shows there.
         end = 0 if problems else parse_lsn(session.value("SELECT pg_current_wal_flush_lsn()::text"))
-        tables = self._plan(session, streams, problems)
+        tables = self._plan(session, streams)
+        if logged := [stream for stream in streams if stream.choices.method == "LOG_BASED"]:
+            with self.tap.isolating(*logged):
+                if tables and session.version >= 13:
+                    tables = self._publish(session, tables, for_real=not (problems or self.limit))
+                if problems:
+                    raise ConnectorError(" ".join(problems))
+                if tables:
+                    self._replicate(session, slot, tables, end)
+        session.close()
+        # They come last: the target holds back the others' checkpoints while a snapshot is open.
+        snapshots = [stream for stream in streams if stream.is_sending and stream not in logged]
+        reading = Reading(gateway, self.tap.settings, snapshots)
+        for stream in snapshots:
+            with self.tap.isolating(stream), closing(reading.blocks(stream)) as batches:
+                for batch in batches:
+                    stream.send(batch)
+        return iter(())
+
+    def _plan(self, session: Session, streams: list[TableStream]) -> dict[TableStream, Table]:
+        """The tables whose changes the log can give. Other streams fall back to snapshots, or fail."""
+        planner, tables = Planner(session, self.tap.settings, streams), {}
+        for stream in streams:
+            with self.tap.isolating(stream):
+                relation = planner.relation(stream)
+                parts = publication.parts_of(session, relation)
+                if not publication.is_logged(relation, parts):
+                    stream.fall_back_to_snapshot()
+                    continue
+                table = Table(stream.plan(relation), parts)
+                stream.source_identities = self._server.source_identities(session, relation)
+                publication.check_table(table, session.version)
+                tables[stream] = table
+        return tables
+
+    def _publish(
+        self, session: Session, tables: dict[TableStream, Table], *, for_real: bool
+    ) -> dict[TableStream, Table]:
+        """Return the tables that the publication has, or under `--test` would get."""
+        current = publication.Publication(session, self.tap.settings.publication_name)
+        for stream, table in tables.items():
+            with self.tap.isolating(stream):
+                current.check(table)
+        refused, error = current.add(list(_sending(tables).values()), for_real=for_real)
+        if error:
+            names = {table.plan.relation.stream for table in refused}
+            with self.tap.isolating(*(stream for stream in tables if stream.name in names)):
+                raise error
+        return _sending(tables)
+
+    def _replicate(self, session: Session, slot: Slot, tables: dict[TableStream, Table], end: int) -> None:
         status = slot.status()
         if self.limit:
             for stream, table in tables.items():
-                self._copy(session, stream, table.plan)
-            return iter(())
+                with self.tap.isolating(stream):
+                    self._copy(session, stream, table.plan)
+            return
         mirrors = self._resume(session, slot, status, tables, end)
         if mirrors:
-            self._follow(session, slot, mirrors, end)
+            self._follow(slot, mirrors, end)
         current = {mirror.stream for mirror in mirrors if not mirror.is_stale}
-        if due := {stream: table.plan for stream, table in tables.items() if stream not in current}:
-            self._snapshot(session, slot, due, is_first=status is None)
-        return iter(())
-
-    def _plan(self, session: Session, streams: list[TableStream], problems: list[str]) -> dict[TableStream, Table]:
-        """Publish the tables, or say all that is wrong at once."""
-        planner, tables = Planner(session, self.tap.settings, streams), {}
-        for stream in streams:
-            try:
-                table = Table.of(session, planner.plan(stream))
-                if problem := publication.table_problem(table, session.version):
-                    raise ConnectorError(problem)
-                tables[stream] = table
-            except ConnectorError as error:
-                problems.append(f"Stream {stream.name!r}: {error}")
-        if tables and session.version >= 13:
-            name, for_real = self.tap.settings.publication_name, not (problems or self.limit)
-            problems += publication.publish(session, name, list(tables.values()), for_real=for_real)
-        if problems:
-            raise ConnectorError(" ".join(problems))
-        return tables
+        if due := {stream: table.plan for stream, table in _sending(tables).items() if stream not in current}:
+            with self.tap.isolating(*due):
+                self._snapshot(session, slot, due, is_first=status is None)
 
     def _resume(
         self, session: Session, slot: Slot, status: Status | None, tables: dict[TableStream, Table], end: int
     ) -> list[Mirror]:
         """Confirm what the target has stored, and return the tables that the log can bring up to date."""
-        positions = {stream: _position(stream.saved) for stream in tables if "lsn" in stream.saved}
-        newest = max((_position(saved) for saved in self.tap.incoming.values() if "lsn" in saved), default=0)
+        ours = {name: saved for name, saved in self.tap.incoming.items() if "lsn" in saved and self._server.left(saved)}
+        if not ours and any("lsn" in stream.saved for stream in tables):
+            raise ConnectorError(
+                f"the state's position is in the log of another server. Check host, port and database. {_RESNAPSHOT}"
+            )
+        positions = {stream: _position(stream.saved) for stream in tables if stream.name in ours}
+        newest = max(map(_position, ours.values()), default=0)
         if positions and status is None:
             raise ConnectorError(f"the slot {slot.name!r} is gone, and the changes that it held with it. {_RESNAPSHOT}")
         if status is None:
@@ -88,19 +130,22 @@ class ChangeLog(LakehouseStream):
                 f"{format_lsn(status.confirmed)} to {format_lsn(end)}: another pipeline shares it, "
                 f"or the state is an old one. {_RESNAPSHOT}"
             )
-        # One that is behind the slot was left out of some runs.
-        positions = {stream: position for stream, position in positions.items() if position >= status.confirmed}
-        if positions and min(positions.values()) > status.confirmed:
-            slot.confirm(min(positions.values()))
-        self.logger.info("The slot %r retains %s of log.", slot.name, (slot.status() or status).retained)
         shapes, mirrors = self._shapes(session, tables), []
         for stream, position in positions.items():
-            if stream.saved.get("shape") == shapes[stream]:
-                refuse_unfit_key(session, tables[stream].plan)
-                mirrors.append(Mirror(stream, tables[stream], position))
+            # One that is behind the slot was left out of some runs, or failed in them.
+            if position >= status.confirmed and stream.saved.get("shape") == shapes[stream]:
+                with self.tap.isolating(stream):
+                    with session.transaction():
+                        keys.check_values(session, tables[stream].plan)
+                    mirrors.append(Mirror(session, stream, tables[stream], position))
+        # A table that cannot go on from its position must not keep the server's log.
+        needed = min((mirror.position for mirror in mirrors), default=max(positions.values(), default=0))
+        if needed > status.confirmed:
+            slot.confirm(needed)
+        self.logger.info("The slot %r retains %s of log.", slot.name, (slot.status() or status).retained)
         return mirrors
 
-    def _follow(self, session: Session, slot: Slot, mirrors: list[Mirror], end: int) -> None:
+    def _follow(self, slot: Slot, mirrors: list[Mirror], end: int) -> None:
         by_table = {mirror.plan.relation.oid: mirror for mirror in mirrors}
         start = min(mirror.position for mirror in mirrors)
         transaction, changes, flushed = Begin(0, 0, 0), 0, 0
@@ -113,13 +158,12 @@ class ChangeLog(LakehouseStream):
                     changes += 1
                 if read > flushed + _BUFFER_BYTES:  # also inside a transaction: the target waits for the checkpoint
                     flushed = read
-                    for mirror in mirrors:
-                        mirror.flush(session)
+                    self._flush(mirrors)
             elif type(message) is Begin:
                 transaction = message
             elif type(message) is Commit and changes >= CHECKPOINT_CHANGES:
                 changes = 0
-                self._reach(session, mirrors, message.end)
+                self._reach(mirrors, message.end)
                 self.checkpoint()
             elif type(message) is Layout:
                 # A partition is described right after its root. One that is gone again has taken its rows along.
@@ -132,13 +176,20 @@ class ChangeLog(LakehouseStream):
                 for mirror in filter(None, map(by_table.get, message.relations)):
                     if transaction.commit_at >= mirror.position:
                         mirror.give_up()
-        self._reach(session, mirrors, end)
+        self._reach(mirrors, end)
 
-    def _reach(self, session: Session, mirrors: list[Mirror], position: int) -> None:
+    def _flush(self, mirrors: list[Mirror]) -> None:
         for mirror in mirrors:
-            mirror.flush(session)
+            with self.tap.isolating(mirror.stream):
+                mirror.flush()
+            if not mirror.stream.is_sending:
+                mirror.give_up()
+
+    def _reach(self, mirrors: list[Mirror], position: int) -> None:
+        self._flush(mirrors)
+        for mirror in mirrors:
             if not mirror.is_stale:
-                mirror.stream.save(lsn=format_lsn(max(position, mirror.position)))
+                mirror.stream.save(lsn=format_lsn(max(position, mirror.position)), server=self._server.digests)
 
     def _snapshot(self, session: Session, slot: Slot, plans: dict[TableStream, Plan], *, is_first: bool) -> None:
         for stream in plans:
@@ -151,12 +202,15 @@ class ChangeLog(LakehouseStream):
             self.logger.info("Created the slot %r. It retains log until it is dropped: %s", slot.name, slot.drop_sql)
         view = snapshot.View(session, plans.values(), exported)
         planner = Planner(session, self.tap.settings, list(plans))
-        tables = {stream: Table.of(session, planner.plan(stream)) for stream in plans}  # as the snapshot has them
+        tables = {}
+        for stream in plans:
+            with self.tap.isolating(stream), view.apart(stream.name):
+                table = Table.of(session, planner.plan(stream))  # as the snapshot has it
+                self._copy(session, stream, table.plan)
+                tables[stream] = table
         for stream, shape in self._shapes(session, tables).items():
-            with view.apart(stream.name):
-                self._copy(session, stream, tables[stream].plan)
-                refuse_unfit_key(session, tables[stream].plan)
-            stream.mark(lsn=format_lsn(position), shape=shape)  # no checkpoint comes before the close
+            # No checkpoint comes before the close.
+            stream.mark(lsn=format_lsn(position), shape=shape, server=self._server.digests)
 
     def _copy(self, session: Session, stream: TableStream, plan: Plan) -> None:
         for batch in snapshot.read(session, stream, plan):
@@ -171,6 +225,11 @@ class ChangeLog(LakehouseStream):
             )
             for stream, table in tables.items()
         }
+
+
+def _sending(tables: dict[TableStream, Table]) -> dict[TableStream, Table]:
+    """Those that have not failed."""
+    return {stream: table for stream, table in tables.items() if stream.is_sending}
 
 
 def _position(saved: dict[str, object]) -> int:

@@ -6,7 +6,7 @@ Snapshots and the change log both bring that text, so they cannot disagree about
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pyarrow as pa
@@ -18,12 +18,18 @@ from tap_inventory_postgres import arrays
 MAX_DIGITS = 38
 TIMESTAMP = pa.timestamp("us", "UTC")
 _YEAR_1, _YEAR_2037, _YEAR_10000 = -62_135_596_800_000_000, 2_114_380_800_000_000, 253_402_300_800_000_000
+_CALENDAR_CYCLE = timedelta(days=146_097)  # 400 years, after which dates and weekdays repeat
 
 
 class Text:
     """Any type with no better form. A subclass returns text too, for a block with a value that its type lacks."""
 
     element = staticmethod(arrays.as_string)
+
+    @property
+    def has_one_spelling(self) -> bool:
+        """Whether values that the database takes for equal are always printed alike."""
+        return True
 
     def labels(self) -> Sequence[str]:
         return ()
@@ -37,6 +43,21 @@ class Text:
 
     def convert(self, text: pa.Array) -> pa.Array:
         return text
+
+
+class VariableText(Text):
+    """A type that prints equal values in several ways, such as the intervals `1 day` and `24 hours`."""
+
+    has_one_spelling = False
+
+
+class CaseInsensitiveText(Text):
+    """citext. The keyword has the target match such a key without regard to case."""
+
+    has_one_spelling = False
+
+    def schema(self, *, widened: bool = False) -> JsonSchema:
+        return super().schema() | {"x-case-insensitive": True}
 
 
 @dataclass(frozen=True)
@@ -74,6 +95,7 @@ class Integer(Number):
 
 class Float(Text):
     element = staticmethod(arrays.as_number)
+    has_one_spelling = False  # 0 and -0
 
     def schema(self, *, widened: bool = False) -> JsonSchema:
         return {"type": ["number", "null"]}
@@ -87,6 +109,10 @@ class LongNumeric(Number):
 
     def schema(self, *, widened: bool = False) -> JsonSchema:
         return {"type": ["string", "null"], "format": "singer.decimal"}
+
+
+class UnconstrainedNumeric(LongNumeric):
+    has_one_spelling = False  # 1.0 and 1.00
 
 
 @dataclass(frozen=True)
@@ -167,12 +193,19 @@ class Timestamp(Text):
     def _moment(self, text: str | None) -> datetime | str | None:
         if text is None:
             return None
+        # In another zone, the first and last hours that UTC can hold fall in 1 BC and in 10000, which Python lacks.
+        readable, shift = text, timedelta()
+        if text.startswith("10000-"):
+            readable, shift = f"9600{text[5:]}", _CALENDAR_CYCLE
+        elif text.startswith("0001-") and text.endswith(" BC"):
+            readable, shift = f"0400{text[4:-3]}", -_CALENDAR_CYCLE
         try:
-            moment = datetime.fromisoformat(text)
+            moment = datetime.fromisoformat(readable)
             if not self.zone:
-                return moment.astimezone(UTC)
+                return moment.astimezone(UTC) + shift
             # Of the two readings of an hour that a zone skips or repeats, PostgreSQL takes the later.
-            return max(moment.replace(tzinfo=ZoneInfo(self.zone), fold=fold).astimezone(UTC) for fold in (0, 1))
+            zone = ZoneInfo(self.zone)
+            return max(moment.replace(tzinfo=zone, fold=fold).astimezone(UTC) for fold in (0, 1)) + shift
         except (ValueError, OverflowError):
             return text
 
@@ -181,6 +214,10 @@ class Timestamp(Text):
 class Array(Text):
     of: Text
     delimiter: str
+
+    @property
+    def has_one_spelling(self) -> bool:
+        return self.of.has_one_spelling
 
     def labels(self) -> Sequence[str]:
         return self.of.labels()
@@ -192,10 +229,12 @@ class Array(Text):
 
 def numeric(modifier: int) -> Text:
     """From a column's `atttypmod`."""
+    if modifier < 4:
+        return UnconstrainedNumeric()
     precision, scale = (modifier - 4) >> 16, (((modifier - 4) & 0x7FF) ^ 0x400) - 0x400
     # The scale may be negative, or more than the precision.
     precision, scale = max(precision - min(scale, 0), scale), max(scale, 0)
-    return Numeric(precision, scale) if modifier >= 4 and precision <= MAX_DIGITS else LongNumeric()
+    return Numeric(precision, scale) if precision <= MAX_DIGITS else LongNumeric()
 
 
 @dataclass(frozen=True)
@@ -207,6 +246,7 @@ class Column:
     sql_type: str
     number: int = 0
     is_generated: bool = False
+    is_not_null: bool = False
 
 
 class Converter:

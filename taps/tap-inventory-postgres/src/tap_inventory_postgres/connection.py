@@ -1,28 +1,26 @@
-"""The way to the server, and the read-only sessions that go over it."""
+"""A read-only session, which behaves the same on a direct connection and through a pooler."""
 
-import os
 import socket
 import time
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import partial
+from contextlib import closing, contextmanager, suppress
 from typing import Any, TypeVar
 
 import psycopg2
+from psycopg2.extensions import TRANSACTION_STATUS_IDLE, encodings
 from psycopg2.extensions import connection as Connection
 
 from lakehouse_kit import ConnectorError, in_background
-from tap_inventory_postgres import address, failures
-from tap_inventory_postgres.settings import TapSettings
+from tap_inventory_postgres import failures
+from tap_inventory_postgres.address import APPLICATION
 
 R = TypeVar("R")
 
 SILENCE_SECONDS = 20.0
-_ANSWER_SECONDS = 20.0
+ANSWER_SECONDS = 20.0
 
-# How values are printed. The parsers in `columns` rely on it.
-_PINNED = {"DateStyle": "ISO", "IntervalStyle": "iso_8601", "extra_float_digits": "3", "bytea_output": "hex"}
 _SERVER_START = "extract(epoch FROM pg_postmaster_start_time())::text"
 
 
@@ -36,7 +34,11 @@ def literal(value: object) -> str:
 
 
 class Session:
-    """libpq's waits cannot be interrupted, so they happen in the background."""
+    """One connection. libpq's waits cannot be interrupted, so they happen in the background.
+
+    A pooler in transaction mode may run each transaction on another server connection, and then lends that to the
+    application. So every transaction makes its own settings, with SET LOCAL.
+    """
 
     def __init__(self, connect: Callable[..., Connection], factory: type[Connection] = Connection) -> None:
         self._connect = connect
@@ -44,27 +46,76 @@ class Session:
         if factory is Connection:  # a replication connection always is
             connection.autocommit = True
         self.version = connection.server_version // 10_000
+        self.server_encoding = connection.get_parameter_status("server_encoding")
+        #: Python's name for the encoding of the text that the server sends.
+        self.encoding = encodings[connection.encoding]
+        self.is_pooled = True  # until the first answer says otherwise
         self._busy: Future[Any] | None = None
         self._is_silent = False
+        self._set_local = ""
         self._backend = "false"  # a condition on pg_stat_activity
         self._server_start = "NULL"
         ((process, start),) = self.rows(f"SELECT pg_backend_pid(), {_SERVER_START}")
+        # A pooler makes up the process number that it tells a client. It never shares a replication connection.
+        self.is_pooled = factory is Connection and process != connection.get_backend_pid()
+        self._application = f"{APPLICATION} {uuid.uuid4().hex[:12]}" if self.is_pooled else APPLICATION
         self._server_start = literal(start)
-        self._backend = f"pid = {process} AND {_SERVER_START} = {self._server_start}"
+        # Behind a pooler that process may serve the application by now, and must never be cancelled in our place.
+        is_ours = f"application_name = {literal(self._application)}" if self.is_pooled else f"pid = {process}"
+        self._backend = f"{is_ours} AND {_SERVER_START} = {self._server_start}"
+
+    def set_for_each_transaction(self, settings: Mapping[str, str]) -> None:
+        self._set_local = _assignments("LOCAL", {**settings, "application_name": self._application})
+
+    def set_for_session(self, settings: Mapping[str, str]) -> None:
+        assert not self.is_pooled
+        self.execute(_assignments("SESSION", {**settings, "application_name": self._application}))
+
+    def begin(self, mode: str = "READ ONLY") -> None:
+        self._send(f"BEGIN {mode}; {self._set_local}")
+
+    @contextmanager
+    def transaction(self, mode: str = "READ ONLY") -> Iterator[None]:
+        """It is rolled back, unless the block commits. That also undoes a `set_config` in the user's own SQL."""
+        self.begin(mode)
+        try:
+            yield
+        except ConnectorError:
+            with suppress(ConnectorError):
+                self.execute("ROLLBACK")
+            raise
+        if self._is_in_transaction:
+            self.execute("ROLLBACK")
+
+    def with_settings(self, sql: str) -> str:
+        """What to send for `sql`. Statements that arrive together are one transaction, at one round trip."""
+        if self._is_in_transaction or not self._set_local:
+            return sql
+        return f"SET TRANSACTION READ ONLY; {self._set_local}{sql}"
 
     def rows(self, sql: str) -> list[tuple[Any, ...]]:
         cursor = self.execute(sql)
-        return list(cursor.fetchall()) if cursor.description else []
+        with self.explaining():
+            return list(cursor.fetchall()) if cursor.description else []
 
     def value(self, sql: str) -> Any:
         rows = self.rows(sql)
         return rows[0][0] if rows else None
 
     def execute(self, sql: str) -> Any:
+        return self._send(self.with_settings(sql))
+
+    def _send(self, sql: str) -> Any:
         with self.explaining():
             cursor = self.connection.cursor()
             self.finish(lambda: cursor.execute(sql))
         return cursor
+
+    def as_utf8(self, text: bytes | bytearray) -> bytes | bytearray:
+        if self.connection.encoding == "UTF8":
+            return text
+        with self.explaining():
+            return text.decode(self.encoding).encode()
 
     def start(self, call: Callable[[], R]) -> Future[R]:
         if self.is_busy:
@@ -82,6 +133,10 @@ class Session:
     def is_busy(self) -> bool:
         return self._busy is not None and not self._busy.done()
 
+    @property
+    def _is_in_transaction(self) -> bool:
+        return self.connection.info.transaction_status != TRANSACTION_STATUS_IDLE
+
     @contextmanager
     def explaining(self) -> Iterator[None]:
         try:
@@ -90,6 +145,8 @@ class Session:
             if self._is_silent:
                 raise ConnectorError("the link to the server went silent. Check the network, and run again.") from error
             raise failures.running(error, is_lost=bool(self.connection.closed)) from error
+        except UnicodeError as error:  # its own text would quote the value
+            raise ConnectorError(f"some text is not valid {self.connection.encoding}. {failures.ENCODING}") from error
 
     def cancel(self) -> None:
         # psycopg2's own `cancel` waits with the GIL held, which stops the tunnel that it has to go through.
@@ -101,18 +158,19 @@ class Session:
         works = f"SELECT FROM pg_stat_activity WHERE {self._backend} AND wait_event_type IS DISTINCT FROM 'Client'"
         try:  # a balancer may lead to another server, which cannot tell
             return bool(
-                self._ask(f"SELECT EXISTS ({works}) OR {_SERVER_START} <> {self._server_start}", _ANSWER_SECONDS)
+                self._ask(f"SELECT EXISTS ({works}) OR {_SERVER_START} <> {self._server_start}", ANSWER_SECONDS)
             )
         except psycopg2.Error:  # such as a limit on connections
             return True
+        except _QueryTimeoutError:  # a full pool lets a client in, and queues its query
+            return self.is_pooled
         except TimeoutError:
             return False
 
     def hang_up(self) -> None:
         """Whatever waits on the connection fails. The server's side would keep its locks and its slot."""
         self._is_silent = True
-        with suppress(OSError, psycopg2.Error), socket.socket(fileno=socket.dup(self.connection.fileno())) as link:
-            link.shutdown(socket.SHUT_RDWR)
+        _shut_down(self.connection)
         self._signal("pg_terminate_backend")
 
     def _signal(self, function: str) -> None:
@@ -121,19 +179,44 @@ class Session:
 
     def _ask(self, sql: str, seconds: float) -> Any:
         """Over a second connection."""
+        signed_in: list[Connection] = []
 
         def ask() -> Any:
             with closing(self._connect(connect_timeout=0)) as other:
+                signed_in.append(other)
+                other.autocommit = True
                 cursor = other.cursor()
                 cursor.execute(sql)
                 return cursor.fetchall()[0][0]
 
-        return in_background(ask).result(seconds)
+        try:
+            return in_background(ask).result(seconds)
+        except TimeoutError:
+            if not signed_in:
+                raise
+            _shut_down(signed_in[0])  # or a pooler would run it later, when it no longer applies
+            raise _QueryTimeoutError from None
 
     def close(self) -> None:
         self.cancel()
+        if self.is_pooled and self._is_in_transaction and not (self.is_busy or self.connection.closed):
+            # A pooler discards a server connection that its client leaves inside a transaction.
+            wait([self.start(lambda: self.connection.cursor().execute("ROLLBACK"))], 2)
         if not self.is_busy:  # else it would wait for the thread
             self.connection.close()
+
+
+class _QueryTimeoutError(TimeoutError):
+    """The sign-in was answered, but the query was not."""
+
+
+def _assignments(scope: str, settings: Mapping[str, str]) -> str:
+    return "".join(f"SET {scope} {setting} = {literal(value)}; " for setting, value in settings.items())
+
+
+def _shut_down(connection: Connection) -> None:
+    with suppress(OSError, psycopg2.Error), socket.socket(fileno=socket.dup(connection.fileno())) as link:
+        link.shutdown(socket.SHUT_RDWR)
 
 
 class Silence:
@@ -154,65 +237,3 @@ class Silence:
             self._since = time.monotonic()
             if was_in_doubt and self._is_in_doubt:
                 self._session.hang_up()
-
-
-class Gateway:
-    """It only ever connects outward: to the server, or to the SSH server in front of it."""
-
-    def __init__(self, settings: TapSettings) -> None:
-        self._settings = settings
-        self._parameters = address.parameters(settings)
-        self._route: dict[str, str] | None = None
-        self._stack = ExitStack()
-        host, database = self._parameters.get("host", "localhost"), self._parameters.get("dbname")
-        ssh = settings.tunnel
-        machine = ssh.host if ssh and host in ("localhost", "127.0.0.1", "::1") else host
-        self.origin = f"{machine}/{database or self._parameters.get('user')}"
-        self.role = self._parameters.get("user", "the role")
-        #: The zone in which the application's own sessions most likely write naive timestamps.
-        self.server_timezone = "UTC"
-
-    def session(self, factory: type[Connection] = Connection) -> Session:
-        arguments: dict[str, Any] = self._parameters | self._open_route()
-        try:
-            session = Session(partial(psycopg2.connect, **arguments), factory)
-        except psycopg2.Error as error:
-            raise failures.connecting(error) from error
-        self._stack.callback(session.close)
-        self.server_timezone = session.connection.get_parameter_status("TimeZone") or "UTC"
-        wanted = _PINNED | {
-            "TimeZone": self._settings.source_timezone,
-            "default_transaction_read_only": "on",
-            "row_security": "on" if self._settings.allow_row_security else "off",  # off refuses, and hides nothing
-            "lock_timeout": f"{self._settings.lock_timeout_seconds}s",
-            "jit": "off",
-        }
-        session.execute("; ".join(f"SET {setting} = {literal(value)}" for setting, value in wanted.items()))
-        return session
-
-    def knock(self) -> list[failures.ConnectError]:
-        """What keeps the server from being reached. With no authority to trust, libpq stops before it signs in."""
-        distrust = {"sslmode": "verify-full", "sslrootcert": os.devnull, "gssencmode": "disable"}
-        arguments: dict[str, Any] = self._parameters | distrust
-        try:
-            in_background(lambda: psycopg2.connect(**arguments)).result().close()
-        except psycopg2.Error as error:
-            if (failure := failures.connecting(error)).step == "Network":
-                return [failure]
-        return []
-
-    def close(self) -> None:
-        self._stack.close()
-
-    def _open_route(self) -> dict[str, str]:
-        if self._route is None:
-            route = {}
-            if ssh := self._settings.tunnel:
-                from tap_inventory_postgres.tunnel import tunnel
-
-                host, port = self._parameters.get("host", "localhost"), int(self._parameters.get("port", 5432))
-                local = self._stack.enter_context(tunnel(ssh, host, port, self._settings.connect_timeout_seconds))
-                # `host` stays, so that the certificate is checked against the server's real name.
-                route = {"host": host, "hostaddr": "127.0.0.1", "port": str(local)}
-            self._route = route | address.tls_files(self._settings, self._parameters, self._stack)
-        return self._route

@@ -40,7 +40,7 @@ class _Chunks:
                 if self.is_wanted and len(chunk) > 1:
                     self.queue.put(chunk)
 
-    def take(self, session: Session) -> bytearray | None:
+    def take(self, session: Session) -> bytes | bytearray | None:
         silence = Silence(session)
         while True:
             try:
@@ -58,11 +58,12 @@ class _Chunks:
 def copy(session: Session, source: str, types: Callable[[], list[pa.DataType]]) -> Iterator[list[pa.Array]]:
     """Each block's columns as the `types` of the moment, or all as text if one does not fit."""
     chunks, rows = _Chunks(), 0
+    sql = session.with_settings(f"COPY {source} TO STDOUT (FORMAT csv)")
 
     def receive() -> int:
         try:
             cursor: Any = session.connection.cursor()
-            cursor.copy_expert(f"COPY {source} TO STDOUT (FORMAT csv)", chunks)
+            cursor.copy_expert(sql, chunks)
             return int(cursor.rowcount)
         except SystemError as error:  # psycopg2 trips over its own error when the connection breaks
             raise psycopg2.OperationalError("it broke during a COPY") from error
@@ -73,6 +74,7 @@ def copy(session: Session, source: str, types: Callable[[], list[pa.DataType]]) 
     sent = session.start(receive)
     try:
         while chunk := chunks.take(session):
+            chunk = session.as_utf8(chunk)
             try:
                 columns = parse(chunk, types())
             except pa.ArrowInvalid:
@@ -90,7 +92,7 @@ def copy(session: Session, source: str, types: Callable[[], list[pa.DataType]]) 
             raise ConnectorError(f"the server sent {sent.result():,} rows, but {rows:,} were read. Run again.")
 
 
-def parse(chunk: bytearray, types: list[pa.DataType]) -> list[pa.Array]:
+def parse(chunk: bytes | bytearray, types: list[pa.DataType]) -> list[pa.Array]:
     """NULL is an empty field, and the empty string a quoted one."""
     names = [str(number) for number in range(len(types))]
     table = pyarrow.csv.read_csv(

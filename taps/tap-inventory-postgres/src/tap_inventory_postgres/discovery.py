@@ -16,8 +16,12 @@ def discover(session: Session, settings: TapSettings, logger: logging.Logger) ->
     named = [*settings.named_streams, *(name for name in meltano_streams() if not set(name) & set("*?["))]
     catalog = Catalog(session, settings.source_timezone)
     relations = catalog.relations(named, settings.filter_schemas)
-    found: dict[str, Relation | None] = {relation.stream: relation for relation in relations if relation.columns}
-    if hidden := [relation.stream for relation in relations if relation.forbidden and relation.stream not in found]:
+    for relation in relations:
+        if relation.columns and not relation.is_populated and relation.stream not in named:
+            logger.warning("Stream %r: %s", relation.stream, relation.unpopulated_warning)
+    listed = [one for one in relations if one.columns and (one.is_populated or one.stream in named)]
+    found: dict[str, Relation | None] = {relation.stream: relation for relation in listed}
+    if hidden := [relation.stream for relation in relations if relation.forbidden and not relation.columns]:
         logger.warning("The role may not read %s of the tables, such as %s.", len(hidden), hidden[0])
     for relation in relations:
         if relation.columns and relation.forbidden:

@@ -18,22 +18,30 @@ class ConnectError(ConnectorError):
 
 STEPS = ("Network", "SSH", "TLS", "Password", "Grants")
 
+ENCODING = "If the database is SQL_ASCII, name its text's encoding in sqlalchemy_url, as in ?client_encoding=LATIN1."
+
 _CONNECTING = (
-    ("Password", "password authentication|no password supplied|role .* (does not exist|is not permitted)",
+    ("Password", "(password|SASL) authentication|no password supplied|role .* (does not exist|is not permitted)",
      "Check user and password."),
     ("Password", "pg_hba.conf", "Ask the administrator for a line in pg_hba.conf, or set ssl_mode to match one."),
     ("Grants", "permission denied for database", "Ask the administrator for: GRANT CONNECT ON DATABASE."),
-    ("Grants", "database .* does not exist", "Check database."),
+    ("Grants", "database .* does not exist|no such database", "Check database."),
+    ("Network", "client_encoding|unsupported startup parameter", "Correct or remove it in sqlalchemy_url."),
     ("Grants", "replication role|REPLICATION attribute", "Ask the administrator for: ALTER ROLE … REPLICATION."),
     ("TLS", "SSL|certificate|private key", "Check ssl_mode, ssl_certificate_authority, and host against its names."),
 )  # fmt: skip
 _REMEDIES = {
     errorcodes.INSUFFICIENT_PRIVILEGE: "Ask the administrator to grant it.",
     errorcodes.LOCK_NOT_AVAILABLE: "Run again when the table is free, or raise lock_timeout_seconds.",
-    errorcodes.QUERY_CANCELED: "Raise the role's statement_timeout, or run again.",
+    errorcodes.QUERY_CANCELED: "Run again, or ask the administrator what cancels long queries.",
+    errorcodes.CHARACTER_NOT_IN_REPERTOIRE: ENCODING,
     errorcodes.SERIALIZATION_FAILURE: "Set the standby's hot_standby_feedback, or its max_standby_streaming_delay.",
     errorcodes.READ_ONLY_SQL_TRANSACTION: "The tap only reads: correct the stream's query or where.",
     errorcodes.CONFIGURATION_LIMIT_EXCEEDED: "LOG_BASED needs one more slot while it runs. Raise that limit.",
+}
+_POOLER_REMEDIES = {
+    "query_wait_timeout": "Its pool stayed full. Run again later, or connect to the server directly.",
+    "statement pooling mode": "Use a pool in transaction or session mode, or connect to the server directly.",
 }
 
 
@@ -48,6 +56,9 @@ def connecting(error: psycopg2.Error) -> ConnectError:
 
 def running(error: psycopg2.Error, *, is_lost: bool) -> ConnectorError:
     text, code = (error.diag.message_primary or " ".join(str(error).split())).rstrip("."), error.pgcode or ""
+    for words, remedy in _POOLER_REMEDIES.items():
+        if words in text:
+            return ConnectorError(f"the connection pooler says: {text}. {remedy}")
     if is_lost or not code or code.startswith(("08", "57P")):
         return ConnectorError(f"the connection to the server was lost ({text}). Run again.")
     if "row-level security" in text:

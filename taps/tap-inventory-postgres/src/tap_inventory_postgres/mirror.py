@@ -1,7 +1,8 @@
 """One table's logged changes, as whole rows to upsert and keys to delete."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import pyarrow as pa
 from psycopg2 import errorcodes
@@ -25,7 +26,8 @@ class Mirror:
     That may be newer than the log's position. It is still right in the end, since the log has those changes too.
     """
 
-    def __init__(self, stream: TableStream, table: Table, position: int) -> None:
+    def __init__(self, session: Session, stream: TableStream, table: Table, position: int) -> None:
+        self._session = session
         plan, parts = table.plan, table.parts
         self.stream, self.plan, self.position = stream, plan, position
         #: The log no longer adds up to the table, so it needs a new snapshot.
@@ -47,8 +49,9 @@ class Mirror:
         self.is_stale, self._rows, self._deleted, self._to_read = True, [], [], {}
 
     def describe(self, layout: Layout) -> None:
+        encoding = self._session.encoding
         places = {(field.name, field.type_id, field.modifier): at for at, field in enumerate(layout.fields)}
-        found = [places.get((one.name, one.type_id, one.modifier), -1) for one in self.plan.columns]
+        found = [places.get((one.name.encode(encoding), one.type_id, one.modifier), -1) for one in self.plan.columns]
         lacks_column = any(at < 0 and not one.is_generated for at, one in zip(found, self.plan.columns, strict=True))
         if lacks_column or not all(layout.fields[found[at]].is_identity for at in self._key):
             self.give_up()
@@ -70,18 +73,23 @@ class Mirror:
             self._rows.append(new)
             self._deleted.append(None)
 
-    def flush(self, session: Session) -> None:
+    def flush(self) -> None:
         if self._rows:
-            texts = [pa.array(values, pa.binary()).cast(pa.string()) for values in zip(*self._rows, strict=True)]
+            texts = [self._as_text(values) for values in zip(*self._rows, strict=True)]
             self._send(texts, pa.array(self._deleted, TIMESTAMP))
         try:
-            for texts in self._current_rows(session) if self._to_read else ():
+            for texts in self._current_rows() if self._to_read else ():
                 self._send(texts, pa.nulls(len(texts[0]), TIMESTAMP))
         except ConnectorError as error:
             if code_of(error) != errorcodes.UNDEFINED_COLUMN:
                 raise
             self.give_up()  # it has been dropped since the run started
         self._rows, self._deleted, self._to_read, self._xids = [], [], {}, set()
+
+    def _as_text(self, values: Sequence[Any]) -> pa.Array:
+        if self.plan.encoding:
+            values = [value and self._session.as_utf8(value) for value in values]
+        return pa.array(values, pa.binary()).cast(pa.string())
 
     def _picked(self, row: Row | None) -> Row | None:
         if row is not None and len(row) != self._width:
@@ -98,7 +106,8 @@ class Mirror:
             self._to_read[key] = None
             self._xids.add(transaction.xid)
 
-    def _current_rows(self, session: Session) -> Iterator[list[pa.Array]]:
+    def _current_rows(self) -> Iterator[list[pa.Array]]:
+        session = self._session
         # A commit is in the log a moment before other sessions see it.
         running = "SELECT transactionid::text::int8 FROM pg_locks WHERE locktype = 'transactionid' AND granted"
         while any(xid in self._xids for (xid,) in session.rows(running)):
@@ -106,7 +115,10 @@ class Mirror:
         columns = [self.plan.columns[at] for at in self._key]
         names = ", ".join(name(column.name) for column in columns)
         typed = ", ".join(f"{name(column.name)}::{column.sql_type}" for column in columns)
-        lists = (", ".join(literal(value.decode()) for value in values) for values in zip(*self._to_read, strict=True))
+        lists = (
+            ", ".join(literal(value.decode(session.encoding)) for value in values)
+            for values in zip(*self._to_read, strict=True)
+        )
         keys = f"SELECT {typed} FROM unnest({', '.join(f'ARRAY[{one}]' for one in lists)}) AS keys({names})"
         return copy(session, self.plan.to_copy(f"({names}) IN ({keys})"), self._converter.read_as)
 

@@ -30,7 +30,7 @@ class Commit(NamedTuple):
 
 
 class Field(NamedTuple):
-    name: str
+    name: bytes  # in the session's encoding, like the values
     type_id: int
     modifier: int
     is_identity: bool
@@ -85,7 +85,7 @@ def _layout(data: bytes) -> tuple[Message, int]:
     for _ in range(count):
         end = data.index(0, at + 1)
         type_id, modifier = struct.unpack_from(">Ii", data, end + 1)
-        fields.append(Field(data[at + 1 : end].decode(), type_id, modifier, bool(data[at] & 1)))
+        fields.append(Field(data[at + 1 : end], type_id, modifier, bool(data[at] & 1)))
         at = end + 9
     return Layout(_INT32(data, 1)[0], fields), at
 

@@ -3,21 +3,29 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from lakehouse_kit import ConnectorError, nearest
 from tap_inventory_postgres.catalog import Relation
-from tap_inventory_postgres.columns import Column, Timestamp
-from tap_inventory_postgres.connection import Session, name
+from tap_inventory_postgres.columns import Column
+from tap_inventory_postgres.connection import name
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     relation: Relation
     columns: Sequence[Column]
+    method: str
     key: Sequence[str]
+    is_key_declared: bool  # by the user, and not found in the database
     where: Sequence[str]
     zone: str
-    maps: object  # what the stream maps do to its rows
+    encoding: str | None  # of the text in a SQL_ASCII database, unless it is UTF-8
+    maps: list[dict[str, Any]]  # what the stream maps do to its rows
+
+    @property
+    def key_columns(self) -> list[Column]:
+        return [self.column(column, "its key") for column in self.key]
 
     def column(self, wanted: str, setting: str) -> Column:
         for column in self.columns:
@@ -47,19 +55,5 @@ class Plan:
         """Changes whenever the rows that were loaded under it may no longer be the ones that it would give."""
         columns = [(one.name, one.number, one.sql_type, list(one.kind.labels())) for one in self.columns]
         facts = (self.relation.sql, self.relation.oid, self.relation.file, self.where, list(self.key), columns)
+        more += (self.encoding,) if self.encoding else ()
         return hashlib.sha256(repr((facts, self.zone, self.maps, more)).encode()).hexdigest()[:16]
-
-
-def refuse_unfit_key(session: Session, plan: Plan, among: str | None = None) -> None:
-    """An upsert keeps one row of each key, so a key that no index proves is checked, for the rows `among`."""
-    # In an hour that the zone skips, two naive timestamps mean one moment.
-    zoned = [one.name for one in plan.columns if one.kind == Timestamp(plan.zone) and plan.zone != "UTC"]
-    if plan.relation.proves_unique(plan.key) and not set(plan.key) & set(zoned):
-        return
-    key = ", ".join(name(column) + ("::timestamptz" if column in zoned else "") for column in plan.key)
-    rows = plan.select("1", among and f"({key}) IN ({plan.select(key, among)})")
-    if session.rows(f"{rows} GROUP BY {key} HAVING count(*) > 1 LIMIT 1"):
-        raise ConnectorError(
-            f"several rows share one value of its key {list(plan.key)}, and an upsert would keep only one. "
-            "Name a unique key in primary_keys, under streams, or use FULL_TABLE."
-        )

@@ -2,9 +2,9 @@
 
 from tap_inventory_postgres import address
 from tap_inventory_postgres.catalog import Catalog
-from tap_inventory_postgres.connection import Gateway
 from tap_inventory_postgres.discovery import unknown_schemas
 from tap_inventory_postgres.failures import STEPS, ConnectError
+from tap_inventory_postgres.gateway import Gateway
 from tap_inventory_postgres.settings import TapSettings
 
 

@@ -1,13 +1,14 @@
-"""What the server needs before it can log a table's changes. Each function returns what is missing."""
+"""What the server needs before it can log a table's changes."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 from lakehouse_kit import ConnectorError
+from tap_inventory_postgres.catalog import Relation
 from tap_inventory_postgres.connection import Session, literal, name
 from tap_inventory_postgres.plan import Plan
 
+_SETTINGS = "(publish = 'insert, update, delete, truncate', publish_via_partition_root = true)"
 _PARTS = """
 SELECT c.oid::regclass::text, c.relfilenode::int8, c.relkind = 'p', c.relkind IN ('r', 'p') AND c.relpersistence = 'p',
     c.relreplident = 'f',
@@ -17,7 +18,8 @@ SELECT c.oid::regclass::text, c.relfilenode::int8, c.relkind = 'p', c.relkind IN
             AND (i.indisreplident OR i.indisprimary AND c.relreplident IN ('d', 'f'))),
     EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND NOT indimmediate),
     ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> '' AND NOT attisdropped),
-    c.oid::int8, (SELECT min(xmin::text) FROM pg_inherits WHERE inhrelid = c.oid), row_security_active(c.oid)
+    c.oid::int8, (SELECT min(xmin::text) FROM pg_inherits WHERE inhrelid = c.oid), row_security_active(c.oid),
+    pg_has_role(c.relowner, 'USAGE')
 FROM pg_class c WHERE c.oid = {table} OR c.oid IN (SELECT relid FROM pg_partition_tree({table})) ORDER BY c.oid
 """
 _PUBLISHED = """
@@ -44,6 +46,7 @@ class Part:
     oid: int
     attached_by: str | None  # the transaction
     hides_rows: bool
+    is_owned: bool  # by the role
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,22 @@ class Table:
     plan: Plan
     parts: list[Part]
 
+    @property
+    def root(self) -> Part:
+        return next(part for part in self.parts if part.oid == self.plan.relation.oid)
+
     @classmethod
     def of(cls, session: Session, plan: Plan) -> "Table":
-        return cls(plan, [Part(*row) for row in session.rows(_PARTS.format(table=plan.relation.oid))])
+        return cls(plan, parts_of(session, plan.relation))
+
+
+def parts_of(session: Session, relation: Relation) -> list[Part]:
+    return [Part(*row) for row in session.rows(_PARTS.format(table=relation.oid))]
+
+
+def is_logged(relation: Relation, parts: Sequence[Part]) -> bool:
+    """False for a view, a query, an inheritance parent, and an unlogged or foreign table or partition."""
+    return bool(parts) and not relation.has_heirs and all(part.is_logged for part in parts)
 
 
 def server_problems(session: Session, role: str) -> list[str]:
@@ -76,36 +92,41 @@ def server_problems(session: Session, role: str) -> list[str]:
     return [problem for problem, applies in problems.items() if applies]
 
 
-def table_problem(table: Table, version: int) -> str | None:
+def check_table(table: Table, version: int) -> None:
     """Once it is published, a table with no replica identity refuses the application's updates and deletes."""
     plan, found = table.plan, table.parts
-    if plan.relation.has_heirs or not found or not all(part.is_logged for part in found):
-        return "LOG_BASED takes no view, query, inheritance parent, or unlogged or foreign table. Use FULL_TABLE."
     if plan.relation.is_partition:
-        return "LOG_BASED takes a partitioned table only as a whole. Select its parent instead."
-    if any(part.hides_rows for part in found if part.oid == plan.relation.oid):
-        return "the log ignores its row-level security. Give the role BYPASSRLS, or use FULL_TABLE."
+        raise ConnectorError("LOG_BASED takes a partitioned table only as a whole. Select its parent instead.")
+    if table.root.hides_rows:
+        raise ConnectorError("the log ignores its row-level security. Give the role BYPASSRLS, or use FULL_TABLE.")
     if plan.where:
-        return "LOG_BASED mirrors whole tables. Remove its where, or use FULL_TABLE."
+        raise ConnectorError("LOG_BASED mirrors whole tables. Remove its where, or use FULL_TABLE.")
     if any(part.is_partitioned and not part.identity for part in found):
-        return "it is partitioned, so it needs a primary key for its future partitions. Add one, or use FULL_TABLE."
+        raise ConnectorError(
+            "it is partitioned, so it needs a primary key for its future partitions. Add one, or use FULL_TABLE."
+        )
     full = " ".join(
         f"ALTER TABLE {part.sql} REPLICA IDENTITY FULL;"
         for part in found
         if not part.logs_whole_rows and not (plan.key and set(plan.key) <= set(part.identity))
     )
     if not plan.key:
-        return "it has no primary key. Name a key in primary_keys, under streams" + (
-            f", and ask the administrator for: {full}" if full else "."
+        raise ConnectorError(
+            "it has no primary key. Under streams, set its replication_method to FULL_TABLE, or name a key in "
+            + ("primary_keys and ask the administrator for:" if full else "primary_keys."),
+            sql=full,
         )
     if full:
-        return f"the log would not say which row a change is to. Ask the administrator for: {full}"
-    if any(column.is_generated for column in plan.columns if column.name in plan.key):
-        return "its key has a generated column, which the log leaves out. Name another in primary_keys, under streams."
+        raise ConnectorError("the log would not say which row a change is to. Ask the administrator for:", sql=full)
+    if any(column.is_generated for column in plan.key_columns):
+        raise ConnectorError(
+            "its key has a generated column, which the log leaves out. Name another in primary_keys, under streams."
+        )
     generated = (part.logs_whole_rows or column in part.identity for part in found for column in part.generated)
     if version >= 18 and any(generated):
-        return "its replica identity has a generated column, so publishing it would block updates. Use FULL_TABLE."
-    return None
+        raise ConnectorError(
+            "its replica identity has a generated column, so publishing it would block updates. Use FULL_TABLE."
+        )
 
 
 def memberships(session: Session, publication: str) -> dict[int, int]:
@@ -113,36 +134,57 @@ def memberships(session: Session, publication: str) -> dict[int, int]:
     return {row[0]: row[1] for row in session.rows(_PUBLISHED.format(publication=literal(publication)))}
 
 
-def publish(session: Session, publication: str, tables: Sequence[Table], *, for_real: bool) -> list[str]:
-    """Add the tables to the publication, if the role may."""
-    plans = [table.plan for table in tables]
-    flags = session.rows(
-        "SELECT pubinsert AND pubupdate AND pubdelete AND pubtruncate, pubviaroot "
-        f"FROM pg_publication WHERE pubname = {literal(publication)}"
-    )
-    settings = "(publish = 'insert, update, delete, truncate', publish_via_partition_root = true)"
-    if flags and not (flags[0][0] and (flags[0][1] or all(plan.relation.kind != "p" for plan in plans))):
-        return [
-            f"The publication {publication!r} leaves changes out. Set another publication_name, "
-            f"or ask the administrator for: ALTER PUBLICATION {name(publication)} SET {settings};"
-        ]
-    published = {row[0]: row[2:] for row in session.rows(_PUBLISHED.format(publication=literal(publication)))}
-    for plan, table in zip(plans, tables, strict=True):
-        listed, row_filter = published.get(plan.relation.oid, (None, None))
-        needed = {column.name for column in plan.columns if not column.is_generated}
-        if listed and any(part.logs_whole_rows for part in table.parts):  # else its updates fail
-            needed = {column.name for column in plan.relation.columns if not column.is_generated}
-        if row_filter or (listed and not needed <= set(listed)):
-            return [f"The publication {publication!r} filters {plan.relation.sql}. Publish it with no filter or list."]
-    if not (new := ", ".join(plan.relation.sql for plan in plans if plan.relation.oid not in published)):
-        return []
-    sql = f"CREATE PUBLICATION {name(publication)} FOR TABLE {new} WITH {settings};"
-    if flags:
-        sql = f"ALTER PUBLICATION {name(publication)} ADD TABLE {new};"
-    try:
-        session.execute(f"BEGIN READ WRITE; {sql} {'COMMIT' if for_real else 'ROLLBACK'}")
-    except ConnectorError as error:
-        with suppress(ConnectorError):
-            session.execute("ROLLBACK")
-        return [f"The tables cannot be published ({str(error).partition('. ')[0]}). Ask the administrator for: {sql}"]
-    return []
+class Publication:
+    """The publication, as it is when the run starts."""
+
+    def __init__(self, session: Session, publication: str) -> None:
+        self._session, self._name = session, publication
+        flags = session.rows(
+            "SELECT pubinsert AND pubupdate AND pubdelete AND pubtruncate, pubviaroot "
+            f"FROM pg_publication WHERE pubname = {literal(publication)}"
+        )
+        self._exists = bool(flags)
+        self._has_all_changes, self._is_via_root = flags[0] if flags else (True, True)
+        self._published = {row[0]: row[2:] for row in session.rows(_PUBLISHED.format(publication=literal(publication)))}
+
+    def check(self, table: Table) -> None:
+        """Raise if it would leave out some of the table's changes, rows or columns."""
+        plan = table.plan
+        if not (self._has_all_changes and (self._is_via_root or plan.relation.kind != "p")):
+            raise ConnectorError(
+                f"the publication {self._name!r} leaves changes out. "
+                "Set another publication_name, or ask the administrator for:",
+                sql=f"ALTER PUBLICATION {name(self._name)} SET {_SETTINGS};",
+            )
+        listed, row_filter = self._published.get(plan.relation.oid, (None, None))
+        logs_whole_rows = any(part.logs_whole_rows for part in table.parts)  # its updates then fail without them all
+        columns = plan.relation.columns if logs_whole_rows else plan.columns
+        if row_filter or (listed and not {one.name for one in columns if not one.is_generated} <= set(listed)):
+            raise ConnectorError(
+                f"the publication {self._name!r} filters {plan.relation.sql}. Publish it with no filter or list."
+            )
+
+    def add(self, tables: Sequence[Table], *, for_real: bool) -> tuple[list[Table], ConnectorError | None]:
+        """Add the tables that are new to it. Return those that the role cannot add, and the error for them."""
+        new = [table for table in tables if table.plan.relation.oid not in self._published]
+        owned, refused = [one for one in new if one.root.is_owned], [one for one in new if not one.root.is_owned]
+        cause = "only its owner may publish a table"
+        if owned:
+            try:
+                with self._session.transaction("READ WRITE"):
+                    self._session.execute(self._adding(owned) + (" COMMIT" if for_real else ""))
+                self._exists |= for_real
+            except ConnectorError as error:
+                refused, cause = new, str(error).partition(". ")[0]
+        if not refused:
+            return [], None
+        # The role cannot extend a publication that the administrator has made, so that one needs all the tables.
+        sql = self._adding(refused if self._exists else new)
+        what = "it" if len(refused) == 1 else f"{len(refused):,} tables"
+        return refused, ConnectorError(f"the role cannot publish {what} ({cause}). Ask the administrator for:", sql=sql)
+
+    def _adding(self, tables: Sequence[Table]) -> str:
+        names = ", ".join(table.plan.relation.sql for table in tables)
+        if self._exists:
+            return f"ALTER PUBLICATION {name(self._name)} ADD TABLE {names};"
+        return f"CREATE PUBLICATION {name(self._name)} FOR TABLE {names} WITH {_SETTINGS};"

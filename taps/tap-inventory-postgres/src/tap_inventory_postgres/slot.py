@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from psycopg2 import errorcodes
-from psycopg2.extras import LogicalReplicationConnection
 
 from lakehouse_kit import ConnectorError
 from tap_inventory_postgres import pgoutput
-from tap_inventory_postgres.connection import Gateway, Session, Silence, literal, name
+from tap_inventory_postgres.connection import Session, Silence, literal, name
 from tap_inventory_postgres.failures import code_of
+from tap_inventory_postgres.gateway import Gateway
 
 _BUSY_SECONDS = 10
 _STATUS = """
@@ -45,6 +45,18 @@ class Slot:
         self._temporary = f"{slot}_run"
         self.drop_sql = f"SELECT pg_drop_replication_slot('{slot}');"
 
+    def pooler_problems(self) -> list[str]:
+        """Some proxies pass replication connections on, so only an attempt can tell."""
+        try:
+            if self._session.is_pooled:
+                self._gateway.replication_session().close()
+        except ConnectorError:
+            return [
+                "LOG_BASED needs a direct connection: this one goes through a pooler, such as PgBouncer, and opened "
+                "no replication connection. Set host and port to the server's own, or use FULL_TABLE or INCREMENTAL."
+            ]
+        return []
+
     def status(self) -> Status | None:
         deadline = time.monotonic() + _BUSY_SECONDS
         while (rows := self._session.rows(_STATUS.format(slot=literal(self.name)))) and rows[0][1] and not rows[0][0]:
@@ -72,12 +84,13 @@ class Slot:
     def export_snapshot(self, *, is_first: bool) -> tuple[int, str]:
         """A snapshot, and the position at which the log continues it. It waits for open transactions that write."""
         slot = name(self.name) if is_first else f"{name(self._temporary)} TEMPORARY"
-        rows = self._patiently(self._replication(), f"CREATE_REPLICATION_SLOT {slot} LOGICAL pgoutput EXPORT_SNAPSHOT")
+        session = self._gateway.replication_session()
+        rows = self._patiently(session, f"CREATE_REPLICATION_SLOT {slot} LOGICAL pgoutput EXPORT_SNAPSHOT")
         return parse_lsn(rows[0][1]), rows[0][2]
 
     def read(self, publication: str, start: int, end: int) -> Iterator[tuple[pgoutput.Message, int]]:
         """Whole transactions from `start` to `end`. Each message comes with the bytes read so far."""
-        session = self._replication()
+        session = self._gateway.replication_session()
         # psycopg2 confirms what a keepalive reports, stored or not. So it reads a copy, which ends with the session.
         copy = f"SELECT pg_copy_logical_replication_slot({literal(self.name)}, {literal(self._temporary)}, true)"
         self._patiently(session, copy)
@@ -90,11 +103,6 @@ class Slot:
                 yield from _transactions(cursor, end, Silence(session))
         finally:
             session.close()
-
-    def _replication(self) -> Session:
-        session = self._gateway.session(LogicalReplicationConnection)
-        session.execute("SET wal_sender_timeout = 0")  # a slow target must not end the run
-        return session
 
     def _patiently(self, session: Session, sql: str) -> list[tuple[Any, ...]]:
         """The server takes a moment to see that an earlier run has gone."""

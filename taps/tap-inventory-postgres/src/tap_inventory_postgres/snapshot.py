@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 import pyarrow as pa
 
 from lakehouse_kit import ConnectorError, LakehouseStream
+from tap_inventory_postgres import keys
 from tap_inventory_postgres.columns import Converter
 from tap_inventory_postgres.connection import Session, literal
 from tap_inventory_postgres.copy import copy
@@ -34,7 +35,7 @@ class View:
         self._unlocked: dict[str, ConnectorError] = {}
         plans = list(plans)
         for _ in range(1 if exported else _ATTEMPTS):
-            session.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            session.begin("ISOLATION LEVEL REPEATABLE READ READ ONLY")
             if exported:
                 session.execute(f"SET TRANSACTION SNAPSHOT {literal(exported)}")
             self._lock(plans)
@@ -81,8 +82,11 @@ def read(
     elif not since:
         count = session.value(plan.select("count(*)"))
     stream.source_rows = None if stream.partial else count
+    if not stream.partial:  # before any row is sent, so that the failure holds no other stream's state back
+        keys.check_values(session, plan, since)
     for texts in copy(session, plan.to_copy(since, limit), converter.read_as):
         batch = converter.convert(texts)
+        keys.check_block(plan, batch)
         stream.set_schema(converter.schema)
         rows += len(batch)
         yield batch
@@ -91,4 +95,3 @@ def read(
             f"the source counted {count:,} rows, but gave {rows:,}. "
             "Its query, filter or foreign table must give the same rows twice."
         )
-    stream.source_rows = None if stream.partial else rows

@@ -1,6 +1,7 @@
 """A table, a view or a query as a stream."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -14,7 +15,7 @@ from tap_inventory_postgres.plan import Plan
 if TYPE_CHECKING:
     from tap_inventory_postgres.tap import TapInventoryPostgres
 
-_MARKS = ("replication_key", "replication_key_value", "pending", "xmin", "checksum", "lsn", "shape")
+_MARKS = ("replication_key", "replication_key_value", "pending", "xmin", "checksum", "lsn", "shape", "server")
 
 
 class TableStream(LakehouseStream):
@@ -22,6 +23,8 @@ class TableStream(LakehouseStream):
     selects_fields = True
     tracks_bookmark = False
     reads_all = False
+    #: Set once the server has been reached.
+    source_identities: Sequence[object] = ()
 
     def __init__(
         self, tap: "TapInventoryPostgres", name: str, relation: Relation | None, entry: dict[str, Any]
@@ -73,7 +76,17 @@ class TableStream(LakehouseStream):
             raise ConnectorError("none of its columns is selected. Select one, or deselect the stream.")
         if not is_snapshot and any(column.name == DELETED_AT for column in columns):
             raise ConnectorError(f"its own column {DELETED_AT} would delete rows. Deselect it, or use FULL_TABLE.")
-        plan = Plan(relation, columns, key, settings.where(self.name), settings.source_timezone, self.map_rules)
+        plan = Plan(
+            relation=relation,
+            columns=columns,
+            method=self.choices.method,
+            key=key,
+            is_key_declared=bool(self.choices.own.primary_keys) or list(key) != list(relation.key),
+            where=settings.where(self.name),
+            zone=settings.source_timezone,
+            encoding=self.tap.gateway.legacy_encoding,
+            maps=self.map_rules,
+        )
         for column in key:
             plan.column(column, "its key")
         return plan
@@ -98,6 +111,18 @@ class TableStream(LakehouseStream):
                 self.warn_once(f"{one.name!r} is withheld until the state is cleared: it was {before[number]!r}.")
         self.save(withheld=withheld if relation.oid and withheld else None)
         return {column.name: column.name in selected for column in relation.columns}
+
+    def fall_back_to_snapshot(self) -> None:
+        """For a LOG_BASED stream whose changes the server does not log."""
+        self.logger.info("Stream %r: the change log does not cover it, so it is read as a snapshot.", self.name)
+        if self.mode is Mode.CHANGES:
+            self.restart(Mode.SNAPSHOT)
+        self.choices, self.kept_columns = replace(self.choices, method="FULL_TABLE"), ()
+
+    def skip(self, reason: str) -> None:
+        """Close as partial, with no schema and no rows, which leaves the table and the state as they are."""
+        self.warn_once(reason)
+        self.partial, self.lands_when_empty, self.note = True, False, reason
 
     def mark(self, **marks: Any) -> None:
         """Save this method's marks, and drop those of the others, which no longer describe the table."""

@@ -6,7 +6,7 @@ from typing import Any
 from lakehouse_kit import ConnectorError, LakehouseTap, nearest
 from tap_inventory_postgres import discovery, failures
 from tap_inventory_postgres.changes import ChangeLog
-from tap_inventory_postgres.connection import Gateway
+from tap_inventory_postgres.gateway import Gateway
 from tap_inventory_postgres.prerequisites import failed_grants, failed_link
 from tap_inventory_postgres.reading import Reading
 from tap_inventory_postgres.settings import TapSettings

@@ -17,6 +17,7 @@ from tap_inventory_postgres import columns, late
 from tap_inventory_postgres.address import APPLICATION
 from tap_inventory_postgres.columns import Column
 from tap_inventory_postgres.connection import Session, literal, name
+from tap_inventory_postgres.identity import Server
 from tap_inventory_postgres.plan import Plan
 
 WAIT_SECONDS = 1.0
@@ -26,7 +27,7 @@ _PREPARED = "prepared "
 _OPEN = f"""
 SELECT l.virtualxid, l.pid FROM pg_locks l JOIN pg_stat_activity a USING (pid)
 WHERE l.locktype = 'virtualxid' AND l.mode = 'ExclusiveLock' AND a.datname = current_database()
-    AND a.usesysid IS NOT NULL AND a.application_name NOT IN ({literal(APPLICATION)}, 'pg_dump')
+    AND a.usesysid IS NOT NULL AND split_part(a.application_name, ' ', 1) NOT IN ({literal(APPLICATION)}, 'pg_dump')
     AND l.pid <> pg_backend_pid()
 """
 _SEQUENCE = """
@@ -69,12 +70,19 @@ def wait_for_transactions(session: Session) -> tuple[list[str], Transactions]:
 
 
 class Watermark:
-    def __init__(self, stream: LakehouseStream, plan: Plan, lookback: int | None) -> None:
-        self._stream, self._plan, self._lookback = stream, plan, lookback
+    def __init__(self, stream: LakehouseStream, plan: Plan, lookback: int | None, server: Server) -> None:
+        self._stream, self._plan, self._lookback, self._server = stream, plan, lookback, server
         self._column = _key_column(stream, plan)
         self._key = name(self._column.name)
         self._shape = plan.shape()
         self._saved = stream.saved if stream.saved.get("replication_key") == stream.replication_key else {}
+        if not server.continues(self._saved):
+            stream.logger.warning(
+                "Stream %r: its bookmark is from another server, or from before a failover or a recovery, "
+                "so all rows are read.",
+                stream.name,
+            )
+            self._saved = {}
         if self._saved.get("shape", self._shape) != self._shape:
             stream.logger.info("Stream %r: its table or settings have changed, so all rows are read.", stream.name)
             self._saved = {}
@@ -132,7 +140,7 @@ class Watermark:
                 sorted(now.open[one] for one in left),
             )
         marks = {"replication_key_value": value, "shape": self._shape, "pending": pending}
-        return {"replication_key": self._column.name} | marks
+        return {"replication_key": self._column.name, "server": self._server.digests} | marks
 
     @property
     def _is_time(self) -> bool:

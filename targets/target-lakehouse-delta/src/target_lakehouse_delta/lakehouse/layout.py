@@ -105,7 +105,8 @@ def plan(
 
 def _refuse_respelled_key(field: str, kinds: set[pa.DataType]) -> None:
     """A moment or a fraction has many spellings, so as text it would no longer match its own key."""
-    if len(kinds) > 1 and any(pa.types.is_timestamp(kind) or pa.types.is_floating(kind) for kind in kinds):
+    has_fraction = any(pa.types.is_floating(kind) or (pa.types.is_decimal(kind) and kind.scale) for kind in kinds)
+    if len(kinds) > 1 and (has_fraction or any(map(pa.types.is_timestamp, kinds))):
         raise ConnectorError(
             f"the key {field!r} comes both as text and as a timestamp or fraction, so equal keys cannot be matched. "
             "Give it one type, with a stream map such as str(self), and load into a new table."

@@ -73,6 +73,9 @@ class ReceiptedIntake(Intake):
                 "allow_filtered: true for it under streams; if it renames it, set receipt_from for the new name."
             )
         if not self.described and not sent:  # an empty extract needs no SCHEMA
+            if receipt.status is Status.PARTIAL:  # the tap has skipped the stream, and its note says why
+                self.end(None)
+                return True
             self.describe(Inference().schema(), [])
         if receipt.mode is Mode.SNAPSHOT and receipt.status is Status.COMPLETE:
             refuse_miscount(receipt.source_rows, sent + receipt.filtered)
