@@ -149,7 +149,7 @@ def test_cap_is_a_trial_that_replaces_no_complete_table(tap, lakehouse):
     found = {name: (result.receipt(name)["status"], len(records_of(result, name))) for name in cases}
     assert found.pop("shops") == ("partial", 9)
     assert found == {"items": ("partial", 20), "own": ("partial", 10), "enough": ("complete", 25)}
-    lakehouse.load(tap.run(scripted(ROWS)).out).ok()
+    lakehouse.load(tap.run(listing(headers=linked)).out).ok()
     assert lakehouse.load(result.out).code
     assert (lakehouse.rows(), lakehouse.rows("own")) == (ROWS, ROWS[:10])
 

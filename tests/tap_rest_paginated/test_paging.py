@@ -37,7 +37,7 @@ def test_with_no_setting_a_usual_link_is_followed(tap):
     lasts = [items(1, 3) if isinstance(first, Reply) else {next(iter(first)): items(1, 3)} for first in firsts]
     apis = list(map(scripted, firsts, lasts))
     assert outcomes(tap, [(api, {"params": {"filter": "x"}}) for api in apis]) == [items(3)] * len(apis)
-    assert [api.requests[1].target for api in apis] == [f"/case{number}?ids=1,2;3" for number in range(len(apis))]
+    assert [api.requests[1].target for api in apis] == [f"/case{n}?ids=1,2;3&filter=x" for n in range(len(apis))]
 
 
 def test_next_link_is_followed_as_written(tap):

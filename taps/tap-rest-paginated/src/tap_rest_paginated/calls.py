@@ -78,6 +78,7 @@ class Response:
     body: Any = None  # the content, parsed
     time: float = 0  # when it came, in seconds since 1970
     masked: bool = False  # it was kept, and a secret in it was left out
+    is_retry: bool = False  # an earlier attempt may have been served, and its answer lost
 
     @property
     def quote(self) -> str:

@@ -111,7 +111,7 @@ class Changes:
             return
         if ledger.rows and not self._has_key:
             raise ConnectorError(f"no record has a value for {mark.key!r}. Check replication_key.")
-        self._endpoint.source_rows = None if end or passes.count > 1 else ledger.source_rows
+        self._endpoint.source_rows = None if end or passes.count > 1 else walk.source_rows
         if not (mark.is_counter and passes.count > 1):
             mark.advance(mark.highest, datetime.now(UTC) - mark.started if walk.pages > 1 or end else timedelta(), end)
         elif walk.checks_each_seam or not ledger.has_moved:

@@ -142,7 +142,7 @@ class Children:
             yield self._unique(block, begun)
         self.endpoint.count(begun.walk, ledger)
         self.endpoint.missing_parents += begun.is_missing
-        counted = 0 if begun.is_missing else ledger.source_rows
+        counted = 0 if begun.is_missing else begun.walk.source_rows
         self._total = None if self._total is None or counted is None else self._total + counted
 
     def _unique(self, records: list[Record], begun: _Begun) -> list[Record]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from requests.utils import parse_header_links
@@ -34,8 +35,29 @@ _ENVELOPE = re.compile(r"pag(e|ing|ination)|meta|info|link|cursor|^(next|data|ad
 _URL = re.compile(r"https?://|\.{0,2}/|[\w./-]*\?\S*=", re.IGNORECASE)
 
 
+@lru_cache(10_000)
 def plain(name: str) -> str:
     return "".join(filter(str.isalnum, name)).lower()
+
+
+@lru_cache(10_000)
+def words(name: str) -> str:
+    """`nextPageToken` and `next_page_token` as `next page token`."""
+    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)).lower()
+
+
+def is_envelope_name(name: str) -> bool:
+    return bool(_ENVELOPE.search(plain(name)))
+
+
+def is_link(text: str) -> bool:
+    return bool(_URL.match(text))
+
+
+def is_position(name: str, value: str) -> bool:
+    """Whether a parameter is an offset or a page number. `from` and `start` may also be a date or a time."""
+    number = count_in(value)
+    return plain(name) in OFFSETS + PAGE_NUMBERS and number is not None and number < 10**7
 
 
 def count_in(value: object) -> int | None:
@@ -97,8 +119,13 @@ class Envelope:
     """What a response says about itself, beside its records. `holders` are the names on the way to those."""
 
     def __init__(self, body: Any, headers: Mapping[str, str], holders: Sequence[str] = ()) -> None:
+        self.body = body
+        self.holders = tuple(holders)
         self._headers = headers
-        self._members = list(_members(body, (), tuple(holders)))
+        self._members = list(_members(body, (), self.holders))
+
+    def names(self) -> list[str]:
+        return [path[-1] for _, path, _ in self._members]
 
     def totals(self) -> dict[str, int]:
         """Each count under a usual name, by where it is, the likeliest first."""
@@ -147,6 +174,9 @@ class Envelope:
 
     def counts_from_zero(self) -> bool:
         return any(str(item.value) == "0" for item in self._named(("number", "page", "pagenumber")))
+
+    def counts_from_one(self, offset_name: str) -> bool:
+        return any(str(item.value) == "1" for item in self._named((plain(offset_name),)))
 
     def closes_links(self) -> bool:
         """Whether the response has a place for the next page, and it is empty."""

@@ -19,6 +19,8 @@ class Course:
         self.trail: list[Request] = []
         #: The pages in a row that have had no rows of their own.
         self.empty = 0
+        #: The API moves on with each request, while its token stays the same. No page can then be read again.
+        self.is_scrolling = False
         self._asked: set[Call] = set()
         self._page_count: int | None = None
         self._promised = False
@@ -62,7 +64,9 @@ class Course:
         following = None if self._ends_on(request, page) else self.paginator.after(request, page)
         if following is None:
             return None
-        if following.call in self._asked:
+        if following.call == request.call and self._scrolls(page):
+            self.is_scrolling = True
+        elif following.call in self._asked:
             if self.ledger.has_all or not (page.records or page.envelope.has_more()):
                 return None
             raise self.stuck()
@@ -86,6 +90,17 @@ class Course:
             f"the API repeats a page after {self.ledger.rows:,} records, so it loops or ignores the paging "
             f"parameter. Check {self.paginator.setting}."
         )
+
+    def _scrolls(self, page: Page) -> bool:
+        """Whether the same request again may get further rows."""
+        if self._stale or len(self.trail) < 2:
+            return False
+        if self.empty:
+            return self.is_scrolling and bool(self.paginator.says_more(page))
+        ledger = self.ledger
+        # Without a total, a key or ids, a page that repeats with a fresh time in each row would look new for ever.
+        can_tell_a_loop = ledger.total is not None or ledger.keys or page.has_ids
+        return self.is_scrolling or (bool(can_tell_a_loop) and not ledger.has_all)
 
     def _ends_on(self, request: Request, page: Page) -> bool:
         ledger, paginator = self.ledger, self.paginator

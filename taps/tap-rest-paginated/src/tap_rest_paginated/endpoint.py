@@ -5,9 +5,10 @@ import threading
 from collections.abc import Iterator
 from functools import partial
 
-from lakehouse_kit import ConnectorError, Record, excerpt, json_encoder
+from lakehouse_kit import ConnectorError, Proof, Record, excerpt, json_encoder
 from tap_rest_paginated.calls import Call, Source
 from tap_rest_paginated.cap import Cap
+from tap_rest_paginated.completeness import Evidence
 from tap_rest_paginated.fabric_paging import paginator_for, with_variable
 from tap_rest_paginated.fabric_rules import parse_rules
 from tap_rest_paginated.ledger import Ledger
@@ -30,6 +31,7 @@ class Endpoint:
         #: Several walks follow each other, so that none can tell whether the run will end within the cap.
         self.shares_cap = bool(settings.window_days)
         self.repeats = self.versions = self.undated = self.missing_parents = self._requests = 0
+        self._evidence = Evidence()
         self._too_many = self._has_spent_links = False
         self._told = threading.Lock()  # taken once, by whichever walk is first
         self._source = source
@@ -48,7 +50,7 @@ class Endpoint:
             self.source_rows = ledger.total
             yield block
         self.count(walk, ledger)
-        self.source_rows = ledger.source_rows
+        self.source_rows = walk.source_rows
 
     def walk(self, call: Call, ledger: Ledger, inherited: Record | None = None) -> Walk:
         settings = self.settings
@@ -86,6 +88,31 @@ class Endpoint:
         self.repeats += 0 if is_again else ledger.repeats
         self._has_spent_links |= walk.rereader.has_spent_links
         self._too_many |= ledger.has_too_many
+        if walk.verdict:
+            self._evidence.add(walk.verdict)
+
+    @property
+    def proof(self) -> Proof:
+        return self._evidence.proof
+
+    def is_in_doubt(self, *, reads_all: bool) -> bool:
+        """Whether `check` would fail now. A later parent or date window may yet settle it."""
+        return bool(self._evidence.full_page_error or (reads_all and self._unmatched))
+
+    def check(self, *, reads_all: bool) -> None:
+        """Raise for what shows only in all of a run's responses together. A few changed rows say little of a path."""
+        if error := self._evidence.full_page_error:
+            raise error()
+        if self._unmatched and reads_all and not self.is_capped:
+            raise ConnectorError(
+                f"column_mappings has a path that matches no record: {self._unmatched}. Correct it, or if the API "
+                "may leave that field out, declare its column in schema."
+            )
+
+    @property
+    def _unmatched(self) -> str:
+        paths = self._columns.unmatched if self._columns else {}
+        return ", ".join(f"{path} for {column!r}" for column, path in paths.items())
 
     def remarks(self, *, hides_nulls: bool) -> list[str]:
         """What the user should know about a read that has succeeded."""
@@ -97,6 +124,7 @@ class Endpoint:
             "and its filter none, each run also reads the whole list. To stop that, set start_value.": hides_nulls,
             "The API answers each of its links only once, so its pages were not rechecked.": self._has_spent_links,
             f"Skipped {self.missing_parents:,} parents with a null value or a 404.": self.missing_parents,
+            f"No record that was read has {self._unmatched} in column_mappings.": self._unmatched,
             "Stopped at the cap on pages, so this is a trial.": self.is_capped,
         }
         return [remark for remark, applies in remarks.items() if applies]

@@ -9,7 +9,7 @@ from tap_rest_paginated.calls import Call, Response
 from tap_rest_paginated.fabric_rules import Range, Rules
 from tap_rest_paginated.pages import Page
 from tap_rest_paginated.pagination import Paginator, Probe, Request, follow, is_nothing
-from tap_rest_paginated.paths import select
+from tap_rest_paginated.paths import ABSENT, select
 
 
 class _ByRules(Paginator, frozen=True):
@@ -22,10 +22,18 @@ class _ByRules(Paginator, frozen=True):
 
 
 class _BySelectors(_ByRules, frozen=True):
+    @property
+    def is_default(self) -> bool:
+        """Fabric writes SupportRFC5988 into every activity, whatever the API."""
+        return not (self.rules.selectors or self.rules.ends)
+
+    def is_closed(self, page: Page) -> bool:
+        return any(select(selector.source, page.response, ABSENT) is not ABSENT for selector in self.rules.selectors)
+
     def after(self, request: Request, page: Page) -> Request | None:
         if self.ends_on(page.response):
             return None
-        selectors, following = self.rules.selectors, request
+        selectors, following = self.rules.selectors, Request(request.call)
         values = [select(selector.source, page.response) for selector in selectors]
         if not values or any(map(is_nothing, values)):
             follows_link = not selectors if self.rules.follows_link is None else self.rules.follows_link
@@ -34,7 +42,9 @@ class _BySelectors(_ByRules, frozen=True):
             if isinstance(value, dict | list):
                 raise ConnectorError(f"{selector.source} is an object or an array. Check pagination_rules.")
             if selector.location:
-                following = Request(following.call.with_values(selector.location, {selector.name: value}))
+                following = replace(
+                    following, call=following.call.with_values(selector.location, {selector.name: value})
+                )
             else:
                 following = follow(following, page, value) or following
         return following

@@ -125,8 +125,8 @@ class Ledger:
 
     @property
     def source_rows(self) -> int | None:
-        """The API's count. Of several that it gave, the one that matches what was read."""
-        return self.rows if self.rows in (*self._totals, self.vague_total) else self.total
+        """The rows that were read, if that is one of the API's counts. A list that changed may match none."""
+        return self.rows if self.rows in (*self._totals, self.vague_total) else None
 
 
 class VersionLedger(Ledger):
@@ -158,6 +158,11 @@ class VersionLedger(Ledger):
             elif overlap is not None and at >= overlap:
                 self.repeats += 1
         return fresh
+
+    @property
+    def source_rows(self) -> int | None:
+        """A record that came in two versions is two rows, and so may stand in for one that the count includes."""
+        return super().source_rows if self.rows == len(self.records) else None
 
     @property
     def has_moved(self) -> bool:

@@ -9,7 +9,7 @@ from lakehouse_kit import ConnectorError, Positive
 from tap_rest_paginated import conventions, urls
 from tap_rest_paginated.calls import Call, Location, Response
 from tap_rest_paginated.pages import Page
-from tap_rest_paginated.paths import select
+from tap_rest_paginated.paths import ABSENT, select
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -20,6 +20,7 @@ class Request:
     position: int = 0  # the offset or the page number
     overlap: int = 0  # how many of its first rows the page before it has already shown
     stride: int = 0  # the most rows that a page has held
+    is_link: bool = False  # the API wrote its URL
 
 
 class Probe(NamedTuple):
@@ -45,6 +46,11 @@ class Paginator(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
         """Whether each page may be a list of its own, such as a shop's, with its own count and flags."""
         return False
 
+    @property
+    def is_default(self) -> bool:
+        """Whether the user has said nothing about how the API pages, so that a missing link proves nothing."""
+        return False
+
     def first(self, call: Call) -> Request:
         return Request(call)
 
@@ -61,6 +67,10 @@ class Paginator(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
 
     def ends_on(self, response: Response) -> bool:
         """Whether a response with no place for records is the end that the user has described."""
+        return False
+
+    def is_closed(self, page: Page) -> bool:
+        """Whether the last page has the configured place for a link or a cursor, which shows that its path is right."""
         return False
 
     def knows_its_end(self, *, is_counted: bool) -> bool:
@@ -86,11 +96,15 @@ def follow(request: Request, page: Page, link: object) -> Request | None:
         return None
     if not isinstance(link, str):
         raise ConnectorError("the next link is something other than a URL. For a token, use pagination type cursor.")
-    return Request(request.call.at(urls.resolve(page.response.url, link)))
+    return Request(request.call.at(urls.resolve(page.response.url, link)), is_link=True)
 
 
 class Automatic(Paginator, frozen=True, tag="auto"):
     """In force when the stream has no `pagination`."""
+
+    @property
+    def is_default(self) -> bool:
+        return True
 
     def after(self, request: Request, page: Page) -> Request | None:
         link = page.envelope.next_link()
@@ -104,6 +118,9 @@ class NextUrl(Paginator, frozen=True, tag="next_url"):
 
     def after(self, request: Request, page: Page) -> Request | None:
         return follow(request, page, select(self.next_path, page.response))
+
+    def is_closed(self, page: Page) -> bool:
+        return select(self.next_path, page.response, ABSENT) is not ABSENT
 
 
 class LinkHeader(Paginator, frozen=True, tag="link_header"):
@@ -187,6 +204,9 @@ class Cursor(Paginator, frozen=True, tag="cursor"):
                 )
             return None
         return Request(request.call.with_values(self.location, {self.cursor_param: cursor}))
+
+    def is_closed(self, page: Page) -> bool:
+        return select(self.cursor_path, page.response, ABSENT) is not ABSENT or self.is_last(page)
 
     def says_more(self, page: Page) -> bool | None:
         if not self.has_more_path:

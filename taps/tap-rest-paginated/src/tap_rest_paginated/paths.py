@@ -35,6 +35,23 @@ def find_all(path: str, body: Any) -> list[Any]:
     return list(compile_path(path).find(body).values())
 
 
+def find_keyed(path: str, body: Any) -> list[tuple[tuple[str, ...], Any]]:
+    """Each match, with the keys of the objects' members that the path's wildcards and filters stood for."""
+    query = compile_path(path)
+    is_descent = ".." in _QUOTED.sub("", path)  # its steps cannot be matched with the path's
+    wildcards = [] if is_descent else [at for at, step in enumerate(query.segments) if not is_singular(f"${step}")]
+    return [
+        (tuple(key for at in wildcards if isinstance(key := node.location[at], str)), node.value)
+        for node in query.find(body)
+    ]
+
+
+@functools.cache
+def is_singular(path: str) -> bool:
+    """Whether `path` can match one value at most."""
+    return not _SEVERAL.search(_QUOTED.sub("", path))
+
+
 def check_selector(selector: str) -> None:
     if not _HEADER.fullmatch(selector.strip()) and _steps(selector) is None:
         compile_path(selector)
@@ -54,7 +71,7 @@ def getter(path: str, default: Any = None) -> Callable[[Any], Any]:
     if (steps := _steps(path)) is not None:
         return lambda record: _descend(record, steps, default)
     query = compile_path(path)
-    if not _SEVERAL.search(_QUOTED.sub("", path)):
+    if is_singular(path):
         return lambda record: next(iter(query.find(record).values()), default)
     return lambda record: list(query.find(record).values()) or default
 
@@ -84,12 +101,12 @@ def _descend(node: Any, steps: tuple[str | int, ...], default: Any) -> Any:
     return node
 
 
-def is_empty_at(path: str, body: Any) -> bool:
-    """Whether `path` has no match because it leads through an empty array, and not because it is wrong."""
+def is_empty_at(path: str, body: Any, empty: tuple[Any, ...] = ([],)) -> bool:
+    """Whether `path` has no match because it leads through an `empty` value, and not because it is wrong."""
     for start in _starts(path)[1:]:
         if reached := find_all(start, body):
             is_filter = path.strip().removeprefix(start).startswith("[?")
-            return is_filter or all(value == [] for value in reached)
+            return is_filter or all(value in empty for value in reached)
     return False
 
 

@@ -36,6 +36,7 @@ class Kept(msgspec.Struct, kw_only=True, omit_defaults=True):
     headers: dict[str, str]
     sha256: str
     masked: bool = False
+    is_retry: bool = False
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -123,6 +124,7 @@ class Recorder:
                 headers=masks.headers(response.headers),
                 sha256=hashlib.sha256(content).hexdigest(),
                 masked=content != response.content,
+                is_retry=response.is_retry,
             )
             self.manifest.responses.append(kept)
             self._marks.update(masks.marks_in(content) if kept.masked else ())

@@ -9,8 +9,9 @@ from tap_rest_paginated.calls import Call, Source
 from tap_rest_paginated.conventions import Envelope
 from tap_rest_paginated.course import Course
 from tap_rest_paginated.ledger import Identity
-from tap_rest_paginated.pages import FailureError, NoRecordsError, Page, PageReader
+from tap_rest_paginated.pages import FailureError, Page, PageReader
 from tap_rest_paginated.pagination import Request
+from tap_rest_paginated.records import NoRecordsError
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,9 @@ class Reading:
     @property
     def fingerprint(self) -> int:
         """The same for a page that comes again, also in another order or, if its rows have ids, with fresh fields."""
-        ids = frozenset(str(record.get("id")) for record in self.page.records)
-        return hash(ids if len(ids) == len(self.identities) > 1 else tuple(sorted(map(hash, self.identities))))
+        if self.page.has_ids:
+            return hash(frozenset(str(record.get("id")) for record in self.page.records))
+        return hash(tuple(sorted(map(hash, self.identities))))
 
 
 class Readings:

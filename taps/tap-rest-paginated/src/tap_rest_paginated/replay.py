@@ -19,6 +19,10 @@ from tap_rest_paginated.raw_store import RawStore
 _RUN = re.compile(r"\d{8}T\d{12}Z-[0-9a-f]{6}")
 
 
+class NotKeptError(ConnectorError):
+    """The kept run never made this request."""
+
+
 def find_run(store: RawStore, stream: str, wanted: str) -> str:
     """The id of the run that `replay` names: by its id, by its folder, or as `latest`."""
     if wanted.strip().lower() != "latest":
@@ -65,7 +69,7 @@ class Replay:
     def get(self, call: Call, *, retry: bool = True) -> Response:
         waiting = self._waiting.get(_key(self._masks.call(call)))
         if not waiting:
-            raise ConnectorError(
+            raise NotKeptError(
                 f"the run {self._folder} holds no response to this {call}. "
                 "Replay it with the base_url, path, params, headers, body and paging that it was kept with."
             )
@@ -76,7 +80,8 @@ class Replay:
         url, headers = kept.redirected_to or call.url, CaseInsensitiveDict(kept.headers)
         for mark, value in self._values.items() if kept.masked else ():
             content = content.replace(mark.encode(), value.encode())
-        return answers.parse(Response(call, url, kept.status, headers, content, masked=kept.masked), url)
+        response = Response(call, url, kept.status, headers, content, masked=kept.masked, is_retry=kept.is_retry)
+        return answers.parse(response, url)
 
     def prove_used(self) -> None:
         if left := min((kept.file for waiting in self._waiting.values() for kept in waiting), default=None):

@@ -10,9 +10,9 @@ from tap_rest_paginated.cap import Cap
 from tap_rest_paginated.course import Course
 from tap_rest_paginated.forecast import Forecast
 from tap_rest_paginated.ledger import Identity
-from tap_rest_paginated.pages import NoRecordsError
 from tap_rest_paginated.pagination import Request
 from tap_rest_paginated.readings import Reading, Readings
+from tap_rest_paginated.records import NoRecordsError
 from tap_rest_paginated.seams import Seams, Stretches
 
 MAX_MENDING_PASSES = 12
@@ -39,7 +39,7 @@ class Rereader:
 
     def shows_a_move(self, request: Request, reading: Reading) -> bool:
         page, ledger, course = reading.page, self._ledger, self._course
-        if not (course.paginator.slides and course.trail) or course.empty:
+        if not (course.paginator.slides and course.trail) or course.empty or course.is_scrolling:
             return False
         if request.overlap:
             return not self._starts_on_known_row(reading)
@@ -64,7 +64,12 @@ class Rereader:
     def recheck(self, *, is_last: bool) -> Generator[list[Record], None, Reading | None]:
         """Checks the seams if they are due. If rows have moved, it returns the current page as it now is."""
         is_due = is_last or (self._seams.is_due and not self._cap.may_cut)  # a trial needs no proof
-        if is_due and self.rechecks and (stretches := self._seams.check(self._reread)):
+        if (
+            is_due
+            and self.rechecks
+            and not self._course.is_scrolling
+            and (stretches := self._seams.check(self._reread))
+        ):
             return (yield from self._mend(stretches))
         return None
 

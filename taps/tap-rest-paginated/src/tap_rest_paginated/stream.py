@@ -1,6 +1,7 @@
 """The stream that each entry of `streams` becomes. One with no parent reads for all its descendants."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
@@ -92,7 +93,8 @@ class RestStream(LakehouseStream):
 
         def checkpoint() -> None:
             may_be_trial = any(stream.settings.cap for stream in self._family())
-            if mark and self.mode is Mode.CHANGES and not (sources.replayed or may_be_trial):
+            is_in_doubt = any(one.is_in_doubt(reads_all=self._reads_all) for one in _endpoints(endpoint, branches))
+            if mark and self.mode is Mode.CHANGES and not (sources.replayed or may_be_trial or is_in_doubt):
                 self._save(mark.bookmark)
                 self.checkpoint()
 
@@ -127,18 +129,26 @@ class RestStream(LakehouseStream):
         is_sample = self.lineage[-1].limit is not None
         for branch in branches:
             child = branch.stream
-            try:
+            with child._named_in_errors():
                 for block in _joined(branch.children.blocks(parents[: SAMPLE_PARENTS if is_sample else None])):
                     sources.note(child.name, block)
                     child._send_children(block, branch.branches, sources)
                     child.send(block)
-            except ConnectorError as error:
-                if not str(error).startswith("Stream "):
-                    error.args = (f"Stream {child.name!r}: {error}",)
-                raise
+
+    @contextmanager
+    def _named_in_errors(self) -> Iterator[None]:
+        """The kit names only the stream that reads for the group."""
+        try:
+            yield
+        except ConnectorError as error:
+            if self.leader and not str(error).startswith("Stream "):
+                error.args = (f"Stream {self.name!r}: {error}",)
+            raise
 
     def _report(self, endpoint: Endpoint, branches: list[_Branch], *, hides_nulls: bool = False) -> None:
-        self.partial = endpoint.is_capped
+        with self._named_in_errors():
+            endpoint.check(reads_all=self._ancestry[-1]._reads_all and self._ancestry[-1].limit is None)
+        self.partial, self.proof = endpoint.is_capped, endpoint.proof
         self.note = " ".join(endpoint.remarks(hides_nulls=hides_nulls)) or None
         if self.note:
             self.logger.warning("Stream %r: %s", self.name, self.note)
@@ -203,6 +213,12 @@ class RestStream(LakehouseStream):
             kept.bookmark_before,
         )
         return present
+
+
+def _endpoints(endpoint: Endpoint, branches: list[_Branch]) -> Iterator[Endpoint]:
+    yield endpoint
+    for branch in branches:
+        yield from _endpoints(branch.children.endpoint, branch.branches)
 
 
 def _joined(blocks: Iterator[list[Record]]) -> Iterator[list[Record]]:

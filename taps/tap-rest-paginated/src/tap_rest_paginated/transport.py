@@ -51,13 +51,14 @@ class Transport:
         self._routes: dict[tuple[str, str], dict[str, Any]] = {}
 
     def get(self, call: Call, *, retry: bool = True) -> Response:
-        settings, attempt = self._settings, 0
+        settings, attempt, is_retry = self._settings, 0, False
         while True:
             attempt += 1
             try:
-                return self.parse(self.fetch(call))
+                return self.parse(replace(self.fetch(call), is_retry=is_retry))
             except TransientError as error:
                 problem, response = str(error), error.response
+                is_retry |= not (response and answers.is_rate_limit(response))
             if attempt > settings.max_retries or not retry:
                 remedy = "Run again when the API is well, or raise max_retries."
                 raise TransientError(f"{problem}. Gave up after attempt {attempt}. {remedy}", response)

@@ -1,18 +1,22 @@
 """Reads a stream's pages in turn, so that each row that is there throughout comes out once."""
 
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
 
-from lakehouse_kit import ConnectorError, Record
+from lakehouse_kit import ConnectorError, Proof, Record
 from tap_rest_paginated import completeness
 from tap_rest_paginated.calls import Call, Source
 from tap_rest_paginated.cap import AtCapError, Cap
+from tap_rest_paginated.completeness import EndOfPaging, Verdict
 from tap_rest_paginated.course import Course
 from tap_rest_paginated.forecast import Forecast
 from tap_rest_paginated.ledger import Ledger
+from tap_rest_paginated.links import LinkParameters
 from tap_rest_paginated.pages import Page, PageReader
 from tap_rest_paginated.pagination import Paginator, Request
 from tap_rest_paginated.readings import Reading, Readings
 from tap_rest_paginated.rereading import Rereader
+from tap_rest_paginated.scrolling import ScrollRetries
 
 
 class Walk:
@@ -31,6 +35,8 @@ class Walk:
         """`ahead` is how many pages may be asked for before their turn."""
         self.cap = cap or Cap(None, ledger)
         self.pages_with_rows = 0
+        #: Set once the read has reached the end of the list.
+        self.verdict: Verdict | None = None
         self._reader = reader
         self._paginator = paginator
         self._ledger = ledger
@@ -42,6 +48,13 @@ class Walk:
     @property
     def pages(self) -> int:
         return len(self._course.trail)
+
+    @property
+    def source_rows(self) -> int | None:
+        """The API's count, if it proves the read. A trial reports how many rows there would have been."""
+        if self.verdict is None:
+            return self._ledger.total
+        return self._ledger.source_rows if self.verdict.proof is Proof.SOURCE_COUNT else None
 
     @property
     def checks_each_seam(self) -> bool:
@@ -60,9 +73,12 @@ class Walk:
         ledger, course, cap = self._ledger, self._course, self.cap
         last_rows: tuple[Request, Page] | None = None
         before: Reading | None = None
+        links, retries = LinkParameters(request.call), ScrollRetries(course)
         while True:
             rows_before, total_before = ledger.rows, ledger.total
-            reading = yield from self._take(request)
+            cap.requests += 1
+            request, reading = links.read(request, self._readings.get)
+            reading = yield from self._take(request, reading)
             page = reading.page
             last_rows = (request, page) if page.records or not last_rows else last_rows
             if reading.refusal and ledger.is_short and not course.why_short(*last_rows):
@@ -74,6 +90,7 @@ class Walk:
             grew = (ledger.total or 0) > (total_before or 0)
             course.note(request, page, progressed=grew or ledger.rows > rows_before)
             following = course.after(request, page)
+            retries.note(request, reading)
             if cap.ends_walk(page, has_next=following is not None):
                 return
             cap.has_fitted = following is None or cap.is_reached
@@ -88,12 +105,12 @@ class Walk:
             request, before = following, reading
             self._forecast.update(request, page, min(course.pages_left(request), cap.left))
         if not cap.ends_walk(page, has_next=following is not None):
-            self._prove(page, *last_rows)
+            retries.check(self._readings.identities_at)
+            verdict = self._prove(page, *last_rows)
+            self.verdict = replace(verdict, proof=Proof.NONE) if links.were_lost else verdict
 
-    def _take(self, request: Request) -> Generator[list[Record], None, Reading]:
+    def _take(self, request: Request, reading: Reading) -> Generator[list[Record], None, Reading]:
         """Yields the next page's new rows, and any that it shows to have slid back onto earlier ones."""
-        self.cap.requests += 1
-        reading = self._readings.get(request)
         if not self.rereader.shows_a_move(request, reading):
             yield self._readings.admit_next(request, reading)
         elif self.cap.will_cut:
@@ -103,7 +120,7 @@ class Walk:
             reading = yield from self.rereader.catch_up(request, reading)
         return reading
 
-    def _prove(self, final: Page, request: Request, page: Page) -> None:
+    def _prove(self, final: Page, request: Request, page: Page) -> Verdict:
         """`final` is the last page of all, and `page` the last with rows."""
         paginator, ledger, course = self._paginator, self._ledger, self._course
         self._forecast.clear()
@@ -116,4 +133,5 @@ class Walk:
             if completeness.finds_new_rows(probe, self._readings.identities_at, ledger):
                 raise ConnectorError(probe.problem)
         why_short = course.why_short(request, page) if ledger.is_short else None
-        completeness.prove(paginator, ledger, final, self.pages, self._reader.total_place, why_short)
+        end = EndOfPaging(paginator, ledger, self._reader, final, self.pages, self._readings.identities_at)
+        return end.verdict(why_short)

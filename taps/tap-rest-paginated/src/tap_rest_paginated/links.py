@@ -1,0 +1,96 @@
+"""Puts the stream's own query parameters back into next links that drop them.
+
+Without `state=all`, page 2 is a page of another list. Even a link with a cursor may need it, so the parameters are
+always sent again, and left out only if the API shows that the link's own token stands for them.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from urllib.parse import parse_qs, urlsplit
+
+from lakehouse_kit import ConnectorError, redact
+from tap_rest_paginated import conventions, urls
+from tap_rest_paginated.answers import RefusedError
+from tap_rest_paginated.calls import Call
+from tap_rest_paginated.ledger import Identity
+from tap_rest_paginated.pagination import Request
+from tap_rest_paginated.readings import Reading
+from tap_rest_paginated.records import NoRecordsError
+from tap_rest_paginated.replay import NotKeptError
+
+_SELF_CONTAINED = "page_info"  # Shopify documents that no filter may go with it
+
+
+class LinkParameters:
+    def __init__(self, first: Call) -> None:
+        #: A kept run followed links that lacked the parameters and had no token to stand for them.
+        self.were_lost = False
+        self._first = first
+        self._first_rows: list[Identity] | None = None
+        self._params = _query(first.url)
+        self._resends: bool | None = None  # None until the API has answered a link with the parameters put back
+
+    def read(self, request: Request, get: Callable[[Request], Reading]) -> tuple[Request, Reading]:
+        """The request as it was finally made, and its page."""
+        dropped = self._dropped(request.call) if request.is_link and self._resends is not False else {}
+        if not dropped:
+            reading = get(request)
+            if self._first_rows is None:
+                self._first_rows = reading.identities
+            return request, reading
+        restored = replace(request, call=request.call.at(urls.with_params(request.call.url, dropped)))
+        may_go_without = self._resends is None and self._has_token(request.call)
+        try:
+            reading = get(restored)
+            starts_over = bool(reading.identities) and reading.identities == self._first_rows
+            if not (may_go_without and starts_over):
+                self._resends = True
+                return restored, reading
+        except NotKeptError:
+            self.were_lost = not may_go_without
+        except (RefusedError, NoRecordsError) as error:
+            if not may_go_without:
+                error.args = (f"{error} The API's next link lacked {', '.join(dropped)}, which the tap sent again.",)
+                raise
+        self._resends = False
+        return request, get(request)
+
+    def _dropped(self, link: Call) -> urls.Params:
+        """The parameters that the link lacks, or of whose values it has only some."""
+        linked = _query(link.url)
+        dropped = {
+            name: list[urls.Scalar](values)
+            for name, values in self._params.items()
+            if set(linked.get(name, ())) < set(values) and not conventions.is_position(name, values[0])
+        }
+        if not dropped or _SELF_CONTAINED in linked:
+            return {}
+        if _is_same_server(link.url, self._first.url):
+            return dropped
+        # Any parameter may be a key, so none goes to another origin.
+        filters = [name for name in dropped if redact(str(dropped[name])) == str(dropped[name])]
+        if filters and not self._has_token(link):
+            raise ConnectorError(
+                f"the next link leads to {urls.shown(link.url)} without {', '.join(filters)}, so it may list other "
+                "records, and the tap sends no parameter to another origin. Set base_url to that origin, or use "
+                "pagination type page or offset."
+            )
+        return {}
+
+    def _has_token(self, link: Call) -> bool:
+        """Whether the link has more than a position and a size, so that it may stand for the whole query."""
+        added = ((name, values[0]) for name, values in _query(link.url).items() if name not in self._params)
+        return urlsplit(link.url).path.rstrip("/") != urlsplit(self._first.url).path.rstrip("/") or any(
+            not conventions.is_position(name, value) and conventions.plain(name) not in conventions.PAGE_SIZES
+            for name, value in added
+        )
+
+
+def _query(url: str) -> dict[str, list[str]]:
+    return parse_qs(url.partition("?")[2].partition("#")[0])
+
+
+def _is_same_server(link: str, first: str) -> bool:
+    """The transport upgrades an http link of an https API before it sends it."""
+    upgraded = "https" + link.removeprefix("http") if link.startswith("http:") else link
+    return urls.may_see_credentials(link, first) or urls.may_see_credentials(upgraded, first)
