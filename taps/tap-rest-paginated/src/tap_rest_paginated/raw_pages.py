@@ -43,6 +43,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     manifest_version: int = MANIFEST_VERSION
     stream: str
     run: str
+    source_id: str | None = None  # of the stream that has no parent
     status: Status = "running"
     mode: str
     started: datetime

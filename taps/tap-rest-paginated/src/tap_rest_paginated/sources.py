@@ -51,6 +51,8 @@ class Sources:
         #: When the read began, and the state that it began with. A replay has those of the kept run.
         self.started, self.bookmark, self.hides_nulls = datetime.now(UTC), bookmark, hides_nulls
         self.replayed: Manifest | None = None
+        #: The identity of the root stream's source, to keep with its pages.
+        self.source_id: str | None = None
         self._shared = shared
         self._mode = mode
         self._is_sample = is_sample
@@ -81,6 +83,7 @@ class Sources:
         manifest = Manifest(
             stream=stream,
             run=shared.run,
+            source_id=self.source_id,
             mode=self._mode.value,
             started=self.started,
             bookmark_before=self.bookmark,

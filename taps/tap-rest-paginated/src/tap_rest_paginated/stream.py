@@ -10,16 +10,18 @@ from urllib.parse import urlsplit
 
 from lakehouse_kit import ConnectorError, LakehouseStream, LakehouseTap, Mode, Record, Stored, json_encoder, redact
 from tap_rest_paginated.changes import Changes
+from tap_rest_paginated.child_calls import CallTemplate
 from tap_rest_paginated.children import Children
 from tap_rest_paginated.endpoint import Endpoint
 from tap_rest_paginated.ledger import digest
+from tap_rest_paginated.parent_columns import PARENT_KEY, ChildSets
 from tap_rest_paginated.raw_pages import Manifest
+from tap_rest_paginated.source_identity import child_identity, root_identity
 from tap_rest_paginated.sources import Shared, Sources
 from tap_rest_paginated.stream_settings import StreamSettings
 from tap_rest_paginated.watermark import Watermark, stored
 
 SAMPLE_PARENTS = 20  # that discovery and --test try, in search of a child
-BLOCK_ROWS = 1000
 
 _SHAPING = (
     *("records_path", "collection_reference", "column_mappings", "parent_fields", "pagination_rules"),
@@ -35,6 +37,12 @@ class _Branch:
     children: Children
     branches: list["_Branch"]
 
+    def replace(self, sets: list[Record]) -> None:
+        """Have the target replace these sets of rows, and the descendants' rows that belong to them."""
+        self.stream.replace_children(sets)
+        for branch in self.branches:
+            branch.replace(branch.children.replace_along_with(sets))
+
 
 class RestStream(LakehouseStream):
     def __init__(self, tap: LakehouseTap[Any], shared: Shared, settings: StreamSettings) -> None:
@@ -45,13 +53,31 @@ class RestStream(LakehouseStream):
         self.replication_key = settings.replication_key
         self.tracks_bookmark = not (settings.replication_key or settings.parent)  # a catalog may still name one
         self.field_schemas = settings.field_schemas
+        self.kept_columns = (PARENT_KEY,) if settings.parent else ()
         self.origin = urlsplit(shared.settings.base_url).hostname
         self._shared = shared
         self._reads_all = False
+        self._replayed: Manifest | None = None
 
     @property
     def source(self) -> str:
         return (self.settings.path or "").partition("?")[0].strip("/ ") or self.name
+
+    @property
+    def source_identities(self) -> list[str]:
+        """A replay has the kept run's, which is known only once its manifest has been read."""
+        is_unknown = self._shared.settings.replay and not self._ancestry[-1]._replayed
+        return [] if is_unknown else [self._source_id]
+
+    @cached_property
+    def _configured_id(self) -> str:
+        return root_identity(self._shared.settings, self.settings)
+
+    @property
+    def _source_id(self) -> str:
+        if self.leader:
+            return child_identity(self._shared.settings, self.settings, self._ancestry[1]._source_id)
+        return (self._replayed and self._replayed.source_id) or self._configured_id
 
     @property
     def mode(self) -> Mode:
@@ -75,6 +101,7 @@ class RestStream(LakehouseStream):
         sources = Sources(
             self._shared, self.name, self.mode, bookmark, hides_nulls=self._hid_nulls, is_sample=is_sample
         )
+        sources.source_id, self._replayed = self._configured_id, sources.replayed
         self._reads_all = sources.bookmark is None or not self.settings.replication_param
         try:
             yield from self._read(sources)
@@ -122,18 +149,29 @@ class RestStream(LakehouseStream):
         for child in filter(RestStream._family, self.offspring):
             endpoint = sources.endpoint(child.settings)
             keys = self.settings.primary_keys if self.mode is Mode.CHANGES else []
-            branches.append(_Branch(child, Children(endpoint, self._shared.workers, keys), child._branches(sources)))
+            children = Children(endpoint, self._shared.workers, keys, child._sets)
+            branches.append(_Branch(child, children, child._branches(sources)))
         return branches
+
+    @property
+    def _sets(self) -> ChildSets | None:
+        """For a child stream in an incremental run."""
+        if not self.leader or self.mode is not Mode.CHANGES:
+            return None
+        parent = self._ancestry[1]
+        template = CallTemplate(self._shared.settings.call_of(self.settings), self.settings)
+        return ChildSets(self.settings, template.fields, parent.settings.primary_keys, parent._sets)
 
     def _send_children(self, parents: list[Record], branches: list[_Branch], sources: Sources) -> None:
         is_sample = self.lineage[-1].limit is not None
         for branch in branches:
             child = branch.stream
             with child._named_in_errors():
-                for block in _joined(branch.children.blocks(parents[: SAMPLE_PARENTS if is_sample else None])):
-                    sources.note(child.name, block)
-                    child._send_children(block, branch.branches, sources)
-                    child.send(block)
+                for block in branch.children.blocks(parents[: SAMPLE_PARENTS if is_sample else None]):
+                    sources.note(child.name, block.records)
+                    branch.replace(block.replaced)
+                    child._send_children(block.records, branch.branches, sources)
+                    child.send(block.records)
 
     @contextmanager
     def _named_in_errors(self) -> Iterator[None]:
@@ -178,7 +216,9 @@ class RestStream(LakehouseStream):
         return self.mode is Mode.CHANGES and any(stream.saved.get("shape") == stream._shape for stream in family)
 
     def _saved_value(self, key: str) -> Any:
-        if self.saved.get("shape", self._shape) != self._shape:
+        # The shape is hashed after redaction, which can make two tenants look alike. Older state has no source_id.
+        now = {"shape": self._shape, "source_id": self._source_id}
+        if any(self.saved.get(name, value) != value for name, value in now.items()):
             self.logger.info("Stream %r: its settings have changed, so its bookmark no longer holds.", self.name)
             return None
         return self.saved.get("replication_key_value") if self.saved.get("replication_key") == key else None
@@ -190,13 +230,14 @@ class RestStream(LakehouseStream):
             (self._shared.settings.call_of(one.settings), [getattr(one.settings, name) for name in _SHAPING])
             for one in self._ancestry
         ]
-        return digest([redact(json_encoder.encode(parts).decode()), self.map_rules]).hex()
+        added = [PARENT_KEY] if self._sets and self._sets.is_hashed else []  # stored rows get it from a full read
+        return digest([redact(json_encoder.encode(parts).decode()), self.map_rules, *added]).hex()
 
     def _save(self, bookmark: Stored | None, *, hides_nulls: bool = False) -> None:
         key = None if bookmark is None else self.settings.replication_key
         for stream in self._family():
             stream.save(replication_key=key, replication_key_value=bookmark, shape=key and stream._shape)
-            stream.save(hides_nulls=hides_nulls or None)
+            stream.save(source_id=key and stream._source_id, hides_nulls=hides_nulls or None)
 
     def _after_replay(self, mark: Watermark, kept: Manifest) -> Stored | None:
         """The kept run's bookmark, unless that would pass over changes that the table never got.
@@ -219,14 +260,3 @@ def _endpoints(endpoint: Endpoint, branches: list[_Branch]) -> Iterator[Endpoint
     yield endpoint
     for branch in branches:
         yield from _endpoints(branch.children.endpoint, branch.branches)
-
-
-def _joined(blocks: Iterator[list[Record]]) -> Iterator[list[Record]]:
-    """Most parents have few children, and each block that is sent has its cost."""
-    joined: list[Record] = []
-    for block in blocks:
-        joined += block
-        if len(joined) >= BLOCK_ROWS:
-            yield joined
-            joined = []
-    yield joined

@@ -1,0 +1,99 @@
+"""What tells one stream's source from another's: the server, the path, and whatever selects a tenant.
+
+Credentials, filters and page sizes are left out, since they change while the source stays the same.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import msgspec
+
+from lakehouse_kit import canonical_host, json_encoder
+from tap_rest_paginated import conventions, urls
+from tap_rest_paginated.auth import Authenticator, Basic
+from tap_rest_paginated.ledger import digest
+from tap_rest_paginated.settings import TapSettings
+from tap_rest_paginated.stream_settings import StreamSettings
+
+# These match a name as `conventions.words` writes it. A change to any of them changes what tables have stored.
+_TENANT = re.compile(
+    r"(^| )(tenant|account|org|organi[sz]ation|company|customer|workspace|project|subscription|realm|shop|store|site"
+    r"|team|portal|property|instance|environment|database|db) ?(id|uuid|guid|name|code|slug|number)?$"
+)
+_CREDENTIAL = re.compile(r"key$|token|secret|passw|pwd|auth|credential|cookie|session|signature|jwt|bearer|\bsig$")
+_TENANT_KEY = re.compile(r"(tenant|org|organi[sz]ation|company|workspace|project|shop|store|site) key$")
+_NO_SELECTOR = re.compile(
+    r"^(accept|content|user agent|prefer|cache control|pragma|connection|if |referer|origin|from$|consistency|range)"
+    r"|version|revision|\b(request|requested|correlation|trace\w*|idempotency|date|timestamp)\b"
+    r"|page$|\b(limit|offset|cursor|size|max|count|timeout|language|locale|time ?zone|format|debug)\b"
+)
+_VARIABLE = re.compile(r"\{[^{}]*\}")
+_SHORTEST_KEY = 20
+
+
+def root_identity(api: TapSettings, stream: StreamSettings) -> str:
+    url = urlsplit(api.base_url)
+    port = None if url.port == {"http": 80, "https": 443}[url.scheme] else url.port
+    return _identity([canonical_host(url.hostname or ""), port], api, stream, api.headers, _sign_in(api.auth))
+
+
+def child_identity(api: TapSettings, stream: StreamSettings, parent_identity: str) -> str:
+    return _identity(parent_identity, api, stream, {}, ())
+
+
+def _identity(
+    server: object,
+    api: TapSettings,
+    stream: StreamSettings,
+    shared_headers: dict[str, Any],
+    sign_in: Iterable[tuple[str, str]],
+) -> str:
+    call = api.call_of(stream)  # a declared key in its path is only a placeholder
+    path = [unquote(part) for part in _VARIABLE.sub("{}", urlsplit(call.url).path).split("/") if part]
+    headers = {conventions.words(name): value for name, value in (shared_headers | stream.headers).items()}
+    selectors = [(name, value) for name, value in headers.items() if _may_select_a_tenant(name)]
+    selectors += _tenant_values(call.values())
+    # A paging variable or a parent's field is no fixed value.
+    fixed = {(name, urls.text(value).strip()) for name, value in selectors if not _VARIABLE.fullmatch(str(value))}
+    return digest([server, path, _slow_hash(tuple(sorted({*fixed, *sign_in})))]).hex()
+
+
+def _may_select_a_tenant(header: str) -> bool:
+    """An unknown header counts: a refused table is a smaller harm than two tenants in one."""
+    return _names_a_tenant(header) or not (_CREDENTIAL.search(header) or _NO_SELECTOR.search(header))
+
+
+def _names_a_tenant(words: str) -> bool:
+    return bool(_TENANT.search(words) or _TENANT_KEY.search(words))
+
+
+def _tenant_values(values: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, str]]:
+    for name, value in values:
+        words = conventions.words(name)
+        if type(value) in (str, int) and _names_a_tenant(words):
+            yield words, str(value).strip()
+
+
+def _sign_in(auth: Authenticator | None) -> Iterator[tuple[str, str]]:
+    settings = msgspec.structs.asdict(auth) if auth else {}
+    yield from _tenant_values((settings | settings.get("token_params", {})).items())
+    if token_url := settings.get("token_url"):  # many issuers have a host or a path for each tenant
+        issuer = urlsplit(token_url.strip())
+        yield "issuer", canonical_host(f"{issuer.hostname}/{issuer.path.strip('/')}")
+    # The user name may be a key, or the id of one, which changes when the key is rotated.
+    if isinstance(auth, Basic) and len(auth.password) > 1:
+        user = auth.username.strip().lower()
+        if "@" in user or len(user) < _SHORTEST_KEY:
+            yield "user", user
+
+
+@cache
+def _slow_hash(selectors: tuple[tuple[str, str], ...]) -> str:
+    """A header may be a password under an unknown name, so guessing it from the identity is made costly."""
+    if not selectors:
+        return ""
+    return hashlib.pbkdf2_hmac("sha256", json_encoder.encode(selectors), b"source identity", 100_000).hex()
