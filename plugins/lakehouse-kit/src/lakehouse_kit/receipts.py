@@ -113,7 +113,15 @@ def stamp_in(bookmark: dict[str, Any]) -> Stamp | None:
 
 
 def receipts_in(state: object) -> Iterator[tuple[str, Receipt]]:
-    """Each stream's receipt in a STATE value. Other taps' state may have any shape, and holds none."""
+    """Each stream's receipt in a STATE value. Other taps' state may have any shape, and holds none.
+
+    A STATE that names one stream's reread parents is no checkpoint for the others, whose children may be yet to come.
+    """
+    receipts = list(_all_receipts(state))
+    return iter([(stream, receipt) for stream, receipt in receipts if receipt.parents] or receipts)
+
+
+def _all_receipts(state: object) -> Iterator[tuple[str, Receipt]]:
     bookmarks = state.get("bookmarks") if isinstance(state, dict) else None
     for stream, bookmark in bookmarks.items() if isinstance(bookmarks, dict) else ():
         value = bookmark.get(RECEIPT_KEY) if isinstance(bookmark, dict) else None
