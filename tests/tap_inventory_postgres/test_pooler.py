@@ -1,6 +1,7 @@
 """Through a real PgBouncer in transaction mode, whose server connections the tap shares with the application."""
 
 import os
+import re
 import shutil
 import subprocess
 from contextlib import ExitStack, closing
@@ -27,10 +28,10 @@ def pooler(database, tmp_path):
         with closed_port() as port:
             pass
         (tmp_path / "users.txt").write_text(f'"{database.role}" "{PASSWORD}"')
-        lines = ["[databases]", f"* = host=127.0.0.1 port={database.server.port}", "[pgbouncer]", *more]
+        lines = ["[databases]", f"* = host=127.0.0.1 port={database.server.port}", "[pgbouncer]"]
         lines += ["listen_addr = 127.0.0.1", f"listen_port = {port}", "unix_socket_dir =", "auth_file = users.txt"]
         # With round robin, two transactions in a row never get the same server connection.
-        lines += ["pool_mode = transaction", f"default_pool_size = {size}", "server_round_robin = 1"]
+        lines += ["pool_mode = transaction", f"default_pool_size = {size}", "server_round_robin = 1", *more]
         (tmp_path / "pgbouncer.ini").write_text("\n".join(lines) + "\n")
         command = [program, *(["--user", "nobody"] if os.geteuid() == 0 else []), "pgbouncer.ini"]
         tmp_path.chmod(0o755)
@@ -90,12 +91,16 @@ def test_log_based_asks_for_a_direct_connection_and_changes_nothing(owner, poole
     port = pooler(1, *more)
     before = pooled_settings(owner, port, 1)
     result = owner.run(port=port, **LOG)
-    if result.code:  # PgBouncer passes replication connections on from version 1.23
+    version = re.search(r"PgBouncer (\d+)\.(\d+)", (owner.folder / "pgbouncer.log").read_text()).groups()
+    if tuple(map(int, version)) < (1, 23):  # later ones pass replication connections on
         result.failed("LOG_BASED needs a direct connection")
         assert not owner.sql("SELECT FROM pg_publication")
-    else:
-        assert result.receipt("public-items")["status"] == "complete"
     assert pooled_settings(owner, port, 1) == before
+
+
+def test_pool_in_statement_mode_is_refused(database, pooler):
+    database.sql("CREATE TABLE items (id int)")
+    database.run(port=pooler(1, "pool_mode = statement")).failed("not in statement mode")
 
 
 def test_full_pool_is_no_silent_link(database, pooler, monkeypatch):

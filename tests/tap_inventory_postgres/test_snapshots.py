@@ -105,7 +105,7 @@ def test_timeouts_of_the_role_are_lifted_in_every_kind_of_session(owner):
         f"CREATE VIEW slow AS SELECT 1 AS id FROM pg_sleep(1.1); ALTER ROLE {owner.role} SET statement_timeout = '1s'"
     )
     assert owner.run().ok().records == [{"id": 1}]
-    timeouts = "FROM pg_settings WHERE name ~ '^(statement|idle_.*|transaction)_timeout$'"
+    timeouts = "FROM pg_settings WHERE name ~ '^(statement|idle_.*session|transaction)_timeout$'"
     for (timeout,) in owner.sql(f"SELECT name {timeouts}"):
         owner.sql(f"ALTER ROLE {owner.role} SET {timeout} = '1h'")
     with closing(Gateway(TapSettings(**owner.config))) as gateway:

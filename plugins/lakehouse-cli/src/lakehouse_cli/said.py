@@ -10,10 +10,10 @@ NO_ANSWER = "The source did not answer in time. Check that it can be reached, or
 
 
 def split_level(line: str, default: str = "") -> tuple[str, str]:
-    """The level of a line in the SDK's format, and its text, redacted. An error that ends in SQL stays whole."""
+    """The level of a line in the SDK's format, and its text, redacted. A line that ends in SQL stays whole."""
     prefix = _PREFIX.match(line)
     level, text = (prefix[1].lower(), line[prefix.end() :]) if prefix else (default, line)
-    return level, one_line(text) if level in ERRORS and text.rstrip().endswith(";") else excerpt(text, 1000)
+    return level, one_line(text) if text.rstrip().endswith(";") else excerpt(text, 1000)
 
 
 def problems_in(log: str, *, or_last_line: bool = True) -> list[str]:

@@ -107,7 +107,7 @@ class ChangeLog(LakehouseStream):
         self, session: Session, slot: Slot, status: Status | None, tables: dict[TableStream, Table], end: int
     ) -> list[Mirror]:
         """Confirm what the target has stored, and return the tables that the log can bring up to date."""
-        ours = {name: saved for name, saved in self.tap.incoming.items() if "lsn" in saved and self._server.left(saved)}
+        ours = {name: saved for name, saved in self.tap.incoming.items() if "lsn" in saved and self._server.owns(saved)}
         if not ours and any("lsn" in stream.saved for stream in tables):
             raise ConnectorError(
                 f"the state's position is in the log of another server. Check host, port and database. {_RESNAPSHOT}"
@@ -135,8 +135,7 @@ class ChangeLog(LakehouseStream):
             # One that is behind the slot was left out of some runs, or failed in them.
             if position >= status.confirmed and stream.saved.get("shape") == shapes[stream]:
                 with self.tap.isolating(stream):
-                    with session.transaction():
-                        keys.check_values(session, tables[stream].plan)
+                    keys.check_values(session, tables[stream].plan)
                     mirrors.append(Mirror(session, stream, tables[stream], position))
         # A table that cannot go on from its position must not keep the server's log.
         needed = min((mirror.position for mirror in mirrors), default=max(positions.values(), default=0))

@@ -144,7 +144,7 @@ class Session:
         except psycopg2.Error as error:
             if self._is_silent:
                 raise ConnectorError("the link to the server went silent. Check the network, and run again.") from error
-            raise failures.running(error, is_lost=bool(self.connection.closed)) from error
+            raise failures.running(error, is_lost=bool(self.connection.closed), is_pooled=self.is_pooled) from error
         except UnicodeError as error:  # its own text would quote the value
             raise ConnectorError(f"some text is not valid {self.connection.encoding}. {failures.ENCODING}") from error
 

@@ -39,10 +39,6 @@ _REMEDIES = {
     errorcodes.READ_ONLY_SQL_TRANSACTION: "The tap only reads: correct the stream's query or where.",
     errorcodes.CONFIGURATION_LIMIT_EXCEEDED: "LOG_BASED needs one more slot while it runs. Raise that limit.",
 }
-_POOLER_REMEDIES = {
-    "query_wait_timeout": "Its pool stayed full. Run again later, or connect to the server directly.",
-    "statement pooling mode": "Use a pool in transaction or session mode, or connect to the server directly.",
-}
 
 
 def connecting(error: psycopg2.Error) -> ConnectError:
@@ -54,13 +50,11 @@ def connecting(error: psycopg2.Error) -> ConnectError:
     return ConnectError("Network", f"{cause}. Check host, port and the firewall, or set ssh_tunnel.")
 
 
-def running(error: psycopg2.Error, *, is_lost: bool) -> ConnectorError:
+def running(error: psycopg2.Error, *, is_lost: bool, is_pooled: bool) -> ConnectorError:
     text, code = (error.diag.message_primary or " ".join(str(error).split())).rstrip("."), error.pgcode or ""
-    for words, remedy in _POOLER_REMEDIES.items():
-        if words in text:
-            return ConnectorError(f"the connection pooler says: {text}. {remedy}")
     if is_lost or not code or code.startswith(("08", "57P")):
-        return ConnectorError(f"the connection to the server was lost ({text}). Run again.")
+        hint = " Behind a pooler, check that it has a free connection and is not in statement mode."
+        return ConnectorError(f"the connection to the server was lost ({text}). Run again.{hint if is_pooled else ''}")
     if "row-level security" in text:
         return ConnectorError(
             f"{text}, so rows may be hidden. Give the role BYPASSRLS, or set allow_row_security: true."

@@ -47,11 +47,8 @@ class Gateway:
         """The way to the server, in one spelling: any SSH server's host and port, and then its own."""
         ssh, given = self._settings.tunnel, self._parameters
         jump = [canonical_host(ssh.host or ""), str(ssh.port)] if ssh else []
-        return [
-            *jump,
-            canonical_host(given.get("host") or given.get("hostaddr", "localhost")),
-            given.get("port", "5432"),
-        ]
+        host = given.get("host") or given.get("hostaddr", "localhost")
+        return [*jump, canonical_host(host), given.get("port", "5432")]
 
     def session(self) -> Session:
         session = self._connect(Connection)
@@ -87,9 +84,7 @@ class Gateway:
     def _declared_encoding(self) -> str:
         declared = self._parameters.get("client_encoding", _UTF8)
         spelled = re.sub(r"[\W_]", "", declared).upper()
-        if spelled in ("SQLASCII", "AUTO", "UNICODE", _UTF8):
-            return _UTF8
-        return declared
+        return _UTF8 if spelled in ("SQLASCII", "AUTO", "UNICODE", _UTF8) else declared
 
     def _session_settings(self, version: int) -> dict[str, str]:
         """Like pg_dump, the tap lifts the timeouts that a server or a role sets for the application's queries."""

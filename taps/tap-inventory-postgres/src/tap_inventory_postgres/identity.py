@@ -48,11 +48,11 @@ class Server:
         """What the state holds, as `server`."""
         return [digest(json.dumps(identity)) for identity in self.identities]
 
-    def left(self, saved: dict[str, Any]) -> bool:
+    def owns(self, saved: dict[str, Any]) -> bool:
         """Whether a stream's state is from this source. One that names no server, such as the user's own, is."""
         return any(one in self.digests for one in saved.get("server", self.digests))
 
-    def continues(self, saved: dict[str, Any]) -> bool:
+    def has_timeline_of(self, saved: dict[str, Any]) -> bool:
         """Whether it is also from this timeline. A recovery or a failover may undo commits, and reuse their numbers."""
         return self.digests[0] in saved.get("server", self.digests)
 

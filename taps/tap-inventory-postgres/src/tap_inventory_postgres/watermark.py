@@ -76,7 +76,7 @@ class Watermark:
         self._key = name(self._column.name)
         self._shape = plan.shape()
         self._saved = stream.saved if stream.saved.get("replication_key") == stream.replication_key else {}
-        if not server.continues(self._saved):
+        if not server.has_timeline_of(self._saved):
             stream.logger.warning(
                 "Stream %r: its bookmark is from another server, or from before a failover or a recovery, "
                 "so all rows are read.",

@@ -46,7 +46,7 @@ def command(run_id: str | None, table: str | None, failed: bool, limit: int, as_
         headers = ["Run", "Started", "Took", "Table", "Status", "Rows", "Verified", "Proof", "Error"]
         output.print_table(headers, map(_line, entries), right=["Took", "Rows"])
         if any(len(entry["error"] or "") > _ERROR_WIDTH for entry in entries):
-            output.say("\n`lakehouse runs RUN_ID` shows an error in full.")
+            output.say("`lakehouse runs RUN_ID` shows an error in full.")
 
 
 def _whole_id(start: str, ids: list[str]) -> str:
