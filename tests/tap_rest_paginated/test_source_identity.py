@@ -6,6 +6,7 @@ import pytest
 from lakehouse_sandbox.server import Reply
 from tap_rest_paginated.settings import TapSettings
 from tap_rest_paginated.source_identity import root_identity
+from tap_rest_paginated.tap import TapRestPaginated
 from tests.support.apis import items, scripted
 from tests.support.programs import json_file
 
@@ -72,6 +73,16 @@ def test_other_sources():
 
 def test_identity_is_the_one_that_tables_have_stored():
     assert identity(headers={"X-Shop": "north"}, stream={"params": {"org": 7}}) == "54adaf95e88692a6b1cac5995f5f"
+
+
+def test_bookmark_that_an_earlier_release_wrote_still_holds():
+    parent = INCREMENTAL | {"name": "items", "params": {"state": "all"}}
+    child = {"name": "lines", "parent": "items", "path": "lines/{id}", "primary_keys": ["id"]}
+    tap = TapRestPaginated(config={"base_url": "https://api.test/v1", "streams": [parent, child]})
+    assert {name: stream._shape for name, stream in tap.streams.items()} == {
+        "items": "e11b243c9bbada9abc94d24522f4",
+        "lines": "16ff5b93a1257e856b6093e81730",
+    }
 
 
 def test_table_refuses_another_tenant_also_in_a_replay(tap, host, lakehouse, tmp_path):

@@ -122,10 +122,12 @@ class Envelope:
         self.body = body
         self.holders = tuple(holders)
         self._headers = headers
-        self._members = list(_members(body, (), self.holders))
+        self._members: dict[str, list[tuple[tuple[str, ...], Any]]] = {}  # paths and values, by plain name
+        for name, path, value in _members(body, (), self.holders):
+            self._members.setdefault(name, []).append((path, value))
 
     def names(self) -> list[str]:
-        return [path[-1] for _, path, _ in self._members]
+        return [path[-1] for members in self._members.values() for path, _ in members]
 
     def totals(self) -> dict[str, int]:
         """Each count under a usual name, by where it is, the likeliest first."""
@@ -157,11 +159,11 @@ class Envelope:
 
     def has_more(self) -> Found | None:
         """A flag under a usual name, as whether more pages follow."""
-        for name, meaning in _MORE_FLAGS.items():
+        for name in filter(self._members.__contains__, _MORE_FLAGS):
             for item in self._named((name,)):
                 spelled = str(item.value).lower()
                 if spelled in ("true", "false") or (name.startswith("has") and spelled in ("0", "1")):
-                    return Found(item.where, (spelled in ("true", "1")) is meaning)
+                    return Found(item.where, (spelled in ("true", "1")) is _MORE_FLAGS[name])
         return None
 
     def next_number(self) -> Found | None:
@@ -184,8 +186,8 @@ class Envelope:
         return bool(paging_links) or any(not item.value for item in self._named(_LINKS + _CURSORS))
 
     def _named(self, names: tuple[str, ...]) -> Iterator[Found]:
-        for name in names:
-            yield from (Found(path_to(*path), value) for key, path, value in self._members if key == name)
+        for name in filter(self._members.__contains__, names):
+            yield from (Found(path_to(*path), value) for path, value in self._members[name])
 
     def _in_headers(self, names: tuple[str, ...]) -> Iterator[Found]:
         return (Found(f"the {name} header", self._headers[name]) for name in names if self._headers.get(name))

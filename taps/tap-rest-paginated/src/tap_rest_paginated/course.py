@@ -99,7 +99,7 @@ class Course:
             return self.is_scrolling and bool(self.paginator.says_more(page))
         ledger = self.ledger
         # Without a total, a key or ids, a page that repeats with a fresh time in each row would look new for ever.
-        can_tell_a_loop = ledger.total is not None or ledger.keys or page.has_ids
+        can_tell_a_loop = ledger.total is not None or ledger.keys or page.ids
         return self.is_scrolling or (bool(can_tell_a_loop) and not ledger.has_all)
 
     def _ends_on(self, request: Request, page: Page) -> bool:

@@ -23,7 +23,7 @@ _SELF_CONTAINED = "page_info"  # Shopify documents that no filter may go with it
 
 class LinkParameters:
     def __init__(self, first: Call) -> None:
-        #: A kept run followed links that lacked the parameters and had no token to stand for them.
+        #: A kept run followed links without the parameters, and nothing shows that the API did not need them.
         self.were_lost = False
         self._first = first
         self._first_rows: list[Identity] | None = None
@@ -47,7 +47,7 @@ class LinkParameters:
                 self._resends = True
                 return restored, reading
         except NotKeptError:
-            self.were_lost = not may_go_without
+            self.were_lost = True
         except (RefusedError, NoRecordsError) as error:
             if not may_go_without:
                 error.args = (f"{error} The API's next link lacked {', '.join(dropped)}, which the tap sent again.",)

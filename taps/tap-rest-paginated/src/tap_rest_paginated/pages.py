@@ -23,9 +23,10 @@ class Page:
         return cls(Response(call, call.url, 204), Envelope(None, {}), [])
 
     @property
-    def has_ids(self) -> bool:
-        """Whether there are several records, each with an `id` of its own."""
-        return len({str(record.get("id")) for record in self.records}) == len(self.records) > 1
+    def ids(self) -> frozenset[str] | None:
+        """If there are several records, and each has an `id` of its own."""
+        ids = frozenset(str(record.get("id")) for record in self.records)
+        return ids if len(ids) == len(self.records) > 1 else None
 
     @property
     def promises_more(self) -> bool:

@@ -24,9 +24,7 @@ class Reading:
     @property
     def fingerprint(self) -> int:
         """The same for a page that comes again, also in another order or, if its rows have ids, with fresh fields."""
-        if self.page.has_ids:
-            return hash(frozenset(str(record.get("id")) for record in self.page.records))
-        return hash(tuple(sorted(map(hash, self.identities))))
+        return hash(self.page.ids or tuple(sorted(map(hash, self.identities))))
 
 
 class Readings:
