@@ -28,13 +28,13 @@ UNMATCHED = {
 
 @pytest.fixture
 def typed(owner):
-    owner.sql(f"""RESET ROLE; CREATE EXTENSION citext; SET ROLE {owner.role}; CREATE DOMAIN email AS citext;
-        CREATE COLLATION caseless (provider = icu, locale = 'und-u-ks-level2', deterministic = false)""")
+    owner.sql(f"RESET ROLE; CREATE EXTENSION citext; SET ROLE {owner.role}; CREATE DOMAIN email AS citext")
     return owner
 
 
 @pytest.mark.parametrize("method", ["INCREMENTAL", "LOG_BASED"])
 def test_update_that_respells_a_key_leaves_one_row_or_is_refused(typed, lakehouse, method):
+    typed.sql("CREATE COLLATION caseless (provider = icu, locale = 'und-u-ks-level2', deterministic = false)")
     cases = MATCHED | UNMATCHED
     for table, (kind, first, _) in cases.items():
         typed.sql(f"CREATE TABLE {table} (id {kind} PRIMARY KEY, n int); INSERT INTO {table} VALUES ('{first}', 1)")
@@ -100,6 +100,14 @@ def test_declared_key_must_be_unique_and_never_null(typed, method):
     result.failed("public-doubled", "share one value").failed("public-cased", "share one value")
     result.failed("public-nulled", "has NULL in its key").failed("public-widened", "has NULL in its key")
     assert {message["stream"] for message in result.messages if message["type"] == "RECORD"} == {"public-sound"}
+
+
+def test_text_key_of_a_query_keeps_its_collation(database):
+    database.sql("CREATE COLLATION loose (provider = icu, locale = 'und-u-ks-level2', deterministic = false)")
+    own = {"primary_keys": ["id"], "replication_key": "n"}
+    queries = {"loose": "SELECT 'a' COLLATE loose AS id, 1 AS n", "padded": "SELECT 'a'::char(3) AS id, 1 AS n"}
+    result = database.run(streams={name: own | {"query": query} for name, query in queries.items()})
+    assert result.failed("'loose'", "nondeterministic collation").records == [{"id": "a  ", "n": 1}]
 
 
 def test_key_that_an_index_enforces_costs_no_scan(database):

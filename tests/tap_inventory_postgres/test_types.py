@@ -175,12 +175,11 @@ def test_copy_keeps_every_text_and_null(session, values, width):
 def test_first_and_last_hours_of_the_calendar_stay_timestamps_in_any_zone(session, zone, hours, is_first):
     edge = "0001-01-01 00:00:00+00" if is_first else "9999-12-31 23:59:59.999999+00"
     ((aware, naive, expected, fits),) = session.rows(f"""SET LOCAL TimeZone = '{zone}';
-        SELECT at::text, at::timestamp::text, (extract(epoch FROM at) * 1e6)::int8,
+        SELECT at::text, at::timestamp::text, (at AT TIME ZONE 'UTC')::text,
             at >= '0001-01-01Z' AND at < '10000-01-01Z'
         FROM (SELECT timestamptz '{edge}' + {hours} * interval '1 h') AS edge(at)""")
     for kind, text in ((columns.Timestamp(None), aware), (columns.Timestamp(zone), naive)):
-        converted = kind.convert(pa.array([text]))
-        assert (converted.view(pa.int64()) if fits else converted).to_pylist() == [expected if fits else text]
+        assert kind.convert(pa.array([text])).to_pylist() == [datetime.fromisoformat(f"{expected}Z") if fits else text]
 
 
 def test_sql_ascii_database_is_read_in_the_encoding_that_the_url_names(server, tmp_path, lakehouse):
