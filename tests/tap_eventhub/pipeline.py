@@ -11,6 +11,9 @@ from pathlib import Path
 
 from azure.eventhub import EventHubProducerClient
 
+from lakehouse_kit.settings import parse_settings
+from tap_eventhub.client import Client
+from tap_eventhub.settings import TapSettings
 from tests.support.programs import BIN, Result, json_file, run, wait_for
 
 POSITION = ("_eh_partition_id", "_eh_sequence_number", "_eh_row")
@@ -19,6 +22,10 @@ SKIPPING_CLOCK = [sys.executable, "-P", Path(__file__).with_name("skipping_clock
 
 def numbered(ids):
     return [b'{"id": %d}' % number for number in ids]
+
+
+def client_of(hub, **settings):
+    return Client(parse_settings(TapSettings, {"connection_string": hub.connection_string} | settings))
 
 
 def produce(hub, events):

@@ -1,4 +1,4 @@
-"""tap-eventhub, with a clock that is a minute ahead for each byte in the file that the first argument names.
+"""tap-eventhub, with clocks that are a minute ahead for each byte in the file that the first argument names.
 
 A short `timeout_seconds` would also run out where a busy machine has only held the tap up.
 """
@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tap_eventhub.tap import TapEventhub
 
-skipped, monotonic = Path(sys.argv.pop(1)), time.monotonic
+skipped, monotonic, wall = Path(sys.argv.pop(1)), time.monotonic, time.time
 time.monotonic = lambda: monotonic() + 60 * skipped.stat().st_size
+time.time = lambda: wall() + 60 * skipped.stat().st_size
 TapEventhub.cli()

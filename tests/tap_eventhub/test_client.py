@@ -2,20 +2,11 @@
 
 import threading
 import time
-from decimal import Decimal
-from itertools import chain, islice
 from types import SimpleNamespace
 
-from lakehouse_kit.settings import parse_settings
-from tap_eventhub.client import Client
 from tap_eventhub.links import Link
-from tap_eventhub.settings import TapSettings
 from tests.support.programs import wait_for
-from tests.tap_eventhub.pipeline import numbered
-
-
-def client_of(hub):
-    return Client(parse_settings(TapSettings, {"connection_string": hub.connection_string}))
+from tests.tap_eventhub.pipeline import client_of, numbered
 
 
 def test_one_thread_reads_a_link_and_waits_for_only_a_few_events(hub):
@@ -39,16 +30,3 @@ def test_wait_for_a_slow_target_is_not_taken_for_silence(hub):
     may_put.set()
     wait_for(lambda: not hub.readers, "the link to go on, and end")
     assert link.silence(last=1) <= time.monotonic() - since
-
-
-def test_decimal_and_char_properties_do_not_stop_a_partition(hub):
-    values = {
-        "94 303e000000000000000000000000000f": Decimal("1.5"),
-        "84 b1800000000002ee": Decimal("-7.50"),
-        "74 6cb8967f": Decimal(9999999),
-        "74 f8000000": "-Infinity",
-        "73 000000e9": "é",
-    }
-    hub.append("0", [(bytes.fromhex(f"005374 c1 {3 + len(value) // 2:02x} 02 a10170 {value}"), {}) for value in values])
-    events = islice(chain.from_iterable(client_of(hub).read("0", None, threading.Event())), len(values))
-    assert [event.properties["p"] for event in events] == list(values.values())

@@ -43,6 +43,7 @@ def test_compacted_hub_may_lose_its_first_and_last_events(hub, pipeline):
     running.time_out_each_link()
     running.ok()
     assert (pipeline.ids(), pipeline.audit("note")) == ([3, 4, 5, 6], None)
+    assert (pipeline.audit("proof"), pipeline.audit("verified")) == ("none", False)  # silence is no end signal
 
 
 def test_bookmark_past_the_end_fails_and_is_accepted_only_where_no_event_would_hide(hub, pipeline):

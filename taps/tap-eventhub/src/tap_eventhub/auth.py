@@ -1,19 +1,14 @@
 """The ways to sign in with Entra ID."""
 
-import threading
-import time
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 from msgspec import Meta
 
-from lakehouse_kit import ConnectorError, Secret, add_secret, excerpt
+from lakehouse_kit import Secret
 
 if TYPE_CHECKING:
-    from azure.core.credentials import AccessToken, TokenCredential
-
-_SCOPE = "https://eventhubs.azure.net/.default"
-_RENEW_SECONDS = 600
+    from azure.core.credentials import TokenCredential
 
 ClientId = Annotated[str, Meta(description="The application's or the user-assigned identity's id")]
 
@@ -59,24 +54,3 @@ class Default(SignIn, frozen=True, tag="default"):
 
 
 Auth = ServicePrincipal | ManagedIdentity | AzureCli | Default
-
-
-class Tokens:
-    """One token for all connections. The client asks twice for each, and `az` takes a second to answer."""
-
-    def __init__(self, auth: Auth) -> None:
-        self._credential = auth.credential()
-        self._token: AccessToken | None = None
-        self._lock = threading.Lock()
-
-    def get_token(self, *_: str, **__: Any) -> "AccessToken":
-        from azure.core.exceptions import ClientAuthenticationError
-
-        with self._lock:
-            if self._token is None or self._token.expires_on < time.time() + _RENEW_SECONDS:
-                try:
-                    self._token = self._credential.get_token(_SCOPE)
-                except ClientAuthenticationError as error:
-                    raise ConnectorError(f"Entra ID gave no token ({excerpt(str(error), 400)}). Check auth.") from None
-                add_secret(self._token.token)
-            return self._token

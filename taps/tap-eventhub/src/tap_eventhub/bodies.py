@@ -32,7 +32,7 @@ class Bodies:
         #: The size of all bodies so far, unpacked.
         self.bytes_read = 0
 
-    def rows(self, body: bytes) -> list[Record]:
+    def rows(self, body: bytes, value: Any = None) -> list[Record]:
         """All of its rows, or an `UndecodableError`. An event with no body, such as a tombstone, is one empty row."""
         if not body:
             return [{}]
@@ -40,7 +40,8 @@ class Bodies:
             if self._format.unpacks and body.startswith(GZIP_MAGIC):
                 body = Allowance(self._megabytes).gunzip(body)
             self.bytes_read += len(body)
-            rows = list(islice(self._format.decode(body), MAX_ROWS + 1))
+            decoded = self._format.decode(body) if value is None else self._format.decode_value(value, body)
+            rows = list(islice(decoded, MAX_ROWS + 1))
             _check(rows)
             return rows if self._format.is_plain else self._storable(rows)
         except (UndecodableError, ConnectorError):

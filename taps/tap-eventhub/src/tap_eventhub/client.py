@@ -2,41 +2,40 @@
 
 import logging
 import math
-import re
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from datetime import datetime, timedelta
-from functools import lru_cache, partial
+from datetime import datetime
+from functools import cache, partial
 from typing import Any
 
 from azure.eventhub import EventHubConsumerClient, TransportType
+from azure.eventhub._pyamqp import receiver
 from azure.eventhub._pyamqp._decode import _DECODE_BY_CONSTRUCTOR
+from azure.eventhub._pyamqp.error import AMQPException
+from azure.eventhub._pyamqp.management_link import ManagementLink
+from azure.eventhub._pyamqp.message import Header, Message, Properties
+from azure.eventhub.exceptions import EventHubError
 
-from lakehouse_kit import ConnectorError, excerpt, json_encoder
-from tap_eventhub.auth import Tokens
-from tap_eventhub.events import EPOCH, Event, Extent, plain
-from tap_eventhub.scalars import DECODERS
+from lakehouse_kit import ConnectorError
+from tap_eventhub.amqp_types import extend_decoders
+from tap_eventhub.errors import TransientError, hub_error
+from tap_eventhub.events import Event, Extent
+from tap_eventhub.messages import DECODE_ERROR, ENCODED, to_event
 from tap_eventhub.settings import TapSettings
+from tap_eventhub.tokens import TokenCache
 
 _PREFETCH = 2000
-_NONE: dict[str, Any] = {}
-_REFUSED = re.compile(r"Status code: (40[13]|None)|unauthorized-?access", re.IGNORECASE)
-_NOT_FOUND = re.compile(r"Status code: 404|amqp:not-found")
-
-
-class LostError(Exception):
-    """A connection has failed, and a new one may work."""
+# A message's sections, in the order of their codes and of the fields of `Message`.
+_FIRST_SECTION_CODE = 0x70
+_HEADER, _ANNOTATIONS, _PROPERTIES, _DATA, _SEQUENCE = 0, 2, 3, 5, 6
 
 
 class Client:
-    def __init__(self, settings: TapSettings) -> None:
-        for name in ("azure", "websocket"):  # they log each change of state, and each error that they also raise
-            logging.getLogger(name).setLevel(logging.CRITICAL)
-        for code, decode in DECODERS.items():
-            _DECODE_BY_CONSTRUCTOR[code] = decode
+    def __init__(self, settings: TapSettings, logger: logging.Logger | None = None) -> None:
+        _patch_library()
         self._settings, self._address = settings, settings.address
-        self._tokens = Tokens(settings.auth) if settings.auth else None
         self._websockets = settings.websockets or settings.custom_endpoint is not None
         options: dict[str, Any] = {
             "eventhub_name": self._address.hub,
@@ -47,19 +46,18 @@ class Client:
             "transport_type": TransportType.AmqpOverWebsocket if self._websockets else TransportType.Amqp,
             "custom_endpoint_address": settings.custom_endpoint,
         }
-        if self._tokens:
-            options |= {"credential": self._tokens, "use_tls": not self._address.is_emulator}
+        if settings.auth:
+            tokens = TokenCache(settings.auth.credential(), logger or logging.getLogger(__name__))
+            options |= {"credential": tokens, "use_tls": not self._address.is_emulator}
             self._client = EventHubConsumerClient(self._address.host, **options)
         else:
             self._client = EventHubConsumerClient.from_connection_string(settings.clean_connection_string, **options)
 
     def describe(self) -> tuple[str, list[str]]:
         """When the hub was created, and its partitions."""
-        if self._tokens:
-            self._tokens.get_token()
-        sought = f"the hub {self._address.hub!r}"
+        entity = f"the hub {self._address.hub!r}"
         hub = self._ask(
-            self._client.get_eventhub_properties, sought, "eventhub_name, or connection_string's EntityPath"
+            self._client.get_eventhub_properties, entity, "eventhub_name, or connection_string's EntityPath"
         )
         return hub["created_at"].isoformat(timespec="milliseconds"), hub["partition_ids"]
 
@@ -92,74 +90,86 @@ class Client:
         receive, arrived = partial(consumer.receive, True, math.inf, math.inf), consumer._message_buffer
         # The link keeps the credit that it opens with. After that this is how many frames a call waits for.
         frames = 2 if self._websockets else 8
-        sought: str | None = f"the consumer group {group!r}"
+        opening: tuple[str, str] | None = (f"the consumer group {group!r}", "consumer_group")
+        expires = self._token_expiry()
         try:
             while not closed.is_set():
                 try:
                     receive()
                 except Exception as error:
-                    raise self._explained(error, sought, "consumer_group") from None
+                    raise self._explained(error, opening, expires) from None
                 consumer._prefetch = frames
                 if consumer.handler_ready:
-                    sought = None
-                    yield list(map(_event, arrived))
+                    opening = None
+                    yield list(map(to_event, arrived))
                     arrived.clear()
         finally:
             with suppress(Exception):
                 consumer.close()
 
-    def _ask(self, call: Callable[[], dict[str, Any]], sought: str, setting: str) -> dict[str, Any]:
+    def _ask(self, call: Callable[[], dict[str, Any]], entity: str, setting: str) -> dict[str, Any]:
+        expires = self._token_expiry()
         try:
             return call()
         except Exception as error:
-            raise self._explained(error, sought, setting) from None
+            raise self._explained(error, (entity, setting), expires) from None
 
-    def _explained(self, error: Exception, sought: str | None, setting: str) -> Exception:
-        """A refusal is final only while something is `sought`: an open link also ends when its token does."""
-        text, host = str(error), self._address.host
-        cause = excerpt(text.partition("\nError")[0] or type(error).__name__)
-        if "amqp:link:stolen" in text:
-            return ConnectorError(
-                f"another reader has taken a partition of consumer group {self._settings.group!r} "
-                f"for itself ({cause}). Give this tap its own consumer_group."
-            )
-        if sought and _NOT_FOUND.search(text):
-            return ConnectorError(f"{host} does not have {sought}. Check {setting}.")
-        if sought and _REFUSED.search(text):
-            needed = (
-                "auth has the Data Receiver role" if self._tokens else "connection_string has a key that may Listen"
-            )
-            return ConnectorError(
-                f"{host} refused the credentials for {sought} ({cause}). Check the name, and that {needed}."
-            )
-        return LostError(cause)
+    def _token_expiry(self) -> int:
+        """When the token expires that a new connection will sign in with."""
+        return self._client._credential.get_token(self._address.host).expires_on
+
+    def _explained(self, error: BaseException, opening: tuple[str, str] | None, expires: int) -> Exception:
+        while isinstance(error, EventHubError) and error.__context__:  # a wrapper that drops the condition
+            error = error.__context__
+        if isinstance(error, ConnectorError | TransientError):  # from the token cache
+            return error
+        text = str(error) or type(error).__name__
+        if isinstance(error, AMQPException) and error.description:
+            parts = (getattr(error.condition, "value", error.condition), error.description)
+            text = ": ".join(part.decode(errors="replace") if isinstance(part, bytes) else part for part in parts)
+        return hub_error(text, self._settings, opening, token_has_expired=bool(opening) and expires <= time.time())
 
 
-def _event(message: Any) -> Event:
-    system, own = message.message_annotations, message.application_properties
-    sequence, enqueued = system.pop(b"x-opt-sequence-number"), system.pop(b"x-opt-enqueued-time")
-    key = system.pop(b"x-opt-partition-key", None)
-    system.pop(b"x-opt-offset", None)
-    if message.properties:
-        system |= {name: value for name, value in message.properties._asdict().items() if value is not None}
-    return Event(
-        sequence,
-        _moment(enqueued),
-        _body(message) if message.data is None else b"".join(message.data),
-        None if key is None else str(plain(key, bytes_are_text=True)),
-        plain(own, bytes_are_text=True) if own else _NONE,
-        plain(system, bytes_are_text=True) if system else _NONE,
-    )
+@cache
+def _patch_library() -> None:
+    for name in ("azure", "websocket"):  # they log each change of state, and each error that they also raise
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    extend_decoders(_DECODE_BY_CONSTRUCTOR)
+    vars(receiver)["decode_payload"] = _decode_message
+    on_reply: Any = ManagementLink._on_message_received
+
+    def keep_error(link: Any, frame: Any, reply: Any) -> None:
+        """Move an error's condition into its description, under the name that the library looks for.
+
+        Else it drops the status of a sign-in reply that has a condition, and the description of a management reply.
+        """
+        fields = reply.application_properties
+        parts = fields.pop(b"error-condition", None), fields.get(b"status-description")
+        fields[link._status_description_field] = b": ".join(filter(None, parts))
+        on_reply(link, frame, reply)
+
+    ManagementLink._on_message_received = keep_error  # type: ignore[method-assign]
 
 
-@lru_cache(64)  # the events of a batch share their time
-def _moment(milliseconds: int) -> datetime:
-    return EPOCH + timedelta(milliseconds=milliseconds)
-
-
-def _body(message: Any) -> bytes:
-    """An AMQP value or sequence, which some senders use in place of bytes, becomes JSON."""
-    body = message.value if message.sequence is None else [item for section in message.sequence for item in section]
-    if body is None or isinstance(body, bytes):
-        return body or b""
-    return json_encoder.encode(plain(body, bytes_are_text=True))
+def _decode_message(buffer: memoryview) -> Message:
+    """Unlike the library's, it keeps the message's bytes, and its position if a later section cannot be decoded."""
+    sections: list[Any] = [None] * len(Message._fields)
+    rest = buffer
+    try:
+        while rest:
+            index = rest[2] - _FIRST_SECTION_CODE
+            rest, value = _DECODE_BY_CONSTRUCTOR[rest[3]](rest[4:])
+            if index in (_DATA, _SEQUENCE):  # these may repeat
+                sections[index] = parts = sections[index] or []
+                parts.append(value)
+            elif index in (_HEADER, _PROPERTIES):
+                sections[index] = Header(*value) if index == _HEADER else Properties(*value)
+            else:
+                sections[index] = value
+    except Exception as error:
+        if not sections[_ANNOTATIONS]:
+            raise
+        sections[_ANNOTATIONS][DECODE_ERROR] = error
+    if sections[_ANNOTATIONS]:
+        sections[_ANNOTATIONS][ENCODED] = buffer
+    return Message._make(sections)

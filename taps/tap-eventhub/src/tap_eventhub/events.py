@@ -2,6 +2,7 @@
 
 import base64
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -19,6 +20,8 @@ class Event(NamedTuple):
     key: str | None
     properties: dict[str, Any]
     system_properties: dict[str, Any]
+    value: Any = None  # an AMQP value or sequence body with its types, which `body` holds as JSON
+    error: str | None = None  # why the AMQP message cannot be read. `body` is then the whole message
 
 
 @dataclass(frozen=True)
@@ -37,17 +40,14 @@ class Survey:
     extents: dict[str, Extent]  # of this run's share
 
 
-def plain(value: Any, *, bytes_are_text: bool = False) -> Any:
-    """`value` with nothing in it that JSON would lose. The client gives AMQP's text as bytes."""
+def plain(value: Any) -> Any:
+    """`value` with nothing in it that JSON would lose."""
     if isinstance(value, dict):
-        return {_name(key): plain(item, bytes_are_text=bytes_are_text) for key, item in value.items()}
+        return {field_name(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item, bytes_are_text=bytes_are_text) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, bytes):
-        try:
-            return value.decode() if bytes_are_text else base64.b64encode(value).decode()
-        except UnicodeDecodeError:
-            return plain(value)
+        return base64.b64encode(value).decode()
     if (isinstance(value, float) and not math.isfinite(value)) or (
         isinstance(value, Decimal) and not value.is_finite()
     ):
@@ -55,6 +55,9 @@ def plain(value: Any, *, bytes_are_text: bool = False) -> Any:
     return value
 
 
-def _name(key: Any) -> str:
-    key = plain(key, bytes_are_text=True)
-    return key if isinstance(key, str) else json_encoder.encode(key).decode().strip('"')
+def field_name(key: Any) -> str:
+    """A map's key as text."""
+    if isinstance(key, bytes):
+        with suppress(UnicodeDecodeError):
+            return key.decode()
+    return key if isinstance(key, str) else json_encoder.encode(plain(key)).decode().strip('"')

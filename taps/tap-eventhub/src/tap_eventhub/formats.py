@@ -37,6 +37,10 @@ class BodyFormat:
         """Any exception sends the event to `<stream>_undecodable`, but a `ConnectorError` ends the run."""
         raise NotImplementedError
 
+    def decode_value(self, value: Any, body: bytes) -> Iterable[Record]:
+        """The rows of an AMQP value or sequence body. `body` is the `value` as JSON, in which timestamps are text."""
+        return self.decode(body)
+
 
 class Binary(BodyFormat):
     unpacks, is_plain = False, True
@@ -77,7 +81,12 @@ class Json(Text):
     def decode(self, body: bytes) -> Iterable[Record]:
         text = self._text(body)
         check_nesting(text)
-        values = _documents(text)
+        return self._rows(_documents(text))
+
+    def decode_value(self, value: Any, body: bytes) -> Iterable[Record]:
+        return self._rows([value])
+
+    def _rows(self, values: list[Any]) -> list[Record]:
         if self._path is None and len(values) == 1 and type(values[0]) is dict:
             return values
         if self._path:

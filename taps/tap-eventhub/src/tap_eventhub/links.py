@@ -10,7 +10,8 @@ from datetime import datetime
 from typing import TypeVar
 
 from lakehouse_kit import in_background
-from tap_eventhub.client import Client, LostError
+from tap_eventhub.client import Client
+from tap_eventhub.errors import TransientError
 from tap_eventhub.events import Event
 
 TICK_SECONDS = 0.1
@@ -108,15 +109,20 @@ class Link:
 
 
 def side_by_side(calls: Sequence[Callable[[], T]], timeout: float, stopping: Callable[[], bool]) -> list[T]:
-    """The calls' results. Each takes half a second, nearly all of it in waiting."""
-    results: list[T] = []
-    for start in range(0, len(calls), _CALLS_AT_ONCE):
-        futures = [in_background(call) for call in calls[start : start + _CALLS_AT_ONCE]]
+    """The calls' results. Each takes half a second, nearly all of it in waiting.
+
+    A call that fails is made again while others succeed. A service that refuses one call in ten would otherwise
+    hardly ever answer for all of 32 partitions.
+    """
+    results: dict[int, T] = {}
+    while pending := [index for index in range(len(calls)) if index not in results][:_CALLS_AT_ONCE]:
+        futures = {index: in_background(calls[index]) for index in pending}
         deadline = time.monotonic() + timeout
-        while wait(futures, TICK_SECONDS).not_done:
+        while wait(futures.values(), TICK_SECONDS).not_done:
             if stopping():
                 raise StoppedError
             if time.monotonic() > deadline:
-                raise LostError(f"no answer in {timeout:g} seconds")
-        results += [future.result() for future in futures]
-    return results
+                raise TransientError(f"no answer in {timeout:g} seconds")
+        answered = {index: one for index, one in futures.items() if not isinstance(one.exception(), TransientError)}
+        results |= {index: future.result() for index, future in (answered or futures).items()}
+    return [results[index] for index in range(len(calls))]

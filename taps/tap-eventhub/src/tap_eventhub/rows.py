@@ -7,6 +7,7 @@ from typing import Any
 from lakehouse_kit import JsonSchema, Record
 from tap_eventhub.bodies import Bodies
 from tap_eventhub.events import EPOCH, Event, plain
+from tap_eventhub.formats import UndecodableError
 from tap_eventhub.paths import finder
 from tap_eventhub.settings import TapSettings
 
@@ -39,8 +40,10 @@ class Rows:
         self.timeless = 0
 
     def of(self, partition: str, event: Event) -> list[Record]:
+        if event.error:
+            raise UndecodableError(event.error)
         rows = []
-        for index, fields in enumerate(self.bodies.rows(event.body)):
+        for index, fields in enumerate(self.bodies.rows(event.body, event.value)):
             ours = _envelope(partition, event, index)
             if self._find_time:
                 moment = as_time(next(iter(self._find_time(fields)), None))

@@ -7,13 +7,14 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from lakehouse_kit import ConnectorError, Positive, Seconds, Secret, Settings, add_secret
+from lakehouse_kit import ConnectorError, Positive, Seconds, Secret, Settings, add_secret, canonical_host
 from tap_eventhub.auth import Auth
 
 Name = Annotated[str, Meta(min_length=1)]
 Start = Literal["earliest", "latest"] | datetime
 
 _HOST = re.compile(r"(?:\w+://)?([\w.-]+(?::\d+)?)/?")
+_EMULATOR_PORT = 5672
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,12 @@ class Address:
     host: str  # with its port, if it has one
     hub: str
     is_emulator: bool = False  # it has no TLS
+
+    @property
+    def identity(self) -> list[str | int | None]:
+        """What tells this hub from others. Only an emulator is reached on the port that its address names."""
+        name, _, port = self.host.partition(":")
+        return [canonical_host(name), int(port or _EMULATOR_PORT) if self.is_emulator else None, self.hub.lower()]
 
 
 class TapSettings(Settings, frozen=True, kw_only=True):
@@ -49,7 +56,10 @@ class TapSettings(Settings, frozen=True, kw_only=True):
     custom_endpoint: Annotated[Name | None, Meta(description="A gateway's host:port, for WebSockets")] = None
     poll_seconds: Annotated[Seconds, Meta(description="How often to look for new partitions and log the lag")] = 30
     timeout_seconds: Annotated[Seconds, Meta(description="How long the hub may stay silent")] = 30
-    max_retries: Annotated[int, Meta(ge=0, description="New connections in a row that may bring nothing")] = 6
+    max_retries: Annotated[
+        Annotated[int, Meta(ge=0)] | None,
+        Meta(description="New connections in a row that may bring nothing; 6 if unset, and 30 for a follower"),
+    ] = None
 
     def __post_init__(self) -> None:
         for name, value in self._parts.items():
@@ -66,6 +76,11 @@ class TapSettings(Settings, frozen=True, kw_only=True):
     def clean_connection_string(self) -> str:
         """Without the quotes and spaces that come with pasting."""
         return ";".join(f"{name}={value}" for name, value in self._parts.items())
+
+    @property
+    def has_sas_token(self) -> bool:
+        """Whether it signs in with a ready-made signature, which cannot be renewed."""
+        return bool(self._parts.get("sharedaccesssignature"))
 
     @property
     def address(self) -> Address:

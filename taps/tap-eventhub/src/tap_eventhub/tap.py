@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from lakehouse_kit import ConnectorError, JsonSchema, LakehouseStream, LakehouseTap, Mode, Record, excerpt
+from lakehouse_kit import ConnectorError, JsonSchema, LakehouseStream, LakehouseTap, Mode, Proof, Record, excerpt
 from lakehouse_kit.selection import meltano_exclusions
 from tap_eventhub import rows
 from tap_eventhub.events import Event
@@ -48,6 +48,10 @@ class HubStream(LakehouseStream):
     @property
     def source(self) -> str:
         return self._address.hub.lower()
+
+    @property
+    def source_identities(self) -> list[object]:
+        return [self._address.identity]
 
     @property
     def mode(self) -> Mode:
@@ -109,7 +113,8 @@ class EventStream(HubStream):
 
     def _preview(self, limit: int) -> list[Record]:
         """One block, since discovery looks no further."""
-        settings = msgspec.structs.replace(self._hub, max_retries=min(self._hub.max_retries, _PREVIEW_RETRIES))
+        retries = _PREVIEW_RETRIES if self._hub.max_retries is None else min(self._hub.max_retries, _PREVIEW_RETRIES)
+        settings = msgspec.structs.replace(self._hub, max_retries=retries)
         positions = Positions({}, "latest", accept_gaps=True, compacted=True)
         found: list[Record] = []
         for partition, events in self._receiver(settings, positions).preview():
@@ -123,7 +128,8 @@ class EventStream(HubStream):
         hub = self._hub
         positions = Positions(self.saved, hub.start_at, accept_gaps=hub.accept_gaps, compacted=hub.compacted)
         checkpointed, due = self.saved, 0.0
-        for partition, events in self._keeping_progress(self._receiver(hub, positions).deliveries()):
+        receiver = self._receiver(hub, positions)
+        for partition, events in self._keeping_progress(receiver.deliveries()):
             if self.epoch not in (None, positions.bookmark.hub_created_at):
                 self.checkpoint()  # the rows between two checkpoints count in one epoch
             for block in self._decode(partition, events):
@@ -133,6 +139,7 @@ class EventStream(HubStream):
             if bookmark != checkpointed and time.monotonic() >= due:
                 self.checkpoint()
                 checkpointed, due = bookmark, time.monotonic() + _CHECKPOINT_SECONDS
+        self.proof = self.undecodable.proof = Proof.END_SIGNAL if receiver.has_end_signal else Proof.NONE
 
     def _keeping_progress(self, deliveries: Iterator[Delivery]) -> Iterator[Delivery]:
         """The hub fails between events, so all that was sent can land before it expires."""

@@ -1,0 +1,64 @@
+"""Tells a refusal, which ends the run, from a transient failure, which is retried. Each gets its own remedy."""
+
+import re
+
+from lakehouse_kit import ConnectorError, excerpt
+from tap_eventhub.settings import TapSettings
+
+_UNAUTHORIZED = re.compile(r"Status code: 40[13]|amqp:unauthorized-access|com\.microsoft:auth-failed")
+_NOT_FOUND = re.compile(r"Status code: 404|amqp:not-found|amqp:resource-deleted")
+_THROTTLED = re.compile(r"Status code: (429|503)|com\.microsoft:server-busy")
+_SERVICE_FAULT = re.compile(r"Status code: (408|5\d\d)|amqp:internal-error|com\.microsoft:timeout")
+_NETWORK_REMEDY = "Check the address and the network, and set websockets: true if port 5671 is closed."
+
+
+class TransientError(Exception):
+    """A connection has failed, and a new one may work. The remedy is for when the retries have run out."""
+
+    def __init__(self, cause: str, remedy: str = _NETWORK_REMEDY) -> None:
+        super().__init__(cause.rstrip("."))
+        self.remedy = remedy
+
+
+def hub_error(
+    text: str, settings: TapSettings, opening: tuple[str, str] | None, *, token_has_expired: bool
+) -> ConnectorError | TransientError:
+    """Classify the hub's error, whose `text` has its status code or its AMQP condition.
+
+    `opening` names the entity that was being opened, and the setting for it. It is None for a link that was open,
+    since the hub also detaches those for passing reasons. The next connection shows whether the refusal lasts.
+    """
+    host, cause = settings.address.host, excerpt(text.partition(" TrackingId:")[0], 300)
+    if "amqp:link:stolen" in text:
+        return ConnectorError(
+            f"another reader has taken a partition of consumer group {settings.group!r} "
+            f"for itself ({cause}). Give this tap its own consumer_group."
+        )
+    if "amqp:resource-limit-exceeded" in text:
+        if "receivers" in text:  # a reader that has crashed keeps its place until its connection times out
+            return TransientError(cause, "Give this tap its own consumer_group.")
+        return TransientError(cause, "Close other connections to the namespace, or raise its quota.")
+    if token_has_expired or "ExpiredToken" in text:
+        if settings.has_sas_token:
+            return ConnectorError("the SharedAccessSignature in connection_string has expired. Generate a new one.")
+        return TransientError(cause, "Check this machine's clock.")
+    if opening and _NOT_FOUND.search(text):
+        return ConnectorError(f"{host} does not have {opening[0]}. Check {opening[1]}.")
+    if opening and _UNAUTHORIZED.search(text):
+        return ConnectorError(f"{host} refused the credentials for {opening[0]} ({cause}). {_remedy(text, settings)}")
+    if _THROTTLED.search(text):
+        return TransientError(cause, "The service is busy. Run again later, or add throughput units.")
+    if _SERVICE_FAULT.search(text):
+        return TransientError(cause, "The fault is the service's. Run again later, or raise max_retries.")
+    return TransientError(cause)
+
+
+def _remedy(refusal: str, settings: TapSettings) -> str:
+    if "Ip has been prevented" in refusal:
+        return "Allow this machine's address in the namespace's firewall."
+    if "LocalAuthDisabled" in refusal:
+        return "The namespace takes no keys: set namespace and auth in place of connection_string."
+    if "InvalidIssuer" in refusal:
+        return "Sign in to the tenant that the namespace belongs to."
+    needed = "auth has the Data Receiver role" if settings.auth else "connection_string has a key that may Listen"
+    return f"Check the name, and that {needed}."
