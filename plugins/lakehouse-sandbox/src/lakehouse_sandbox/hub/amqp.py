@@ -43,11 +43,16 @@ class Byte(int):
     pass
 
 
+class Encoded(bytes):
+    """A value that is passed on as it came, so that it keeps its type."""
+
+
 _CONSTANTS: dict[int, Any] = {0x40: None, 0x41: True, 0x42: False, 0x43: 0, 0x44: 0, 0x45: ()}
 _NUMBERS = {0x50: ">B", 0x51: ">b", 0x52: ">B", 0x53: ">B", 0x54: ">b", 0x55: ">b", 0x56: ">?", 0x60: ">H", 0x61: ">h"}
 _NUMBERS |= {0x70: ">I", 0x71: ">i", 0x72: ">f", 0x80: ">Q", 0x81: ">q", 0x82: ">d", 0x83: ">q"}
 _NUMBER_KINDS = {int: 0x70, Long: 0x81, Timestamp: 0x83, Short: 0x60, Byte: 0x50, float: 0x82}
-_DECIMAL, _UUID = 0x94, 0x98
+_UUID = 0x98
+_OPAQUE_SIZES = {0x73: 4, 0x74: 4, 0x84: 8, 0x94: 16}  # char and the decimals
 
 
 def encode(value: Any) -> bytes:
@@ -59,6 +64,8 @@ def encode(value: Any) -> bytes:
             return bytes([kind]) + struct.pack(_NUMBERS[kind], value)
         case uuid.UUID():
             return bytes([_UUID]) + value.bytes
+        case Encoded():
+            return value
         case bytes():
             return _sized(0xA0, value)
         case str():
@@ -100,8 +107,10 @@ def _decode_as(kind: int, data: bytes, at: int) -> tuple[Any, int]:
         return _CONSTANTS[kind], at
     if layout := _NUMBERS.get(kind):
         return struct.unpack_from(layout, data, at)[0], at + struct.calcsize(layout)
-    if kind in (_DECIMAL, _UUID):
-        return uuid.UUID(bytes=data[at : at + 16]) if kind == _UUID else data[at : at + 16], at + 16
+    if kind == _UUID:
+        return uuid.UUID(bytes=data[at : at + 16]), at + 16
+    if size := _OPAQUE_SIZES.get(kind):
+        return Encoded(bytes([kind]) + data[at : at + size]), at + size
     # The rest have a size first, of one byte or of four.
     width, kind = 4 if kind & 0x10 else 1, kind & ~0x10
     start = at + width
@@ -123,6 +132,17 @@ def sections(message: bytes) -> list[tuple[Described, bytes]]:
         section, end = decode(message, at)
         found.append((section, message[at:end]))
         at = end
+    return found
+
+
+def encoded_values(section: bytes) -> dict[Any, Any]:
+    """The map that a section holds, with its values left encoded."""
+    _, at = decode(section, 1)
+    found, at = {}, at + (9 if section[at] == 0xD1 else 3)
+    while at < len(section):
+        key, start = decode(section, at)
+        _, at = decode(section, start)
+        found[key] = Encoded(section[start:at])
     return found
 
 

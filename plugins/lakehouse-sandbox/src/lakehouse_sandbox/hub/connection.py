@@ -2,11 +2,13 @@
 
 import re
 import struct
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from lakehouse_sandbox.hub import amqp, service
+from lakehouse_sandbox.hub import amqp, errors, service
 from lakehouse_sandbox.hub.amqp import Byte, Code, Described, Short, Symbol, encode
+from lakehouse_sandbox.hub.errors import Error, RefusedError
 from lakehouse_sandbox.hub.log import Hub, Reader
 
 _FRAME_BYTES = 64 << 10
@@ -17,10 +19,6 @@ _ADDRESS = re.compile(r"amqps?://[^/]+/([^/]+)(?:/ConsumerGroups/([^/]+))?(?:/Pa
 _NODES = ("$cbs", "$management")
 # A settled transfer's handle, delivery id, empty tag, format and "more", with the fields after it left null.
 _TRANSFER = b"\0\x53\x14\xc0\x15\x0b\x70%b\x70%b\xa0\x00\x43\x41%b\x40\x40\x40\x40\x40"
-
-
-class _RefusedError(Exception):
-    """Holds an AMQP condition and its description."""
 
 
 @dataclass
@@ -45,9 +43,18 @@ class Connection:
         self._output: list[bytes] = []
         self._links: dict[int, _Link] = {}
         self._channel = self._sent = self._received = 0
-        self._signed_in = False
+        self._requests = service.Requests(hub)
+        self._idle_timeout, self._heard = hub.idle_timeout, time.monotonic()
+        self._is_closed = False
 
     def take(self, data: bytes) -> None:
+        if self._is_closed:
+            return
+        if data:
+            self._heard = time.monotonic()
+        elif time.monotonic() > self._heard + self._idle_timeout:
+            self._send(Code.CLOSE, _described(errors.IDLE_CONNECTION))
+            self.close()
         self._input += data
         while len(self._input) >= 8:
             is_header = self._input.startswith(b"AMQP")
@@ -68,8 +75,10 @@ class Connection:
     def give(self) -> bytes:
         """The answers so far, and the events that the client has credit for."""
         for link in list(self._links.values()):
-            if link.reader and link.reader.is_stolen:
-                self._detach(link.handle, "amqp:link:stolen", "A receiver with a higher epoch was created.")
+            if link.address not in _NODES and not self._requests.is_signed_in:
+                self._detach(link.handle, errors.UNAUTHORIZED)
+            elif link.reader and link.reader.error:
+                self._detach(link.handle, link.reader.error)
             elif link.reader and (credit := link.credit_until - link.sent) > 0:
                 for event in self._hub.deliver(link.reader.partition, link.position, min(credit, _EVENTS_AT_ONCE)):
                     self._transfer(link, service.stamped(event))
@@ -78,8 +87,9 @@ class Connection:
         return b"".join(output)
 
     def close(self) -> None:
+        self._is_closed = True
         for handle in list(self._links):
-            self._detach(handle)
+            self._release(handle)
 
     def _answer(self, code: int, fields: list[Any], payload: bytes) -> None:
         # The client reads fields by their place, so each answer has them all.
@@ -87,7 +97,8 @@ class Connection:
             case Code.SASL_INIT:
                 self._send(Code.SASL_OUTCOME, Byte(0), None)
             case Code.OPEN:
-                self._send(Code.OPEN, "sandbox", None, _FRAME_BYTES, Short(1), *[None] * 6)
+                idle_timeout = int(1000 * self._idle_timeout)
+                self._send(Code.OPEN, "sandbox", None, _FRAME_BYTES, Short(1), idle_timeout, *[None] * 5)
             case Code.BEGIN:
                 self._send(Code.BEGIN, Short(self._channel), 0, _WINDOW, _WINDOW, 255, None, None, None)
             case Code.ATTACH:
@@ -106,40 +117,42 @@ class Connection:
         address = (source if sends else target).value[0]
         link = self._links[handle] = _Link(handle, address, sends)
         ends: list[Described | None] = [Described(Code.SOURCE, [address]), Described(Code.TARGET, [address])]
-        refusal: tuple[str, ...] = ()
+        refusal = None
         try:
             if address not in _NODES:
                 self._route(link, source.value, fields[13] or {})
-        except _RefusedError as error:
-            ends, refusal = [None, None], error.args
+        except RefusedError as refused:
+            ends, refusal = [None, None], refused.error
         modes = Byte(1 if sends else 2), Byte(0)
         self._send(Code.ATTACH, name, handle, not sends, *modes, *ends, None, None, 0, _MESSAGE_BYTES, None, None, None)
         if refusal:
-            self._detach(handle, *refusal)
+            self._detach(handle, refusal)
         elif not sends:
             self._send(Code.FLOW, self._received, _WINDOW, self._sent, _WINDOW, handle, 0, _WINDOW, *[None] * 4)
 
     def _route(self, link: _Link, source: list[Any], properties: dict[str, Any]) -> None:
         hub, match = self._hub, _ADDRESS.fullmatch(link.address)
         name, group, link.partition = match.groups() if match else ("", None, None)
-        if not self._signed_in:
-            raise _RefusedError("amqp:unauthorized-access", "Put a valid token first.")
+        hub.raise_fault("attach")
+        if not self._requests.is_signed_in:
+            raise RefusedError(errors.UNAUTHORIZED)
         exists = name.lower() == hub.name.lower() and link.partition in (None, *hub.partitions)
         if not exists or (link.sends and (group or "").lower() not in hub.groups):
-            raise _RefusedError("amqp:not-found", f"The messaging entity '{link.address}' could not be found.")
+            raise RefusedError(errors.not_found(link.address))
         if group and link.partition:
             reader = Reader(group.lower(), link.partition, properties.get("com.microsoft:epoch"))
             selector = next((one.value for one in (source[7] or {}).values()), "")
             link.position = service.start_of(hub.partitions[link.partition], selector)
-            if not hub.admit(reader):
-                raise _RefusedError("amqp:link:stolen", "A receiver with a higher epoch exists.")
+            hub.admit(reader)
             link.reader = reader
 
-    def _detach(self, handle: int, condition: str | None = None, description: str | None = None) -> None:
+    def _detach(self, handle: int, error: Error | None = None) -> None:
+        self._release(handle)
+        self._send(Code.DETACH, handle, True, error and _described(error))
+
+    def _release(self, handle: int) -> None:
         if reader := self._links.pop(handle).reader:
             self._hub.release(reader)
-        error = Described(Code.ERROR, [Symbol(condition), description, None]) if condition else None
-        self._send(Code.DETACH, handle, True, error)
 
     def _receive(self, link: _Link, fields: list[Any], payload: bytes) -> None:
         _, delivery, _, message_format, settled, more = fields[:6]
@@ -153,8 +166,7 @@ class Connection:
         if not settled:
             self._send(Code.DISPOSITION, True, delivery, None, True, Described(Code.ACCEPTED, []), None)
         if link.address in _NODES:
-            status, reply = service.answer(self._hub, link.address, message)
-            self._signed_in |= status < 300
+            reply = self._requests.answer(link.address, message)
             self._transfer(
                 next(one for one in self._links.values() if one.sends and one.address == link.address), reply
             )
@@ -169,3 +181,7 @@ class Connection:
 
     def _send(self, code: Code, *fields: Any) -> None:
         self._output.append(amqp.frame(self._channel, code, list(fields)))
+
+
+def _described(error: Error) -> Described:
+    return Described(Code.ERROR, [Symbol(error.condition), error.description, None])

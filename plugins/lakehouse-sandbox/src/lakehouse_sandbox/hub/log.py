@@ -5,12 +5,19 @@ import threading
 import time
 import zlib
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from lakehouse_sandbox.hub import errors
 from lakehouse_sandbox.hub.amqp import Code, Described, encode
+from lakehouse_sandbox.hub.errors import Error, RefusedError
+
+MAX_READERS = 5  # of one partition in one consumer group
+
+#: Signing in, asking for a hub's or a partition's properties, and opening a link.
+Request = Literal["$cbs", "$management", "attach"]
 
 
 class Event(NamedTuple):
@@ -40,7 +47,7 @@ class Reader:
     group: str
     partition: str
     owner_level: int | None
-    is_stolen: bool = False
+    error: Error | None = None  # what the hub is about to detach it with
 
 
 class Hub:
@@ -50,7 +57,7 @@ class Hub:
         self.name, self.key = name, key
         self.port = 0
         self.groups = {"$default"}
-        #: The Entra ID tokens that it takes.
+        #: The Entra ID tokens that it takes, each until the expiry that the client gives with it.
         self.tokens: set[str] = set()
         self.partitions = {str(number): Partition() for number in range(partitions)}
         self.created = _now()
@@ -61,7 +68,10 @@ class Hub:
         self.drops = self.silences = 0
         #: While it is set, consumers get this many more events and then none, on any connection.
         self.allowance: int | None = None
+        #: A connection that sends nothing for this many seconds is closed. Each is told the value when it opens.
+        self.idle_timeout = 120.0
         self.lock = threading.RLock()
+        self._faults: dict[str, Iterator[Error | None]] = {}
         self._turns = itertools.count()
 
     @property
@@ -92,6 +102,18 @@ class Hub:
         """The open connections stay open, and answer nothing more."""
         self.silences += 1
 
+    def fail(self, request: Request, replies: Iterable[Error | None]) -> None:
+        """Answer the next such requests with these errors. A None lets one through."""
+        self._faults[request] = iter(replies)
+
+    def raise_fault(self, request: str) -> None:
+        if error := next(self._faults.get(request, iter(())), None):
+            raise RefusedError(error)
+
+    def detach_readers(self, error: Error) -> None:
+        for reader in self.readers:
+            reader.error = error
+
     def expire(self, partition: int, before: int) -> None:
         with self.lock:
             log = self.partitions[str(partition)]
@@ -114,7 +136,7 @@ class Hub:
             self.partitions = {name: Partition() for name in self.partitions}
             self.created = max(_now(), self.created + 1)
 
-    def admit(self, reader: Reader) -> bool:
+    def admit(self, reader: Reader) -> None:
         """Add a reader. One with an owner level takes the partition from those with none, or with no higher one."""
 
         def level(one: Reader) -> int:
@@ -123,11 +145,13 @@ class Hub:
         with self.lock:
             rivals = [one for one in self.readers if (one.group, one.partition) == (reader.group, reader.partition)]
             if any(level(rival) > level(reader) for rival in rivals):
-                return False
-            for rival in rivals:
-                rival.is_stolen |= reader.owner_level is not None
+                raise RefusedError(errors.LINK_STOLEN)
+            if reader.owner_level is not None:
+                for rival in rivals:
+                    rival.error = errors.LINK_STOLEN
+            elif len(rivals) >= MAX_READERS:
+                raise RefusedError(errors.TOO_MANY_READERS)
             self.readers.append(reader)
-            return True
 
     def release(self, reader: Reader) -> None:
         with self.lock:

@@ -4,11 +4,13 @@ import base64
 import hmac
 import re
 import struct
+import time
 from typing import Any
 from urllib.parse import parse_qsl, quote_plus
 
-from lakehouse_sandbox.hub import amqp
+from lakehouse_sandbox.hub import amqp, errors
 from lakehouse_sandbox.hub.amqp import Code, Described, Long, Symbol, Timestamp, encode
+from lakehouse_sandbox.hub.errors import RefusedError
 from lakehouse_sandbox.hub.log import Event, Hub, Partition
 
 BATCH_FORMAT = 0x80013700
@@ -17,40 +19,67 @@ _SEQUENCE, _TIME, _OFFSET = (encode(Symbol(f"x-opt-{name}")) for name in ("seque
 _STAMP = struct.Struct(f">{len(_SEQUENCE)}sBq{len(_TIME)}sBq{len(_OFFSET)}sBB")
 
 
-def answer(hub: Hub, node: str, request: bytes) -> tuple[int, bytes]:
-    """The status and the reply for a request to `$cbs` or `$management`."""
-    parts = {section.code: section.value for section, _ in amqp.sections(request)}
-    asked = parts[Code.APPLICATION_PROPERTIES]
-    token = parts[Code.VALUE] if node == "$cbs" else asked["security_token"]
-    value = None
-    if not _is_valid(hub, token.decode() if isinstance(token, bytes) else token):
-        status, description = 401, "The token has an invalid signature."
-    elif node == "$cbs":
-        status, description = 202, "Accepted"
-    elif value := _properties(hub, asked["name"], asked.get("partition")):
-        status, description = 200, "OK"
-    else:
-        status, description = 404, f"The messaging entity '{asked['name']}' could not be found."
-    reply = [
-        Described(Code.PROPERTIES, [*[None] * 5, parts[Code.PROPERTIES][0], *[None] * 7]),
-        Described(Code.APPLICATION_PROPERTIES, {"status-code": status, "status-description": description}),
-        Described(Code.VALUE, value),
-    ]
-    return status, b"".join(map(encode, reply))
+class Requests:
+    """One connection's requests to `$cbs` and `$management`, and the token that it has put."""
+
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._expires = 0.0
+
+    @property
+    def is_signed_in(self) -> bool:
+        return time.time() < self._expires
+
+    def answer(self, node: str, request: bytes) -> bytes:
+        parts = {section.code: section.value for section, _ in amqp.sections(request)}
+        asked, value = parts[Code.APPLICATION_PROPERTIES], None
+        outcome: dict[str, Any] = {"status-code": 202 if node == "$cbs" else 200, "status-description": "OK"}
+        try:
+            self._hub.raise_fault(node)
+            if node == "$cbs":
+                self._put_token(parts[Code.VALUE], asked["name"], asked["expiration"] / 1000)
+            else:
+                _check_token(self._hub, asked["security_token"], self._expires)
+                value = _properties(self._hub, asked["name"], asked.get("partition"))
+        except RefusedError as refused:
+            outcome = {
+                "status-code": refused.error.status,
+                "status-description": refused.error.description,
+                "error-condition": Symbol(refused.error.condition),
+            }
+        reply = [
+            Described(Code.PROPERTIES, [*[None] * 5, parts[Code.PROPERTIES][0], *[None] * 7]),
+            Described(Code.APPLICATION_PROPERTIES, outcome),
+            Described(Code.VALUE, value),
+        ]
+        return b"".join(map(encode, reply))
+
+    def _put_token(self, token: str, audience: str, expires: float) -> None:
+        expires = _check_token(self._hub, token, expires)
+        if audience.split("/")[3].lower() != self._hub.name.lower():
+            raise RefusedError(errors.not_found(audience))
+        self._expires = expires
 
 
-def _is_valid(hub: Hub, token: str) -> bool:
-    if not token.startswith("SharedAccessSignature "):
-        return token in hub.tokens
-    fields = dict(parse_qsl(token.partition(" ")[2]))
-    signed = f"{quote_plus(fields['sr'])}\n{fields['se']}"
-    return fields["sig"] == base64.b64encode(hmac.digest(hub.key.encode(), signed.encode(), "sha256")).decode()
+def _check_token(hub: Hub, token: str | bytes, expires: float) -> float:
+    """Return when the token expires. A shared access signature says so itself."""
+    token = token.decode() if isinstance(token, bytes) else token
+    is_valid = token in hub.tokens
+    if token.startswith("SharedAccessSignature "):
+        fields = dict(parse_qsl(token.partition(" ")[2]))
+        signed, expires = f"{quote_plus(fields['sr'])}\n{fields['se']}", int(fields["se"])
+        is_valid = fields["sig"] == base64.b64encode(hmac.digest(hub.key.encode(), signed.encode(), "sha256")).decode()
+    if not is_valid:
+        raise RefusedError(errors.INVALID_SIGNATURE)
+    if expires <= time.time():
+        raise RefusedError(errors.EXPIRED_TOKEN)
+    return expires
 
 
-def _properties(hub: Hub, name: str, partition: str | None) -> dict[str, Any] | None:
+def _properties(hub: Hub, name: str, partition: str | None) -> dict[str, Any]:
     with hub.lock:
         if name.lower() != hub.name.lower() or partition not in (None, *hub.partitions):
-            return None
+            raise RefusedError(errors.not_found(name))
         if partition is None:
             return {"name": hub.name, "created_at": Timestamp(hub.created), "partition_ids": list(hub.partitions)}
         log = hub.partitions[partition]
@@ -69,12 +98,14 @@ def publish(hub: Hub, partition: str | None, message: bytes, *, is_batch: bool) 
     """Store a producer's message, or each message of its batch."""
     inner = [section.value for section, _ in amqp.sections(message) if section.code == Code.DATA] if is_batch else None
     key = _split(message)[1].get("x-opt-partition-key")
-    hub.append(partition or hub.partition_for(key), map(_split, inner or [message]))
+    hub.append(partition or hub.partition_for(key and amqp.decode(key)[0]), map(_split, inner or [message]))
 
 
 def _split(message: bytes) -> tuple[bytes, dict[str, Any]]:
     sections = amqp.sections(message)
-    annotations = {section.code: section.value for section, _ in sections}.get(Code.ANNOTATIONS, {})
+    annotations = next(
+        (amqp.encoded_values(data) for section, data in sections if section.code == Code.ANNOTATIONS), {}
+    )
     return b"".join(data for section, data in sections if section.code > Code.ANNOTATIONS), annotations
 
 
@@ -86,6 +117,8 @@ def start_of(log: Partition, selector: str) -> int:
     after = int(match[3]) - bool(match[2])
     if match[1] == "enqueued-time":
         return next((event.sequence - 1 for event in log.events if event.enqueued > after), log.last)
+    if after > log.last:
+        raise RefusedError(errors.past_the_end(match[3], log.last))
     return after
 
 
