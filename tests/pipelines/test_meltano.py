@@ -8,7 +8,7 @@ import yaml
 
 from lakehouse_sandbox.api import products
 from lakehouse_sandbox.server import Reply
-from tests.support.apis import PAGINATION, Api, from_request, items, scripted
+from tests.support.apis import PAGINATION, Api, from_request, items
 from tests.support.meltano import Meltano
 from tests.support.programs import PROJECT, finish, json_file, wait_for
 
@@ -74,9 +74,10 @@ def test_second_run_replaces_the_table_and_adds_an_audit_row(meltano, lakehouse,
 
 @pytest.mark.parametrize("on_request", [1, 4], ids=["in discovery", "half way"])
 def test_broken_api_leaves_the_table_and_says_why(meltano, tap, lakehouse, host, on_request):
-    lakehouse.load(tap.run(scripted(items(3))).out).ok()
-    api = Api("next_url", items(50), before=from_request(on_request, Reply({"detail": "on fire"}, 500)))
-    assert meltano.run(url=host(api)).code != 0
+    url = host(api := Api("next_url", items(3)))
+    lakehouse.load(tap.run(url).out).ok()
+    api.rows, api.requests, api.before = items(50), [], from_request(on_request, Reply({"detail": "on fire"}, 500))
+    assert meltano.run(url=url).code != 0
     assert (lakehouse.rows(), lakehouse.delta().version()) == (items(3), 0)
     status, error = lakehouse.last_audit("execution_status", "error")
     assert status == "Failed"
@@ -86,7 +87,8 @@ def test_broken_api_leaves_the_table_and_says_why(meltano, tap, lakehouse, host,
 
 @pytest.mark.parametrize(("victim", "reason"), [("tap", "killed"), ("meltano", "SIGTERM")])
 def test_stopped_run_leaves_yesterdays_snapshot(meltano, tap, lakehouse, host, request, victim, reason):
-    lakehouse.load(tap.run(scripted(items(3))).out).ok()
+    url = host(api := Api("next_url", items(3)))
+    lakehouse.load(tap.run(url).out).ok()
     half_way, over = threading.Event(), threading.Event()
     request.addfinalizer(over.set)
 
@@ -95,7 +97,8 @@ def test_stopped_run_leaves_yesterdays_snapshot(meltano, tap, lakehouse, host, r
             half_way.set()
             over.wait()
 
-    process = meltano.start(url=host(Api("next_url", items(50), before=hang)))
+    api.rows, api.requests, api.before = items(50), [], hang
+    process = meltano.start(url=url)
     assert half_way.wait(60)
     # The target's note of its open run shows that it has started.
     wait_for(lambda: list(lakehouse.path.glob("Files/_lakehouse/open_runs/*.json")), "the target")

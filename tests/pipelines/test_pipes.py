@@ -51,9 +51,10 @@ def test_late_fields_land_types_widen_and_numbers_keep_their_digits(tap, lakehou
     }
 
 
-def test_source_that_has_become_empty_gives_an_empty_table_with_its_columns(tap, lakehouse):
-    lakehouse.load(tap.run(scripted(items(3))).out).ok()
-    lakehouse.load(tap.run(scripted({"count": 0, "results": []}), {"primary_keys": ["id"]}).out).ok()
+def test_source_that_has_become_empty_gives_an_empty_table_with_its_columns(tap, host, lakehouse):
+    url = host(scripted(items(3), {"count": 0, "results": []}))
+    lakehouse.load(tap.run(url).out).ok()
+    lakehouse.load(tap.run(url, {"primary_keys": ["id"]}).out).ok()
     assert (lakehouse.rows(), lakehouse.types()) == ([], {"id": "long", "name": "string"})
     assert lakehouse.last_audit("execution_status", "rows_transferred", "source_rows") == ("Succeeded", 0, 0)
 

@@ -13,7 +13,7 @@ from tap_rest_paginated.fabric_rules import parse_rules
 from tap_rest_paginated.fabric_types import type_of
 from tap_rest_paginated.paths import find_all, getter, path_to
 from tap_rest_paginated.stream_settings import StreamSettings
-from tests.support.apis import items, outcome, records_of, run_streams, scripted
+from tests.support.apis import items, outcome, records_of, routed, run_streams, scripted
 from tests.support.meltano import Meltano
 from tests.support.programs import PROJECT
 
@@ -137,7 +137,7 @@ def test_range_that_skips_rows_fails_and_says_why(tap):
         assert reason in uncounted
 
 
-def test_cap_is_a_trial_that_replaces_no_complete_table(tap, lakehouse):
+def test_cap_is_a_trial_that_replaces_no_complete_table(tap, host, lakehouse):
     rules = {"QueryParameters.offset": "RANGE:0::10"}
     cases = {
         "items": (listing(), {"pagination_rules": rules | {"MaxRequestNumber": "2"}}),
@@ -145,11 +145,13 @@ def test_cap_is_a_trial_that_replaces_no_complete_table(tap, lakehouse):
         "enough": (listing(), {"pagination_rules": rules | {"MaxRequestNumber": 3}}),
         "shops": (by_shop, {"pagination_rules": {"QueryParameters.shop": "RANGE:1:5:1", "MaxRequestNumber": 1}}),
     }
-    result = run_streams(tap, cases, max_concurrency=4).ok()
+    url = host(routed({name: app for name, (app, _) in cases.items()}))
+    streams = [{"name": name, **stream} for name, (_, stream) in cases.items()]
+    result = tap.run(url, streams=streams, max_concurrency=4).ok()
     found = {name: (result.receipt(name)["status"], len(records_of(result, name))) for name in cases}
     assert found.pop("shops") == ("partial", 9)
     assert found == {"items": ("partial", 20), "own": ("partial", 10), "enough": ("complete", 25)}
-    lakehouse.load(tap.run(listing(headers=linked)).out).ok()
+    lakehouse.load(tap.run(url, {"pagination_rules": rules}).out).ok()
     assert lakehouse.load(result.out).code
     assert (lakehouse.rows(), lakehouse.rows("own")) == (ROWS, ROWS[:10])
 

@@ -56,6 +56,10 @@ def test_keys_of_an_object_become_a_column(tap, lakehouse):
     assert lakehouse.column("_key", by="_key") == list(days)
 
 
+def test_empty_object_is_checked_against_the_total(tap):
+    tap.run(scripted({"total": 5, "data": {}}), {"records_path": "$.data[*]"}).failed("reports 5 records")
+
+
 PLAIN = st.none() | st.booleans() | st.integers() | st.text(max_size=3)
 
 

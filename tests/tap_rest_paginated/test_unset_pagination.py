@@ -2,6 +2,7 @@
 
 import json
 import re
+from datetime import UTC, datetime, timedelta
 
 import yaml
 from hypothesis import assume, given
@@ -98,10 +99,12 @@ def test_anything_that_could_mean_more_fails_until_the_user_says_that_it_is_all(
         {"next": None, "truncated": True},
     ]
     replies = [{"results": items(7)} | extra for extra in extras]
+    replies += [Reply(items(100), headers={"Link": '<?>; rel="self"'})]
+    replies += [{"data": items(100), "owner": {"id": 1, "limited": False}}]
     replies += [items(100), {"count": 100, "value": items(100)}, {"items": [], "NextToken": "abc"}]
     replies += [Reply(items(7), headers={name: "true"}) for name in ("X-Truncated", "X-Has-More")]
     replies += [Reply(items(7), 206, {"Content-Range": "0-6/*"}), Reply(items(7), headers={"Sforce-Locator": "MTA"})]
-    for error in outcomes(tap, [(scripted(reply), {}) for reply in replies]):
+    for error in outcomes(tap, [(scripted(reply), {"params": {"v": 1}}) for reply in replies]):
         assert says(error, "If that is all, set pagination: {type: none}")
     assert all(isinstance(rows, list) for rows in outcomes(tap, [(scripted(reply), NONE) for reply in replies]))
     fabric = {"pagination_rules": {"SupportRFC5988": "true"}}
@@ -162,3 +165,16 @@ def test_children_of_a_usual_page_size_are_whole_if_another_parent_has_more(tap)
     (apps, streams), (capped_apps, capped) = family("varied", [10, 3, 12]), family("capped", [10, 3, 10])
     result = tap.run(routed(apps | capped_apps), streams=streams + capped).failed("'capped_lines'", "usual page size")
     assert len(outcome(result, "varied_lines")) == 25
+
+
+def test_date_window_that_may_be_cut_moves_no_bookmark_and_a_short_one_costs_no_probe(tap):
+    start = (datetime.now(UTC) - timedelta(days=3)).isoformat()
+    windows = {"primary_keys": ["id"], "replication_key": "at", "replication_param": "since", "start_value": start}
+    windows |= {"window_days": 2, "replication_end_param": "until"}
+    rows = [row | {"at": start} for row in items(10)]
+    halved = scripted({"total": 11, "data": rows}, {"total": 10, "data": rows})
+    result = run_streams(tap, {"full": (scripted(rows, []), windows), "halved": (halved, windows)})
+    result.failed("'full'", "usual page size")
+    assert "replication_key_value" not in result.state["bookmarks"]["full"]
+    assert outcome(result, "halved") == rows
+    assert {name for request in halved.requests for name in request.params} == {"since", "until"}

@@ -71,6 +71,8 @@ class EndOfPaging:
     last: Page
     pages: int
     read_rows: ReadRows
+    #: A date window that ends short is read again in halves, so no request is spent on a suggestion for it.
+    is_window: bool = False
 
     def verdict(self, why_short: str | None) -> Verdict:
         """Raises unless the API's total and its last page agree that nothing is left."""
@@ -96,7 +98,7 @@ class EndOfPaging:
                 if ledger.repeats:
                     remedy = f"{ledger.repeats:,} came twice: check primary_keys, and ask for a stable order in params."
                 elif is_unpaged:
-                    remedy = self._remedy()
+                    remedy = self._remedy(may_probe=not self.is_window)
                 remedy += " If that count is no total, set total_path or check_total."
             raise ShortError(
                 f"the API reports {ledger.least_total:,} records ({place}) but paging ended after "
@@ -176,8 +178,8 @@ class EndOfPaging:
             f"{self._remedy()}{if_all}"
         )
 
-    def _remedy(self) -> str:
-        read = (lambda call: self.read_rows(call, False)) if self.pages == 1 else None
+    def _remedy(self, *, may_probe: bool = True) -> str:
+        read = (lambda call: self.read_rows(call, False)) if may_probe and self.pages == 1 else None
         instead = "Remove pagination_rules, and set" if self.paginator.setting == "pagination_rules" else "Set"
         return f"{instead} {suggest_pagination(self.last, read)}."
 

@@ -182,7 +182,7 @@ class Envelope:
 
     def closes_links(self) -> bool:
         """Whether the response has a place for the next page, and it is empty."""
-        paging_links = re.search(r"rel=.?(first|prev|last|self)", self._headers.get("Link", ""))
+        paging_links = re.search(r"rel=.?(first|prev|last)", self._headers.get("Link", ""))
         return bool(paging_links) or any(not item.value for item in self._named(_LINKS + _CURSORS))
 
     def _named(self, names: tuple[str, ...]) -> Iterator[Found]:

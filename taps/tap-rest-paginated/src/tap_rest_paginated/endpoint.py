@@ -65,7 +65,15 @@ class Endpoint:
         cap = Cap(left, ledger, is_shared=self.shares_cap)
         shape = partial(self._shape, inherited=inherited)
         walk = Walk(
-            self._source, reader, paginator, ledger, shape, cap=cap, ahead=self._ahead, on_recheck=self._tell_of_recheck
+            self._source,
+            reader,
+            paginator,
+            ledger,
+            shape,
+            cap=cap,
+            ahead=self._ahead,
+            is_window=bool(settings.window_days),
+            on_recheck=self._tell_of_recheck,
         )
         walk.rereader.rechecks = settings.recheck_pages
         return walk

@@ -65,7 +65,7 @@ class LinkParameters:
         }
         if not dropped or _SELF_CONTAINED in linked:
             return {}
-        if _is_same_server(link.url, self._first.url):
+        if urls.may_see_credentials(link.url, self._first.url):
             return dropped
         # Any parameter may be a key, so none goes to another origin.
         filters = [name for name in dropped if redact(str(dropped[name])) == str(dropped[name])]
@@ -88,9 +88,3 @@ class LinkParameters:
 
 def _query(url: str) -> dict[str, list[str]]:
     return parse_qs(url.partition("?")[2].partition("#")[0])
-
-
-def _is_same_server(link: str, first: str) -> bool:
-    """The transport upgrades an http link of an https API before it sends it."""
-    upgraded = "https" + link.removeprefix("http") if link.startswith("http:") else link
-    return urls.may_see_credentials(link, first) or urls.may_see_credentials(upgraded, first)

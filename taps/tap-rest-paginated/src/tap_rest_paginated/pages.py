@@ -102,8 +102,9 @@ class PageReader:
 
     def _envelope(self, response: Response, records: list[Record]) -> Envelope:
         finder, body = self._finder, response.body
-        holders = leading_names(finder.path or "$", body)[: -1 if finder.are_members else None]
-        is_all_records = not holders and (finder.are_members or (bool(records) and records[0] is body))
+        are_members = finder.are_members and bool(records)
+        holders = leading_names(finder.path or "$", body)[: -1 if are_members else None]
+        is_all_records = not holders and (are_members or (bool(records) and records[0] is body))
         return Envelope(None if is_all_records else body, response.headers, holders)
 
     def _total(self, response: Response, envelope: Envelope, rows: int, *, is_first: bool) -> int | None:

@@ -114,8 +114,10 @@ class _Judge:
                     yield _Meaning.MAYBE_MORE, Found(path_to(*inner), value)
                 is_other = by_name or "id" in value or bool(_DESCRIPTIVE.search(words))
                 yield from self.fields(value, inner, by_name=is_other)
-            elif meaning := self._meaning(words, value, by_name=by_name or bool(_DESCRIPTIVE.search(words))):
-                yield meaning, Found(path_to(*inner), value)
+            else:
+                meaning = self._meaning(words, value, by_name=by_name or bool(_DESCRIPTIVE.search(words)))
+                if meaning and not (by_name and meaning is _Meaning.END):  # what has ended may be that other thing
+                    yield meaning, Found(path_to(*inner), value)
 
     def headers(self) -> Iterator[tuple[_Meaning, Found]]:
         for name, value in self._response.headers.items():
@@ -148,7 +150,7 @@ class _Judge:
         if type(value) is int and _PAGE_SIZE.search(words) and not _TOKEN.search(words):
             return value == self._rows
         if _TOKEN.search(words) or _MORE_FLAG.search(words):
-            return not self._was_sent(value)
+            return not self._was_sent(words, value)
         if isinstance(value, list):
             return any(isinstance(item, str) and _SAYS_CUT.search(item) for item in value)
         if isinstance(value, str) and _SAYS_CUT.search(value):
@@ -158,8 +160,8 @@ class _Judge:
         if type(value) is int:
             is_length = value == self._rows and conventions.plain(words) not in conventions.OFFSETS
             is_count = 1 < value < 10**9 and not is_length  # a larger number is a time
-            return is_count and self._trusts_counts and not self._was_sent(value)
-        return isinstance(value, str) and self._is_token_or_link(value) and not self._was_sent(value)
+            return is_count and self._trusts_counts and not self._was_sent(words, value)
+        return isinstance(value, str) and self._is_token_or_link(value) and not self._was_sent(words, value)
 
     def _is_token_or_link(self, text: str) -> bool:
         if conventions.is_link(text):
@@ -168,11 +170,13 @@ class _Judge:
         is_prose = " " in text and not text.startswith("{")
         return bool(_OPAQUE.search(text)) and not (is_prose or _TIME_OR_VERSION.match(text))
 
-    def _was_sent(self, value: Any) -> bool:
-        """Whether the response only repeats a value of the request."""
-        call = self._response.call
-        sent = [*(one for _, one in (*call.values(), *call.headers)), *unquote(urlsplit(call.url).path).split("/")]
-        return value is not True and urls.text(value) in map(urls.text, sent)
+    def _was_sent(self, words: str, value: Any) -> bool:
+        """Whether the response only repeats a value of the request. A number may be the same by chance."""
+        call, is_text = self._response.call, isinstance(value, str)
+        sent = [one for name, one in (*call.values(), *call.headers) if is_text or conventions.words(name) == words]
+        if is_text or not _TOKEN.search(words):
+            sent += unquote(urlsplit(call.url).path).split("/")
+        return urls.text(value) in map(urls.text, sent)
 
 
 @lru_cache(1000)

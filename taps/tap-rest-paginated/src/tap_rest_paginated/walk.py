@@ -30,6 +30,7 @@ class Walk:
         *,
         cap: Cap | None = None,
         ahead: int = 0,
+        is_window: bool = False,
         on_recheck: Callable[[], None] = lambda: None,
     ) -> None:
         """`ahead` is how many pages may be asked for before their turn."""
@@ -37,6 +38,7 @@ class Walk:
         self.pages_with_rows = 0
         #: Set once the read has reached the end of the list.
         self.verdict: Verdict | None = None
+        self._is_window = is_window
         self._reader = reader
         self._paginator = paginator
         self._ledger = ledger
@@ -133,5 +135,6 @@ class Walk:
             if completeness.finds_new_rows(probe, self._readings.identities_at, ledger):
                 raise ConnectorError(probe.problem)
         why_short = course.why_short(request, page) if ledger.is_short else None
-        end = EndOfPaging(paginator, ledger, self._reader, final, self.pages, self._readings.identities_at)
+        read_rows = self._readings.identities_at
+        end = EndOfPaging(paginator, ledger, self._reader, final, self.pages, read_rows, self._is_window)
         return end.verdict(why_short)
