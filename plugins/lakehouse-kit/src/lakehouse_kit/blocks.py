@@ -27,7 +27,8 @@ def rendered(block: Block, before: str = "", after: str = "") -> bytes | memoryv
         start, end, data = before.encode(), after.encode() + b"\n", json_encoder.encode_lines(block)
         if b":null" in data:
             _refuse_non_finite(block)
-        return b"".join((start, data[:-1].replace(b"\n", end + start), end))
+        data = data.replace(b"\n", end + start)  # at most two copies of the block exist at a time
+        return start + memoryview(data)[: len(data) - len(start)]
     from lakehouse_kit import arrow
 
     return arrow.lines(block, before, after + "\n")
