@@ -11,7 +11,7 @@ from lakehouse_kit.errors import ConnectorError, describe, excerpt
 from lakehouse_kit.hosts import canonical_host
 from lakehouse_kit.inference import decode_json
 from lakehouse_kit.receipts import DELETED_AT, Mode, Proof
-from lakehouse_kit.redaction import add_if_secret, add_secret, redact
+from lakehouse_kit.redaction import add_if_secret, add_secret, is_secret, redact, spellings
 from lakehouse_kit.selection import meltano_streams
 from lakehouse_kit.settings import (
     SENSITIVE,
@@ -55,6 +55,7 @@ __all__ = [
     "describe",
     "excerpt",
     "in_background",
+    "is_secret",
     "json_encoder",
     "meltano_streams",
     "nearest",
@@ -62,6 +63,7 @@ __all__ = [
     "redact",
     "rejoin_dotted",
     "rejoin_streams",
+    "spellings",
 ]
 
 # These import singer-sdk, which is slow, so they load on first use.
