@@ -2,6 +2,7 @@ import base64
 import datetime
 import ipaddress
 import json
+import re
 import ssl
 import time
 from urllib.parse import parse_qsl
@@ -215,3 +216,59 @@ def test_key_in_the_path_needs_both_its_place_and_its_value(tap, host):
     assert "s3cr3t" not in tap.run(f"{url}/s3cr3t", auth=path_key("s3cr3t")).failed("no path has {api_key}").log
     tap.run(url + "/{api_key}").failed("base_url", "location: path")
     assert not api.requests
+
+
+@pytest.mark.parametrize("port", ["its own", "none"])
+def test_http_link_of_an_https_api_is_followed_over_https(tap, host, certificate, tmp_path, port):
+    api, proxy = Api("next_url", items(25)), scripted([])
+
+    def behind_a_proxy(request):
+        reply = api(request)  # whose links start with http://
+        link = reply.body["next"]
+        return Reply(reply.body | {"next": link and (link if port == "its own" else re.sub(r":\d+", "", link))})
+
+    # A request in clear would go to this proxy.
+    settings = {
+        "env": {"http_proxy": host(proxy), "no_proxy": "", "NO_PROXY": "", "https_proxy": "", "HTTPS_PROXY": ""}
+    }
+    settings |= {"ca_bundle": certificate[0], "raw_uri": str(tmp_path), "auth": {"type": "bearer", "token": "s3cr3t"}}
+    with serve(behind_a_proxy, tls=certificate[1]) as url:
+        assert tap.run(url, **settings).ok().records == items(25)
+    assert ({one.headers["Authorization"] for one in api.requests}, proxy.requests) == ({"Bearer s3cr3t"}, [])
+    assert tap.run(url, replay="latest", **settings).ok().records == items(25)
+
+
+def test_http_link_to_another_port_gets_no_credentials(tap, host, certificate):
+    other = scripted({"results": items(1, 3), "next": None})
+    with serve(scripted({"results": items(2), "next": f"{host(other)}/items?c=x"}), tls=certificate[1]) as url:
+        result = tap.run(url, ca_bundle=certificate[0], auth={"type": "bearer", "token": "s3cr3t"})
+    assert result.ok().records == items(3)
+    assert other.requests[0].headers["Authorization"] is None
+
+
+@pytest.mark.parametrize("source", ["setting", "environment"])
+def test_echoed_proxy_password_and_cookies_reach_no_error_audit_row_or_raw_page(tap, host, lakehouse, tmp_path, source):
+    def echo(request):
+        basic = request.headers["Proxy-Authorization"]
+        cookies = [pair.partition("=")[2] for pair in request.headers["Cookie"].split("; ")]
+        said = [basic, base64.b64decode(basic.split()[1]).decode(), *cookies, "s3cr3t-new", request.target[-22:]]
+        return Reply(said, 407, {"Set-Cookie": "next=s3cr3t-new; Path=/"})
+
+    link = "?c=2&sig=s3cr3t-signed"
+    proxy = scripted(Reply({"results": items(2), "next": link}, headers={"Set-Cookie": "lb=s3cr3t-set"}), echo)
+    address = host(proxy).replace("//", "//ann:s3cr3t%40pw@")
+    settings = {"proxy_url": address, "headers": {"Cookie": "a=s3cr3t-one; b=s3cr3t-two"}}
+    if source == "environment":
+        settings = {"env": {"http_proxy": address, "no_proxy": "", "NO_PROXY": ""}}
+    result = tap.run(host(scripted([])), raw_uri=str(tmp_path / "raw"), **settings).failed(
+        "407", '"Basic ***", "ann:***"'
+    )
+    lakehouse.load(result.out)
+    seen = repr([result, lakehouse.audit(), [file.read_text() for file in tmp_path.glob("raw/**/*.*")]])
+    assert "s3cr3t" not in seen
+    assert proxy.requests[1].headers["Proxy-Authorization"].split()[1] not in seen
+
+
+def test_invalid_proxy_in_the_environment_is_not_quoted(tap):
+    env = {"http_proxy": "http://ann:s3cr3t#1@127.0.0.1:1", "no_proxy": "", "NO_PROXY": ""}
+    assert "s3cr3t" not in repr(tap.run(scripted([]), env=env).failed("HTTP_PROXY", "percent-encode"))

@@ -1,10 +1,12 @@
 import gzip
+import hashlib
 import json
 from datetime import date
 
 import pytest
 
 from lakehouse_sandbox.server import Reply
+from tap_rest_paginated.ledger import digest
 from tests.support.apis import Api, items, outcome, routed, run_streams, scripted
 from tests.support.programs import json_file
 
@@ -118,3 +120,115 @@ def test_replay_moves_the_bookmark_to_the_kept_runs_unless_that_skips_changes(ta
     assert run(second, replay=first_run)[1] == "2020-01-01"
     assert run(first, replay="latest")[1] == "2020-01-02"
     assert run({}, replay="latest")[1] is None
+
+
+def kept_text(raw):
+    return "".join(file.read_text() for file in raw.glob("**/*.*"))
+
+
+def linking(link, rows=None, *, in_header=False, headers=None):
+    """Three pages, whose links are `link` with the page's number. It answers only to its own links."""
+
+    def app(request):
+        page = next((page for page in (2, 3) if request.target.endswith(link.format(page))), 1)
+        following = request.origin + request.path + link.format(page + 1) if page < 3 else None
+        its_rows = [row | (rows or {}) for row in items(2, 2 * page - 1)]
+        if in_header:
+            return Reply(its_rows, headers={"Link": f'<{following}>; rel="next"'} if following else {})
+        body = {"data": its_rows, "paging": {"next": following, "self": request.target}}
+        text = json.dumps(body).replace("/", r"\/").replace("&", r"\u0026")  # as PHP and Go write it
+        return Reply(text.encode(), headers=headers or {})
+
+    return app
+
+
+def test_secrets_in_links_stay_out_of_raw_pages_which_still_replay(tap, host, tmp_path):
+    signed = {"photo": "https://cdn.example/a.png?sig=of-the-record", "shop": "north-shop"}
+    session = {"Set-Cookie": "JSESSIONID=s3cr3t-session"}
+    apps = {
+        "token": linking("?after={}&access_token=s3cr3t%2Fissued", signed),
+        "signature": linking("?sig=s3cr3t-{}"),  # its links differ in nothing else
+        "header": linking("?after={0}&X-Amz-Signature=s3cr3t{0}", in_header=True),
+        "session": linking("?after={}&s=s3cr3t-session", headers=session),
+        "tenant": linking("?after={}&shop=north-shop", signed, headers={"Set-Cookie": "shop=north-shop"}),
+        "cursor": linking("?pageToken=north-shop{}", signed),
+    }
+    url, raw = host(routed(apps)), tmp_path / "raw"
+    settings = {"streams": [{"name": name} for name in apps], "raw_uri": str(raw)}
+    live = tap.run(url, **settings).ok()
+    assert [[row["id"] for row in outcome(live, name)] for name in apps] == [[1, 2, 3, 4, 5, 6]] * len(apps)
+    assert "s3cr3t" not in kept_text(raw)
+    assert tap.run(url, replay="latest", **settings).ok().records == live.records
+
+
+def test_keys_in_base_url_stay_out_of_raw_pages_under_any_name(tap, host, tmp_path):
+    def api(request):
+        first = "after" not in request.params
+        link = f"{request.target}&after=x" if first else None
+        return Reply({"results": items(2, 1 if first else 3), "next": link})
+
+    url, raw = host(api) + "?jwt={}&t=eyJs3cr3t.eyJzdWIi.c2ln&h=s3cr3t0123456789abcdef&v=2", tmp_path / "raw"
+    assert tap.run(url.format("s3cr3t-jwt"), raw_uri=str(raw)).ok().records == items(4)
+    assert "s3cr3t" not in kept_text(raw)
+    assert tap.run(url.format("rotated"), raw_uri=str(raw), replay="latest").ok().records == items(4)
+
+
+def test_own_key_in_a_link_to_the_same_page_is_no_sign_of_more_pages(tap, host, tmp_path):
+    url = host(lambda request: Reply({"results": items(2), "this": request.origin + request.target}))
+    for replay in (None, "latest"):
+        result = tap.run(f"{url}?jwt=s3cr3t", auth=KEY, raw_uri=str(tmp_path / "raw"), replay=replay)
+        assert result.ok().records == items(2)
+
+
+def test_run_that_was_kept_with_its_secrets_and_http_links_in_clear_replays(tap, tmp_path):
+    run, url = "20260301T020000123456Z-3fa9c1", "https://127.0.0.1"
+    link = "http://127.0.0.1/items?jwt=old&after=2&sig=abc"
+    pages = {f"{url}/items?jwt=old": {"results": items(2), "next": link}, link: {"results": items(1, 3), "next": None}}
+    (folder := tmp_path / "items/2026-03-01" / run).mkdir(parents=True)
+    responses = []
+    for number, (address, body) in enumerate(pages.items(), 1):
+        (file := folder / f"{number:06}.json").write_text(json.dumps(body))
+        request = {"method": "GET", "url": address, "headers": {}, "body": None}
+        kept = {"file": file.name, "request": request, "status": 200, "time": "2026-03-01T02:00:00Z", "headers": {}}
+        responses.append(kept | {"sha256": hashlib.sha256(file.read_bytes()).hexdigest()})
+    kept = {"stream": "items", "run": run, "status": "complete", "mode": "snapshot", "started": "2026-03-01T02:00:00Z"}
+    (folder / "manifest.json").write_text(json.dumps(kept | {"manifest_version": 1, "responses": responses}))
+    assert tap.run(f"{url}?jwt=rotated", raw_uri=str(tmp_path), replay="latest").ok().records == items(3)
+
+
+def test_bookmark_from_before_a_parameter_counted_as_a_secret_still_holds(tap, host, tmp_path):
+    url = host(api := scripted([{"id": 1, "at": 5}]))
+    stream = {"primary_keys": ["id"], "replication_key": "at", "replication_param": "since"}
+    call = {"url": f"{url}/items?jwt=abcdef", "method": "GET", "headers": [], "body": None}
+    parts = json.dumps([[call, [None] * 5 + ["since", None, None]]], separators=(",", ":"))
+    saved = {"replication_key": "at", "replication_key_value": 4, "shape": digest([parts, []]).hex()}
+    tap.run(f"{url}?jwt=abcdef", stream, args=["--state", json_file(tmp_path, {"bookmarks": {"items": saved}})]).ok()
+    assert api.requests[0].params["since"] == "3"  # just before it, for the ties
+
+
+def test_raw_pages_with_hidden_fields_are_refused_until_the_user_accepts_them(tap, host, tmp_path):
+    maps = {
+        "dropped": {"ssn": None},
+        "hashed": {"ssn": "md5(ssn)"},
+        "blanked": {"ssn": "'hidden'"},
+        "others": {"id": "id", "__else__": None},
+        "added": {"shop": "'north'", "__filter__": "id > 0"},
+        "renamed": {"label": "name", "name": None},
+    }
+    refused = ["dropped", "hashed", "blanked", "others", "deselected", "nested", "excluded"]
+    url, raw = host(scripted([{"id": 1, "name": "a", "ssn": "123-45", "home": {"zip": 1}}])), tmp_path / "raw"
+    streams = [{"name": name} for name in (*refused, "added", "renamed")]
+    catalog = json.loads(tap.run(url, streams=streams, args=["--discover"]).ok().out)
+    hidden = {"deselected": ["properties", "ssn"], "nested": ["properties", "home", "properties", "zip"]}
+    for entry in catalog["streams"]:
+        if crumb := hidden.get(entry["tap_stream_id"]):
+            entry["metadata"].append({"breadcrumb": crumb, "metadata": {"selected": False}})
+    settings = {"streams": streams, "stream_maps": maps, "raw_uri": str(raw)}
+    settings |= {"args": ["--catalog", json_file(tmp_path, catalog)]}
+    settings |= {"env": {"MELTANO_EXTRACT__SELECT": '["*.*", "!excluded.ssn"]'}}
+    result = tap.run(url, **settings).failed("'hashed'", "the field 'ssn'", "allow_unmasked_raw_pages")
+    assert all("allow_unmasked_raw_pages" in outcome(result, name) for name in refused)
+    assert {file.relative_to(raw).parts[0] for file in raw.glob("**/000001.*")} == {"added", "renamed"}
+    live = tap.run(url, allow_unmasked_raw_pages=True, **settings).ok()
+    assert outcome(live, "others") == [{"id": 1}]
+    assert tap.run(url, replay="latest", **settings).ok().records == live.records

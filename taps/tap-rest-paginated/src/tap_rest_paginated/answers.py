@@ -1,7 +1,5 @@
 """What a response's status, headers and bytes mean: JSON, a fault that may pass, or a refusal."""
 
-import codecs
-import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,9 +8,11 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from http.client import responses as reasons
 
-from lakehouse_kit import ConnectorError, decode_json
-from tap_rest_paginated import urls
-from tap_rest_paginated.calls import Response
+from lakehouse_kit import ConnectorError
+from tap_rest_paginated import decoding, urls
+from tap_rest_paginated.calls import Call, Download, Response
+from tap_rest_paginated.decoding import InvalidBodyError, TruncatedError
+from tap_rest_paginated.memory import MemoryBudget, Reservation
 
 TRANSIENT = {408, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524}
 _REMEDIES = {
@@ -21,7 +21,6 @@ _REMEDIES = {
     404: "Check base_url and the stream's path.",
     405: "Check the stream's method.",
 }
-_HALF_A_PAIR = re.compile(rb"(?<!\\)\\ud[89ab]\w\w[^\\]", re.IGNORECASE)
 
 
 class AnswerError(ConnectorError):
@@ -35,6 +34,15 @@ class AnswerError(ConnectorError):
 class TransientError(AnswerError):
     """Another try may go better."""
 
+    #: What to do once the retries are used up.
+    remedy = "Run again when the API is well, or raise max_retries."
+
+
+class DeadlineError(TransientError):
+    """The response was still coming when its time was up."""
+
+    remedy = "Ask for smaller pages, or raise max_response_seconds."
+
 
 class RefusedError(AnswerError):
     """The API answered with an error that a retry would not change."""
@@ -44,40 +52,52 @@ class RefusedError(AnswerError):
         self.status = response.status
 
 
-def parse(response: Response, base_url: str) -> Response:
-    """`response` with its body."""
-    status = response.status
-    if status == 204:
-        return replace(response, body=[])
-    if 200 <= status < 300:
+class Parser:
+    """Loads and parses responses within the run's limits, whether they come from the API or from raw pages."""
+
+    def __init__(self, base_url: str, max_response_mb: int, budget: MemoryBudget) -> None:
+        self._base_url = base_url
+        self._max_response_mb = max_response_mb
+        self._budget = budget
+
+    def parse(self, download: Download) -> Response:
+        """The response with its content and body."""
+        call = download.response.call
+        check_size(call, download.size, self._max_response_mb)
+        memory = Reservation(self._budget, call)
+        memory.need_scratch(2 * download.size)
+        memory.add(download.size)
+        response = replace(download.response, content=download.read(), memory=memory)
+        if not 200 <= response.status < 300:
+            with suppress(InvalidBodyError):
+                response = decoding.to_utf8(response)
+            raise self._refusal(response)
         try:
-            return replace(response, body=decode_json(response.content.removeprefix(codecs.BOM_UTF8)))
-        except (ValueError, ArithmeticError, RecursionError) as error:
-            raise _not_json(response, error) from None
-    problem = f"{response.call} answered {status} {reasons.get(status, '')}".rstrip() + f": {response.quote}"
-    if status in TRANSIENT or is_rate_limit(response):
-        raise TransientError(problem, response)
-    remedy = _REMEDIES.get(status, "Check the stream's path, params and pagination.")
-    if not urls.may_see_credentials(response.url, base_url):
-        remedy = f"{urls.shown(response.url)} is on another origin, so it got no credentials. Check base_url."
-    raise RefusedError(f"{problem}. {remedy}", response)
+            response = decoding.to_utf8(response)
+            response = replace(response, body=[] if response.status == 204 else decoding.decode(response))
+        except TruncatedError:
+            raise TransientError(f"{call} answered with a cut-off body: {response.quote}", response) from None
+        except InvalidBodyError as error:
+            raise AnswerError(f"{call} answered {response.status} with {error}", response) from None
+        self._budget.hold(memory)
+        return response
+
+    def _refusal(self, response: Response) -> AnswerError:
+        status = response.status
+        problem = f"{response.call} answered {status} {reasons.get(status, '')}".rstrip() + f": {response.quote}"
+        if status in TRANSIENT or is_rate_limit(response):
+            return TransientError(problem, response)
+        remedy = _REMEDIES.get(status, "Check the stream's path, params and pagination.")
+        if not urls.may_see_credentials(response.url, self._base_url):
+            remedy = f"{urls.shown(response.url)} is on another origin, so it got no credentials. Check base_url."
+        return RefusedError(f"{problem}. {remedy}", response)
 
 
-def _not_json(response: Response, error: Exception) -> AnswerError:
-    if _HALF_A_PAIR.search(response.content):
-        return AnswerError(
-            f"{response.call} answered with half of a surrogate pair, such as a cut emoji, which has no form in "
-            "UTF-8. Correct the text at the source, or leave its field out in params.",
-            response,
-        )
-    if "truncated" in str(error) or "unexpected end of data" in str(error):
-        return TransientError(f"{response.call} answered with a cut-off body: {response.quote}", response)
-    why = "nested too deeply" if isinstance(error, RecursionError) else error
-    return AnswerError(
-        f"{response.call} answered {response.status} with something other than JSON ({why}): {response.quote}. "
-        "Check base_url, path and auth.",
-        response,
-    )
+def check_size(
+    call: Call, size: int, limit_mb: int, remedy: str = "Ask for smaller pages, or raise max_response_mb."
+) -> None:
+    if size > limit_mb << 20:
+        raise ConnectorError(f"{call} answered with more than {limit_mb} MB. {remedy}")
 
 
 def is_rate_limit(response: Response) -> bool:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 import msgspec
+import requests
 from msgspec import Meta
 
 from lakehouse_kit import SENSITIVE, Secret, add_secret
@@ -49,6 +50,8 @@ class SignIn:
     #: The `proxies` and `verify` for a URL, as requests takes them.
     route: Callable[[str], Mapping[str, Any]]
     timeout: float
+    #: Makes a session in which each response has the run's deadline, for a library that sends its own requests.
+    new_session: Callable[[], requests.Session] = requests.Session
 
 
 class Authenticator(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):

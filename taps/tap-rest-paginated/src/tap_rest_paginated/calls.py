@@ -1,11 +1,12 @@
-"""A request and its response as plain values, with no credentials and no connection in them."""
+"""A request and its response as plain values, with no connection in them. A call holds no credentials."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
-from lakehouse_kit import ConnectorError, decode_json, excerpt, json_encoder
-from tap_rest_paginated import urls
+from lakehouse_kit import ConnectorError, decode_json, excerpt, json_encoder, redact
+from tap_rest_paginated import response_secrets, urls
+from tap_rest_paginated.memory import Reservation
 
 Location = Literal["query", "header", "body"]
 
@@ -79,16 +80,37 @@ class Response:
     time: float = 0  # when it came, in seconds since 1970
     masked: bool = False  # it was kept, and a secret in it was left out
     is_retry: bool = False  # an earlier attempt may have been served, and its answer lost
+    transcoded: bytes | None = None  # the content in UTF-8, if it came in another charset
+    #: Its own secrets, such as its cookies, beside those that the whole run knows.
+    secrets: frozenset[str] = field(default=frozenset(), repr=False)
+    memory: Reservation = field(default_factory=Reservation.unlimited, repr=False, compare=False)
+
+    @property
+    def utf8(self) -> bytes:
+        return self.content if self.transcoded is None else self.transcoded
 
     @property
     def quote(self) -> str:
         """The start of the content, for a message."""
-        return excerpt(self.content[:65536].decode(errors="replace")) or "(no body)"
+        return self.excerpt(self.utf8) or "(no body)"
+
+    def excerpt(self, part: bytes) -> str:
+        """The start of a part of the content, with no secret in it."""
+        text = part[:65536].decode(errors="replace").replace("\0", "")  # UTF-16 that could not be converted has those
+        return excerpt(redact(response_secrets.mask_links(text), also=self.secrets))
 
     @property
     def is_blank(self) -> bool:
         """Whether it says nothing at all, not even that this is the end."""
         return self.status == 204 or self.body == {}
+
+
+class Download(NamedTuple):
+    """A response whose body is not in memory yet."""
+
+    response: Response
+    size: int
+    read: Callable[[], bytes]  # works once
 
 
 class Source(Protocol):

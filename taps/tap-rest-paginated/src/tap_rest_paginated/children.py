@@ -12,12 +12,14 @@ from tap_rest_paginated.calls import Call
 from tap_rest_paginated.child_calls import CallTemplate, field_of
 from tap_rest_paginated.endpoint import Endpoint
 from tap_rest_paginated.ledger import Identity, Ledger, digest
+from tap_rest_paginated.memory import held_by_task
 from tap_rest_paginated.parent_columns import ChildSets, copied_fields
-from tap_rest_paginated.prefetch import Workers
 from tap_rest_paginated.walk import Walk
+from tap_rest_paginated.workers import Workers
 
 HEAD_ROWS = 5000  # of one parent, that may wait for their turn
 BLOCK_ROWS = 1000
+BLOCK_BYTES = 16 << 20  # of memory, which ends a head or a block of fewer rows
 
 
 @dataclass
@@ -25,6 +27,7 @@ class ChildBlock:
     #: The sets that are read whole from here on, so that their earlier rows are to be replaced.
     replaced: list[Record] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
+    size: int = 0  # of memory
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class _Begun:
     rest: Iterator[list[Record]]
     is_again: bool  # the parent has changed since these children were read
     is_missing: bool = False
+    size: int = 0  # of the head, in memory
 
 
 class Children:
@@ -65,7 +69,8 @@ class Children:
         for block in self._blocks(parents):
             joined.replaced += block.replaced
             joined.records += block.records
-            if len(joined.records) >= BLOCK_ROWS:
+            joined.size += block.size
+            if len(joined.records) >= BLOCK_ROWS or joined.size >= BLOCK_BYTES:
                 yield joined
                 joined = ChildBlock()
         yield joined
@@ -120,7 +125,8 @@ class Children:
         try:
             for block in blocks:
                 head += block
-                if len(head) >= HEAD_ROWS and not self.endpoint.settings.cap:  # a cut must be known beforehand
+                is_full = len(head) >= HEAD_ROWS or held_by_task() >= BLOCK_BYTES
+                if is_full and not self.endpoint.settings.cap:  # a cut must be known beforehand
                     break
         except RefusedError as error:
             if error.status != 404 or walk.pages:
@@ -128,13 +134,13 @@ class Children:
             if not self.endpoint.settings.skip_missing:
                 raise ConnectorError(f"{error} If a 404 means that there are none, set skip_missing.") from None
             return _Begun(walk, ledger, head, blocks, is_again, is_missing=True)
-        return _Begun(walk, ledger, head, blocks, is_again)
+        return _Begun(walk, ledger, head, blocks, is_again, size=held_by_task())
 
     def _finish(self, future: Future[_Begun], replaced: list[Record]) -> Iterator[ChildBlock]:
         begun = future.result()
-        yield ChildBlock([] if begun.walk.cap.has_cut else replaced, self._unique(begun.head, begun))
+        yield ChildBlock([] if begun.walk.cap.has_cut else replaced, self._unique(begun.head, begun), begun.size)
         for block in begun.rest:
-            yield ChildBlock(records=self._unique(block, begun))
+            yield ChildBlock(records=self._unique(block, begun), size=BLOCK_BYTES)
         self.endpoint.count(begun.walk, begun.ledger)
         self.endpoint.missing_parents += begun.is_missing
         counted = 0 if begun.is_missing else begun.walk.source_rows

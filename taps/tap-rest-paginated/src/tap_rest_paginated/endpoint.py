@@ -138,13 +138,17 @@ class Endpoint:
         return [remark for remark, applies in remarks.items() if applies]
 
     def _shape(self, page: Page, inherited: Record | None) -> list[Record]:
+        memory = page.response.memory
+        if self._columns:
+            memory.add_copies(len(page.records), fields=len(self._columns.names))
         records = self._columns.apply(page.records, page.response.body) if self._columns else page.records
         if page.response.masked and MARK.encode() in json_encoder.encode(records):
             raise ConnectorError(
                 "the kept records held a secret, or the value of a header that has changed since, which was left out "
                 "of them. Set the headers as they were, or read the API instead."
             )
-        if inherited:
+        if inherited and records:
+            memory.add_copies(len(records), fields=len(records[0]) + len(inherited))
             records = [_inheriting(record, inherited) for record in records]
         for field, read in self._required.items():
             for record in records:

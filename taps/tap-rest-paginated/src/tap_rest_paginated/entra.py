@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta
 
-from lakehouse_kit import SENSITIVE, ConnectorError, Secret, excerpt
+from lakehouse_kit import SENSITIVE, ConnectorError, Secret, excerpt, redact
+from tap_rest_paginated import response_secrets
 from tap_rest_paginated.answers import TransientError
 from tap_rest_paginated.auth import Authenticator, Credentials, SignIn, bearer
 from tap_rest_paginated.extras import needs_extra
@@ -16,6 +17,7 @@ from tap_rest_paginated.oauth import ClientId, ClientSecret
 if TYPE_CHECKING:
     from azure.core.credentials import TokenCredential
 
+PUBLIC_CLOUD = "https://login.microsoftonline.com"
 _TENANT = Meta(description="The Entra tenant")
 
 
@@ -32,7 +34,8 @@ class _Entra(Authenticator, frozen=True, kw_only=True):
         try:
             token = self._credential(sign_in).get_token(scope)  # a new credential has no refused token in its cache
         except (AzureError, ValueError, TypeError) as error:
-            problem = f"Entra ID gave no token: {excerpt(str(error), 400).rstrip('.')}"
+            said = redact(str(error), also=self._proxy_secrets(sign_in))
+            problem = f"Entra ID gave no token: {excerpt(said, 400).rstrip('.')}"
             if isinstance(error.__cause__, ServiceRequestError | ServiceResponseError):
                 raise TransientError(problem) from None
             raise ConnectorError(f"{problem}. Check auth.") from None
@@ -41,6 +44,10 @@ class _Entra(Authenticator, frozen=True, kw_only=True):
     def _credential(self, sign_in: SignIn) -> "TokenCredential":
         raise NotImplementedError
 
+    def _proxy_secrets(self, sign_in: SignIn) -> list[str]:
+        authority = getattr(self, "authority_host", PUBLIC_CLOUD)
+        return response_secrets.in_proxy(authority, sign_in.route(authority)["proxies"])
+
 
 class ServicePrincipal(_Entra, frozen=True, kw_only=True, tag="entra_service_principal"):
     tenant_id: Annotated[str, _TENANT]
@@ -48,7 +55,7 @@ class ServicePrincipal(_Entra, frozen=True, kw_only=True, tag="entra_service_pri
     client_secret: ClientSecret = None
     certificate_path: Annotated[str | None, Meta(description="A PEM or PFX file, in place of the secret")] = None
     certificate_password: Annotated[Secret | None, SENSITIVE, Meta(description="That file's password")] = None
-    authority_host: Annotated[str, Meta(description="The Entra cloud")] = "https://login.microsoftonline.com"
+    authority_host: Annotated[str, Meta(description="The Entra cloud")] = PUBLIC_CLOUD
 
     def __post_init__(self) -> None:
         if bool(self.client_secret) == bool(self.certificate_path):
@@ -68,6 +75,7 @@ class ServicePrincipal(_Entra, frozen=True, kw_only=True, tag="entra_service_pri
             "connection_timeout": sign_in.timeout,
             "read_timeout": sign_in.timeout,
             "retry_total": 0,
+            "session": sign_in.new_session(),
         }
         if not self.certificate_path:
             return ClientSecretCredential(client_secret=str(self.client_secret).strip(), **options)

@@ -33,6 +33,10 @@ class Columns:
                 self._types[name] = kind
 
     @property
+    def names(self) -> list[str]:
+        return list(self._columns)
+
+    @property
     def schemas(self) -> dict[str, JsonSchema]:
         return {name: kind.schema for name, kind in self._types.items()}
 

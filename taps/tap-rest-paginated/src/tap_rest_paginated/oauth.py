@@ -11,7 +11,7 @@ from urllib.parse import quote_plus, urlencode
 
 from msgspec import Meta
 
-from lakehouse_kit import SENSITIVE, ConnectorError, Secret, add_secret, decode_json, excerpt
+from lakehouse_kit import SENSITIVE, ConnectorError, Secret, add_secret, decode_json
 from tap_rest_paginated import answers, urls
 from tap_rest_paginated.auth import Authenticator, Credentials, SignIn, basic, bearer
 from tap_rest_paginated.calls import Call
@@ -43,13 +43,14 @@ class _Grant(Authenticator, frozen=True, kw_only=True):
         fields = {name: value for name, value in (form | self.token_params).items() if value}
         call = Call(self.token_url.strip(), "POST", tuple(headers.items()), urlencode(fields))
         response, answer = sign_in.send(call), {}
-        with suppress(ValueError, TypeError):
+        with suppress(ValueError, TypeError, ArithmeticError, RecursionError):
             answer = dict(decode_json(response.content))
         for name in ("access_token", "refresh_token", "id_token"):
             add_secret(str(answer.get(name) or ""))
         if 200 <= response.status < 300 and answer.get("access_token"):
             return answer
-        said = excerpt(" ".join(str(answer[name]) for name in ("error", "error_description") if name in answer))
+        said = " ".join(str(answer[name]) for name in ("error", "error_description") if name in answer)
+        said = response.excerpt(said.encode())
         problem = f"{call} answered {response.status} with no access token ({said or 'no reason given'})"
         if response.status in answers.TRANSIENT:
             raise answers.TransientError(problem)

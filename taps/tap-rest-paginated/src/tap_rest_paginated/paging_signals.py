@@ -12,8 +12,10 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
+from lakehouse_kit import redact
 from tap_rest_paginated import conventions, urls
 from tap_rest_paginated.conventions import Found
+from tap_rest_paginated.masking import MARK
 from tap_rest_paginated.paths import path_to
 
 if TYPE_CHECKING:
@@ -166,7 +168,8 @@ class _Judge:
     def _is_token_or_link(self, text: str) -> bool:
         if conventions.is_link(text):
             params = urls.params_of(f"?{text.partition('?')[2]}")
-            return not params.items() <= urls.params_of(self._response.url).items()
+            added = params.items() - urls.params_of(self._response.url).items()
+            return not all(_is_secret(value) for _, value in added)
         is_prose = " " in text and not text.startswith("{")
         return bool(_OPAQUE.search(text)) and not (is_prose or _TIME_OR_VERSION.match(text))
 
@@ -176,7 +179,12 @@ class _Judge:
         sent = [one for name, one in (*call.values(), *call.headers) if is_text or conventions.words(name) == words]
         if is_text or not _TOKEN.search(words):
             sent += unquote(urlsplit(call.url).path).split("/")
-        return urls.text(value) in map(urls.text, sent)
+        return urls.text(value) in map(urls.text, sent) or (is_text and _is_secret(value))
+
+
+def _is_secret(text: str) -> bool:
+    """Whether it is a secret that we sent, or what stands for one in a raw page."""
+    return text.startswith(MARK) or redact(text, "") == ""
 
 
 @lru_cache(1000)

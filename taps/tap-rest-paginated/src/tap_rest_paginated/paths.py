@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import takewhile
 from typing import Any
@@ -35,15 +35,15 @@ def find_all(path: str, body: Any) -> list[Any]:
     return list(compile_path(path).find(body).values())
 
 
-def find_keyed(path: str, body: Any) -> list[tuple[tuple[str, ...], Any]]:
+def find_keyed(path: str, body: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Each match, with the keys of the objects' members that the path's wildcards and filters stood for."""
     query = compile_path(path)
     is_descent = ".." in _QUOTED.sub("", path)  # its steps cannot be matched with the path's
     wildcards = [] if is_descent else [at for at, step in enumerate(query.segments) if not is_singular(f"${step}")]
-    return [
+    return (
         (tuple(key for at in wildcards if isinstance(key := node.location[at], str)), node.value)
-        for node in query.find(body)
-    ]
+        for node in query.finditer(body)
+    )
 
 
 @functools.cache

@@ -17,12 +17,16 @@ from lakehouse_kit import Record
 from tap_rest_paginated import urls
 from tap_rest_paginated.answers import AnswerError
 from tap_rest_paginated.calls import Call, Response, Source
+from tap_rest_paginated.hidden_fields import HiddenFields
 from tap_rest_paginated.masking import Masks
-from tap_rest_paginated.prefetch import Workers
+from tap_rest_paginated.page_secrets import PageSecrets
 from tap_rest_paginated.raw_store import RawStore
+from tap_rest_paginated.workers import Workers
 
 MANIFEST = "manifest.json"
 MANIFEST_VERSION = 1
+#: A larger page is written at once, so that pages do not pile up in memory.
+MAX_QUEUED_BYTES = 1 << 20
 
 Status = Literal["running", "complete", "partial", "failed"]
 
@@ -75,12 +79,24 @@ def run_folder(stream: str, run: str) -> str:
 class Recorder:
     """A source that keeps what another one gives. Token requests never pass through a source."""
 
-    def __init__(self, source: Source, store: RawStore, writers: Workers, masks: Masks, manifest: Manifest) -> None:
+    def __init__(
+        self,
+        source: Source,
+        store: RawStore,
+        writers: Workers,
+        masks: Masks,
+        manifest: Manifest,
+        *,
+        records_path: str | None,
+        hidden: HiddenFields | None,
+    ) -> None:
         self.manifest = manifest
         self._source = source
         self._store = store
         self._writers = writers
         self._masks = masks
+        self._secrets = PageSecrets(masks, records_path)
+        self._hidden = hidden
         self._folder = run_folder(manifest.stream, manifest.run)
         self._fields: set[str] = set()
         self._marks: set[str] = set()
@@ -109,28 +125,35 @@ class Recorder:
         with self._lock:
             self._await_writes(0)
             self.manifest.status, self.manifest.fields = status, sorted(map(self._masks.text, self._fields))
-            self.manifest.header_checks = self._masks.checks(self._marks, self.manifest.run)
+            self.manifest.header_checks = self._masks.checks(self._marks)
             self.manifest.schema_version = hashlib.sha256(msgspec.json.encode(self.manifest.fields)).hexdigest()[:12]
             self._write_manifest()
 
     def _keep(self, response: Response) -> None:
-        masks, content = self._masks, self._masks.content(response.content)
+        masks, call, utf8 = self._masks, response.call, response.utf8
+        if self._hidden:
+            self._hidden.check(utf8)
+        response.memory.need_scratch(3 * len(utf8))
+        secrets = self._secrets.find(response)
+        masked = masks.content(utf8, secrets.anywhere, secrets.in_links)
+        content = response.content if masked is utf8 else masked
+        redirected_to = None if response.url == call.url else masks.text(urls.shown(response.url), secrets.anywhere)
         with self._lock:
             kept = Kept(
                 file=f"{len(self.manifest.responses) + 1:06}.{'txt' if response.body is None else 'json'}",
-                request=masks.call(response.call),
-                redirected_to=None if response.url == response.call.url else masks.text(urls.shown(response.url)),
+                request=masks.request(call.method, call.url, call.headers, call.body, secrets.in_request),
+                redirected_to=redirected_to,
                 status=response.status,
                 time=datetime.fromtimestamp(response.time, UTC),
-                headers=masks.headers(response.headers),
+                headers=masks.headers(response.headers, secrets.anywhere),
                 sha256=hashlib.sha256(content).hexdigest(),
-                masked=content != response.content,
+                masked=masked is not utf8,
                 is_retry=response.is_retry,
             )
             self.manifest.responses.append(kept)
             self._marks.update(masks.marks_in(content) if kept.masked else ())
             self._writing.append(self._writers.submit(partial(self._store.put, f"{self._folder}/{kept.file}", content)))
-            self._await_writes(2 * self._writers.count)
+            self._await_writes(2 * self._writers.count if len(content) <= MAX_QUEUED_BYTES else 0)
 
     def _await_writes(self, leave: int) -> None:
         """A failed write fails all that follows, so that no manifest says complete over a missing file."""

@@ -1,10 +1,10 @@
 """The folder that `raw_uri` names: on disk, or in an object store."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
@@ -12,11 +12,18 @@ from lakehouse_kit import CLOUDS, ConnectorError, excerpt
 from tap_rest_paginated.extras import needs_extra
 
 
+class StoredFile(NamedTuple):
+    """Its size is known before it is read, so that one which is too large can be refused."""
+
+    size: int
+    read: Callable[[], bytes]
+
+
 class RawStore(Protocol):
     def put(self, path: str, content: bytes) -> None:
         """The file appears whole or not at all."""
 
-    def get(self, path: str) -> bytes | None: ...
+    def open(self, path: str) -> StoredFile | None: ...
 
     def folders(self, path: str) -> list[str]: ...
 
@@ -53,9 +60,9 @@ class _Local:
         draft.replace(self._root / path)
 
     @_explained()
-    def get(self, path: str) -> bytes | None:
+    def open(self, path: str) -> StoredFile | None:
         file = self._root / path
-        return file.read_bytes() if file.exists() else None
+        return StoredFile(file.stat().st_size, _explained()(file.read_bytes)) if file.exists() else None
 
     @_explained()
     def folders(self, path: str) -> list[str]:
@@ -77,11 +84,12 @@ class _Remote:
         self._files.put(path, content)
 
     @_explained()
-    def get(self, path: str) -> bytes | None:
+    def open(self, path: str) -> StoredFile | None:
         try:
-            return bytes(self._files.get(path).bytes())
+            file = self._files.get(path)
         except FileNotFoundError:
             return None
+        return StoredFile(file.meta["size"], _explained()(lambda: bytes(file.bytes())))
 
     @_explained()
     def folders(self, path: str) -> list[str]:

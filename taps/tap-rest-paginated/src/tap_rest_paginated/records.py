@@ -1,7 +1,7 @@
 """Finds the records in a response's body: where `records_path` says, or else where only they can be."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from typing import Any
 from urllib.parse import urlsplit
@@ -43,12 +43,14 @@ class RecordFinder:
         path = self.path = self.path or _guess_path(response)
         # The array is looked up by itself, so that an empty one can be told from a missing one.
         holder = re.sub(r"(?<!\.)(\[\*\]|\.\*)$", "", path)
-        found = find_keyed(holder, response.body)
+        found = response.memory.collect(find_keyed(holder, response.body))
         if not found and not is_empty_at(holder, response.body):
             raise NoRecordsError(describe_answer(response, f"nothing at {path}", _CHECK))
         self.are_members = holder != path and any(isinstance(value, dict) for _, value in found)
         if self.are_members:
-            found = [member for keys, value in found for member in _members(keys, value, response, path)]
+            found = response.memory.collect(
+                one for keys, value in found for one in _members(keys, value, response, path)
+            )
         elif is_singular(holder) and found and not isinstance(found[0][1], dict | list | None):
             raise ConnectorError(describe_answer(response, f"values that are not objects at {path}", _CHECK))
         keys: list[tuple[str, ...]] = []
@@ -60,8 +62,10 @@ class RecordFinder:
                 items = value if isinstance(value, list) else [value]
             keys += [its_keys] * len(items)
             values += items
+        has_keys = any(its_keys for its_keys, _ in found)
+        response.memory.add_records(values, is_copied=has_keys)
         records = self._as_records(values, response)
-        return _with_keys(records, keys) if any(its_keys for its_keys, _ in found) else records
+        return _with_keys(records, keys) if has_keys else records
 
     def _as_records(self, values: list[Any], response: Response) -> list[Record]:
         if not values:
@@ -79,7 +83,7 @@ def _holds_objects(value: Any) -> bool:
     return bool(value) and (isinstance(value, dict) or (isinstance(value, list) and dict in map(type, value)))
 
 
-def _members(keys: tuple[str, ...], node: Any, response: Response, path: str) -> list[tuple[tuple[str, ...], Any]]:
+def _members(keys: tuple[str, ...], node: Any, response: Response, path: str) -> Iterable[tuple[tuple[str, ...], Any]]:
     if not isinstance(node, dict):
         return [(keys, node)]
     kinds = set(map(type, node.values())) - {type(None)}
@@ -87,7 +91,7 @@ def _members(keys: tuple[str, ...], node: Any, response: Response, path: str) ->
     if not (kinds <= {dict, list} or are_numbers) and any(map(_FIELD_NAME.fullmatch, node)):
         remedy = "If that object is one record, remove the last wildcard from records_path."
         raise ConnectorError(describe_answer(response, f"values that are not objects at {path}", remedy))
-    return [((*keys, name), value) for name, value in node.items()]
+    return (((*keys, name), value) for name, value in node.items())
 
 
 def _with_keys(records: list[Record], keys: list[tuple[str, ...]]) -> list[Record]:

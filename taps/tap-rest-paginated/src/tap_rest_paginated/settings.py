@@ -16,6 +16,7 @@ from lakehouse_kit import (
     Settings,
     add_if_secret,
     add_secret,
+    is_secret,
     json_encoder,
     nearest,
     rejoin_dotted,
@@ -28,6 +29,7 @@ from tap_rest_paginated.registry import Auth
 from tap_rest_paginated.stream_settings import Headers, StreamSettings, check_header_names
 
 _HARMLESS_HEADER = re.compile(r"^(accept|content-|user-agent|prefer)|version", re.IGNORECASE)
+_KEY_LIKE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.~+/=-]{16,}")
 _VARIABLE = re.compile(r"\{[\w.]+\}")
 
 
@@ -41,12 +43,19 @@ class TapSettings(Settings, frozen=True, kw_only=True):
     backoff_seconds: Annotated[Seconds, Meta(description="The first wait; each next one doubles")] = 0.5
     max_wait_seconds: Annotated[Seconds, Meta(description="The longest wait for a retry or a rate limit")] = 300
     max_response_mb: Annotated[Positive, Meta(description="The largest response, decompressed")] = 128
+    max_response_seconds: Annotated[
+        Seconds | None, Meta(description="How long a whole response may take; 5 times timeout_seconds if unset")
+    ] = None
+    max_memory_mb: Annotated[int, Meta(ge=100, description="Refuse a response that would need more memory")] = 500
     max_concurrency: Annotated[Positive, Meta(description="The most requests that may be in flight")] = 1
     requests_per_second: Annotated[Seconds | None, Meta(description="The most requests to start in a second")] = None
     ca_bundle: Annotated[str | None, Meta(description="A PEM file of the certificate authorities to trust")] = None
     proxy_url: Annotated[str | None, SENSITIVE, Meta(description="A proxy for all requests")] = None
     raw_uri: Annotated[str | None, Meta(description="A folder in which to keep every response")] = None
     raw_storage_options: Annotated[dict[str, Any], SENSITIVE, Meta(description="The sign-in for a remote raw_uri")] = {}
+    allow_unmasked_raw_pages: Annotated[
+        bool, Meta(description="Keep raw pages although they hold masked or deselected fields")
+    ] = False
     replay: Annotated[str | None, Meta(description="Read a kept run instead of the API: its id, or latest")] = None
 
     @classmethod
@@ -112,6 +121,10 @@ class TapSettings(Settings, frozen=True, kw_only=True):
             )
 
     @property
+    def deadline_seconds(self) -> float:
+        return self.max_response_seconds or 5 * self.timeout_seconds
+
+    @property
     def path_key(self) -> str | None:
         """The API key, if it goes in the URL's path."""
         return self.auth.key.strip() if isinstance(self.auth, ApiKey) and self.auth.location == "path" else None
@@ -125,6 +138,15 @@ class TapSettings(Settings, frozen=True, kw_only=True):
             for name, header in headers.items()
             if len(value := str(header)) >= 8 and not _HARMLESS_HEADER.search(name) and not _VARIABLE.search(value)
         }
+
+    @property
+    def guarded_params(self) -> list[str]:
+        """The values in the query of `base_url` that look like keys, though their names do not."""
+        return [
+            value
+            for name, value in urls.params_of(self.base_url).items()
+            if _KEY_LIKE.fullmatch(value) and not is_secret(name, value) and "version" not in name.lower()
+        ]
 
     def call_of(self, stream: StreamSettings) -> Call:
         """The stream's first call, before paging. A key in the path is a placeholder until the call is sent."""

@@ -8,17 +8,21 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError, Mode, Record, Stored
+from lakehouse_kit import ConnectorError, LakehouseStream, Mode, Record, Stored
+from tap_rest_paginated.answers import Parser
 from tap_rest_paginated.calls import Source
 from tap_rest_paginated.endpoint import Endpoint
+from tap_rest_paginated.hidden_fields import HiddenFields
 from tap_rest_paginated.masking import Masks
-from tap_rest_paginated.prefetch import Prefetcher, Workers
+from tap_rest_paginated.memory import MemoryBudget
+from tap_rest_paginated.prefetch import Prefetcher
 from tap_rest_paginated.raw_pages import Manifest, Recorder, Status, new_run_id, run_folder
 from tap_rest_paginated.raw_store import RawStore, open_store
 from tap_rest_paginated.replay import Replay, find_run
 from tap_rest_paginated.settings import TapSettings
 from tap_rest_paginated.stream_settings import StreamSettings
 from tap_rest_paginated.transport import Transport
+from tap_rest_paginated.workers import Workers
 
 _logger = logging.getLogger("tap-rest-paginated")
 
@@ -29,10 +33,14 @@ class Shared:
     def __init__(self, settings: TapSettings) -> None:
         self.settings = settings
         self.run = new_run_id()
-        self.transport = Transport(settings)
+        #: By name. The tap fills it in.
+        self.streams: dict[str, LakehouseStream] = {}
+        self.memory = MemoryBudget(settings.max_memory_mb)
+        self.parser = Parser(settings.base_url, settings.max_response_mb, self.memory)
+        self.transport = Transport(settings, self.parser)
         self.workers = Workers(settings.max_concurrency)
         self.writers = Workers(4)
-        self.masks = Masks(settings.guarded_headers)
+        self.masks = Masks(settings.guarded_headers, settings.guarded_params, self.run)
         if settings.max_concurrency > 1:
             # A worker needs the interpreter after each read of its socket, and would wait up to 5 ms each time.
             sys.setswitchinterval(0.0005)
@@ -40,6 +48,9 @@ class Shared:
     @cached_property
     def store(self) -> RawStore:
         return open_store(self.settings.raw_uri or "", self.settings.raw_storage_options)
+
+    def replay(self, stream: str, run: str) -> Replay:
+        return Replay(self.store, self.parser, self.settings, stream, run)
 
 
 class Sources:
@@ -58,8 +69,9 @@ class Sources:
         self._is_sample = is_sample
         self._replays: list[Replay] = []
         self._recorders: dict[str, Recorder] = {}
+        shared.memory.latest = None  # the stream before this one has sent all its rows
         if wanted := shared.settings.replay:
-            self.replayed = Replay(shared.store, shared.masks, root, find_run(shared.store, root, wanted)).manifest
+            self.replayed = shared.replay(root, find_run(shared.store, root, wanted)).manifest
             self.started, self.bookmark = self.replayed.started, self.replayed.bookmark_before
             self.hides_nulls = self.replayed.hides_nulls
             if mode is Mode.SNAPSHOT and self.bookmark is not None:
@@ -69,7 +81,7 @@ class Sources:
         shared, call = self._shared, self._shared.settings.call_of(settings)
         if not self.replayed:
             return Endpoint(settings, call, self._live(settings), ahead)
-        self._replays.append(replay := Replay(shared.store, shared.masks, settings.name, self.replayed.run))
+        self._replays.append(replay := shared.replay(settings.name, self.replayed.run))
         if (kept := replay.manifest.recheck_pages) != settings.recheck_pages:
             told = "Stream %r: the run was kept with recheck_pages: %s, so its replay uses that, not the setting."
             _logger.info(told, settings.name, str(kept).lower())
@@ -80,6 +92,9 @@ class Sources:
         live = Prefetcher(shared.transport, shared.workers)
         if self._is_sample or not shared.settings.raw_uri:
             return live
+        columns = settings.columns.names
+        hidden = None if shared.settings.allow_unmasked_raw_pages else HiddenFields(shared.streams[stream], columns)
+        records_path = settings.records_path or settings.collection_reference
         manifest = Manifest(
             stream=stream,
             run=shared.run,
@@ -90,7 +105,9 @@ class Sources:
             hides_nulls=self.hides_nulls,
             recheck_pages=settings.recheck_pages,
         )
-        self._recorders[stream] = Recorder(live, shared.store, shared.writers, shared.masks, manifest)
+        self._recorders[stream] = Recorder(
+            live, shared.store, shared.writers, shared.masks, manifest, records_path=records_path, hidden=hidden
+        )
         _logger.info("Stream %r: keeping its responses in %s under raw_uri.", stream, run_folder(stream, shared.run))
         return self._recorders[stream]
 

@@ -129,7 +129,7 @@ class RestStream(LakehouseStream):
             self.source_rows = endpoint.source_rows
             sources.note(self.name, block)
             self._send_children(block, branches, sources)
-            yield block
+            yield from [block] if self.limit else self._shared.memory.blocks(block)
         self.source_rows = endpoint.source_rows
         self._report(endpoint, branches, hides_nulls=bool(mark and mark.hides_nulls) and self.mode is Mode.CHANGES)
         sources.close("partial" if self.partial else "complete", mark.bookmark if mark else None)
@@ -171,7 +171,8 @@ class RestStream(LakehouseStream):
                     sources.note(child.name, block.records)
                     branch.replace(block.replaced)
                     child._send_children(block.records, branch.branches, sources)
-                    child.send(block.records)
+                    for records in [block.records] if is_sample else self._shared.memory.blocks(block.records):
+                        child.send(records)
 
     @contextmanager
     def _named_in_errors(self) -> Iterator[None]:
@@ -213,25 +214,36 @@ class RestStream(LakehouseStream):
     def _hid_nulls(self) -> bool:
         """It holds for as long as the settings do."""
         family = [stream for stream in self._family() if stream.saved.get("hides_nulls")]
-        return self.mode is Mode.CHANGES and any(stream.saved.get("shape") == stream._shape for stream in family)
+        return self.mode is Mode.CHANGES and any(stream._is_own_shape(stream.saved.get("shape")) for stream in family)
 
     def _saved_value(self, key: str) -> Any:
         # The shape is hashed after redaction, which can make two tenants look alike. Older state has no source_id.
-        now = {"shape": self._shape, "source_id": self._source_id}
-        if any(self.saved.get(name, value) != value for name, value in now.items()):
+        is_same_source = self.saved.get("source_id", self._source_id) == self._source_id
+        if not (is_same_source and self._is_own_shape(self.saved.get("shape", self._shape))):
             self.logger.info("Stream %r: its settings have changed, so its bookmark no longer holds.", self.name)
             return None
         return self.saved.get("replication_key_value") if self.saved.get("replication_key") == key else None
 
+    def _is_own_shape(self, saved: object) -> bool:
+        """Older state may have a secret parameter in its hash, if its name was not yet taken for a secret's."""
+        values = (
+            str(value) for one in self._ancestry for _, value in self._shared.settings.call_of(one.settings).values()
+        )
+        return saved == self._shape or any(saved == self._hash_shape(value) for value in values)
+
     @cached_property
     def _shape(self) -> str:
+        return self._hash_shape()
+
+    def _hash_shape(self, unmasked: str | None = None) -> str:
         """A hash of what decides which rows come, and with what columns. A new secret leaves it as it is."""
         parts = [
             (self._shared.settings.call_of(one.settings), [getattr(one.settings, name) for name in _SHAPING])
             for one in self._ancestry
         ]
         added = [PARENT_KEY] if self._sets and self._sets.is_hashed else []  # stored rows get it from a full read
-        return digest([redact(json_encoder.encode(parts).decode()), self.map_rules, *added]).hex()
+        text = redact(json_encoder.encode(parts).decode(), lambda secret: secret[0] if secret[0] == unmasked else "***")
+        return digest([text, self.map_rules, *added]).hex()
 
     def _save(self, bookmark: Stored | None, *, hides_nulls: bool = False) -> None:
         key = None if bookmark is None else self.settings.replication_key

@@ -15,6 +15,7 @@ class TapRestPaginated(LakehouseTap[TapSettings]):
     def discover_streams(self) -> list[RestStream]:
         shared = Shared(self.settings)
         streams = {settings.name: RestStream(self, shared, settings) for settings in self.settings.streams}
+        shared.streams.update(streams)
         for stream in streams.values():
             if stream.settings.parent:
                 stream.leader = parent = streams[stream.settings.parent]

@@ -50,8 +50,19 @@ def resolve(base: str, link: str) -> str:
     """Where a link or a redirect leads."""
     with suppress(ValueError):
         if is_http(url := urljoin(base, link)):
-            return url
+            return with_https(url, base)
     raise ConnectorError(f"the API links to {excerpt(link.partition('?')[0])}, which is no HTTP URL. Check pagination.")
+
+
+def with_https(url: str, base: str) -> str:
+    """Upgrade an http link to the https server at `base`, whose TLS ends at a proxy that the API does not know of.
+
+    A link to any other port is left as it is, and so is another origin.
+    """
+    (scheme, host, port), home = _origin(url), _origin(base)
+    if scheme == "http" and host and home[:2] == ("https", host) and port in (80, 443, home[2]):
+        return urlsplit(url)._replace(scheme="https", netloc=urlsplit(base).netloc).geturl()
+    return url
 
 
 def may_see_credentials(url: str, home: str) -> bool:

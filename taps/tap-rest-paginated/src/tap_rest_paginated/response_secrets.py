@@ -1,0 +1,69 @@
+"""Finds the secrets that belong to one request or response: cookies, a proxy's password, and tokens in links.
+
+They are not given to `add_secret`. An API may issue new ones with every page, and a link's signature has to reach the
+host that it is for.
+"""
+
+import base64
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from urllib.parse import unquote, urlsplit
+
+from requests.utils import select_proxy
+
+from lakehouse_kit import ConnectorError, is_secret
+
+SHORTEST_COOKIE = 6  # anything shorter is a preference, such as a language
+
+# A parameter of a URL, also as JSON and HTML escape its signs.
+_PARAMETER = re.compile(
+    r"(?:[?&;]|\\u0026)(?P<name>[\w$%.\[\]-]{1,64}+)(?:=|\\u003[dD])"
+    r"""(?P<value>(?:[^\s"'&;#<>\\]++|\\/|\\u00(?:3[dD]|2[bB]))++)"""
+)
+# These only say where a page starts, and are often a record's id.
+_CURSOR_NAME = re.compile(
+    r"pag(e|in)|next|prev|skip|delta|continu|cursor|sync|start|after|before|last|resum|scroll|partition|row|sort", re.I
+)
+
+
+def in_links(text: str) -> set[str]:
+    """The values of the secret parameters of the URLs in `text`."""
+    return set(filter(None, map(_secret_of, _PARAMETER.finditer(text))))
+
+
+def mask_links(text: str, mask: Callable[[str], str | None] = lambda _: "***") -> str:
+    """Replace the value of each secret parameter in `text` with `mask(value)`, unless that is None."""
+    pieces, done = list[str](), 0
+    for parameter in _PARAMETER.finditer(text):
+        if (secret := _secret_of(parameter)) and (replacement := mask(secret)):
+            pieces += text[done : parameter.start("value")], replacement
+            done = parameter.end()
+    return "".join((*pieces, text[done:]))
+
+
+def _secret_of(parameter: re.Match[str]) -> str | None:
+    name, value = parameter["name"], parameter["value"]
+    if not is_secret(name, value) or _CURSOR_NAME.search(name):
+        return None
+    return unquote(json.loads(f'"{value}"', strict=False))
+
+
+def in_cookies(cookie_header: str, set_cookie_headers: Iterable[str]) -> Iterator[str]:
+    for cookie in (*cookie_header.split(";"), *(header.partition(";")[0] for header in set_cookie_headers)):
+        if len(value := cookie.partition("=")[2].strip(' "')) >= SHORTEST_COOKIE:
+            yield from {value, unquote(value)}
+
+
+def in_proxy(url: str, proxies: Mapping[str, str]) -> list[str]:
+    """The password of the proxy for `url`, alone and as `Proxy-Authorization` carries it."""
+    proxy = select_proxy(url, proxies) or ""
+    try:
+        parts = urlsplit(proxy if "://" in proxy else f"//{proxy}")
+        user, password, _ = unquote(parts.username or ""), unquote(parts.password or ""), parts.port
+        basic = base64.b64encode(f"{user}:{password}".encode("latin-1")).decode()
+    except ValueError:  # whose text would quote the password
+        raise ConnectorError(
+            "the proxy's URL is invalid. In proxy_url, HTTPS_PROXY or HTTP_PROXY, percent-encode the password's signs."
+        ) from None
+    return [password or user, basic] if user else []  # with no password, the user name is the key
