@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MANIFESTS := pyproject.toml $(wildcard plugins/*/pyproject.toml taps/*/pyproject.toml targets/*/pyproject.toml)
 
-.PHONY: setup demo sandbox test lint bench definitions dist pins
+.PHONY: setup demo sandbox test test-onelake lint bench definitions dist pins
 
 setup: .venv/.installed
 
@@ -22,6 +22,9 @@ sandbox: setup
 
 test: setup
 	$(BIN)/python -m pytest
+
+test-onelake: setup
+	$(BIN)/python -m pytest -n0 tests/target_lakehouse_delta/test_onelake.py --real-lakehouse
 
 lint: setup
 	$(BIN)/ruff check .

@@ -4,9 +4,11 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from lakehouse_sandbox.cli import PORTS
 from lakehouse_sandbox.inventory import READER
 from lakehouse_sandbox.sources import Sources, sources
 
@@ -24,7 +26,11 @@ QUERIES = (
 
 
 def main() -> None:
-    with sources(PROJECT) as up:
+    with ExitStack() as stack:
+        try:  # on the ports that meltano.yml names, so that its jobs later read the same sources
+            up = stack.enter_context(sources(PROJECT, *PORTS.values()))
+        except OSError as error:
+            sys.exit(f"Cannot start the demo's sources ({error}). If `make sandbox` is running, stop it first.")
         env = os.environ | variables(up)
         # The usual state belongs to whatever meltano.yml names.
         run(env, "meltano", "run", "--full-refresh", "--state-id-suffix", "demo", *JOBS)

@@ -32,6 +32,10 @@ os.environ.update(
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--real-lakehouse", action="store_true", help="For `make test-onelake`: see docs/stores.md")
+
+
 @pytest.fixture
 def host():
     """Serves an app on loopback for the length of the test, and returns its URL."""

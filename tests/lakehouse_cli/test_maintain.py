@@ -2,10 +2,13 @@ import json
 import os
 import time
 
+import pytest
+
 from lakehouse_sandbox.server import Reply
 from tests.lakehouse_cli.sources import ago, audit_row, write_audit, write_table
 from tests.support.programs import finish
 from tests.support.singer import extract, receipt, records, schema, snapshot
+from tests.support.stores import account_signature
 
 
 def make_old(*paths):
@@ -89,13 +92,28 @@ def test_a_tables_own_short_retention_takes_no_file_of_a_running_load(project):
     assert not in_flight.exists() and lakehouse.ids() == [1, 2]
 
 
-def test_where_deletes_are_refused_old_files_are_emptied_once(project, remote):
+@pytest.mark.parametrize("way", ["azure_storage_token", "azure_storage_sas_key", "azure_use_azure_cli"])
+def test_where_batch_deletes_are_refused_each_file_is_deleted_by_itself(project, remote, tmp_path, way):
     lakehouse, gateway = remote("onelake")
-    for ids in ([1], [2]):
+    for ids in ([1], [2], [3]):
         lakehouse.load(snapshot(ids)).ok()
-    project.loader["config"] = {"uri": lakehouse.uri, "storage_options": lakehouse.storage_options}
+    files = lakehouse.store.files
+
+    def data_files():
+        return [item["path"] for item in files.list("Tables/items").collect() if "/part-" in item["path"]]
+
+    live = lakehouse.delta().file_uris()[0].rpartition("/")[2]
+    files.put(next(path for path in data_files() if live not in path), b"")  # as format 1 left it
+    token = {"accessToken": "t", "tokenType": "Bearer", "expiresOn": "2099-01-01 00:00:00.000000"}
+    (tmp_path / "az").write_text(f"#!/bin/sh\necho '{json.dumps(token)}'\n")
+    (tmp_path / "az").chmod(0o755)
+    options = {name: value for name, value in lakehouse.storage_options.items() if not name.endswith("key")}
+    options[way] = {"token": "a fixed token", "key": account_signature(), "cli": True}[way.rpartition("_")[2]]
+    project.loader["config"] = {"uri": lakehouse.uri, "storage_options": options}
     project.save()
-    gateway.hook = lambda request, _: Reply(b"", 400) if request.method in ("POST", "DELETE") else None
-    passes = [project.call("maintain", "items", "--retain", "0h", "--force", "--json").ok().json for _ in range(2)]
-    assert [one["tables"][0]["files_removed"] for one in passes] == [1, 0]
-    assert lakehouse.ids() == [2]
+    gateway.hook = lambda request, _: Reply(b"", 400) if request.params.get("comp") == "batch" else None
+    arguments = ("maintain", "items", "--retain", "0h", "--force", "--json")
+    passes = [project.call(*arguments, PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}").ok().json for _ in range(2)]
+    assert [one["tables"][0]["files_removed"] for one in passes] == [2, 0]
+    assert set(gateway.tokens) == {"token": {"a fixed token"}, "key": set(), "cli": {"t"}}[way.rpartition("_")[2]]
+    assert (lakehouse.ids(), data_files()) == ([3], [f"Tables/items/{live}"])

@@ -61,6 +61,7 @@ def test_second_run_replaces_the_table_and_adds_an_audit_row(meltano, lakehouse,
         "load_method": "overwrite",
         "source_rows": 1351,
         "verified": True,
+        "proof": "source_count",
         "rows_inserted": 1351,
         "rows_updated": 0,
         "rows_deleted": 1351,
@@ -127,3 +128,31 @@ def test_secret_reaches_the_api_and_deselected_late_field_never_lands(meltano, l
     assert "s3cr3t" not in meltano.run(url=host(api), **env).ok().log
     assert (api.requests[-1].headers["Authorization"], api.requests[-1].headers["X-Dot.Key"]) == ("Bearer s3cr3t", "1")
     assert list(lakehouse.types()) == ["id", "name", "late"]
+
+
+def test_mistyped_setting_of_the_tap_is_audited(meltano, lakehouse):
+    assert meltano.run(url="http://127.0.0.1:9", stream={"primary_key": ["id"]}).code
+    assert lakehouse.last_audit("execution_status", "extractor") == ("Failed", "tap-rest-paginated")
+    assert "Did you mean 'primary_keys'" in lakehouse.last_audit("error")
+
+
+def test_configs_that_a_killed_meltano_leaves_are_private_and_go_with_the_next_run(meltano, lakehouse, host):
+    release, runs = threading.Event(), meltano.folder / ".meltano/run"
+
+    def api(request):
+        if list(runs.rglob("tap.properties.json")) and next(runs.rglob("tap.properties.json")).stat().st_size:
+            release.wait(120)  # discovery is over
+        return Reply({"total": 1, "results": [{"id": 1}]})
+
+    url = host(api)
+    killed = meltano.start(url=url)
+    wait_for(lambda: list(lakehouse.path.glob("Files/_lakehouse/open_runs/*.json")), "the load")
+    processes = [psutil.Process(killed.pid), *psutil.Process(killed.pid).children(recursive=True)]
+    for process in processes:
+        process.kill()
+    finish(killed)
+    release.set()
+    configs = list(runs.rglob("*.config.json"))
+    assert [path.stat().st_mode & 0o077 for path in (runs, *configs)] == [0, 0, 0]
+    meltano.run("run", "--force", "tap-rest-paginated", "target-lakehouse", url=url).ok()
+    assert not list(runs.rglob("*.config.json"))

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pytest
 from deltalake import DeltaTable
 
+from target_lakehouse_delta.lakehouse.store import Store
 from tests.support.singer import as_bytes
 
 BIN = Path(sys.executable).parent
@@ -121,6 +122,10 @@ class Lakehouse:
         process = subprocess.Popen(self.command(**settings), **PIPES, env=os.environ | (env or {}))
         send(process, *messages)
         return process
+
+    @property
+    def store(self):
+        return Store(self.uri, self.storage_options)
 
     def delta(self, table="items"):
         return DeltaTable(f"{self.uri}/Tables/{table}", storage_options=self.storage_options)

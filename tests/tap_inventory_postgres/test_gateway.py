@@ -13,7 +13,7 @@ import pytest
 
 from lakehouse_sandbox.postgres import postgres, system_programs
 from tests.support.database import COPYING, PASSWORD, Database, closed_port
-from tests.support.programs import finish, missing, wait_for
+from tests.support.programs import PIPES, finish, missing, wait_for
 
 ITEMS = "CREATE VIEW items AS SELECT 1 AS id, ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()"
 
@@ -84,6 +84,20 @@ def test_tls_is_verified(secured, keys):
     secured.run("--test", **trusted | {"host": "127.0.0.1"}).failed("TLS", "host name").failed("yet: Password, Grants")
     secured.run(**any_name | {"ssl_certificate_authority": str(keys / "other.crt")}).failed("TLS", "verify failed")
     secured.run(host="localhost", ssl_enable=True).failed("TLS", "verify failed")
+
+
+def test_key_file_of_a_killed_run_is_private_and_goes_with_the_next_run(secured, keys, tmp_path):
+    secured.sql("CREATE VIEW slow AS SELECT repeat('x', 1000) AS text FROM generate_series(1, 60000)")
+    key = (keys / "client.key").read_text()
+    command = secured.command(ssl_client_certificate=str(keys / "client.crt"), ssl_client_private_key=key)
+    process = subprocess.Popen(command, **PIPES, env=os.environ | {"TMPDIR": str(tmp_path)})
+    secured.wait_until(COPYING)
+    process.kill()
+    finish(process)
+    (left,) = tmp_path.glob("lakehouse-private-*/*/sslkey")
+    assert (left.read_text(), left.stat().st_mode & 0o077) == (key, 0)
+    secured.run("--discover").ok()
+    assert not list(tmp_path.glob("lakehouse-private-*"))
 
 
 def test_tunnel_carries_verified_tls_and_checks_the_host_key(secured, keys, sshd, nowhere):

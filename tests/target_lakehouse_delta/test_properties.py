@@ -11,7 +11,7 @@ import pyarrow as pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from target_lakehouse_delta.lakehouse import keyed, layout, loads, names
+from target_lakehouse_delta.lakehouse import keyed, layout, load_methods, names
 from target_lakehouse_delta.lakehouse.delivery import Delivery
 from target_lakehouse_delta.lakehouse.spool import Spool
 from target_lakehouse_delta.lakehouse.store import Store
@@ -160,7 +160,7 @@ def test_upserts_and_deletes_match_a_dictionary(key_type, commits):
                 model[key] = value
             table.refresh()
             declared = pa.schema({"id": key_type, "v": pa.int64()})
-            loads.load(table, Delivery(method="upsert", blocks=blocks, declared=declared, keys=("id",)), spool)
+            load_methods.load(table, Delivery(method="upsert", blocks=blocks, declared=declared, keys=("id",)), spool)
             rows = sorted((row["id"], row["v"]) for batch in table.scan() for row in batch.to_pylist())
             assert rows == sorted(item for item in model.items() if item[1])
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from target_lakehouse_delta.lakehouse.delivery import Delivery
-from target_lakehouse_delta.lakehouse.loads import load
+from target_lakehouse_delta.lakehouse.load_methods import load
 from target_lakehouse_delta.lakehouse.spool import Spool
 from target_lakehouse_delta.lakehouse.store import Store
 from target_lakehouse_delta.lakehouse.table import Table

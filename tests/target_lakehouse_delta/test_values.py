@@ -1,3 +1,4 @@
+import json
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -206,3 +207,21 @@ def test_long_run_of_one_stream_with_surprises_in_it(lakehouse, source):
     assert (rows[0]["ratio"], rows[0]["cost"], rows[1]["extra"]) == (Decimal("0.10000000000000000001"), 123456789, True)
     assert all(row | {"id": 0} == plain | {"id": 0, "extra": None} for row in rows[2:])
     assert lakehouse.column("line", "items_rejected", by="line") == [20_002, 120_010]
+
+
+def test_object_that_comes_as_json_text_is_stored_as_that_object(lakehouse):
+    declared = schema(doc={"type": ["null", "object", "array"], "properties": {"a": {"type": "integer"}}})
+    docs = ['{"a": 1}', {"a": 2}, "[1,\n2]", "null"]
+    lakehouse.load(declared, [record({"id": number, "doc": doc}) for number, doc in enumerate(docs)]).ok()
+    assert lakehouse.column("doc") == ['{"a": 1}', '{"a": 2}', "[1,\n2]", None]
+    lakehouse.load(declared, record({"id": 4, "doc": "{a: 1}"})).failed("'doc'", "asks for array or null or object")
+    lakehouse.load(declared, record({"id": 4, "doc": '{"a": "x"}'})).failed("'doc'", "breaks the schema's type at a")
+
+
+def test_nested_number_may_miss_its_step_by_rounding(lakehouse):
+    steps = {"fine": {"type": "number", "multipleOf": 1e-10}, "cents": {"anyOf": [{"multipleOf": 0.01}]}}
+    declared = schema(doc={"type": "object", "properties": steps})
+    docs = [{"fine": 0.1 + 0.2, "cents": 0.1 + 0.2}, {"fine": 1 / 3, "cents": 123456789.07}, {"fine": 1e300}]
+    lakehouse.load(declared, [record({"id": number, "doc": doc}) for number, doc in enumerate(docs)]).ok()
+    assert list(map(json.loads, lakehouse.column("doc"))) == docs
+    lakehouse.load(declared, record({"id": 3, "doc": {"cents": 0.015}})).failed("'doc'", "at cents")

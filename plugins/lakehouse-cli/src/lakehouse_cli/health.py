@@ -58,6 +58,8 @@ def survey(
         )
         try:
             if table := lakehouse.open(name) if name in history.tables else None:
+                if damage := lakehouse.damage(name, table):
+                    return replace(health, state="unreadable", last_error=damage, last_error_at=now)
                 return replace(health, rows=lakehouse.count_rows(table), lateness=lateness_of(table))
         except Exception as error:
             return replace(health, state="unreadable", last_error=describe(error), last_error_at=now)

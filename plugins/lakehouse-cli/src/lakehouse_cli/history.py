@@ -29,9 +29,10 @@ class History:
         #: The streams that are being loaded now.
         self.loading = [entry for entry in owed if entry["execution_status"] == RUNNING]
         # A follower has a Running row every few minutes. Its last word stands for the run.
-        rows = _newest_first(rows)
+        rows = _newest_first(_following_moves(rows, self.tables))
         ended_first = pc.sort_indices(pc.equal(rows["execution_status"], RUNNING))
         self._rows = _newest_first(_first_of_each(rows.take(ended_first), _IDENTITY))
+        self._loaded = set(self.values("target_table"))
 
     def entries(self, limit: int | None = None, **wanted: str | list[str]) -> list[Entry]:
         """Those with one of the `wanted` values in each named column."""
@@ -43,6 +44,10 @@ class History:
 
     def values(self, column: str) -> list[str]:
         return list(pc.unique(self._rows[column]).drop_null().to_pylist())
+
+    def has_loaded(self, table: str) -> bool:
+        """Whether the target wrote the table."""
+        return is_audit_log(table) or not self._loaded.isdisjoint({table, table.removesuffix("_rejected")})
 
     def milestones(self) -> list[Entry]:
         """The newest entry of each outcome, for each stream and the place that it went to."""
@@ -76,6 +81,15 @@ def _entry(row: AuditRow, is_alive: bool) -> Entry:
     if is_alive and row.error == KILLED:
         entry |= {"execution_status": RUNNING, "error": None, "finished_at": None}
     return entry
+
+
+def _following_moves(rows: pa.Table, tables: list[str]) -> pa.Table:
+    """A table that was moved into the schema `dbo` keeps its runs."""
+    moved = {name.removeprefix("dbo.") for name in tables} - set(tables)
+    names = rows["target_table"].cast(pa.string())
+    in_dbo = pc.binary_join_element_wise("dbo", names, ".")
+    names = pc.if_else(pc.is_in(names, pa.array(moved, pa.string())), in_dbo, names)
+    return rows.set_column(rows.schema.get_field_index("target_table"), "target_table", names)
 
 
 def _newest_first(rows: pa.Table) -> pa.Table:

@@ -11,9 +11,8 @@ import msgspec
 from lakehouse_cli.project import Job, Project, find_root, known
 from lakehouse_cli.settings import UtilitySettings
 from lakehouse_kit import ConnectorError
-from lakehouse_kit.errors import describe
 from lakehouse_kit.settings import parse_settings
-from target_lakehouse_delta.public import Lakehouse, TargetSettings
+from target_lakehouse_delta.public import Lakehouse, TargetSettings, reaching_the_lakehouse
 
 USUAL_LOADER = "target-lakehouse"
 _OPTIONS_VARIABLE = "TARGET_LAKEHOUSE_STORAGE_OPTIONS"
@@ -84,13 +83,9 @@ class Place:
         settings = self.target_settings()
         if not create and "://" not in settings.uri and not Path(settings.uri).is_dir():
             raise ConnectorError(f"There is no lakehouse at {settings.uri}. Run a job first, or check --uri.")
-        lakehouse = Lakehouse(settings)
-        try:
+        with reaching_the_lakehouse():
+            lakehouse = Lakehouse(settings)
             lakehouse.files.list_with_delimiter("Tables")
-        except Exception as error:
-            raise ConnectorError(
-                f"Cannot reach the lakehouse ({describe(error)}). Check uri and storage_options."
-            ) from error
         return lakehouse
 
     def job(self, name: str) -> Job:

@@ -31,13 +31,6 @@ _NOT_FOR_STREAMS = ("replication_method", "replication_key", "lookback")
 _SHAPING = ("stream_map", "faker_", "flattening_", "validate_records", "on_invalid")
 
 
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """Only its owner can read it, as it holds the tap's settings."""
-    with tempfile.TemporaryDirectory(prefix="lakehouse-trial-") as folder:
-        yield Path(folder)
-
-
 class Trial:
     def __init__(
         self, project: Project, extractor: str, scratch: Path, seconds: float | None = None, *, discover: bool = True

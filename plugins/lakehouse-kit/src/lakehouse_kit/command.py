@@ -12,6 +12,7 @@ import msgspec
 
 from lakehouse_kit.errors import ConnectorError, ReportedError, report
 from lakehouse_kit.inference import decode_json
+from lakehouse_kit.private_files import protect_meltano_config, remove_abandoned_folders
 from lakehouse_kit.redaction import redact_logs
 from lakehouse_kit.signals import Interrupted
 from lakehouse_kit.writer import TargetGoneError
@@ -54,6 +55,13 @@ def check_catalog(catalog: dict[str, Any]) -> None:
         msgspec.convert(catalog.get("streams"), list[_Entry])
     except msgspec.ValidationError as error:
         raise ConnectorError(f"The catalog's streams cannot be read ({error}). Correct it, or discover anew.") from None
+
+
+def read_config(path: str) -> dict[str, Any]:
+    """A config file. Each run also clears the secrets that killed runs have left."""
+    protect_meltano_config(path)
+    remove_abandoned_folders()
+    return read_json_object(path)
 
 
 def read_json_object(path: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from lakehouse_kit.blocks import Block, as_records
 from lakehouse_kit.errors import ConnectorError
 from lakehouse_kit.extract import Extract
 from lakehouse_kit.maps import MappedStream, map_stream
-from lakehouse_kit.masks import masks
+from lakehouse_kit.masks import masks, nested_masks
 from lakehouse_kit.parents import map_parents
 from lakehouse_kit.progress import Progress
 from lakehouse_kit.receipts import Mode, Proof, Status, digest, refuse_miscount
@@ -31,6 +31,10 @@ class Feed:
         self._selection = self._selection.keeping(stream.kept_columns)
         self._excluded = meltano_exclusions(stream.name) if stream.infers_schema else []
         self._withheld = set[str]()
+        # Not those inside a deselected object, which has a mask of its own.
+        inner = (crumb for crumb, chosen in stream.mask.items() if len(crumb) > 2 and not chosen)
+        paths = [".".join(crumb[1::2]) for crumb in inner if stream.mask.get(crumb[:-2], True)]
+        self._nested_masks = nested_masks([*paths, *(one for one in self._excluded if "." in one)])
         self._schema = None if stream.infers_schema else stream.schema
         self._started, self._highest = datetime.now(UTC), stream.bookmark
         self.open(stream.mode)
@@ -182,6 +186,8 @@ class Feed:
             "source": redact(stream.source),
             "source_ids": [digest(json_encoder.encode(one).decode()) for one in stream.source_identities],
             "filtered": stream.skipped,
+            "nested_masks": self._nested_masks,
+            "separator": stream.tap.settings.separator,
             "resumes": self.extract.mode is not Mode.SNAPSHOT and stream.resumes,
             "starts": dict(stream.starts),
             "ends": dict(stream.ends),

@@ -34,6 +34,7 @@ class MappedStream:
     computed: frozenset[str] = frozenset()  # fields set by an expression, whose type in `schema` is only a guess
     transform: Transform | None = None
     rule: Rule = dataclasses.field(default_factory=dict)  # its entry of stream_maps
+    source_fields: tuple[str, ...] = ()  # the fields that the rule was applied to
 
     @property
     def changes_records(self) -> bool:
@@ -105,7 +106,9 @@ def map_stream(
         mapped_schema, mapped_keys = one.transformed_schema | {"properties": properties}, one.transformed_key_properties
         transform = None if is_same else _keeping(one.transform, kept)
         streams.append(
-            MappedStream(one.stream_alias, mapped_schema, tuple(mapped_keys or ()), computed, transform, rule)
+            MappedStream(
+                one.stream_alias, mapped_schema, tuple(mapped_keys or ()), computed, transform, rule, tuple(fields)
+            )
         )
     return _passing_deletes(streams, settings, name, schema, keys) if DELETED_AT in kept else streams
 

@@ -72,6 +72,8 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     resumes: bool = False  # its rows build on what an earlier run has loaded
     stamp: Stamp | None = None  # of the last checkpoint that had rows, in this run or an earlier one
     masks: dict[str, str] | None = None  # by `digest`: each field that is deselected or mapped, and how
+    nested_masks: dict[str, str] = {}  # the same for the deselected fields inside objects
+    separator: str | None = None  # if the tap flattens objects: what joins the names
     error: str | None = None
     note: str | None = None  # for the audit row of a run that succeeds
     # `changes` only: the rows that follow replace all children of these parents. Each is {column: value}.

@@ -1,6 +1,6 @@
 """What taps and the target share, and the only module that uses singer-sdk's private names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import IO, Any, Generic
 
@@ -8,7 +8,7 @@ import click
 from singer_sdk import Stream
 from singer_sdk.plugin_base import PluginBase, _ConfigInput
 
-from lakehouse_kit.command import one_line_errors, read_json_object
+from lakehouse_kit.command import one_line_errors, read_config
 from lakehouse_kit.settings import CommonSettings, S, parse_settings, settings_schema
 
 
@@ -21,6 +21,10 @@ class Plugin(PluginBase, Generic[S]):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls.config_jsonschema = settings_schema(cls.settings_class)
+
+    @classmethod
+    def read_settings(cls, config: Mapping[str, Any]) -> CommonSettings:
+        return parse_settings(cls.settings_class, config)
 
     def on_signal(self, signum: int) -> None:
         """Called on SIGTERM and Ctrl-C, in place of the SDK's handler, which exits with 0."""
@@ -62,7 +66,7 @@ class Plugin(PluginBase, Generic[S]):
         config: dict[str, Any] = {}
         for path in value:
             if path != "ENV":
-                config |= read_json_object(path)
+                config |= read_config(path)
         return _ConfigInput(config, parse_env="ENV" in value)
 
     @classmethod
@@ -74,7 +78,7 @@ class Plugin(PluginBase, Generic[S]):
 
     def _validate_config(self, *, raise_errors: bool = True) -> list[str]:
         # The SDK's own check quotes the values that it rejects, secrets included.
-        self.settings = parse_settings(self.settings_class, self._config)  # type: ignore[assignment]
+        self.settings = self.read_settings(self._config)  # type: ignore[assignment]
         return []
 
     def _handle_termination(self, signum: int, frame: FrameType | None) -> None:

@@ -30,6 +30,11 @@ class CommonSettings(msgspec.Struct, frozen=True, kw_only=True):
     flattening_max_key_length: Annotated[int | None, Meta(description="The longest flattened name")] = None
     flattening_separator: Annotated[str | None, Meta(description="Joins flattened names; __ if unset")] = None
 
+    @property
+    def separator(self) -> str | None:
+        """What joins flattened names, if flattening is on."""
+        return (self.flattening_separator or "__") if self.flattening_enabled else None
+
     @classmethod
     def prepare(cls, config: dict[str, Any]) -> dict[str, Any]:
         """Reshape the raw config before it is checked."""

@@ -65,11 +65,32 @@ class LakehouseTap(Plugin[T], Tap):
         documents = {name: read_json_object(file.name) for name, file in files.items() if file}
         if "catalog" in documents:
             check_catalog(documents["catalog"])
-        tap = cls(**arguments, **documents)
+        tap = cls._create(arguments, documents)
         if catalog := files.get("catalog"):
             tap.catalog_age = time.time() - Path(catalog.name).stat().st_mtime
         actions = {"all": tap.run_connection_test, "schema": tap.write_schemas}
         actions.get(click.get_current_context().meta.get(_TEST, ""), tap.sync_all)()
+
+    @classmethod
+    def _create(cls, arguments: dict[str, Any], documents: dict[str, Any]) -> "LakehouseTap[Any]":
+        """Under Meltano, wrong settings fail each stream of a run, since that is what the audit log hears of."""
+        try:
+            return cls(**arguments, **documents)
+        except ConnectorError as error:
+            if not _is_under_meltano() or click.get_current_context().meta.get(_TEST) in ("all", "schema"):
+                raise
+            problem = f"{cls.name} could not start: {describe(error)}"
+            stand_in = type(cls.__name__, (_MisconfiguredTap,), {"name": cls.name, "problem": problem})
+            return cast("LakehouseTap[Any]", stand_in(config={}, **documents))
+
+    @classmethod
+    def cb_discover(cls, ctx: click.Context, param: click.Option, value: bool) -> None:
+        if value:
+            config = ctx.params.get("config")
+            cls._create(
+                {"config": config.config, "parse_env_config": config.parse_env} if config else {}, {}
+            ).run_discovery()
+            ctx.exit()
 
     @classmethod
     def cb_test(cls, ctx: click.Context, param: click.Option, value: str) -> None:
@@ -136,7 +157,7 @@ class LakehouseTap(Plugin[T], Tap):
 
     def run_discovery(self) -> str:
         # Meltano starts no target after a failed discovery, so there the failure waits for the run and its audit row.
-        can_wait = "MELTANO_PROJECT_ROOT" in os.environ
+        can_wait = _is_under_meltano()
         try:
             groups = _grouped(self.streams.values())
         except Exception as error:
@@ -242,6 +263,25 @@ class LakehouseTap(Plugin[T], Tap):
             for feed in feeds:
                 feed.fail(reason)
             self.send_state()
+
+
+class _MisconfiguredStream(LakehouseStream):
+    def get_blocks(self) -> Iterator[Block]:
+        raise ConnectorError(cast("_MisconfiguredTap", self.tap).problem)
+
+
+class _MisconfiguredTap(LakehouseTap[Settings]):
+    """Stands in for a tap whose settings cannot be read. Each of its streams fails with that problem."""
+
+    problem: str
+
+    def discover_streams(self) -> list[Stream]:
+        names = list(self.input_catalog or ()) or meltano_streams() or [self.name]
+        return [_MisconfiguredStream(self, name=name) for name in names]
+
+
+def _is_under_meltano() -> bool:
+    return "MELTANO_PROJECT_ROOT" in os.environ
 
 
 def _generator(blocks: Iterable[Block]) -> Generator[Block, None, None]:

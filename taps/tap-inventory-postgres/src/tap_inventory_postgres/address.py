@@ -2,7 +2,6 @@
 
 import re
 import ssl
-import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -11,6 +10,7 @@ import psycopg2
 from psycopg2.extensions import parse_dsn
 
 from lakehouse_kit import ConnectorError, add_if_secret, add_secret
+from lakehouse_kit.private_files import private_folder
 from tap_inventory_postgres.failures import ConnectError
 from tap_inventory_postgres.settings import TapSettings
 
@@ -58,7 +58,7 @@ def tls_files(settings: TapSettings, found: dict[str, str], stack: ExitStack) ->
             continue
         path = Path(value)
         if _PEM in value:
-            path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / parameter
+            path = stack.enter_context(private_folder()) / parameter
             path.touch(0o600)
             path.write_text(value, encoding="utf-8")
         files[parameter] = str(path.expanduser())

@@ -6,18 +6,22 @@ import os
 import signal
 import sys
 
+_STOPS = (signal.SIGINT, signal.SIGTERM)
+
 
 def main() -> None:
+    early_signals: list[int] = []  # they wait until there is a run to stop and to audit
+    for signum in _STOPS:
+        signal.signal(signum, lambda received, _: early_signals.append(received))
     # Arrow's allocator gives memory back at once, and the kernel would zero a huge page for each block.
     os.environ.setdefault("MIMALLOC_ALLOW_THP", "0")
     # What the imports create lives to the end, so looking for garbage in it, then and at exit, is lost time.
     gc.disable()
-    from lakehouse_kit.command import one_line_errors, read_json_object
-    from lakehouse_kit.settings import parse_settings
+    from lakehouse_kit.command import one_line_errors, read_config
     from target_lakehouse_delta import logger
     from target_lakehouse_delta.pipe.chunks import Chunks
     from target_lakehouse_delta.pipe.run import Run
-    from target_lakehouse_delta.settings import TargetSettings
+    from target_lakehouse_delta.pipe.startup import settings_for_run
 
     gc.freeze()
     gc.enable()
@@ -25,14 +29,16 @@ def main() -> None:
     if config_path := _plain_config_path():
         logging.basicConfig(level=logging.INFO, style="{", format="{asctime} | {levelname:8} | {name:30} | {message}")
         chunks = Chunks()
-        for signum in (signal.SIGINT, signal.SIGTERM):
+        for signum in _STOPS:
             signal.signal(signum, lambda received, _: chunks.stop(received))
+        for early in early_signals:
+            chunks.stop(early)
         with one_line_errors(logger):
-            Run(parse_settings(TargetSettings, read_json_object(config_path))).load(chunks, sys.stdin)
+            Run(settings_for_run(read_config(config_path))).load(chunks, sys.stdin)
     else:
         from target_lakehouse_delta.target import TargetLakehouseDelta
 
-        TargetLakehouseDelta.cli()
+        TargetLakehouseDelta.cli(obj=early_signals)
 
 
 def _plain_config_path() -> str | None:

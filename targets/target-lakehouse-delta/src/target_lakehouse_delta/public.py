@@ -4,8 +4,9 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
+from itertools import chain
 from typing import IO
 
 import msgspec
@@ -13,13 +14,17 @@ import pyarrow as pa
 from deltalake import DeltaTable, write_deltalake
 
 from lakehouse_kit import DELETED_AT
-from target_lakehouse_delta.lakehouse import audit, files, journal
+from target_lakehouse_delta.lakehouse import audit, fabric_limits, files, journal
 from target_lakehouse_delta.lakehouse.audit import SCHEMA as AUDIT_SCHEMA
 from target_lakehouse_delta.lakehouse.audit import AuditRow
+from target_lakehouse_delta.lakehouse.compaction import compact
+from target_lakehouse_delta.lakehouse.data_files import find_damage
 from target_lakehouse_delta.lakehouse.layout import field_name
+from target_lakehouse_delta.lakehouse.locations import Locations, reaching_the_lakehouse
+from target_lakehouse_delta.lakehouse.log_retention import expire_log
 from target_lakehouse_delta.lakehouse.names import AUDIT_TABLE, table_name
-from target_lakehouse_delta.lakehouse.store import Store
-from target_lakehouse_delta.lakehouse.table import KEEP_LOG, PARQUET, SIZE_CLASSES, Table
+from target_lakehouse_delta.lakehouse.table import Table
+from target_lakehouse_delta.lakehouse.write_errors import DAMAGE_REMEDY
 from target_lakehouse_delta.parsing import widening
 from target_lakehouse_delta.pipe.sink import KILLED
 from target_lakehouse_delta.settings import TargetSettings
@@ -33,6 +38,7 @@ __all__ = [
     "Lakehouse",
     "TargetSettings",
     "field_name",
+    "reaching_the_lakehouse",
     "render_csv",
     "table_name",
 ]
@@ -42,24 +48,21 @@ class Lakehouse:
     """A table is named as in the audit log: `products`, or `dbo.products` in a schema."""
 
     def __init__(self, settings: TargetSettings) -> None:
-        self._store = Store(settings.uri, settings.storage_options)
-        self._schema = (settings.default_target_schema or "").strip()
+        self._locations = Locations(settings)
+        self._store = self._locations.store
         self.uri = self._store.uri
         self.files = self._store.files
-        self.remove = self._store.remove
+        self.delete = self._store.delete
 
     def table_names(self) -> list[str]:
-        def folders(path: str) -> list[str]:
-            return [name.rpartition("/")[2] for name in self.files.list_with_delimiter(path)["common_prefixes"]]
-
         def tables_in(name: str) -> list[str]:
-            inner = folders(f"Tables/{name}")
+            inner = self._store.folders(f"Tables/{name}")
             if "_delta_log" in inner:
                 return [name]
-            return [f"{name}.{table}" for table in inner if "_delta_log" in folders(f"Tables/{name}/{table}")]
+            return [f"{name}.{table}" for table in inner if self._locations.is_table(f"Tables/{name}/{table}")]
 
         with ThreadPoolExecutor(8) as pool:
-            return sorted(name for names in pool.map(tables_in, folders("Tables")) for name in names)
+            return sorted(name for names in pool.map(tables_in, self._store.folders("Tables")) for name in names)
 
     def folder(self, name: str) -> str:
         return "Tables/" + name.replace(".", "/", 1)
@@ -72,19 +75,25 @@ class Lakehouse:
         return bool(self._table(name).mark("trial"))
 
     def count_rows(self, delta: DeltaTable) -> int:
-        table = Table(self._store, "")
-        table.delta = delta
-        return table.rows
+        return self._opened("", delta).rows
 
-    def compact(self, delta: DeltaTable) -> int:
+    def damage(self, name: str, delta: DeltaTable) -> str | None:
+        """What is wrong with the table's files, and what to do, as one line."""
+        damage = find_damage(self._opened(name, delta))
+        return damage and f"Table {name} {damage}. {DAMAGE_REMEDY}"
+
+    def fabric_problems(self, names: Iterable[str]) -> list[str]:
+        """Why Fabric could not find or read these tables, each with its remedy."""
+        found = (fabric_limits.of_table(self._locations, name, self._table(name)) for name in names)
+        return [*fabric_limits.of_address(self._locations), *chain.from_iterable(found)]
+
+    def compact(self, name: str, delta: DeltaTable) -> int:
         """Join small files as a load would. Return how many fewer there are."""
-        done = delta.optimize.compact(
-            target_size=SIZE_CLASSES[-1],
-            max_concurrent_tasks=1,
-            writer_properties=PARQUET,
-            post_commithook_properties=KEEP_LOG,
-        )
-        return int(done["numFilesRemoved"] - done["numFilesAdded"])
+        return compact(self._opened(name, delta))
+
+    def expire_log(self, name: str, retention: timedelta, *, dry_run: bool) -> dict[str, int]:
+        """Delete the log files that no version within `retention` needs, and return their sizes by path."""
+        return expire_log(self._table(name), retention, dry_run=dry_run)
 
     def retype(self, name: str, wanted: Mapping[str, pa.DataType]) -> None:
         """Rewrite a scratch table with each column in its `wanted` type, where that changes no value."""
@@ -119,15 +128,16 @@ class Lakehouse:
                 yield (note.owed(self._store) if is_dead else note.rows), not is_dead
 
     def settle_dead_runs(self) -> None:
-        journal.Journal(self._store, self._audit_folder).mend()
+        journal.settle_dead_runs(self._store)
 
     def audit_failure(self, run_id: str, started: datetime, extractor: str, error: str) -> None:
         row = AuditRow(pipeline_run_id=run_id, run_timestamp=started, extractor=extractor).ended(error)
-        audit.append(Table(self._store, self._audit_folder), [row])
+        audit.append(Table(self._store, self._locations.table_path(AUDIT_TABLE)), [row])
 
-    @property
-    def _audit_folder(self) -> str:
-        return self.folder(f"{table_name(self._schema)}.{AUDIT_TABLE}" if self._schema else AUDIT_TABLE)
+    def _opened(self, name: str, delta: DeltaTable) -> Table:
+        table = Table(self._store, self.folder(name))
+        table.delta = delta
+        return table
 
     def _table(self, name: str) -> Table:
         table = Table(self._store, self.folder(name))

@@ -1,5 +1,7 @@
 """The target's settings."""
 
+from collections.abc import Collection
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -13,26 +15,30 @@ StorageOptions = Annotated[dict[str, str | bool | int | None], SENSITIVE]
 
 
 class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """What is unset here comes from a pattern that matches the stream."""
+
     table: Name | None = None
     file: Name | None = None
     load_method: LoadMethod | None = None
     key_properties: list[str] | None = None
     partition_by: list[str] | None = None
-    escape_formulas: bool = True
+    escape_formulas: bool | None = None  # true if unset
     # Each of these lifts one refusal.
-    allow_shrink: bool = False
-    allow_new_source: bool = False
-    allow_filtered: bool = False
-    allow_gap: bool = False
+    allow_shrink: bool | None = None
+    allow_new_source: bool | None = None
+    allow_filtered: bool | None = None
+    allow_gap: bool | None = None
     receipt_from: Name | None = None
 
 
 class TargetSettings(CommonSettings, frozen=True, kw_only=True):
     uri: Annotated[Name, Meta(description="A folder, or an abfss://, az:// or s3:// address")] = "./lakehouse"
     storage_options: Annotated[StorageOptions, Meta(description="Credentials and endpoint of the store")] = {}
-    default_target_schema: Annotated[str | None, Meta(description="The folder under Tables/")] = None
+    default_target_schema: Annotated[
+        str | None, Meta(description="The folder under Tables/; dbo if OneLake has it")
+    ] = None
     load_method: Annotated[LoadMethod | None, Meta(description="Unset, the tap's receipts decide")] = None
-    streams: Annotated[dict[str, StreamSettings], Meta(description="Settings by stream name")] = {}
+    streams: Annotated[dict[str, StreamSettings], Meta(description="Settings by stream name or pattern")] = {}
     on_invalid: Annotated[Literal["fail", "quarantine"], Meta(description="What an invalid record does")] = "fail"
     validate_records: Annotated[bool, Meta(description="If false, another type widens its column")] = True
     max_commit_interval: Annotated[Seconds, Meta(description="Seconds from a checkpoint to its commit")] = 5
@@ -48,10 +54,18 @@ class TargetSettings(CommonSettings, frozen=True, kw_only=True):
         return config | {"streams": rejoin_streams(config.get("streams"))}
 
     def of(self, stream: str) -> StreamSettings:
-        return self.streams.get(stream, _DEFAULTS)
+        """Each setting from the stream's own entry, or else from the longest matching pattern that has it."""
+        keys = sorted((key for key in self.streams if _names(key, stream)), key=lambda key: (key == stream, len(key)))
+        entries = (msgspec.structs.asdict(self.streams[key]).items() for key in keys)
+        return StreamSettings(**{name: value for entry in entries for name, value in entry if value is not None})
+
+    def unused_streams(self, streams: Collection[str]) -> list[str]:
+        """The keys of `streams` that match none of these."""
+        return [key for key in self.streams if not any(_names(key, stream) for stream in streams)]
 
     def method_of(self, stream: str) -> LoadMethod | None:
         return self.of(stream).load_method or self.load_method
 
 
-_DEFAULTS = StreamSettings()
+def _names(key: str, stream: str) -> bool:
+    return key == stream or fnmatchcase(stream, key)

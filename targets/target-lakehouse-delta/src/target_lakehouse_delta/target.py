@@ -1,14 +1,17 @@
 """The Singer target."""
 
 import sys
+from collections.abc import Mapping
 from typing import IO, Any, ClassVar
 
+import click
 from singer_sdk import Target
 from singer_sdk.helpers.capabilities import CapabilitiesEnum, PluginCapabilities, TargetCapabilities
 
 from lakehouse_kit.sdk import Plugin
 from target_lakehouse_delta.pipe.chunks import Chunks
 from target_lakehouse_delta.pipe.run import Run
+from target_lakehouse_delta.pipe.startup import settings_for_run
 from target_lakehouse_delta.settings import TargetSettings
 
 
@@ -34,8 +37,15 @@ class TargetLakehouseDelta(Plugin[TargetSettings], Target):
         super().__init__(**kwargs)
 
     @classmethod
+    def read_settings(cls, config: Mapping[str, Any]) -> TargetSettings:
+        return settings_for_run(config)
+
+    @classmethod
     def start(cls, arguments: dict[str, Any], **files: IO[str] | None) -> None:
-        cls(**arguments).listen(files.get("file_input"))
+        target = cls(**arguments)
+        for signum in click.get_current_context().obj or ():  # the signals that came during the imports
+            target.on_signal(signum)
+        target.listen(files.get("file_input"))
 
     def on_signal(self, signum: int) -> None:
         self._chunks.stop(signum)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -10,11 +11,13 @@ import click
 import msgspec
 
 from lakehouse_cli import output, trials
+from lakehouse_cli.history import History
 from lakehouse_cli.options import json_option, place_options, timeout_option
 from lakehouse_cli.place import Place
 from lakehouse_cli.project import Project, known
 from lakehouse_kit.errors import describe
-from target_lakehouse_delta.public import Lakehouse, TargetSettings, table_name
+from lakehouse_kit.private_files import private_folder
+from target_lakehouse_delta.public import Lakehouse, TargetSettings, reaching_the_lakehouse, table_name
 
 PROBES = "Files/_lakehouse/doctor"
 
@@ -39,7 +42,7 @@ def command(extractors: tuple[str, ...], timeout: float, as_json: bool) -> None:
     EXTRACTORS default to all in meltano.yml.
     """
     place = Place.current()
-    with trials.scratch_folder() as scratch, ThreadPoolExecutor(8) as pool:
+    with private_folder() as scratch, ThreadPoolExecutor(8) as pool:
         # Meltano's code is read from one thread. Only the waiting for sources and stores goes side by side.
         planned = [(subject, _plan(subject, plan)) for subject, plan in _plans(place, extractors, scratch, timeout)]
         findings = list(pool.map(lambda item: _attempt(*item), planned))
@@ -119,31 +122,24 @@ def _plan_source(project: Project, scratch: Path, seconds: float, name: str) -> 
 
 
 def _check_lakehouse(subject: str, settings: TargetSettings) -> Finding:
-    try:
+    with reaching_the_lakehouse():
         lakehouse = Lakehouse(settings)
         names = lakehouse.table_names()
-    except Exception as error:
-        return Finding(subject, [f"Cannot reach the lakehouse ({describe(error)}). Check uri and storage_options."])
-    problems = []
+    problems, readable = [], []
     try:
         probe = f"{PROBES}/{table_name(subject)}"
         lakehouse.files.put(probe, b"")
-        lakehouse.remove(probe)
+        lakehouse.delete([probe])
     except Exception as error:
         problems.append(f"Cannot write to the lakehouse ({describe(error)}). Check its space and permissions.")
     for name in names:
         try:
-            if lost := _lost_files(lakehouse, name):
-                problems.append(f"Table {name} has lost {output.count(lost, 'file')}. Restore them, or load it anew.")
+            if (table := lakehouse.open(name)) and (damage := lakehouse.damage(name, table)):
+                problems.append(damage)
+            readable.append(name)
         except Exception as error:
-            problems.append(f"Table {name} cannot be opened ({describe(error)}). Restore its _delta_log.")
+            problems.append(f"Table {name} cannot be opened: {describe(error)}")
+    with suppress(Exception):  # an audit log that cannot be read is among the problems already
+        readable = list(filter(History(lakehouse).has_loaded, readable))
+    problems += lakehouse.fabric_problems(readable)
     return Finding(subject, problems, f"{output.count(len(names), 'table')} in {lakehouse.uri}")
-
-
-def _lost_files(lakehouse: Lakehouse, name: str) -> int:
-    if not (table := lakehouse.open(name)):
-        return 0
-    # A data file's own name is unique, and has none of the escapes that a partition's folder may have.
-    needed = {uri.rpartition("/")[2] for uri in table.file_uris()}
-    items = (item for page in lakehouse.files.list(lakehouse.folder(name)) for item in page)
-    return len(needed - {item["path"].rpartition("/")[2] for item in items if item["size"]})

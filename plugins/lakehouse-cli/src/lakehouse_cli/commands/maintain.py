@@ -2,7 +2,6 @@
 
 import re
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import msgspec
 from deltalake import DeltaTable
 
 from lakehouse_cli import output
-from lakehouse_cli.history import History, is_audit_log
+from lakehouse_cli.history import History
 from lakehouse_cli.options import duration_option, json_option, place_options
 from lakehouse_cli.place import Place
 from lakehouse_cli.settings import matches
@@ -22,7 +21,9 @@ from target_lakehouse_delta.public import KILLED, AuditRow, Lakehouse
 SAFE_RETENTION = timedelta(days=7)
 _HOUR = timedelta(hours=1)
 # Only these are removed. A table's folder may also hold a schema's tables, a link, or Spark's deletion vectors.
-_DATA_FILE = re.compile(r"(?:[^/]+=[^/]*/)*[^/]+\.parquet")
+_DATA_FILE = re.compile(r"(?:_change_data/)?(?:[^/]+=[^/]*/)*[^/]+\.parquet")
+_COLUMN_MAPPED_FILE = re.compile(r"(?:_change_data/)?(?:\w\w/)?[^/]+\.parquet")
+_INTERVAL = re.compile(r"(?:interval +)?(\d+) +(second|minute|hour|day|week)s?", re.IGNORECASE)
 # What a write to a local disk leaves when it is killed. Listings hide such files, so no vacuum finds them.
 _HALF_WRITTEN = re.compile(r"\.(parquet|json|json\.tmp)#\d+$")
 
@@ -31,6 +32,7 @@ class Done(msgspec.Struct, kw_only=True):
     table: str
     files_joined: int = 0
     files_removed: int = 0
+    log_files_removed: int = 0
     bytes_freed: int = 0
     skipped: str | None = None
     error: str | None = None
@@ -44,7 +46,7 @@ class Done(msgspec.Struct, kw_only=True):
 @json_option
 @place_options
 def command(tables: tuple[str, ...], retain: timedelta | None, force: bool, dry_run: bool, as_json: bool) -> None:
-    """Join small files, and remove old and orphaned ones.
+    """Join small files, remove old and orphaned ones, and expire the Delta log.
 
     TABLES are names or patterns. Default: the tables that the target wrote, and no one else's.
     """
@@ -57,29 +59,35 @@ def command(tables: tuple[str, ...], retain: timedelta | None, force: bool, dry_
     for pattern in tables:
         if not any(matches(name, [pattern]) for name in history.tables):
             raise ConnectorError(f"No table matches {pattern!r}. `lakehouse status` lists them.")
-    loaded = set(history.values("target_table"))
-
-    def is_chosen(name: str) -> bool:
-        is_ours = is_audit_log(name) or name in loaded or name.removesuffix("_rejected") in loaded
-        return matches(name, tables) if tables else is_ours
-
-    results = [Done(table=name) for name in history.tables if is_chosen(name)]
+    if not dry_run:
+        lakehouse.settle_dead_runs()  # while the logs still have their commits
+    chosen = (name for name in history.tables if (matches(name, tables) if tables else history.has_loaded(name)))
+    results = [Done(table=name) for name in chosen]
     for done in results:
         try:
             # An overwrite fails if any other commit comes first, a compaction too.
             if {row.load_method for row in _loads_into(lakehouse, done.table)} & {"overwrite", None}:
                 done.skipped = "a load is replacing it"
             elif table := lakehouse.open(done.table):
-                done.files_joined = 0 if dry_run else lakehouse.compact(table)
+                done.files_joined = 0 if dry_run else lakehouse.compact(done.table, table)
                 _vacuum(lakehouse, table, done, retain, force=force, dry_run=dry_run)
+                expired = lakehouse.expire_log(done.table, _log_retention(table, retain), dry_run=dry_run)
+                done.log_files_removed, done.bytes_freed = len(expired), done.bytes_freed + sum(expired.values())
         except Exception as error:
             done.error = describe(error)
     if as_json:
         output.print_json({"dry_run": dry_run, "tables": results})
     else:
-        headers = ["Table", "Files joined", "Files to remove" if dry_run else "Files removed", "Bytes"]
+        headers = ["Table", "Files joined", "Files to remove" if dry_run else "Files removed", "Log files", "Bytes"]
         rows = [
-            [done.table, None if dry_run else done.files_joined, done.files_removed, done.bytes_freed, _note(done)]
+            [
+                done.table,
+                None if dry_run else done.files_joined,
+                done.files_removed,
+                done.log_files_removed,
+                done.bytes_freed,
+                _note(done),
+            ]
             for done in results
         ]
         output.print_table([*headers, "Note"], rows, right=headers[1:])
@@ -97,10 +105,21 @@ def _note(done: Done) -> str | None:
     return f"Skipped: {done.skipped}." if done.skipped else done.error
 
 
+def _log_retention(table: DeltaTable, retain: timedelta | None) -> timedelta:
+    """As long as the data files, unless the table says otherwise: the log's statistics hold values of their rows."""
+    properties = table.metadata().configuration
+    own = properties.get("delta.logRetentionDuration") or properties.get("delta.deletedFileRetentionDuration")
+    if retain is not None or own is None:
+        return SAFE_RETENTION if retain is None else retain
+    if not (interval := _INTERVAL.fullmatch(own.strip())):
+        raise ConnectorError(f"The table's retention, {own!r}, is no interval such as '30 days'. Pass --retain.")
+    return timedelta(**{f"{interval[2].lower()}s": int(interval[1])})
+
+
 def _vacuum(
     lakehouse: Lakehouse, table: DeltaTable, done: Done, retain: timedelta | None, *, force: bool, dry_run: bool
 ) -> None:
-    """The library only names the files. Its own deletes are of a kind that OneLake has refused."""
+    """The library only names the files. It deletes in batches, which OneLake refuses."""
     folder = lakehouse.folder(done.table)
     items = lakehouse.files.list(folder).collect()
     if _loads_into(lakehouse, done.table):  # whatever the retention, its files must not pass for orphans
@@ -109,17 +128,16 @@ def _vacuum(
     table.update_incremental()  # after the listing, so that no file of a commit made meanwhile passes for an orphan
     hours = None if retain is None else -(-retain // _HOUR)
     unused = table.vacuum(hours, dry_run=True, enforce_retention_duration=not force, full=True)
-    unused = list(filter(_DATA_FILE.fullmatch, unused))
+    is_mapped = table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none"
+    unused = list(filter((_COLUMN_MAPPED_FILE if is_mapped else _DATA_FILE).fullmatch, unused))
     is_local = "://" not in lakehouse.uri
-    # Where deletes are refused, an earlier pass has left the file empty.
-    paths = [path for name in unused if (path := f"{folder}/{name}") in sizes and (is_local or sizes[path])]
+    paths = [path for name in unused if (path := f"{folder}/{name}") in sizes]
     cutoff = (datetime.now(UTC) - (SAFE_RETENTION if retain is None else retain)).timestamp()
     local = Path(lakehouse.uri, folder).rglob("*#*") if is_local else ()
     halves = [path for path in local if _HALF_WRITTEN.search(path.name) and path.stat().st_mtime < cutoff]
     done.files_removed = len(paths) + len(halves)
     done.bytes_freed = sum(sizes[path] for path in paths) + sum(path.stat().st_size for path in halves)
     if not dry_run:
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lakehouse.remove, paths))
+        lakehouse.delete(paths)
         for half in halves:
             half.unlink()

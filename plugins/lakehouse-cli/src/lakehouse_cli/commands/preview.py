@@ -16,6 +16,7 @@ from lakehouse_cli.output import say
 from lakehouse_cli.place import Place
 from lakehouse_cli.project import known
 from lakehouse_kit import ConnectorError
+from lakehouse_kit.private_files import private_folder
 from target_lakehouse_delta.public import Lakehouse
 
 MAX_CELL = 40
@@ -40,7 +41,7 @@ def command(extractor: str, streams: tuple[str, ...], rows: int, timeout: float,
     place = Place.current()
     known(extractor, place.project.extractors, "extractor")
     loader = place.loader_of(extractor)
-    with trials.scratch_folder() as scratch, tempfile.TemporaryFile() as messages:
+    with private_folder() as scratch, tempfile.TemporaryFile() as messages:
         trial = trials.Trial(place.project, extractor, scratch, timeout)
         if not trial.streams and trial.has_catalog:
             raise ConnectorError(f"{extractor} selects no stream. Check its select in meltano.yml.")

@@ -16,6 +16,7 @@ from lakehouse_cli.output import count, say
 from lakehouse_cli.place import Place
 from lakehouse_cli.project import known
 from lakehouse_kit import ConnectorError
+from lakehouse_kit.private_files import private_folder
 from lakehouse_kit.settings import nearest
 from target_lakehouse_delta.public import TargetSettings, field_name
 
@@ -50,7 +51,7 @@ def command(
         if key not in types_of(stored):
             raise ConnectorError(f"{table} has no column {key!r}. Did you mean {nearest(key, types_of(stored))!r}?")
     settings = place.target_settings(place.loader_of(known(extractor, project.extractors, "extractor")))
-    with trials.scratch_folder() as scratch:
+    with private_folder() as scratch:
         trial = trials.Trial(project, extractor, scratch)
         columns = {field_name(column): column.name for column in pa.schema(stored.schema().to_arrow())}
         declared = settings.of(stream).key_properties or trial.keys_of(trial.choose(stream))

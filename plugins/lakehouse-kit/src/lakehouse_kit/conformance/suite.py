@@ -2,11 +2,10 @@
 
 import os
 import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, Self
 from unittest import SkipTest
 
@@ -17,6 +16,7 @@ from lakehouse_kit.conformance.resuming import Checkpoint, Rows, spread
 from lakehouse_kit.conformance.runs import Runs
 from lakehouse_kit.conformance.secrets import is_within, texts
 from lakehouse_kit.errors import ConnectorError, excerpt
+from lakehouse_kit.private_files import private_folder
 from lakehouse_kit.receipts import receipts_in
 from lakehouse_kit.settings import nearest
 
@@ -61,10 +61,11 @@ class Suite:
                 hint = nearest(name, settings or [""])
                 raise ConnectorError(f"The config has no text at {name!r}. Did you mean {hint!r}?")
         self._max_resumes = max_resumes
-        self._scratch = tempfile.TemporaryDirectory(prefix="lakehouse-check-")
+        self._cleanup = ExitStack()
+        scratch = self._cleanup.enter_context(private_folder())
         words = [command] if isinstance(command, str | os.PathLike) else command
         self._runs = Runs(
-            program=Program([os.fspath(word) for word in words], Path(self._scratch.name), timeout),
+            program=Program([os.fspath(word) for word in words], scratch, timeout),
             config=dict(config),
             given_catalog=given,
             catalog_option=catalog_option,
@@ -76,7 +77,7 @@ class Suite:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._scratch.cleanup()
+        self._cleanup.close()
 
     def check(self, name: str) -> Finding:
         """Run one of `CHECKS`."""

@@ -10,8 +10,9 @@ import pyarrow as pa
 from msgspec.structs import asdict, replace
 
 from lakehouse_kit.receipts import Proof
+from target_lakehouse_delta.lakehouse.compaction import compact_if_due
 from target_lakehouse_delta.lakehouse.delivery import Delivery
-from target_lakehouse_delta.lakehouse.loads import Append
+from target_lakehouse_delta.lakehouse.load_methods import Append
 from target_lakehouse_delta.lakehouse.spool import Spool
 from target_lakehouse_delta.lakehouse.table import Outcome, Table
 from target_lakehouse_delta.parsing.moments import TIMESTAMP
@@ -98,4 +99,4 @@ def append(table: Table, rows: Sequence[AuditRow], *, unless_present: bool = Fal
 
     table.refresh()
     table.commit(commit_id, write)
-    table.compact()
+    compact_if_due(table)

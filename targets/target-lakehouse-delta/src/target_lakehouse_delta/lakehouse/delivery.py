@@ -19,6 +19,8 @@ class Delivery:
     soft_delete_keys: tuple[str, ...] = ()  # with `hard_delete: false`: by these a snapshot finds the deleted rows
     case_insensitive: frozenset[str] = frozenset()  # the keys that match without regard to case
     parents: list[Block] = field(default_factory=list)  # later rows replace all children of these parents
+    masks: dict[str, str] = field(default_factory=dict)  # of the target's own stream maps, as a receipt has the tap's
+    separator: str | None = None  # if the target flattens objects: what joins the names
     inferred: bool = False  # the schema lists only the fields that the tap happened to see
     hard_delete: bool = True
     keep_metadata: bool = False

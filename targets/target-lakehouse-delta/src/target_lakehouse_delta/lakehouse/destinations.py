@@ -8,7 +8,7 @@ import msgspec
 
 from lakehouse_kit import DELETED_AT
 from lakehouse_kit.receipts import Mode
-from target_lakehouse_delta.lakehouse import files, layout, loads, refusals
+from target_lakehouse_delta.lakehouse import data_files, files, layout, load_methods, refusals, write_errors
 from target_lakehouse_delta.lakehouse.delivery import Delivery
 from target_lakehouse_delta.lakehouse.keyed import KeyedRows
 from target_lakehouse_delta.lakehouse.spool import Block, Spool
@@ -47,11 +47,15 @@ class TableDestination:
         self.name = ".".join(path.split("/")[1:])
         self.table = Table(store, path)
         self._spool = spool
+        self._is_checked = False
 
     def deliver(self, delivery: Delivery, announce: Announce = lambda _: None) -> Outcome:
         self.table.refresh()
+        if self.table.store.is_local and not (self._is_checked or delivery.method == "overwrite"):
+            data_files.refuse_damaged(self.table)  # as a power cut in the middle of a commit can leave it
+        self._is_checked = True
         announce(TableWrite(self.table.path, delivery.id, self.table.version))
-        return loads.load(self.table, delivery, self._spool)
+        return load_methods.load(self.table, delivery, self._spool)
 
 
 class FileDestination:
@@ -66,7 +70,7 @@ class FileDestination:
         earlier = [] if is_snapshot or (delivery.receipt is None and delivery.closed) else self._written
         whole = replace(delivery, blocks=earlier + delivery.blocks, hard_delete=delivery.hard_delete and is_snapshot)
         plan = layout.plan(whole.blocks, whole.declared, omit=[DELETED_AT] if whole.hard_delete else [])
-        rows, escape = KeyedRows(whole, plan), delivery.settings.escape_formulas
+        rows, escape = KeyedRows(whole, plan), delivery.settings.escape_formulas is not False
         with files.render(self.name, plan.schema, rows.live(), escape_formulas=escape) as content:
             old, new = files.stored_size(self._store, self.name), content.seek(0, os.SEEK_END)
             refusals.refuse_unproven_replacement(whole, old, new, "bytes", old_is_trial=False)
@@ -77,8 +81,9 @@ class FileDestination:
             content.seek(0)
             try:
                 self._store.files.put(self.name, content)
-            except Exception:
+            except Exception as error:
                 if not write.outcome(self._store):  # a store can apply a write and still answer with an error
-                    raise
+                    raise write_errors.explain(error, self.name) from None
+            self._store.sync([self.name])
         self._written = whole.blocks
         return Outcome(inserted=added)

@@ -51,7 +51,6 @@ class Key:
         return pc.utf8_lower(array) if name in self.case_insensitive else array
 
     def all_values(self, batches: Iterable[pa.RecordBatch]) -> pa.Table:
-        # Joining the batches copies the keys, which would otherwise keep each whole block in memory.
         schema = pa.schema([self.layout.schema.field(name) for name in self.columns])
         return pa.Table.from_batches(rebatch(map(self.values, batches), 100_000), schema)
 

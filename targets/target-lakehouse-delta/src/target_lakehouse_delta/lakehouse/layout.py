@@ -49,12 +49,18 @@ class Layout:
         arrays = dict(zip(map(field_name, batch.schema), batch.columns, strict=True))
         absent = pa.nulls(len(batch))
         converted = [widening.convert(arrays.get(field_name(column), absent), column.type) for column in schema]
+        if len(schema) < len(self.schema):  # copies, since a block's columns share one buffer, which each keeps whole
+            converted = [pa.concat_arrays([array]) for array in converted]
         return pa.record_batch(converted, schema=schema)
 
 
 def field_name(column: pa.Field) -> str:
     original = (column.metadata or {}).get(ORIGINAL_NAME)
     return str(column.name if original is None else original.decode())
+
+
+def is_generated(column: pa.Field) -> bool:
+    return b"delta.generationExpression" in (column.metadata or {})
 
 
 def plan(
@@ -87,7 +93,7 @@ def plan(
 
         if stored_values and field in old:
             kind = _widened(old[field], kinds.get(field, set()), values, stored_values)
-            columns.append(old[field].with_type(kind))
+            columns.append(old[field].with_type(kind).with_nullable(True))  # a delete may bring only its key
             continue
         kind = widening.common_type(kinds[field], values) if field in kinds else empty_types[field]
         if pa.types.is_null(kind):  # Delta's `void` cannot be opened by other readers

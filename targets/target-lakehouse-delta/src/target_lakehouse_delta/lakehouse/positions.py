@@ -11,8 +11,10 @@ import pyarrow.compute as pc
 
 from lakehouse_kit import ConnectorError, excerpt
 from lakehouse_kit.receipts import Receipt
+from target_lakehouse_delta.lakehouse import restores
 from target_lakehouse_delta.lakehouse.delivery import Delivery
 from target_lakehouse_delta.lakehouse.layout import field_name
+from target_lakehouse_delta.lakehouse.restores import Since
 from target_lakehouse_delta.lakehouse.spool import Block, Spool
 from target_lakehouse_delta.lakehouse.table import Table, quoted
 from target_lakehouse_delta.parsing.widening import to_text
@@ -48,6 +50,8 @@ class Positions:
             for block in segment:
                 blocks += self._filter(block, reached)
             self._spans |= reached
+        for partition in self._reached:
+            self._span(partition)
         self._refuse_changed_table()
         return replace(delivery, blocks=blocks)
 
@@ -126,17 +130,37 @@ class Positions:
         return f"log.{end}.{len(self._epoch)}.{self._epoch}.{partition}"
 
     def _refuse_changed_table(self) -> None:
-        """A restore or an overwrite takes rows away but leaves the marks, so the last row must be there."""
+        """A restore or an overwrite takes rows away but leaves the marks."""
         table = self._table
-        columns = {field_name(column): column for column in table.schema}
-        partition, sequence = columns.get(self._partition), columns.get(self._sequence)
-        missing = {(name, span.last) for name, span in self._stored.items() if span}
-        if missing and partition and sequence and pa.types.is_integer(sequence.type):
-            predicate = f"{quoted(sequence.name)} IN ({', '.join(str(last) for _, last in missing)})"
-            for batch in table.scan([partition.name, sequence.name], predicate):
-                missing -= set(zip(to_text(batch[0]).to_pylist(), batch[1].to_pylist(), strict=True))
-        if missing or (sequence and not table.mark("log") and table.rows):
+        if table.mark("log"):
+            last_events = {(name, span.last) for name, span in self._stored.items() if span}
+            is_changed = bool(last_events) and self._has_lost(last_events)
+        else:
+            is_changed = self._sequence in map(field_name, table.schema) and bool(table.rows)
+        if is_changed:
             raise ConnectorError(
                 f"{table.path} was restored or replaced since its positions were stored, so it is unknown "
                 f"which events it has. {_REMEDY}"
             )
+
+    def _has_lost(self, last_events: set[tuple[str, int]]) -> bool:
+        table = self._table
+        if (since := restores.since_last_events(table)) in (Since.NOTHING, Since.RESTORED):
+            return since is Since.RESTORED
+        columns = {field_name(column): column for column in table.schema}
+        partition, sequence = columns.get(self._partition), columns.get(self._sequence)
+        missing = set(last_events)
+        if partition and sequence and pa.types.is_integer(sequence.type):
+            predicate = f"{quoted(sequence.name)} IN ({', '.join(str(last) for _, last in missing)})"
+            for batch in table.scan([partition.name, sequence.name], predicate):
+                missing -= set(zip(to_text(batch[0]).to_pylist(), batch[1].to_pylist(), strict=True))
+        if since is Since.OVERWRITTEN or not missing:
+            return bool(missing)
+        return restores.has_only_older_files(table, table.mark(restores.WRITTEN) or 0) or self._lacks_newest(missing)
+
+    def _lacks_newest(self, missing: set[tuple[str, int]]) -> bool:
+        """Whether partitions have earlier events but not their last. Retention deletes the earlier ones first."""
+        column = next((one.name for one in self._table.schema if field_name(one) == self._partition), None)
+        names = {name for name, _ in missing}
+        batches = self._table.scan([column]) if column else ()
+        return any(not names.isdisjoint(pc.unique(to_text(batch[0])).to_pylist()) for batch in batches)

@@ -2,6 +2,8 @@
 
 from itertools import count, takewhile, zip_longest
 
+from msgspec.structs import replace
+
 from lakehouse_kit import ConnectorError, canonical_host
 from lakehouse_kit.hosts import LOOPBACK_NAMES
 from lakehouse_kit.receipts import Receipt
@@ -42,7 +44,7 @@ def _spellings(origin: str | None) -> list[str | None]:
 def _refusal(table: Table, receipt: Receipt) -> ConnectorError:
     notes = (entry.get("lakehouse.source") for entry in table.history(limit=20))
     stored, read = next(filter(None, notes), "another source"), describe_source(receipt)
-    if stored == read:
+    if stored in (describe_source(replace(receipt, origin=one)) for one in _spellings(receipt.origin)):
         read = "a source of the same name on another server, port, path or tenant"
     return ConnectorError(
         f"{table.path} holds {stored}, but this run read {read}. Give the stream another table under streams, "

@@ -1,11 +1,12 @@
 """Whether a table has the rows that a tap's state builds on. Each commit stores its receipt's stamp."""
 
 import time
-from collections.abc import Iterator
-from itertools import count, islice
-from typing import Any
+
+from deltalake import CommitProperties
+from deltalake.transaction import Transaction
 
 from lakehouse_kit.receipts import Stamp
+from target_lakehouse_delta.lakehouse import restores
 from target_lakehouse_delta.lakehouse.table import Table
 
 _CLEARED = "cleared"  # when a new mask last took values away, also from the rows of other chains
@@ -30,9 +31,18 @@ def gap_before(table: Table, stamp: Stamp) -> str | None:
         return f"{table.path} lacks rows that the tap sent earlier: it is an older copy, or another lakehouse's"
     if stored < (table.mark(_CLEARED) or 0):
         return f"{table.path} lacks values that the tap sent earlier: a run with another state newly hid their column"
-    if _was_set_back(table, stamp):
+    if restores.was_set_back(table, stamp, stored):
         return f"{table.path} was restored to before its last load, so it lacks rows that the tap sent earlier"
     return None
+
+
+def rewind(table: Table) -> None:
+    """Set back the stamps of commits that a RESTORE has undone, before the history that tells of it is deleted."""
+    in_force = {f"stamp.{chain}": at for chain, at in restores.stamps_in_force(table).items()}
+    if marks := [Transaction(f"lakehouse.{name}", at) for name, at in in_force.items() if table.mark(name) != at]:
+        before = table.version
+        table.commit_no_rows(CommitProperties(max_commit_retries=0, app_transactions=marks))
+        table.sync(before)
 
 
 def _name(stamp: Stamp) -> str:
@@ -41,26 +51,3 @@ def _name(stamp: Stamp) -> str:
 
 def _stored(table: Table, stamp: Stamp) -> int:
     return table.mark(_name(stamp)) or 0
-
-
-def _was_set_back(table: Table, stamp: Stamp) -> bool:
-    """A RESTORE takes rows away but leaves the marks, so only the history tells. The state may be set back too."""
-    in_force, is_undone = table.version, False
-    for entry in _newest_first(table):
-        if entry.get("lakehouse.chain") == str(stamp.chain):
-            if entry["version"] <= in_force:
-                return is_undone and int(entry.get("lakehouse.stamp", 0)) < stamp.at
-            is_undone = True
-        if entry.get("operation") == "RESTORE" and entry["version"] <= in_force:
-            in_force = int(entry["operationParameters"].get("version") or 0)  # one to a time names no version
-    return is_undone
-
-
-def _newest_first(table: Table) -> Iterator[dict[str, Any]]:
-    """Each entry costs a request, and the one that is sought is nearly always among the first."""
-    read = 0
-    for power in count():
-        entries = list(table.history(limit=8**power))
-        yield from islice(entries, read, None)
-        if (read := len(entries)) < 8**power:
-            return

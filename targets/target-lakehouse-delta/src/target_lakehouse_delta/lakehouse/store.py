@@ -1,19 +1,22 @@
 """A folder on disk or in an object store."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from urllib.parse import unquote, urlsplit
 from urllib.request import url2pathname
 
 from obstore.exceptions import BaseError
-from obstore.store import LocalStore, ObjectStore, from_url
+from obstore.store import AzureStore, LocalStore, ObjectStore, from_url
 
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.clouds import CLOUDS
 
 _RETRIES = 5
+_DELETE_BATCH = 256
 
 
 class Store:
@@ -38,8 +41,6 @@ class Store:
                 f"An address that starts with {parts.scheme}:// or holds credentials cannot be used. "
                 f"Give a folder, or an abfss://, az:// or s3:// address, with credentials in {setting}."
             )
-        if "fabric.microsoft.com" in parts.netloc and (" " in uri or "%20" in uri):
-            raise ConnectorError("OneLake takes no spaces in an address. Use the workspace's and lakehouse's GUIDs.")
         checked = CLOUDS[parts.scheme].check(options, setting)
         self.uri = uri.rstrip("/")
         self.options = checked.store | checked.client | {"max_retries": str(_RETRIES)}
@@ -47,8 +48,47 @@ class Store:
         retries: Any = {"max_retries": _RETRIES, "retry_timeout": timedelta(minutes=3)}
         self.files = from_url(self.uri, retry_config=retries, **settings)
 
-    def remove(self, path: str, e_tag: str | None = None) -> None:
-        """Delete a file, or else empty it: the client deletes only in batches, which OneLake has refused.
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.files, LocalStore)
+
+    def folders(self, path: str) -> list[str]:
+        return [name.rpartition("/")[2] for name in self.files.list_with_delimiter(path)["common_prefixes"]]
+
+    def put(self, path: str, content: bytes | Path | IO[bytes]) -> None:
+        """Write a file so that it outlasts a power cut."""
+        self.files.put(path, content)
+        self.sync([path])
+
+    def sync(self, paths: Iterable[str]) -> None:
+        """Flush local files to the disk, and then their folders. An object store has done so when it answers."""
+        if not self.is_local:
+            return
+        root, files = Path(self.uri), [Path(self.address(path)) for path in paths]
+        folders = {folder for file in files for folder in file.parents if folder.is_relative_to(root.parent)}
+        for path in (*files, *(folders if os.name == "posix" else ())):
+            with suppress(FileNotFoundError, PermissionError):  # another engine's file, or a folder above ours
+                descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+
+    def delete(self, paths: Sequence[str]) -> None:
+        """Delete files, also where the store refuses the batch delete that the client always uses."""
+        try:
+            for start in range(0, len(paths), step := 1 if self.is_local else _DELETE_BATCH):
+                with suppress(FileNotFoundError):
+                    self.files.delete(paths[start : start + step])
+        except BaseError:
+            if not isinstance(self.files, AzureStore):
+                raise
+            from target_lakehouse_delta.lakehouse.azure_deletes import delete_each
+
+            delete_each(self.uri, self.options, paths)
+
+    def discard(self, path: str, e_tag: str | None = None) -> None:
+        """Delete a file that is harmless when empty, or else empty it, which spares a run a second sign-in.
 
         With `e_tag`, a file that has changed since is not emptied.
         """

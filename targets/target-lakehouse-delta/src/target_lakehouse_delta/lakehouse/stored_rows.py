@@ -14,7 +14,7 @@ from target_lakehouse_delta.lakehouse import masks
 from target_lakehouse_delta.lakehouse.delivery import Delivery
 from target_lakehouse_delta.lakehouse.keyed import IS_DELETE, KeyedRows, is_deleted
 from target_lakehouse_delta.lakehouse.keys import Key
-from target_lakehouse_delta.lakehouse.layout import UNDECLARED, Layout, field_name
+from target_lakehouse_delta.lakehouse.layout import UNDECLARED, Layout, field_name, is_generated
 from target_lakehouse_delta.lakehouse.spool import Block, Spool
 from target_lakehouse_delta.lakehouse.table import Table
 from target_lakehouse_delta.parsing.moments import TIMESTAMP
@@ -82,8 +82,9 @@ def dropped_columns(delivery: Delivery, table: Table) -> list[str]:
         if (field := field_name(column)) not in delivery.declared.names
         and any(field not in block.schema.names for block in delivery.blocks)
         and not field.startswith(_METADATA)
+        and not is_generated(column)
         and UNDECLARED not in (column.metadata or {})
-        and not masks.is_masked(field, delivery)
+        and not masks.is_left_out(field, delivery)
     ]
 
 

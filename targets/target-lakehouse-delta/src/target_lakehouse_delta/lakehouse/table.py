@@ -3,31 +3,39 @@
 import hashlib
 import random
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 import pyarrow as pa
-from deltalake import CommitProperties, DeltaTable, PostCommitHookProperties, WriterProperties
+from deltalake import (
+    CommitProperties,
+    DeltaTable,
+    PostCommitHookProperties,
+    QueryBuilder,
+    WriterProperties,
+    write_deltalake,
+)
 from deltalake.exceptions import DeltaError, TableNotFoundError
 from deltalake.transaction import Transaction
 
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.errors import describe
-from target_lakehouse_delta import logger
+from target_lakehouse_delta.lakehouse import write_errors
 from target_lakehouse_delta.lakehouse.layout import NO_COLUMNS
 from target_lakehouse_delta.lakehouse.store import Store
 
 MAX_ATTEMPTS = 50
-# Once a size class has this many small files, they are joined into files of its size.
-COMPACT_AT_FILES = 48
-SIZE_CLASSES = (16 << 20, 400 << 20)
-# OneLake has refused the batch delete with which expired log entries are removed.
+#: From this size on, rows are written and upserted in parts that are cut by bytes.
+LARGE_ROW_BYTES = 2048
+_BATCH_BYTES = 8 << 20
+_FOOTER_BYTES_PER_COLUMN = 1024
+_ROW_GROUP_BYTES = 16 << 20
+# Expired log entries are removed by `lakehouse maintain`. The library would use a batch delete, which OneLake refuses.
 KEEP_LOG = PostCommitHookProperties(cleanup_expired_logs=False)
-# Direct Lake likes large row groups. A small dictionary page gives up early on columns that never repeat.
-PARQUET = WriterProperties(compression="SNAPPY", max_row_group_size=2 << 20, dictionary_page_size_limit=256 << 10)
 NEW_TABLE = {"delta.enableExpiredLogCleanup": "false", "delta.checkpointInterval": "20"}
 
 
@@ -47,17 +55,18 @@ class Table:
         self.path = path
         self.delta: DeltaTable | None = None
         self._marks: dict[tuple[int, str], int | None] = {}  # by version and name, since each costs a read of the log
+        self._add_actions: tuple[int, pa.Table] | None = None
 
     def refresh(self) -> None:
         try:
             self._open()
-        except (DeltaError, OSError):
+        except (DeltaError, OSError) as error:
             if not self._mend_checkpoint_hint():
-                raise
+                raise write_errors.explain(error, self.path, "open") from None
             self._open()
 
     def _open(self) -> None:
-        self._marks = {}
+        self._marks, self._add_actions = {}, None
         try:
             self.delta = DeltaTable(self.store.address(self.path), storage_options=self.store.options)
         except TableNotFoundError:
@@ -70,7 +79,7 @@ class Table:
             version = msgspec.json.decode(self.store.files.get(f"{log}/_last_checkpoint").bytes())["version"]
             entries = [item["path"] for page in self.store.files.list(log) for item in page]
             if not any(f"/{version:020}.checkpoint." in entry for entry in entries):
-                self.store.remove(f"{log}/_last_checkpoint")
+                self.store.discard(f"{log}/_last_checkpoint")
                 return True
         return False
 
@@ -90,10 +99,35 @@ class Table:
     def rows(self) -> int:
         if not self.delta:
             return 0
-        counts = self._files()["num_records"]
-        if counts.null_count:  # another writer left out the statistics
+        if self.add_actions()["num_records"].null_count:  # another writer left out the statistics
             return sum(map(len, self.scan(self.schema.names[:1])))
-        return sum(counts.to_pylist())
+        return self.delta.count()  # less the rows that deletion vectors hide
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(self.add_actions()["size_bytes"].to_pylist()) if self.delta else 0
+
+    @property
+    def row_bytes(self) -> int:
+        """A row's usual size in memory. Compression hides it, so a load records it where it is large."""
+        if not self.delta:
+            return 0
+        files = self.add_actions()
+        rows = sum(filter(None, files["num_records"].to_pylist()))
+        footers = len(files) * _FOOTER_BYTES_PER_COLUMN * (4 + len(self.schema))
+        return max(self.mark("row_bytes") or 0, (self.stored_bytes - footers) // rows if rows else 0)
+
+    @property
+    def batch_rows(self) -> int:
+        return max(1, min(65_536, _BATCH_BYTES // max(1, self.row_bytes)))
+
+    @property
+    def has_column_mapping(self) -> bool:
+        return bool(self.delta) and self.properties.get("delta.columnMapping.mode", "none") != "none"
+
+    @property
+    def properties(self) -> dict[str, str]:
+        return self.delta.metadata().configuration if self.delta else {}
 
     def mark(self, name: str) -> int | None:
         """A number that was stored with a commit. Marks are app transactions, so they outlive the log."""
@@ -105,11 +139,27 @@ class Table:
         if self.delta:
             stored = self.schema
             schema = pa.schema([stored.field(name) for name in columns or stored.names])
-            for batch in self.delta.scan(columns, predicate):
+            if columns is None and self.row_bytes >= LARGE_ROW_BYTES:
+                batches = self._scan_in_small_batches(predicate)
+            else:
+                batches = self.delta.scan(columns, predicate)
+            for batch in batches:
                 yield pa.record_batch(batch).select(schema.names).cast(schema)
 
+    def _scan_in_small_batches(self, predicate: str | None) -> Any:
+        assert self.delta
+        settings = {"batch_size": str(self.batch_rows), "target_partitions": "1"}
+        engine = QueryBuilder({f"datafusion.execution.{name}": value for name, value in settings.items()})
+        return engine.register("stored", self.delta).execute(f"SELECT * FROM stored WHERE {predicate or 'true'}")
+
     def commit(self, commit_id: str, write: Callable[[], None], *, again: bool = True) -> Outcome:
-        """Run `write` on the table as it is now. If another writer gets in first, run it `again`."""
+        """Run `write` on the table as it is now, durably. If another writer gets in first, run it `again`."""
+        before = self.version
+        outcome = self._commit(commit_id, write, again=again)
+        self.sync(before)
+        return outcome
+
+    def _commit(self, commit_id: str, write: Callable[[], None], *, again: bool) -> Outcome:
         for attempt in range(MAX_ATTEMPTS):
             before = self.version
             try:
@@ -121,9 +171,7 @@ class Table:
                 if outcome := self._landed(commit_id, before):
                     return outcome
                 if self.version == before:
-                    raise ConnectorError(
-                        f"cannot write {self.path}: {describe(error)}. Check the store's space and permissions."
-                    ) from error
+                    raise write_errors.explain(error, self.path) from None
                 if not again:
                     break
                 time.sleep(random.uniform(0, 0.02 * (attempt + 1)))
@@ -133,12 +181,20 @@ class Table:
                 return outcome or Outcome(version=self.version if self.delta else None)
         raise ConnectorError(f"another writer changed {self.path} during the load. Run again when it has finished.")
 
+    def commit_no_rows(self, properties: CommitProperties) -> None:
+        """A commit that only sets marks."""
+        assert self.delta
+        empty = self.schema.empty_table()
+        write_deltalake(
+            self.delta, empty, mode="append", commit_properties=properties, post_commithook_properties=KEEP_LOG
+        )
+
     def _landed(self, commit_id: str, before: int, *, reopen: bool = True) -> Outcome | None:
         try:
             if reopen:
                 self.refresh()
             return self.find(commit_id, after=before)
-        except (DeltaError, OSError) as error:
+        except (DeltaError, OSError, ConnectorError) as error:
             raise ConnectorError(
                 f"cannot read {self.path} back, so it is unknown whether it has the load or is as it was: "
                 f"{describe(error)}. Look at its history when the store is well again."
@@ -159,30 +215,38 @@ class Table:
     def history(self, limit: int) -> Iterator[dict[str, Any]]:
         return iter(self.delta.history(limit) if self.delta and limit > 0 else ())
 
-    def compact(self) -> None:
-        """Join small files. The load is already safe, so a failure here only waits for the next one."""
-        if not self.delta:
-            return
-        try:
-            files = self._files()
-            folders = [path.rpartition("/")[0] if self.partition_columns else "" for path in files["path"].to_pylist()]
-            sizes = files["size_bytes"].to_pylist()
-            for size_class in SIZE_CLASSES:
-                small = Counter(folder for folder, size in zip(folders, sizes, strict=True) if size < size_class / 2)
-                if small.total() - len(small) >= COMPACT_AT_FILES:
-                    self.delta.optimize.compact(
-                        target_size=size_class,
-                        max_concurrent_tasks=1,
-                        writer_properties=PARQUET,
-                        post_commithook_properties=KEEP_LOG,
-                    )
-                    return
-        except Exception as error:
-            logger.info("Left the small files of %s for later: %s", self.path, describe(error))
-
-    def _files(self) -> pa.Table:
+    def add_actions(self) -> pa.Table:
         assert self.delta
-        return pa.table(self.delta.get_add_actions())
+        if self._add_actions is None or self._add_actions[0] != self.version:
+            self._add_actions = self.version, pa.table(self.delta.get_add_actions(flatten=True))
+        return self._add_actions[1]
+
+    def sync(self, after: int, through: int | None = None) -> None:
+        """Flush the files of the commits since version `after` to the disk: first their data, then their log."""
+        if not self.store.is_local:
+            return
+        log, versions = (
+            f"{self.path}/_delta_log",
+            range(max(0, after), 1 + (self.version if through is None else through)),
+        )
+        entries = [f"{log}/{version:020}.{kind}" for version in versions for kind in ("json", "checkpoint.parquet")]
+        added = []
+        for entry in entries[::2]:
+            with suppress(FileNotFoundError):
+                actions = map(msgspec.json.decode, Path(self.store.address(entry)).read_bytes().splitlines())
+                added += [file["path"] for action in actions if (file := action.get("add") or action.get("cdc"))]
+        self.store.sync([*(f"{self.path}/{unquote(path)}" for path in added), *entries, f"{log}/_last_checkpoint"])
+
+
+def parquet_properties(row_bytes: int) -> WriterProperties:
+    """Direct Lake likes large row groups, but a reader holds a whole one, so large rows get small ones."""
+    is_large = row_bytes >= LARGE_ROW_BYTES
+    return WriterProperties(
+        compression="SNAPPY",
+        max_row_group_size=max(1, _ROW_GROUP_BYTES // row_bytes) if is_large else 2 << 20,
+        write_batch_size=max(1, (1 << 20) // row_bytes) if is_large else None,
+        dictionary_page_size_limit=256 << 10,  # gives up early on columns that never repeat
+    )
 
 
 def digest_mark(value: object) -> int:

@@ -1,12 +1,16 @@
 """The JSON Schema keywords that a column's type does not already enforce, such as `enum` or `maxLength`."""
 
+import math
 from collections.abc import Iterator
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any, Self
 
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.errors import excerpt
 from lakehouse_kit.settings import JsonSchema
 
+_ROUNDING = Fraction(1, 10**9)
 _BOUNDS = {"multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _KEYWORDS = _BOUNDS | {"enum", "const", "minLength", "maxLength", "pattern", "minItems", "maxItems"}
 _KEYWORDS |= {
@@ -28,7 +32,9 @@ class Rules:
         shared = {key: root[key] for key in ("definitions", "$defs", "properties") if key in root}
         column = _modern({"items": field} | (shared if "$ref" in str(field) else {}))
         try:
-            self._validator = jsonschema_rs.Draft7Validator(column, validate_formats=False, offline=True)
+            self._validator = jsonschema_rs.Draft7Validator(
+                column, validate_formats=False, offline=True, keywords={"multipleOf": _MultipleOf}
+            )
         except Exception as error:
             raise ConnectorError(
                 f"the schema of column {name!r} cannot be used ({excerpt(str(error))}). "
@@ -48,6 +54,25 @@ class Rules:
                 at, *inside = error.instance_path
                 where = f" at {'.'.join(map(str, inside))}" if inside else ""
                 yield int(at), f"breaks the schema's {error.schema_path[-1]}{where}"
+
+
+class _MultipleOf:
+    """Allows for rounding: taps compute in doubles, and use a tiny step only to say that a number is a decimal."""
+
+    def __init__(self, schema: Any, step: Any, path: Any) -> None:
+        self._step = Fraction(str(step))
+
+    def validate(self, value: Any) -> None:
+        if isinstance(value, bool) or not isinstance(value, int | float | Decimal) or not self._step:
+            return
+        if isinstance(value, int):
+            number, tolerance = Fraction(value), _ROUNDING
+        elif math.isfinite(value):
+            number, tolerance = Fraction(float(value)), max(_ROUNDING, Fraction(4 * math.ulp(value)))
+        else:
+            return
+        if abs(number - round(number / self._step) * self._step) > tolerance:
+            raise ValueError("multipleOf")
 
 
 def _has_rules(field: Any) -> bool:

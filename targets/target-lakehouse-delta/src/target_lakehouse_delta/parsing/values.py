@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from decimal import Decimal
 from itertools import accumulate
 
@@ -33,6 +34,8 @@ _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 def from_tokens(column: Column, tokens: Iterable[bytes | msgspec.Raw]) -> tuple[pa.Array, Problems]:
     """Each token is the JSON text of one value, or empty where the record lacks the field."""
     text = pc.split_pattern(pa.array([b"\0".join(tokens)], pa.binary()), b"\0").flatten()
+    if "string" not in column.types and not column.types.isdisjoint(("object", "array")):
+        text = _with_json_text_decoded(text)
     starts = pc.binary_slice(text, 0, 1)
     starts_of: dict[str, list[bytes]] = {}
     for start in pc.unique(starts).to_pylist():
@@ -66,6 +69,23 @@ def from_tokens(column: Column, tokens: Iterable[bytes | msgspec.Raw]) -> tuple[
         text = _unquoted(text, where("string"))
     array, invalid = _typed(column, text, present)
     return array, invalid | problems
+
+
+def _with_json_text_decoded(tokens: pa.Array) -> pa.Array:
+    """Some taps declare an object, and send its JSON as a string."""
+
+    def decoded(token: bytes) -> bytes:
+        with suppress(ValueError, RecursionError):
+            inner = msgspec.json.decode(token, type=str).strip().encode()
+            if isinstance(loose_json.loads(inner), dict | list | None):
+                return inner
+        return token
+
+    is_string = pc.starts_with(tokens, '"')
+    if not is_string.true_count:
+        return tokens
+    strings = pa.array(map(decoded, tokens.filter(is_string).to_pylist()), pa.binary())
+    return pc.replace_with_mask(tokens, is_string, strings)
 
 
 def _typed(column: Column, text: pa.Array, present: set[str]) -> tuple[pa.Array, Problems]:

@@ -23,6 +23,7 @@ from target_lakehouse_delta.settings import TargetSettings
 
 _PARQUET_ROWS = 65_536
 _GROUP_BYTES = 48 << 20
+_PIECE_BYTES = 16 << 20
 
 
 class BatchFile:
@@ -59,7 +60,7 @@ class BatchFile:
 
     def delete(self) -> None:
         if self._store:
-            self._store.remove(self._path)
+            self._store.delete([self._path])
         else:
             Path(self._path).unlink(missing_ok=True)
 
@@ -74,16 +75,21 @@ class BatchFile:
     def _parquet(self, file: IO[bytes]) -> Iterator[ArrowRows]:
         from pyarrow import parquet
 
-        row, reader, status = 1, parquet.ParquetFile(file), os.fstat(file.fileno())
+        row, reader, status = (
+            1,
+            parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False),
+            os.fstat(file.fileno()),
+        )
         for group in range(reader.num_row_groups):
             size = reader.metadata.row_group(group)
-            is_small = size.num_rows <= 2 * _PARQUET_ROWS and size.total_byte_size <= _GROUP_BYTES
+            row_bytes = _row_bytes(reader, group)
+            is_small = size.num_rows <= 2 * _PARQUET_ROWS and size.num_rows * row_bytes <= _GROUP_BYTES
             if is_small and size.num_rows and not self._store:
                 again = partial(self._read_group, group, (status.st_size, status.st_mtime_ns))
                 yield ArrowRows(again(), row, self.name, again)
                 row += size.num_rows
                 continue
-            for batch in reader.iter_batches(_PARQUET_ROWS, [group]):
+            for batch in reader.iter_batches(max(1, min(_PARQUET_ROWS, _PIECE_BYTES // row_bytes)), [group]):
                 yield ArrowRows(batch, row, self.name)
                 row += len(batch)
 
@@ -105,3 +111,11 @@ class BatchFile:
             if lines:
                 yield Records(b"\n".join([texts[number - first] for number in lines]), lines, file=self.name)
             first += len(texts) - 1
+
+
+def _row_bytes(reader: Any, group: int) -> int:
+    """About how much memory a row of the group takes. Dictionary encoding hides that, so then a few rows tell."""
+    size = reader.metadata.row_group(group)
+    has_dictionary = any(size.column(at).has_dictionary_page for at in range(size.num_columns))
+    first = next(reader.iter_batches(16, [group]), None) if has_dictionary else None
+    return int(max(1, size.total_byte_size // max(1, size.num_rows), first.nbytes // len(first) if first else 0))

@@ -25,7 +25,7 @@ class ReceiptedIntake(Intake):
     def __init__(self, context: Context, name: str, opening: Receipt) -> None:
         super().__init__(context, name)
         self.receipt = opening
-        self._filtered = context.settings.of(name).allow_filtered
+        self._filtered = bool(context.settings.of(name).allow_filtered)
         self._ids: set[str] = set()
         self._start = 0  # of this extract, in rows received
         self._checkpoints = 0

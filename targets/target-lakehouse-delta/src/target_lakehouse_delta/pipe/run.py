@@ -43,12 +43,6 @@ class Run:
     def load(self, chunks: Chunks, pipe: IO[str]) -> None:
         chunks.start(pipe)
         try:
-            self._context.journal.mend()
-        except Exception as error:
-            raise ConnectorError(
-                f"Cannot reach the lakehouse ({describe(error)}). Check uri and storage_options."
-            ) from error
-        try:
             self._read(chunks)
             self._finish(chunks.stopped_by)
         except Exception as error:
@@ -64,7 +58,7 @@ class Run:
 
     def _log_results(self, rows: list[AuditRow]) -> None:
         names = [*self._intakes, *(row.stream or "" for row in rows)]
-        for name in (*(self._settings.streams.keys() - names), *unused_maps(self._settings, names)):
+        for name in (*self._settings.unused_streams(names), *unused_maps(self._settings, names)):
             logger.warning("No stream is named %r, so the settings for it had no effect.", name)
         for row in rows:
             if row.stream and row.error is None:
@@ -142,9 +136,15 @@ class Run:
 
     def _take_state(self, text: bytes) -> None:
         progressed = False
-        for source, receipt in receipts_in(decode_json(text)) if RECEIPT_KEY.encode() in text else ():
-            for stream in self._streams_under(source):
-                progressed |= self._take_receipt(stream, receipt)
+        found = receipts_in(decode_json(text)) if RECEIPT_KEY.encode() in text else ()
+        receipts = [(stream, receipt) for source, receipt in found for stream in self._streams_under(source)]
+        for stream, receipt in receipts:  # first, so that each stream has its audit row, whatever another one does
+            if receipt.opens:
+                self._register(stream, receipt)
+        for stream, receipt in receipts:
+            if isinstance(intake := self._intakes.get(stream), ReceiptedIntake) and not intake.broken:
+                with self._blaming(intake):
+                    progressed |= intake.observe(receipt)
         if self._has_receipts and not progressed:
             return
         touched, self._touched = self._touched, set()
@@ -162,19 +162,15 @@ class Run:
         streams = self._settings.streams
         return [name for name in streams if streams[name].receipt_from == source] or [source]
 
-    def _take_receipt(self, stream: str, receipt: Receipt) -> bool:
-        if receipt.opens and not self._has_receipts:
+    def _register(self, stream: str, opening: Receipt) -> None:
+        if not self._has_receipts:
             self._has_receipts = True
             for earlier in self._intakes.values():
                 if earlier.received:
                     self._refuse_unreceipted(earlier)
         intake = self._intakes.get(stream)
-        if receipt.opens and not isinstance(intake, ReceiptedIntake) and not (intake and intake.error):
-            intake = self._intakes[stream] = ReceiptedIntake(self._context, stream, receipt)
-        if isinstance(intake, ReceiptedIntake) and not intake.broken:
-            with self._blaming(intake):
-                return intake.observe(receipt)
-        return False
+        if not isinstance(intake, ReceiptedIntake) and not (intake and intake.error):
+            self._intakes[stream] = ReceiptedIntake(self._context, stream, opening)
 
     def _flush(self) -> None:
         # Rows that are committed without their STATE come again, and an append would then hold them twice.
@@ -231,11 +227,11 @@ class Run:
         except Exception as error:
             self._fail(intake, error)
             is_endless = intake.receipt is not None and intake.receipt.mode is Mode.LOG
-            if (
-                not self._has_receipts
-                or isinstance(error, ClashError)
-                or (is_endless and not isinstance(error, ExtractFailedError))
-            ):
+            if isinstance(error, ClashError):  # both fail, or their order would decide whose rows the table has
+                for other in self._open_intakes():
+                    if any(sink.name == error.other_stream for sink in other.sinks):
+                        self._fail(other, error)
+            if not self._has_receipts or (is_endless and not isinstance(error, ExtractFailedError)):
                 raise ReportedError(f"The run ended early. {intake.error}") from error
 
     def _fail(self, intake: Intake, error: Exception) -> None:

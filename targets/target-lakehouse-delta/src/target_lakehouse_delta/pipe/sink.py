@@ -180,6 +180,8 @@ class Sink:
             keys=self._keys,
             soft_delete_keys=self._soft_delete_keys,
             case_insensitive=staging.case_insensitive,
+            masks=staging.masks,
+            separator=self._context.settings.separator,
             inferred=staging.mapped.schema.get("additionalProperties") is True,
             hard_delete=self._context.settings.hard_delete,
             keep_metadata=self._context.settings.add_record_metadata,

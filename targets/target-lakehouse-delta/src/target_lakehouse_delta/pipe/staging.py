@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from lakehouse_kit import DELETED_AT, ConnectorError, Record
 from lakehouse_kit.maps import MappedStream
+from lakehouse_kit.masks import masks
 from lakehouse_kit.parents import map_parents
 from target_lakehouse_delta.lakehouse.spool import Block
 from target_lakehouse_delta.parsing import loose_json, values
@@ -83,6 +84,12 @@ class Staging:
     def declared(self) -> pa.Schema:
         columns = {name: pa.nulls(0, column.arrow_type) for name, column in self._parser.columns.items()}
         return pa.record_batch(self._metadata.add(columns, 0, None, None) if self._metadata else columns).schema
+
+    @property
+    def masks(self) -> dict[str, str]:
+        """The fields that the target's own stream map leaves out or changes."""
+        is_open = self.mapped.schema.get("additionalProperties") is True
+        return masks(self.mapped, self.mapped.source_fields, (), is_open=is_open)
 
     @property
     def case_insensitive(self) -> frozenset[str]:

@@ -1,0 +1,74 @@
+"""Large rows are written in parts, and upserted file by file. `make bench` measures the memory."""
+
+import pyarrow as pa
+import pytest
+
+from target_lakehouse_delta.lakehouse import writer
+from target_lakehouse_delta.lakehouse.delivery import Delivery
+from target_lakehouse_delta.lakehouse.load_methods import load
+from target_lakehouse_delta.lakehouse.spool import Spool
+from target_lakehouse_delta.lakehouse.table import Table
+from target_lakehouse_delta.settings import StreamSettings
+from tests.support.foreign_tables import create_table, spark_sql
+from tests.support.singer import TEXT, records, schema
+
+
+@pytest.fixture
+def deliver(monkeypatch):
+    """Loads rows of 10 KB in this process, in parts of a few rows."""
+    monkeypatch.setattr(writer, "PART_BYTES", 50_000)
+
+    def deliver(lakehouse, method, ids, letter, partition_by=None, **more):
+        rows = [{"id": number, "day": f"a b%é/{number % 2}", "body": letter * 10_000, **more} for number in ids]
+        batch, table, spool = pa.RecordBatch.from_pylist(rows), Table(lakehouse.store, "Tables/items"), Spool()
+        table.refresh()
+        keys, settings = ("id",) if method == "upsert" else (), StreamSettings(partition_by=partition_by)
+        delivery = Delivery(
+            method=method, blocks=[spool.put(batch)], declared=batch.schema, keys=keys, settings=settings
+        )
+        outcome = load(table, delivery, spool)
+        return outcome.inserted, outcome.updated, outcome.deleted
+
+    return deliver
+
+
+def letters(lakehouse):
+    return "".join(row["body"][0] for row in lakehouse.rows())
+
+
+@pytest.mark.parametrize(("kind", "partition_by"), [("local", None), ("local", ["day"]), ("onelake", ["day"])])
+def test_each_load_method_is_one_commit(lakehouse, remote, deliver, kind, partition_by):
+    lakehouse = lakehouse if kind == "local" else remote(kind)[0]
+    assert deliver(lakehouse, "overwrite", range(20, 30), "x", partition_by) == (10, 0, 0)
+    assert deliver(lakehouse, "overwrite", range(12), "a", note="new column") == (12, 0, 10)
+    before = set(lakehouse.delta().file_uris())
+    assert deliver(lakehouse, "upsert", [1, 12], "b", note="changed") == (1, 1, 0)
+    assert len(before - set(lakehouse.delta().file_uris())) == 1 < len(before)
+    assert deliver(lakehouse, "append-only", range(13, 19), "c", note=None) == (6, 0, 0)
+    assert (letters(lakehouse), lakehouse.delta().version()) == ("abaaaaaaaaaabcccccc", 3)
+    assert lakehouse.column("day") == [f"a b%é/{number % 2}" for number in range(19)]
+    assert deliver(lakehouse, "upsert", [2], "d", note="kept", extra=1.5) == (0, 1, 0)
+    assert lakehouse.column("extra")[:4] == [None, None, 1.5, None]
+    assert pa.table(lakehouse.delta().scan(["id"], "id = 2"))["id"].to_pylist() == [2]
+    if kind == "local":
+        found = spark_sql(lakehouse.path / "Tables/items", "SELECT id, day, note, extra FROM t ORDER BY id")
+        assert [list(row.values())[:3] for row in found] == [[r["id"], r["day"], r["note"]] for r in lakehouse.rows()]
+
+
+def test_parts_keep_a_tables_column_mapping_and_constraints(lakehouse, deliver):
+    columns, check = {"id": "long", "day": "string", "body": "string"}, {"delta.constraints.small": "id < 20"}
+    create_table(lakehouse, columns, check, ["columnMapping", "checkConstraints"])
+    deliver(lakehouse, "overwrite", range(10), "a")
+    deliver(lakehouse, "upsert", [1], "b")
+    with pytest.raises(Exception, match="check constraint `small`"):
+        deliver(lakehouse, "append-only", range(10, 30), "c")
+    assert letters(lakehouse) == "abaaaaaaaa"
+
+
+def test_values_that_compress_well_are_still_known_to_be_large(lakehouse):
+    declared = schema(keys=["id"], body=TEXT)
+    lakehouse.load(declared, records(range(800), body="a" * 100_000)).ok()
+    assert len(before := set(lakehouse.delta().file_uris())) == 2
+    lakehouse.load(declared, records([0], body="b")).ok()
+    assert len(before & set(lakehouse.delta().file_uris())) == 1
+    assert letters(lakehouse) == "b" + "a" * 799
