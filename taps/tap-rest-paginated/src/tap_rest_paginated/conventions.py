@@ -121,7 +121,8 @@ class Envelope:
     def __init__(self, body: Any, headers: Mapping[str, str], holders: Sequence[str] = ()) -> None:
         self.body = body
         self.holders = tuple(holders)
-        self._headers = headers
+        # Most lookups miss, which is slow in a case-insensitive mapping.
+        self._headers = {name: headers[name] for name in _known_headers(tuple(headers))}
         self._members: dict[str, list[tuple[tuple[str, ...], Any]]] = {}  # paths and values, by plain name
         for name, path, value in _members(body, (), self.holders):
             self._members.setdefault(name, []).append((path, value))
@@ -191,6 +192,13 @@ class Envelope:
 
     def _in_headers(self, names: tuple[str, ...]) -> Iterator[Found]:
         return (Found(f"the {name} header", self._headers[name]) for name in names if self._headers.get(name))
+
+
+@lru_cache(100)
+def _known_headers(names: tuple[str, ...]) -> list[str]:
+    """Those of them that this module reads, as it spells them."""
+    present = set(map(str.lower, names))
+    return [one for one in ("Link", *_TOTAL_HEADERS, *_CURSOR_HEADERS, *_PAGE_COUNT_HEADERS) if one.lower() in present]
 
 
 def _members(node: Any, path: tuple[str, ...], holders: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ...], Any]]:

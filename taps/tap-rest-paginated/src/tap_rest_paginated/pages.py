@@ -97,8 +97,8 @@ class PageReader:
         body = response.body
         if not isinstance(body, dict) or self._finder.path == "$" or (has_id(body) and not self._finder.path):
             return False
-        totals = set(Envelope(body, response.headers).totals().values())
-        return totals == {0} and not any(isinstance(value, list | dict) for value in body.values())
+        is_flat = not any(isinstance(value, list | dict) for value in body.values())
+        return is_flat and set(Envelope(body, response.headers).totals().values()) == {0}
 
     def _envelope(self, response: Response, records: list[Record]) -> Envelope:
         finder, body = self._finder, response.body

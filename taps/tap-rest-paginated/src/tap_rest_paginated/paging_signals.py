@@ -122,8 +122,9 @@ class _Judge:
                     yield meaning, Found(path_to(*inner), value)
 
     def headers(self) -> Iterator[tuple[_Meaning, Found]]:
-        for name, value in self._response.headers.items():
+        for name in self._response.headers:
             if words := _paging_header(name):
+                value = self._response.headers[name]
                 if words == "content range":  # with no total, only status 206 says that this is a part
                     meaning = _Meaning.MAYBE_MORE if self._response.status == 206 else None
                 else:
