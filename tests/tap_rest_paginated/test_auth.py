@@ -254,7 +254,7 @@ def test_echoed_proxy_password_and_cookies_reach_no_error_audit_row_or_raw_page(
         said = [basic, base64.b64decode(basic.split()[1]).decode(), *cookies, "s3cr3t-new", request.target[-22:]]
         return Reply(said, 407, {"Set-Cookie": "next=s3cr3t-new; Path=/"})
 
-    link = "?c=2&sig=s3cr3t-signed"
+    link = "/items;jsessionid=s3cr3t-set?c=2&sig=s3cr3t-signed"
     proxy = scripted(Reply({"results": items(2), "next": link}, headers={"Set-Cookie": "lb=s3cr3t-set"}), echo)
     address = host(proxy).replace("//", "//ann:s3cr3t%40pw@")
     settings = {"proxy_url": address, "headers": {"Cookie": "a=s3cr3t-one; b=s3cr3t-two"}}

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from lakehouse_kit import decode_json
 from lakehouse_kit.settings import parse_settings
 from lakehouse_sandbox.server import Reply
-from tap_rest_paginated.memory import Reservation
+from tap_rest_paginated.memory import MemoryBudget, Reservation
 from tap_rest_paginated.settings import TapSettings
 from tests.support.apis import items, outcome, routed, says, scripted
 from tests.support.programs import run
@@ -136,7 +136,7 @@ JSON = st.recursive(
 @given(JSON, st.sampled_from([30_000, 300_000]), st.booleans())
 def test_estimate_is_no_less_than_the_memory_that_parsing_takes(value, size, escaped):
     one = json.dumps(value, ensure_ascii=escaped, separators=(",", ":")).encode()
-    text, reservation = b"[" + b",".join([one] * (size // len(one) + 1)) + b"]", Reservation.unlimited()
+    text, reservation = b"[" + b",".join([one] * (size // len(one) + 1)) + b"]", Reservation(MemoryBudget(150), "")
     reservation.add_json(text)
     tracemalloc.start()
     try:

@@ -131,7 +131,7 @@ def linking(link, rows=None, *, in_header=False, headers=None):
 
     def app(request):
         page = next((page for page in (2, 3) if request.target.endswith(link.format(page))), 1)
-        following = request.origin + request.path + link.format(page + 1) if page < 3 else None
+        following = request.origin + request.path.partition("/;")[0] + link.format(page + 1) if page < 3 else None
         its_rows = [row | (rows or {}) for row in items(2, 2 * page - 1)]
         if in_header:
             return Reply(its_rows, headers={"Link": f'<{following}>; rel="next"'} if following else {})
@@ -150,6 +150,7 @@ def test_secrets_in_links_stay_out_of_raw_pages_which_still_replay(tap, host, tm
         "signature": linking("?sig=s3cr3t-{}"),  # its links differ in nothing else
         "header": linking("?after={0}&X-Amz-Signature=s3cr3t{0}", in_header=True),
         "session": linking("?after={}&s=s3cr3t-session", headers=session),
+        "java": linking("/;jsessionid=s3cr3t-session?after={}", headers=session),
         "tenant": linking("?after={}&shop=north-shop", signed, headers={"Set-Cookie": "shop=north-shop"}),
         "cursor": linking("?pageToken=north-shop{}", signed),
     }

@@ -79,6 +79,7 @@ class Parser:
             raise TransientError(f"{call} answered with a cut-off body: {response.quote}", response) from None
         except InvalidBodyError as error:
             raise AnswerError(f"{call} answered {response.status} with {error}", response) from None
+        memory.add_envelope(response.body)
         self._budget.hold(memory)
         return response
 

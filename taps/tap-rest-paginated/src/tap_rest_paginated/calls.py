@@ -19,7 +19,7 @@ class Call:
     body: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.method} {urls.shown(self.url)}"
+        return f"{self.method} {response_secrets.mask_links(urls.shown(self.url))}"
 
     def at(self, url: str) -> "Call":
         return replace(self, url=url)

@@ -23,9 +23,11 @@ BLOCK_ROWS = 1000
 _SYNTAX_COSTS = {b"{": 160, b"[": 110, b",": 40, b":": 6, b".": 90, b"e": 90, b"E": 90}
 _NOT_SYNTAX = bytes(set(range(256)).difference(b'"', *_SYNTAX_COSTS))
 _STRING_COST = 56
-_MEMBER_COST = 32
-_MATCH_COST = 130
-_RECORD_COST = 150
+_MOST_PER_BYTE = 80  # of any JSON text
+_MEMBER_COST = 32  # of a copied object
+_MATCH_COST = 130  # of a JSONPath
+_INDEXED_NAME_COST = 400  # of the envelope
+_RECORD_COST = 150  # its identity, in the checks for duplicates and gaps
 _CHUNK = 1 << 18
 _CACHED_KEY = re.compile(rb'"([ !#-~]{0,32})"\s?:')  # msgspec shares short ASCII keys, through a cache of 512
 
@@ -114,6 +116,9 @@ class Reservation:
 
     def add_json(self, text: bytes) -> None:
         """Reserve the values of a JSON text, chunk by chunk, so that the first excess ends the count."""
+        if (most := len(text) * _MOST_PER_BYTE) <= self._budget.limit / 32 and not current_task.get():
+            self.add(most)  # so small a page is not worth counting, unless many are held at once
+            return
         width = _character_width(text)
         self._text_size, self._copies = len(text), 2 if width == 1 else 3
         self.need_scratch((self._copies - 1) * len(text))
@@ -134,6 +139,14 @@ class Reservation:
             syntax = outside.replace(b"ue", b"").replace(b"se", b"")  # the e of true and false is no exponent
             self.add(int(_syntax_cost(syntax) + len(outside) / 2 + strings * _STRING_COST + characters * width))
             in_string ^= len(parts) % 2 == 0
+
+    def add_envelope(self, node: Any, depth: int = 4) -> None:
+        """Reserve the index of the names around the records, which matters only if an object has very many."""
+        if isinstance(node, dict) and len(node) > BLOCK_ROWS:
+            self.add(len(node) * _INDEXED_NAME_COST)
+        elif isinstance(node, dict) and depth and self._text_size > _CHUNK:
+            for value in node.values():
+                self.add_envelope(value, depth - 1)
 
     def add_records(self, values: list[Any], *, is_copied: bool) -> None:
         """Reserve what it takes to make a row of each value, and to check the rows for repeats and gaps."""

@@ -68,7 +68,8 @@ class PageSecrets:
             elif isinstance(node, dict):
                 nodes += node.items()
             elif isinstance(node, list):
-                nodes += ((name, item) for item in node if isinstance(item, str | dict | list))
+                texts += (item for item in node if isinstance(item, str))
+                nodes += ((name, item) for item in node if item and isinstance(item, dict | list))
         return texts, records
 
 

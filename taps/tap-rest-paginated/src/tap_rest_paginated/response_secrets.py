@@ -19,8 +19,9 @@ SHORTEST_COOKIE = 6  # anything shorter is a preference, such as a language
 # A parameter of a URL, also as JSON and HTML escape its signs.
 _PARAMETER = re.compile(
     r"(?:[?&;]|\\u0026)(?P<name>[\w$%.\[\]-]{1,64}+)(?:=|\\u003[dD])"
-    r"""(?P<value>(?:[^\s"'&;#<>\\]++|\\/|\\u00(?:3[dD]|2[bB]))++)"""
+    r"""(?P<value>(?:[^\s"'?&;#<>\\]++|\\/|\\u00(?:3[dD]|2[bB]))++)"""
 )
+_SESSION_COOKIES = ("jsessionid", "phpsessid")  # which servers also write into their links
 # These only say where a page starts, and are often a record's id.
 _CURSOR_NAME = re.compile(
     r"pag(e|in)|next|prev|skip|delta|continu|cursor|sync|start|after|before|last|resum|scroll|partition|row|sort", re.I
@@ -44,7 +45,7 @@ def mask_links(text: str, mask: Callable[[str], str | None] = lambda _: "***") -
 
 def _secret_of(parameter: re.Match[str]) -> str | None:
     name, value = parameter["name"], parameter["value"]
-    if not is_secret(name, value) or _CURSOR_NAME.search(name):
+    if not (is_secret(name, value) or name.lower() in _SESSION_COOKIES) or _CURSOR_NAME.search(name):
         return None
     return unquote(json.loads(f'"{value}"', strict=False))
 
