@@ -29,8 +29,8 @@ from target_lakehouse_delta.parsing.moments import TIMESTAMP
 from target_lakehouse_delta.settings import LoadMethod
 
 _MERGE_ROWS = 1_000_000
-#: The library's merge holds the rows of all files that may have a key. Beyond this size they would not fit.
-_MERGE_BYTES = 64 << 20
+#: The library's merge is faster than replacing files, but may hold the rows of all files that could have a key.
+_MERGE_BYTES = 1 << 30
 
 
 class Append(Load):
