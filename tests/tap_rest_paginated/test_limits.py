@@ -14,7 +14,12 @@ from hypothesis import strategies as st
 from lakehouse_kit import decode_json
 from lakehouse_kit.settings import parse_settings
 from lakehouse_sandbox.server import Reply
+from tap_rest_paginated import Call
+from tap_rest_paginated.answers import DeadlineError
+from tap_rest_paginated.completeness import finds_new_rows
+from tap_rest_paginated.ledger import Ledger
 from tap_rest_paginated.memory import MemoryBudget, Reservation
+from tap_rest_paginated.pagination import Probe
 from tap_rest_paginated.settings import TapSettings
 from tests.support.apis import items, outcome, routed, says, scripted
 from tests.support.programs import run
@@ -47,7 +52,7 @@ def trickling(start):
 
 
 OK = b"HTTP/1.1 200 OK\r\n"
-DEADLINE = {"max_response_seconds": 0.2, "max_retries": 0}
+DEADLINE = {"max_response_seconds": 0.2}
 
 
 @pytest.mark.parametrize(
@@ -55,7 +60,16 @@ DEADLINE = {"max_response_seconds": 0.2, "max_retries": 0}
 )
 def test_response_that_trickles_ends_at_its_deadline(tap, start):
     with trickling(start) as url:
-        tap.run(url, **DEADLINE).failed("no whole response in 0.2 s", "max_response_seconds")
+        result = tap.run(url, **DEADLINE).failed("no whole response in 0.2 s", "max_response_seconds")
+    assert "Trying again" not in result.log
+
+
+def test_missed_deadline_of_a_probe_for_page_zero_is_no_end_signal():
+    def read(call, retry):
+        raise DeadlineError("too slow")
+
+    with pytest.raises(DeadlineError):
+        finds_new_rows(Probe(Call("http://api/items?page=0"), ""), read, Ledger([]))
 
 
 def test_deadline_follows_the_timeout():
@@ -73,7 +87,8 @@ def test_deadline_covers_tokens_and_proxies(tap, host):
         tap.run(secure, proxy_url=slow, **DEADLINE).failed("no whole response")
         entra = {"type": "entra_service_principal", "tenant_id": "t", "client_id": "me", "client_secret": "s3cr3t"}
         entra |= {"resource": "api://x", "authority_host": secure}
-        tap.run(api, auth=entra, proxy_url=slow, **DEADLINE).failed("Entra ID gave no token", "timed out")
+        result = tap.run(api, auth=entra, proxy_url=slow, **DEADLINE).failed("Entra ID gave no token", "timed out")
+        assert "Trying again" not in result.log
 
 
 def zipped(body):

@@ -34,14 +34,9 @@ class AnswerError(ConnectorError):
 class TransientError(AnswerError):
     """Another try may go better."""
 
-    #: What to do once the retries are used up.
-    remedy = "Run again when the API is well, or raise max_retries."
 
-
-class DeadlineError(TransientError):
-    """The response was still coming when its time was up."""
-
-    remedy = "Ask for smaller pages, or raise max_response_seconds."
+class DeadlineError(AnswerError):
+    """The response was still coming when its time was up. It is never retried, since each try could take as long."""
 
 
 class RefusedError(AnswerError):

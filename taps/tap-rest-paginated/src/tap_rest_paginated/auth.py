@@ -52,6 +52,8 @@ class SignIn:
     timeout: float
     #: Makes a session in which each response has the run's deadline, for a library that sends its own requests.
     new_session: Callable[[], requests.Session] = requests.Session
+    #: That deadline, in seconds.
+    deadline: float = float("inf")
 
 
 class Authenticator(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from lakehouse_kit import ConnectorError, Proof
 from tap_rest_paginated import conventions
-from tap_rest_paginated.answers import TransientError, is_rate_limit
+from tap_rest_paginated.answers import DeadlineError, TransientError, is_rate_limit
 from tap_rest_paginated.calls import Call
 from tap_rest_paginated.ledger import Identity, Ledger
 from tap_rest_paginated.pages import Page, PageReader
@@ -188,12 +188,14 @@ def finds_new_rows(probe: Probe, read: ReadRows, ledger: Ledger) -> bool:
     """Many APIs answer a page that they lack with an error, so only a rate limit is worth a retry."""
     try:
         identities = read(probe.call, False)
+    except DeadlineError:  # a page that is still coming may hold rows
+        raise
     except ConnectorError as error:
         if not (isinstance(error, TransientError) and error.response and is_rate_limit(error.response)):
             return False
         try:
             identities = read(probe.call, True)
-        except TransientError:
+        except (TransientError, DeadlineError):
             raise
         except ConnectorError:
             return False

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from lakehouse_kit import SENSITIVE, ConnectorError, Secret, excerpt, redact
 from tap_rest_paginated import response_secrets
-from tap_rest_paginated.answers import TransientError
+from tap_rest_paginated.answers import DeadlineError, TransientError
 from tap_rest_paginated.auth import Authenticator, Credentials, SignIn, bearer
 from tap_rest_paginated.extras import needs_extra
 from tap_rest_paginated.oauth import ClientId, ClientSecret
@@ -31,12 +31,15 @@ class _Entra(Authenticator, frozen=True, kw_only=True):
         for name in ("azure", "msal"):  # they log each request, and each failure that is reported below
             logging.getLogger(name).setLevel(logging.CRITICAL)
         scope = self.resource.strip().removesuffix("/.default").rstrip("/") + "/.default"
+        started = time.monotonic()
         try:
             token = self._credential(sign_in).get_token(scope)  # a new credential has no refused token in its cache
         except (AzureError, ValueError, TypeError) as error:
             said = redact(str(error), also=self._proxy_secrets(sign_in))
             problem = f"Entra ID gave no token: {excerpt(said, 400).rstrip('.')}"
             if isinstance(error.__cause__, ServiceRequestError | ServiceResponseError):
+                if time.monotonic() - started >= sign_in.deadline:
+                    raise DeadlineError(f"{problem}. Run again, or raise max_response_seconds.") from None
                 raise TransientError(problem) from None
             raise ConnectorError(f"{problem}. Check auth.") from None
         return bearer(token.token, token.expires_on - time.time())

@@ -16,7 +16,7 @@ import msgspec
 
 from lakehouse_kit import ConnectorError
 from tap_rest_paginated import conventions, urls
-from tap_rest_paginated.answers import TransientError
+from tap_rest_paginated.answers import DeadlineError, TransientError
 from tap_rest_paginated.calls import Call, Location
 from tap_rest_paginated.conventions import Found
 from tap_rest_paginated.ledger import Identity
@@ -68,6 +68,8 @@ def _first_that_works(
         try:
             following = paginator.after(paginator.first(page.response.call), page)
             return read(following.call) if following else None
+        except DeadlineError:  # it ends the search, since each further request could take as long
+            raise
         except TransientError as error:
             if error.response and error.response.status in (403, 429):  # a rate limit ends the search
                 raise

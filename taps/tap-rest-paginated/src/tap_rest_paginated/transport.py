@@ -63,7 +63,8 @@ class Transport:
         """The seconds until the next attempt. Raises if there is to be none."""
         settings, response = self._settings, error.response
         if attempt > settings.max_retries or not retry:
-            raise TransientError(f"{error}. Gave up after attempt {attempt}. {error.remedy}", response) from None
+            remedy = "Run again when the API is well, or raise max_retries."
+            raise TransientError(f"{error}. Gave up after attempt {attempt}. {remedy}", response) from None
         asked = (response and answers.wait_asked(response)) or 0
         if asked > settings.max_wait_seconds:
             remedy = "Run again later, or raise max_wait_seconds."
@@ -89,9 +90,9 @@ class Transport:
 
     def _send_signed(self, call: Call, refused: Credentials | None = None) -> Download:
         with self._throttle.slot():  # signed only now, since a token may expire during the wait
-            timeout = self._settings.timeout_seconds
+            timeout, deadline = self._settings.timeout_seconds, self._settings.deadline_seconds
             sign_in = SignIn(
-                call, self._request_token, lambda url: self._route(url).options, timeout, self._new_session
+                call, self._request_token, lambda url: self._route(url).options, timeout, self._new_session, deadline
             )
             credentials = self._signer.credentials(sign_in, refused)
             headers = (*self._headers.items(), *call.headers, *credentials.headers.items())
@@ -130,7 +131,10 @@ class Transport:
                 size, read = self._spool(call, reply)
         except requests.RequestException as error:
             if time.monotonic() - started >= settings.deadline_seconds:
-                raise DeadlineError(f"{call} sent no whole response in {settings.deadline_seconds:,g} s") from None
+                raise DeadlineError(
+                    f"{call} sent no whole response in {settings.deadline_seconds:,g} s. Run again when the API is "
+                    "well, ask for smaller pages, or raise max_response_seconds."
+                ) from None
             problem = f"{call} failed: {excerpt(redact(_root_cause(error), also=secrets))}"
             if isinstance(error, requests.exceptions.SSLError) and "CERTIFICATE" in str(error):
                 raise ConnectorError(f"{problem}. For a private certificate authority, set ca_bundle.") from None
