@@ -43,6 +43,18 @@ def test_link_that_drops_parameters_gets_them_back(tap):
     assert "page" not in apis[2].requests[-1].params
 
 
+def test_link_that_drops_an_empty_parameter_or_one_named_like_an_offset_gets_it_back(tap):
+    def api(wanted):
+        def answer(request):
+            rows, at = ROWS if wanted in request.target else ROWS[::2], by_page(request, 7)
+            return {"results": rows[at : at + 7], "next": f"?page={at // 7 + 2}" if at + 7 < len(rows) else None}
+
+        return scripted(answer)
+
+    cases = [(api(f"{name}={value}"), {"params": {name: value}}) for name, value in [("all", ""), ("from", 2020)]]
+    assert outcomes(tap, cases) == [ROWS, ROWS]
+
+
 def test_link_whose_token_stands_for_the_parameters_is_followed_as_written(tap):
     def api(token, on_filter):
         def answer(request):

@@ -61,7 +61,7 @@ class LinkParameters:
         dropped = {
             name: list[urls.Scalar](values)
             for name, values in self._params.items()
-            if set(linked.get(name, ())) < set(values) and not conventions.is_position(name, values[0])
+            if _lacks(linked.get(name, []), values) and not _is_first_position(name, values[0])
         }
         if not dropped or _SELF_CONTAINED in linked:
             return {}
@@ -79,12 +79,24 @@ class LinkParameters:
 
     def _has_token(self, link: Call) -> bool:
         """Whether the link has more than a position and a size, so that it may stand for the whole query."""
-        added = ((name, values[0]) for name, values in _query(link.url).items() if name not in self._params)
+        given = {name for name, values in self._params.items() if any(values)}
+        added = ((name, values[0]) for name, values in _query(link.url).items() if values[0] and name not in given)
         return urlsplit(link.url).path.rstrip("/") != urlsplit(self._first.url).path.rstrip("/") or any(
             not conventions.is_position(name, value) and conventions.plain(name) not in conventions.PAGE_SIZES
             for name, value in added
         )
 
 
+def _lacks(linked: list[str], sent: list[str]) -> bool:
+    """A parameter with no value, as in `?archived`, counts too. But a link that empties a value has dropped it."""
+    return {value for value in linked if value or value in sent} < set(sent)
+
+
+def _is_first_position(name: str, value: str) -> bool:
+    """Whether the parameter says where paging starts. Under a vague name, as in `from=2020`, it may be a filter."""
+    is_vague = conventions.plain(name) in ("from", "start", "p")
+    return conventions.is_position(name, value) and not (is_vague and int(value) > 1)
+
+
 def _query(url: str) -> dict[str, list[str]]:
-    return parse_qs(url.partition("?")[2].partition("#")[0])
+    return parse_qs(url.partition("?")[2].partition("#")[0], keep_blank_values=True)
