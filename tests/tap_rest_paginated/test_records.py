@@ -15,9 +15,11 @@ def test_body_with_no_sure_list_fails_with_a_path_that_loads_its_records(tap):
     release = {"id": 7, "name": "x", "assets": []}
     records = [release, release | {"assets": items(2)}, {"name": "x", "assets": []}, {"id": 7, "items": []}]
     records += [{"id": 7, "count": 0}, {"id": 7, "content": None}, {"id": 7, "tags": ["a"]}]
+    records += [{"login": "ann", "tags": ["a"]}]
     cases = [(record, [record]) for record in records]
     cases += [
         ({"facets": [], "hits": items(2)}, items(2)),
+        ({"ok": True, "messages": items(2)}, items(2)),
         ({"data": [], "orders": items(2)}, items(2)),
         ({"facets": [], "page": {"orders": items(2)}}, items(2)),
         ({"fields": items(3, 5), "features": items(2)}, items(2)),

@@ -97,9 +97,15 @@ def test_anything_that_could_mean_more_fails_until_the_user_says_that_it_is_all(
         {"bookmark": "abc"},
         {"total": 7, "incomplete_results": True},
         {"next": None, "truncated": True},
+        {"more_to_sync": True},
+        {"status": {"total_count": 90}},
+        {"query": {"totalHits": 90}},
+        {"message": "Showing first 7 of 90"},
     ]
     replies = [{"results": items(7)} | extra for extra in extras]
     replies += [Reply(items(100), headers={"Link": '<?>; rel="self"'})]
+    replies += [{"calls": items(7), "total_calls": 90}, {"orders": items(7), "order_count": 90}]
+    replies += [Reply(items(7), headers={name: "90"}) for name in ("X-Result-Size", "X-Next-Timestamp")]
     replies += [{"data": items(100), "owner": {"id": 1, "limited": False}}]
     replies += [items(100), {"count": 100, "value": items(100)}, {"items": [], "NextToken": "abc"}]
     replies += [Reply(items(7), headers={name: "true"}) for name in ("X-Truncated", "X-Has-More")]
@@ -130,6 +136,12 @@ def test_ordinary_envelope_and_headers_are_no_sign_of_more(tap):
         "rate_limit": {"remaining": 99},
         "nextSyncToken": "CPDAlvWDx70",
         "owner": {"id": 9, "admin": True, "login": "ann1"},
+        "season": 2025,
+        "region": "eu-west-1",
+        "sandbox": False,
+        "total_amount": 950,
+        "total_requests": 950,
+        "has_more_before": True,
     }
     headers = {
         "X-RateLimit-Remaining": "4999",
@@ -143,10 +155,26 @@ def test_ordinary_envelope_and_headers_are_no_sign_of_more(tap):
         "X-Shopify-Shop-Api-Call-Limit": "1/40",
         "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT",
         "ETag": 'W/"a1"',
+        "Report-To": '{"group":"cf-nel","max_age":604800}',
+        "Sforce-Limit-Info": "api-usage=25/15000",
+        "GitHub-Authentication-Token-Expiration": "2027-01-01 00:00:00 UTC",
+        "X-Envoy-Attempt-Count": "2",
+        "X-Served-From": "cache1",
+        "X-Debug-Token": "a1b2c3",
     }
     api = scripted(Reply({"data": items(7)} | envelope, headers=headers))
     assert tap.run(api, {"params": {"year": 2026}}).ok().records == items(7)
     assert len(api.requests) == 1
+
+
+def test_next_link_in_a_list_of_links_is_followed(tap):
+    def linked(name, relation, url):
+        return paged(
+            param("at"), lambda rows, n: {"data": rows, name: [{relation: "next", url: f"?at={n}"}] if n else []}
+        )
+
+    apis = [linked("links", "rel", "url"), linked("link", "relation", "url")]
+    assert outcomes(tap, [(api, {}) for api in apis]) == [ROWS, ROWS]
 
 
 @given(st.text("bcdfgxz_", min_size=3), st.just(True) | st.integers(8, 10**6) | st.uuids().map(str), st.booleans())

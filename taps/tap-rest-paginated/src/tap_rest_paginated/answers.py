@@ -20,6 +20,7 @@ _REMEDIES = {
     403: "Check auth, and that its user may read this.",
     404: "Check base_url and the stream's path.",
     405: "Check the stream's method.",
+    407: "Check the user and password in proxy_url, or in the environment's proxy.",
 }
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 from typing import Any
 
 from requests.utils import parse_header_links
@@ -146,10 +147,11 @@ class Envelope:
                     return Found(f"{item.where}.{member}", item.value[member])
             if isinstance(item.value, str) and _URL.match(item.value):
                 return item
-        for item in self._named(("links",)):
+        for item in self._named(("links", "link")):
             for link in item.value if isinstance(item.value, list) else ():
-                if isinstance(link, dict) and link.get("rel") == "next" and link.get("href"):
-                    return Found(f"{item.where}[?@.rel=='next'].href", link["href"])
+                for relation, url in product(("rel", "relation"), ("href", "url", "uri")):
+                    if isinstance(link, dict) and link.get(relation) == "next" and link.get(url):
+                        return Found(f"{item.where}[?@.{relation}=='next'].{url}", link[url])
         return None
 
     def cursor(self, *, vague: bool = True) -> Found | None:

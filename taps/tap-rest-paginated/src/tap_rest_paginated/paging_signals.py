@@ -49,9 +49,20 @@ _DESCRIPTIVE = re.compile(
     r"|context|schema|query|q|params|parameters|filters?|sort\w*|order|empty|paged|unpaged|live ?mode|deprecated"
     r"|copyright|licen[cs]e|attribution|help|docs|documentation|locale|encoding|format|shards)\b"
 )
+# These say what the records are about. A record may have such a field too, so they do not mark an envelope.
+_CONTEXT = re.compile(
+    r"\b(year|season|month|week|seconds|utc|region|lat|latitude|lon|lng|longitude|elevation|currency|units|amount|price"
+    r"|balance|account|tenant|environment|sandbox|authenticated|build|commit|revision|checksum)\b"
+)
+# These two count even where the rest of the name, or the object around it, seems unrelated.
+_CLEAR_FLAG = re.compile(r"^(?!.*\b(prev|previous|before)\b).*(\b(has)?more\b|truncat)")
+_CLEAR_TOTAL = re.compile(r"^(?:total|num|number of) ?(\w+?)s?(?: count)?$|^(\w+?)s? (?:count|total)$")
+_RECORD_NOUNS = ("count", "hit", "result", "record", "item", "row", "found")
+_OTHER_HEADER = re.compile(r"account|country|request|time|session|security|speed|expir|attempt|debug|query count|parts")
 
 _SAYS_CUT = re.compile(
-    r"truncat|^(partial|incomplete)|more (results|records|rows|data|items)|limited to", re.IGNORECASE
+    r"truncat|^(partial|incomplete)|more (results|records|rows|data|items)|limited to|showing (the )?first",
+    re.IGNORECASE,
 )
 _TIME_OR_VERSION = re.compile(r"\d{4}-\d\d-\d\d|v?\d+(\.\d+)+$")
 _OPAQUE = re.compile(r"[\d=]|[a-z][A-Z]{2}|[A-Za-z]{24}")
@@ -109,6 +120,10 @@ class _Judge:
             inner, words = (*path, name), conventions.words(name)
             if inner == self._holders[: len(inner)]:
                 yield from self.fields(value, inner) if inner != self._holders else ()
+            elif value is True and _CLEAR_FLAG.search(words):
+                yield _Meaning.MORE, Found(path_to(*inner), value)
+            elif self._counts_more_records(words, value):
+                yield _Meaning.MAYBE_MORE, Found(path_to(*inner), value)
             elif _UNRELATED.search(words):
                 continue
             elif isinstance(value, dict) and value:
@@ -117,7 +132,8 @@ class _Judge:
                 is_other = by_name or "id" in value or bool(_DESCRIPTIVE.search(words))
                 yield from self.fields(value, inner, by_name=is_other)
             else:
-                meaning = self._meaning(words, value, by_name=by_name or bool(_DESCRIPTIVE.search(words)))
+                is_other = by_name or bool(_DESCRIPTIVE.search(words) or _CONTEXT.search(words))
+                meaning = self._meaning(words, value, by_name=is_other)
                 if meaning and not (by_name and meaning is _Meaning.END):  # what has ended may be that other thing
                     yield meaning, Found(path_to(*inner), value)
 
@@ -127,10 +143,20 @@ class _Judge:
                 value = self._response.headers[name]
                 if words == "content range":  # with no total, only status 206 says that this is a part
                     meaning = _Meaning.MAYBE_MORE if self._response.status == 206 else None
-                else:
-                    meaning = self._meaning(words, value, by_name=False)
+                else:  # under a name such as Report-To or Sforce-Limit-Info, other text than a count is no token
+                    is_count = re.fullmatch(r"[\d\s/-]+", value)
+                    is_other = not (is_count or re.search(r"pag(e|in)|offset|range", words))
+                    meaning = self._meaning(words, value, by_name=is_other)
                 if meaning:
                     yield meaning, Found(f"the {name} header", value)
+
+    def _counts_more_records(self, words: str, value: Any) -> bool:
+        """Whether it is a count of the records, such as `total_calls` beside `calls`, and more than have come."""
+        if not (self._trusts_counts and type(value) is int and value > self._rows):
+            return False
+        match = _CLEAR_TOTAL.match(words)
+        nouns = (*_RECORD_NOUNS, *(conventions.plain(name).removesuffix("s") for name in self._holders))
+        return match is not None and (match[1] or match[2]) in nouns
 
     def _meaning(self, words: str, value: Any, *, by_name: bool) -> _Meaning | None:
         if isinstance(value, str):
@@ -194,5 +220,5 @@ def _paging_header(name: str) -> str | None:
     words = conventions.words(name).removeprefix("x ")
     patterns = (_MORE_FLAG, _INCOMPLETE_FLAG, _END_FLAG, _TOKEN, _PAGE_SIZE, _PAGING)
     is_paging = any(pattern.search(words) for pattern in patterns)
-    is_other = _UNRELATED.search(words) or re.search(r"account|country|request|time|session|security|speed", words)
+    is_other = _UNRELATED.search(words) or (_OTHER_HEADER.search(words) and not _MORE_FLAG.search(words))
     return words if is_paging and not is_other else None

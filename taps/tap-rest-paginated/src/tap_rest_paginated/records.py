@@ -170,8 +170,10 @@ def _suggestion(response: Response) -> str:
     wrapper = next((name for name in (*conventions.RECORDS, "result") if isinstance(body.get(name), dict)), None)
     inner, inner_path = (body[wrapper], path_to(wrapper)) if wrapper else (body, "$")
     arrays = list(_arrays(body, ()))
+    if not any(items for _, items in arrays) and isinstance(body.get("messages"), list):  # a mail or chat API's records
+        arrays.append((("messages",), body["messages"]))
     filled = max((array for array in arrays if array[1]), key=likelihood, default=None)
-    if has_id(inner) or not filled:
+    if has_id(inner) or not (filled and _holds_objects(filled[1])):
         is_keyed = len(inner) > 1 and all(isinstance(value, dict) for value in inner.values())
         if is_keyed or (inner and not any(map(_FIELD_NAME.search, inner))):
             return f"Set records_path to {inner_path}[*] if each member there is a record."
