@@ -47,6 +47,9 @@ def test_status_notices_a_damaged_file(project, damage):
     assert (items["state"], "lost 1 of 1 files" in items["last_error"]) == ("unreadable", True)
     assert project.call("status", "--max-age", "1d").code == 1
     assert problems(project) == [items["last_error"]]
+    assert "lost 1 of 1 files" in project.call("maintain").text
+    next(project.lakehouse.path.glob("Tables/pipeline_audit_log/*.parquet")).write_bytes(b"")
+    project.call("status").refused("pipeline_audit_log has lost 1 of 1 files")
 
 
 def test_settling_dead_runs_starts_no_thread(tmp_path):

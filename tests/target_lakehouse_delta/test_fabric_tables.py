@@ -102,3 +102,11 @@ def test_merge_into_a_remote_table_that_has_lost_a_file(remote):
     files = lakehouse.store.files
     files.delete([item["path"] for item in files.list("Tables/items").collect() if item["path"].endswith(".parquet")])
     lakehouse.load(KEYED, records([1])).failed("missing or damaged", "--full-refresh")
+
+
+def test_column_stays_required_when_another_one_widens(lakehouse):
+    create_table(lakehouse, COLUMNS | {"size": "long"}, required=["name"])
+    lakehouse.load(KEYED, records([1], name="a", size=1)).ok()
+    lakehouse.load(KEYED, records([2], size="large")).failed("non-nullable column `name`")
+    lakehouse.load(KEYED, records([2], name="b", size="large")).ok()
+    assert [field.nullable for field in lakehouse.delta().schema().fields] == [True, False, True]

@@ -2,6 +2,7 @@
 
 import pyarrow as pa
 import pytest
+from deltalake import write_deltalake
 
 from target_lakehouse_delta.lakehouse import writer
 from target_lakehouse_delta.lakehouse.delivery import Delivery
@@ -72,3 +73,9 @@ def test_values_that_compress_well_are_still_known_to_be_large(lakehouse):
     lakehouse.load(declared, records([0], body="b")).ok()
     assert len(before & set(lakehouse.delta().file_uris())) == 1
     assert letters(lakehouse) == "b" + "a" * 799
+
+
+def test_large_rows_of_another_writer_are_found_by_a_sample(lakehouse):
+    write_deltalake(lakehouse.path / "Tables/items", pa.table({"id": range(20), "body": ["a" * 100_000] * 20}))
+    lakehouse.load(schema(keys=["id"], body=TEXT), records([0], body="b")).ok()
+    assert (letters(lakehouse), next(lakehouse.delta().history(1))["operation"]) == ("b" + "a" * 19, "WRITE")

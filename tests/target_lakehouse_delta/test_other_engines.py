@@ -1,5 +1,7 @@
 """Other engines delete, update, compact, restore and clean our tables."""
 
+from datetime import UTC, datetime
+
 import pytest
 
 from tests.support.foreign_tables import clean_log, spark_sql
@@ -64,3 +66,28 @@ def test_upsert_after_a_cleaned_log_tells_a_restore_from_other_changes(lakehouse
     result = lakehouse.load(changes(records([3]), at=3, after=2))
     result.failed("restored", "--full-refresh") if change == "restore" else result.ok()
     assert lakehouse.ids() == {"restore": [1], "delete": [2, 3], "optimize": [1, 2, 3]}[change]
+
+
+def test_restore_to_a_time_counts_as_the_version_of_that_time(lakehouse):
+    times = []
+    for number in range(2):
+        lakehouse.load(events(a=[number])).ok()
+        times.append(datetime.now(UTC))
+    lakehouse.load(extract([], "log", reached={"a": 1, "b": 0})).ok()  # a commit with no rows, some time later
+    lakehouse.delta().delete()
+    lakehouse.delta().restore(times[1])
+    lakehouse.load(events(a=[2])).ok()
+    loaded = lakehouse.delta().version()
+    lakehouse.delta().restore(times[0])
+    lakehouse.load(extract(records([0], part="new"), "log")).failed("restored", "Restore it to its last load")
+    lakehouse.delta().restore(loaded)
+    lakehouse.load(events(a=[3])).ok()
+    assert stored(lakehouse) == ["a0", "a1", "a2", "a3"]
+
+
+def test_load_that_widened_a_column_is_no_overwrite(lakehouse):
+    lakehouse.load(events(quiet=[0])).ok()
+    lakehouse.load(extract(records([0], part="busy", value="text"), "log")).ok()
+    lakehouse.delta().delete("part = 'quiet'")
+    lakehouse.load(events(quiet=[0, 1])).ok()
+    assert stored(lakehouse) == ["busy0", "quiet1"]

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lakehouse_kit.receipts import digest
 from target_lakehouse_delta.lakehouse.delivery import Delivery
 from target_lakehouse_delta.lakehouse.load_methods import load
 from target_lakehouse_delta.lakehouse.spool import Spool
@@ -48,11 +49,39 @@ def test_soft_deleted_row_keeps_its_last_values_through_snapshots(lakehouse):
 
 
 def test_dropped_column_keeps_its_values_and_is_noted_once(lakehouse):
-    lakehouse.load(schema(keys=["id"], name=TEXT, city=TEXT), records([1, 2], name="a", city="Oslo", extra=1)).ok()
+    first = records([1, 2], name="a", city="Oslo", extra=1)
+    lakehouse.load(extract(first, "changes", schema(keys=["id"], name=TEXT, city=TEXT))).ok()
     for name, noted in (("b", "dropped city (stored values kept)"), ("c", None)):
-        lakehouse.load(schema(keys=["id"], name=TEXT), records([2, 3], name=name)).ok()
+        lakehouse.load(extract(records([2, 3], name=name), "changes", schema(keys=["id"], name=TEXT))).ok()
         assert values(lakehouse) == [(1, "a", "Oslo", 1), (2, name, "Oslo", None), (3, name, None, None)]
         assert lakehouse.last_audit("schema_changes") == noted
+    lakehouse.load(schema(keys=["id"]), records([1])).ok()  # with no receipt, the user may have deselected it
+    assert values(lakehouse)[0] == (1, None, None, None)
+
+
+@pytest.mark.parametrize("hard_delete", [True, False])
+@pytest.mark.parametrize(
+    "rule", [{"name": "name.upper()", "system": "'erp'"}, {"id": "id", "name": "name.upper()", "__else__": None}]
+)
+def test_delete_passes_through_the_targets_stream_map(lakehouse, rule, hard_delete):
+    settings = {"hard_delete": hard_delete, "stream_maps": {"items": rule | {"__filter__": "name.islower()"}}}
+    lakehouse.load(people([{"id": 1, "name": "ann"}, {"id": 2, "name": "bob"}]), **settings).ok()
+    lakehouse.load(people([delete(2) | {"name": None}]), **settings).ok()
+    found = [(row["name"], bool(row.get("_sdc_deleted_at"))) for row in lakehouse.rows()]
+    assert found == [("ANN", False), ("BOB", True)][: 1 if hard_delete else 2]
+
+
+def test_soft_delete_keeps_no_value_that_is_newly_hidden(lakehouse):
+    lakehouse.load(extract(records([1], name="secret"), "changes", PEOPLE, masks={}), hard_delete=False).ok()
+    hidden = extract([record(delete(1))], "changes", PEOPLE, masks={digest("name"): "hashed"})
+    lakehouse.load(hidden, hard_delete=False).ok()
+    assert values(lakehouse) == [(1, None, DELETED)]
+
+
+def test_soft_deleted_rows_do_not_make_a_snapshot_look_small(lakehouse):
+    lakehouse.load(people([{"id": 1}, *map(delete, range(2, 9))]), hard_delete=False).ok()
+    lakehouse.load(extract(records([1]), declared=PEOPLE, proof="none", source_rows=None), hard_delete=False).ok()
+    assert len(lakehouse.ids()) == 8
 
 
 def test_field_that_an_inferred_schema_lacks_becomes_null(lakehouse):

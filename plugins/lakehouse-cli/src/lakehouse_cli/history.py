@@ -8,6 +8,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakehouse_kit import ConnectorError
 from target_lakehouse_delta.public import AUDIT_SCHEMA, AUDIT_TABLE, KILLED, AuditRow, Lakehouse
 
 #: An audit row, by column name.
@@ -22,8 +23,7 @@ class History:
         # The notes are read first, so that a run which ends meanwhile is in one or the other.
         notes = list(lakehouse.open_runs())
         self.tables = lakehouse.table_names()
-        logs = (lakehouse.open(name) for name in self.tables if is_audit_log(name))
-        logged = [pa.table(log.scan()).cast(pa.schema(log.schema().to_arrow())) for log in logs if log]
+        logged = [rows for name in self.tables if is_audit_log(name) for rows in _read_log(lakehouse, name)]
         owed = [_entry(row, is_alive) for rows, is_alive in notes for row in rows]
         rows = pa.concat_tables([*logged, pa.Table.from_pylist(owed, AUDIT_SCHEMA)], promote_options="permissive")
         #: The streams that are being loaded now.
@@ -73,6 +73,17 @@ def label_of(entry: Entry) -> str:
 def moment_of(entry: Entry) -> datetime:
     moment: datetime = entry["finished_at"] or entry["run_timestamp"]
     return moment
+
+
+def _read_log(lakehouse: Lakehouse, name: str) -> list[pa.Table]:
+    if (log := lakehouse.open(name)) is None:
+        return []
+    try:
+        return [pa.table(log.scan()).cast(pa.schema(log.schema().to_arrow()))]
+    except pa.ArrowException:
+        if damage := lakehouse.damage(name, log):
+            raise ConnectorError(damage) from None
+        raise
 
 
 def _entry(row: AuditRow, is_alive: bool) -> Entry:

@@ -164,14 +164,11 @@ def _passing_deletes(
     streams: list[MappedStream], settings: CommonSettings, name: str, schema: JsonSchema, keys: Sequence[str]
 ) -> list[MappedStream]:
     """A delete brings only its key, so only the key's expressions are applied to it."""
-    mapped_keys, rules = {key for stream in streams for key in stream.keys}, dict(settings.stream_maps)
-    for pattern, rule in rules_for(name, settings.stream_maps).items():
-        if "__filter__" in rule:
-            raise ConnectorError(
-                f"Stream {name!r}: a row that stops passing __filter__ would stay in the table. Remove the filter."
-            )
-        rules[pattern] = {key: rule[key] for key in rule if key in mapped_keys or key.startswith("__")}
-    for_deletes = map_stream(structs.replace(settings, stream_maps=rules), name, schema, keys)
+    if any("__filter__" in rule for rule in rules_for(name, settings.stream_maps).values()):
+        raise ConnectorError(
+            f"Stream {name!r}: a row that stops passing __filter__ would stay in the table. Remove the filter."
+        )
+    for_deletes = map_keys(settings, name, schema, keys, {key for stream in streams for key in stream.keys})
 
     def either(whole: MappedStream, key_only: MappedStream) -> Transform:
         def transform(record: Record) -> Record | None:
@@ -186,6 +183,19 @@ def _passing_deletes(
         replace(whole, transform=either(whole, key_only)) if whole.changes_records else whole
         for whole, key_only in zip(streams, for_deletes, strict=True)
     ]
+
+
+def map_keys(
+    settings: CommonSettings, name: str, schema: JsonSchema, keys: Sequence[str], mapped_keys: Container[str]
+) -> list[MappedStream]:
+    """As `map_stream`, with no filter, and with only the expressions that make the `mapped_keys`."""
+    rules = {
+        pattern: {
+            key: rule[key] for key in rule if key in mapped_keys or (key.startswith("__") and key != "__filter__")
+        }
+        for pattern, rule in rules_for(name, settings.stream_maps).items()
+    }
+    return map_stream(structs.replace(settings, stream_maps=settings.stream_maps | rules), name, schema, keys)
 
 
 def unused_maps(settings: CommonSettings, streams: Sequence[str]) -> list[str]:

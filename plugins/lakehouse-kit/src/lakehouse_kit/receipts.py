@@ -12,6 +12,7 @@ import msgspec
 from lakehouse_kit.errors import ConnectorError
 
 RECEIPT_KEY = "extract"
+METADATA_PREFIX = "_sdc_"
 DELETED_AT = "_sdc_deleted_at"  # in `changes`, a row that has it is a delete
 
 

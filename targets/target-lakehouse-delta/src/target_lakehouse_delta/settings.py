@@ -49,6 +49,11 @@ class TargetSettings(CommonSettings, frozen=True, kw_only=True):
     delete_batch_files: Annotated[bool, Meta(description="Delete BATCH files once committed")] = False
     batch_storage_options: Annotated[StorageOptions, Meta(description="For BATCH files; else storage_options")] = {}
 
+    def __post_init__(self) -> None:
+        for key, stream in self.streams.items():
+            if stream.receipt_from and "*" in key:
+                raise ValueError(f"receipt_from is for one stream, but {key!r} is a pattern. Give it the stream's name")
+
     @classmethod
     def prepare(cls, config: dict[str, Any]) -> dict[str, Any]:
         return config | {"streams": rejoin_streams(config.get("streams"))}

@@ -2,7 +2,9 @@
 
 import re
 import sys
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from itertools import takewhile
 from pathlib import Path
 
 import click
@@ -69,6 +71,8 @@ def command(tables: tuple[str, ...], retain: timedelta | None, force: bool, dry_
             if {row.load_method for row in _loads_into(lakehouse, done.table)} & {"overwrite", None}:
                 done.skipped = "a load is replacing it"
             elif table := lakehouse.open(done.table):
+                if damage := lakehouse.damage(done.table, table):  # a commit on top would hide it
+                    raise ConnectorError(damage)
                 done.files_joined = 0 if dry_run else lakehouse.compact(done.table, table)
                 _vacuum(lakehouse, table, done, retain, force=force, dry_run=dry_run)
                 expired = lakehouse.expire_log(done.table, _log_retention(table, retain), dry_run=dry_run)
@@ -141,3 +145,7 @@ def _vacuum(
         lakehouse.delete(paths)
         for half in halves:
             half.unlink()
+        for path in paths if is_local and not _loads_into(lakehouse, done.table) else ():
+            for partition in takewhile(lambda one: "=" in one.name, Path(lakehouse.uri, path).parents):
+                with suppress(OSError):  # only an empty one goes, and its name holds a value of the removed rows
+                    partition.rmdir()

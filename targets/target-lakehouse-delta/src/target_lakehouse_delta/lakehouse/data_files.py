@@ -63,10 +63,11 @@ def read_file(table: Table, file: DataFile, columns: list[str] | None = None) ->
     source = table.store.address(path) if table.store.is_local else _RemoteFile(table, path)
     options = {"buffer_size": _READ_BYTES, "pre_buffer": False, "coerce_int96_timestamp_unit": "us"}
     with parquet.ParquetFile(source, **options) as reader:
-        stored = [field.name for field in fields if field.name in reader.schema_arrow.names]
-        for batch in reader.iter_batches(table.batch_rows, columns=stored, use_threads=False):
+        in_file = {name.lower(): name for name in reader.schema_arrow.names}  # Delta's names ignore case
+        stored = {field.name: in_file[field.name.lower()] for field in fields if field.name.lower() in in_file}
+        for batch in reader.iter_batches(table.batch_rows, columns=list(stored.values()), use_threads=False):
             arrays = [
-                batch[field.name].cast(field.type)
+                batch[stored[field.name]].cast(field.type)
                 if field.name in stored
                 else pa.repeat(pa.scalar(file.partition.get(field.name), field.type), len(batch))
                 for field in fields

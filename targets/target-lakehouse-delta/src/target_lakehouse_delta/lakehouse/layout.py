@@ -93,7 +93,7 @@ def plan(
 
         if stored_values and field in old:
             kind = _widened(old[field], kinds.get(field, set()), values, stored_values)
-            columns.append(old[field].with_type(kind).with_nullable(True))  # a delete may bring only its key
+            columns.append(old[field].with_type(kind))
             continue
         kind = widening.common_type(kinds[field], values) if field in kinds else empty_types[field]
         if pa.types.is_null(kind):  # Delta's `void` cannot be opened by other readers

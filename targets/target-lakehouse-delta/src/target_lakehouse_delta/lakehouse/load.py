@@ -167,11 +167,11 @@ class Load:
         """Return the size of the blocks' rows. Where that is large, have the commit record the table's."""
         table, size, rows = self.table, sum(block.size for block in blocks), sum(block.rows for block in blocks)
         row_bytes = size // max(1, rows)
-        if replace or row_bytes >= LARGE_ROW_BYTES:
+        if replace or table.delta is None or row_bytes >= LARGE_ROW_BYTES:
             stored = 0 if replace else table.rows
             average = (size + stored * table.row_bytes) // max(1, rows + stored)
-            wanted, recorded = average if average >= LARGE_ROW_BYTES else 0, table.mark("row_bytes") or 0
-            if abs(wanted - recorded) > recorded // 4:
+            wanted, recorded = average if average >= LARGE_ROW_BYTES else 0, table.mark("row_bytes")
+            if recorded is None or abs(wanted - recorded) > recorded // 4:
                 self.marks["row_bytes"] = wanted
         return row_bytes
 
@@ -187,7 +187,7 @@ class Load:
         if receipt:
             marks |= stamps.marks(self.table, receipt.stamp, clears=self.clears_values)
             marks |= {restores.WRITTEN: time.time_ns() // 1_000_000} if adds_files else {}
-            notes |= {"source": sources.describe_source(receipt), "mode": receipt.mode.value}
+            notes |= {"source": sources.describe_source(receipt)}
             notes |= stamps.notes(receipt.stamp) if receipt.stamp else {}
         return commit_properties(delivery.id, outcome, marks | self.marks, notes, exclusive=exclusive)
 

@@ -61,6 +61,8 @@ class Upsert(Load):
     def _upsert(self, plan: Layout, rows: KeyedRows) -> None:
         table = self.table
         partition_columns(table, self.delivery, plan, replace=False)
+        if table.mark("row_bytes") is None:  # format 1, or another engine's table
+            self.marks["row_bytes"] = table.sample_row_bytes()
         is_large = (
             has_large_rows(self.delivery.blocks)
             or table.row_bytes >= LARGE_ROW_BYTES
@@ -93,12 +95,15 @@ class Upsert(Load):
                     f"{table.path} has no column for the key {key!r}, so its rows cannot be matched. "
                     "Set key_properties to columns that it has, or give the stream another table under streams."
                 )
-        dropped = stored_rows.dropped_columns(self.delivery, table) if keep_stored else []
+        cleared = self.masking.outdated
+        dropped = [
+            name for name in stored_rows.dropped_columns(self.delivery, table) if keep_stored and name not in cleared
+        ]
         if self.delivery.parents and self.delivery.keys:
             self.delivery = stored_rows.delete_former_children(self.delivery, plan, table, spool)
             plan = self._plan(keep_stored=keep_stored)
         if not self.delivery.hard_delete and any(DELETED_AT in block.filled for block in self.delivery.blocks):
-            self.delivery = stored_rows.fill_soft_deletes(self.delivery, plan, table, spool)
+            self.delivery = stored_rows.fill_soft_deletes(self.delivery, plan, table, spool, cleared)
         if dropped:
             self.delivery = stored_rows.keep_dropped_values(self.delivery, plan, table, spool, dropped)
         if dropped and table.mark("dropped") != digest_mark(dropped):  # the audit log says it once
@@ -109,7 +114,9 @@ class Upsert(Load):
     def _merge(self, plan: Layout, rows: KeyedRows) -> None:
         assert self.table.delta
         columns = self._written_columns(plan)
-        flagged = pa.schema([*map(plan.schema.field, columns), pa.field(IS_DELETE, pa.bool_())])
+        fields = (plan.schema.field(name).with_nullable(True) for name in columns)  # a delete may bring only its key
+        flagged = pa.schema([*fields, pa.field(IS_DELETE, pa.bool_())])
+        batches = (pa.record_batch(batch.columns, schema=flagged) for batch in rows.flagged(columns))
         self._record_row_size(self.delivery.blocks, replace=False)
         is_delete = f"source.{quoted(IS_DELETE)}"
         # Every column is set, so a field that the last record lacks does not keep an older value.
@@ -117,7 +124,7 @@ class Upsert(Load):
         # Skipping files by their statistics needs the source in memory, and keys whose statistics are exact.
         exact = all(plan.schema.field(key).type in EXACT_TYPES for key in rows.keys)
         self.table.delta.merge(
-            pa.RecordBatchReader.from_batches(flagged, rows.flagged(columns)),
+            pa.RecordBatchReader.from_batches(flagged, batches),
             " AND ".join(f"target.{quoted(key)} = source.{quoted(key)}" for key in rows.keys),
             source_alias="source",
             target_alias="target",
@@ -137,7 +144,7 @@ class Overwrite(Load):
 
     def write(self) -> None:
         delivery, table = self.delivery, self.table
-        refusals.refuse_unproven_overwrite(delivery, table)
+        refusals.refuse_unproven_overwrite(delivery, table, keeps_deleted_rows=self._keeps_deleted_rows)
         if self._keeps_deleted_rows:
             self.delivery = delivery = replace(delivery, keys=delivery.keys or delivery.soft_delete_keys)
             marker = pa.schema([(DELETED_AT, TIMESTAMP)])

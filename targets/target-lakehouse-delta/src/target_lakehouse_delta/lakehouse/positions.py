@@ -134,13 +134,14 @@ class Positions:
         table = self._table
         if table.mark("log"):
             last_events = {(name, span.last) for name, span in self._stored.items() if span}
-            is_changed = bool(last_events) and self._has_lost(last_events)
+            is_same_log = bool(last_events) or table.mark("log.epoch") == self._epoch_mark
+            is_changed = is_same_log and self._has_lost(last_events)
         else:
             is_changed = self._sequence in map(field_name, table.schema) and bool(table.rows)
         if is_changed:
             raise ConnectorError(
                 f"{table.path} was restored or replaced since its positions were stored, so it is unknown "
-                f"which events it has. {_REMEDY}"
+                "which events it has. Restore it to its last load, or load into a new table without the tap's state."
             )
 
     def _has_lost(self, last_events: set[tuple[str, int]]) -> bool:
@@ -150,13 +151,19 @@ class Positions:
         columns = {field_name(column): column for column in table.schema}
         partition, sequence = columns.get(self._partition), columns.get(self._sequence)
         missing = set(last_events)
+        if not missing:
+            return since is Since.OVERWRITTEN or self._has_only_older_files
         if partition and sequence and pa.types.is_integer(sequence.type):
             predicate = f"{quoted(sequence.name)} IN ({', '.join(str(last) for _, last in missing)})"
             for batch in table.scan([partition.name, sequence.name], predicate):
                 missing -= set(zip(to_text(batch[0]).to_pylist(), batch[1].to_pylist(), strict=True))
         if since is Since.OVERWRITTEN or not missing:
             return bool(missing)
-        return restores.has_only_older_files(table, table.mark(restores.WRITTEN) or 0) or self._lacks_newest(missing)
+        return self._has_only_older_files or self._lacks_newest(missing)
+
+    @property
+    def _has_only_older_files(self) -> bool:
+        return restores.has_only_older_files(self._table, self._table.mark(restores.WRITTEN) or 0)
 
     def _lacks_newest(self, missing: set[tuple[str, int]]) -> bool:
         """Whether partitions have earlier events but not their last. Retention deletes the earlier ones first."""

@@ -1,6 +1,6 @@
 """The loads that would destroy good data. Each refusal names the setting that lifts it."""
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import DELETED_AT, ConnectorError
 from lakehouse_kit.receipts import Proof, Status
 from target_lakehouse_delta.lakehouse.delivery import Delivery
 from target_lakehouse_delta.lakehouse.table import Table
@@ -33,8 +33,11 @@ def refuse_unproven_replacement(delivery: Delivery, old: int, new: int, unit: st
         )
 
 
-def refuse_unproven_overwrite(delivery: Delivery, table: Table) -> None:
-    refuse_unproven_replacement(delivery, table.rows, delivery.rows, "rows", old_is_trial=bool(table.mark("trial")))
+def refuse_unproven_overwrite(delivery: Delivery, table: Table, *, keeps_deleted_rows: bool = False) -> None:
+    stored = table.rows
+    if keeps_deleted_rows and DELETED_AT in table.schema.names:
+        stored = sum(batch[0].null_count for batch in table.scan([DELETED_AT]))
+    refuse_unproven_replacement(delivery, stored, delivery.rows, "rows", old_is_trial=bool(table.mark("trial")))
 
 
 def refuse_changes_to_nothing(delivery: Delivery, table: Table) -> None:

@@ -5,6 +5,7 @@ another engine has cleaned it, the age of the table's files has to.
 """
 
 from collections.abc import Iterator
+from datetime import datetime, timedelta, timezone
 from enum import Enum, auto
 from itertools import count, islice
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import msgspec
 import pyarrow.compute as pc
 
-from lakehouse_kit.receipts import Mode, Stamp
+from lakehouse_kit.receipts import Stamp
 from target_lakehouse_delta.lakehouse.table import Outcome, Table
 
 #: When the last incremental load began to write its files, in milliseconds since 1970.
@@ -47,13 +48,15 @@ def was_set_back(table: Table, stamp: Stamp, stored_at: int) -> bool:
 def since_last_events(table: Table) -> Since:
     found = Since.NOTHING
     for entry, is_in_force in history(table):
-        is_overwrite = _is_overwrite(entry)
-        if "lakehouse.commit" in entry and (entry.get("lakehouse.mode") == Mode.LOG or not is_overwrite):
+        outcome = (
+            msgspec.json.decode(entry["lakehouse.outcome"], type=Outcome) if "lakehouse.outcome" in entry else None
+        )
+        if outcome and not outcome.deleted:  # a load that only added rows, though it may have rewritten the others
             if is_in_force:
                 return found
-            if msgspec.json.decode(entry["lakehouse.outcome"], type=Outcome).inserted:
+            if outcome.inserted:
                 return Since.RESTORED
-        elif is_overwrite and is_in_force:
+        elif is_in_force and _is_overwrite(entry):
             found = Since.OVERWRITTEN
     return Since.UNKNOWN if found is Since.NOTHING else found
 
@@ -78,11 +81,31 @@ def stamps_in_force(table: Table) -> dict[str, int]:
 
 def history(table: Table) -> Iterator[tuple[Entry, bool]]:
     """The commits, newest first, each with whether it is in force: no later RESTORE has gone back past it."""
-    in_force = table.version
+    in_force, until = table.version, None
     for entry in _newest_first(table):
+        if until is not None:
+            if table.committed_at(entry["version"]) <= until:
+                until = None
+            else:
+                in_force = entry["version"] - 1
         yield entry, entry["version"] <= in_force
         if entry.get("operation") == "RESTORE" and entry["version"] <= in_force:
-            in_force = int(entry["operationParameters"].get("version") or 0)  # one to a time names no version
+            parameters = entry["operationParameters"]
+            if str(parameters.get("version")).isdigit():
+                in_force = int(parameters["version"])
+            else:
+                until = _restore_time(parameters)
+
+
+def _restore_time(parameters: dict[str, Any]) -> int:
+    """In milliseconds since 1970. Spark writes it with no zone, so there it is the earliest that it can mean."""
+    if str(parameters.get("datetime")).isdigit():
+        return int(parameters["datetime"])
+    try:
+        moment = datetime.fromisoformat(str(parameters.get("timestamp")))
+    except ValueError:
+        return 0
+    return int(moment.replace(tzinfo=moment.tzinfo or timezone(timedelta(hours=14))).timestamp() * 1000)
 
 
 def _is_overwrite(entry: Entry) -> bool:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_kit import DELETED_AT
+from lakehouse_kit.receipts import METADATA_PREFIX
 from target_lakehouse_delta.lakehouse import masks
 from target_lakehouse_delta.lakehouse.delivery import Delivery
 from target_lakehouse_delta.lakehouse.keyed import IS_DELETE, KeyedRows, is_deleted
@@ -19,7 +20,6 @@ from target_lakehouse_delta.lakehouse.spool import Block, Spool
 from target_lakehouse_delta.lakehouse.table import Table
 from target_lakehouse_delta.parsing.moments import TIMESTAMP
 
-_METADATA = "_sdc_"
 _SERIAL = "block serial"
 
 
@@ -47,10 +47,13 @@ def delete_former_children(delivery: Delivery, plan: Layout, table: Table, spool
     return replace(delivery, blocks=[*first, *delivery.blocks, *deletes(sent)])
 
 
-def fill_soft_deletes(delivery: Delivery, plan: Layout, table: Table, spool: Spool) -> Delivery:
-    """Give each delete that brings only its key the row's last values, from this delivery or else from the table."""
+def fill_soft_deletes(delivery: Delivery, plan: Layout, table: Table, spool: Spool, cleared: list[str]) -> Delivery:
+    """Give each delete that brings only its key the row's last values, from this delivery or else from the table.
+
+    The stored values of the `cleared` columns are newly hidden, and so are not taken.
+    """
     rows = KeyedRows(delivery, plan)
-    key, metadata = rows.key, [name for name in plan.schema.names if name.startswith(_METADATA)]
+    key, metadata = rows.key, [name for name in plan.schema.names if name.startswith(METADATA_PREFIX)]
     others = [name for name in plan.schema.names if name not in (*key.columns, *metadata)]
 
     def is_key_only(batch: pa.RecordBatch) -> pa.Array:
@@ -62,7 +65,8 @@ def fill_soft_deletes(delivery: Delivery, plan: Layout, table: Table, spool: Spo
         return delivery
     wanted = key.all_values([deletes])
     sent = (plan.conform(block.load()) for block in delivery.blocks)
-    earlier = chain(key.candidates(table, wanted), (batch.filter(pc.invert(is_key_only(batch))) for batch in sent))
+    stored = (batch.drop_columns(cleared) for batch in key.candidates(table, wanted))
+    earlier = chain(stored, (batch.filter(pc.invert(is_key_only(batch))) for batch in sent))
     filled = []
     for batch, theirs, ours in key.matches(map(plan.conform, earlier), wanted):  # of several, the last one wins
         columns = [
@@ -73,15 +77,18 @@ def fill_soft_deletes(delivery: Delivery, plan: Layout, table: Table, spool: Spo
 
 
 def dropped_columns(delivery: Delivery, table: Table) -> list[str]:
-    """The stored columns that the source no longer has. An inferred schema cannot tell, and a mask is no drop."""
-    if delivery.inferred:
+    """The stored columns that the source no longer has.
+
+    An inferred schema cannot tell. Neither can a tap without receipts, which does not say what the user has deselected.
+    """
+    if delivery.inferred or delivery.receipt is None:
         return []
     return [
         column.name
         for column in table.schema
         if (field := field_name(column)) not in delivery.declared.names
         and any(field not in block.schema.names for block in delivery.blocks)
-        and not field.startswith(_METADATA)
+        and not field.startswith(METADATA_PREFIX)
         and not is_generated(column)
         and UNDECLARED not in (column.metadata or {})
         and not masks.is_left_out(field, delivery)

@@ -33,6 +33,7 @@ MAX_ATTEMPTS = 50
 LARGE_ROW_BYTES = 2048
 _BATCH_BYTES = 8 << 20
 _FOOTER_BYTES_PER_COLUMN = 1024
+_SAMPLE_ROWS = 16
 _ROW_GROUP_BYTES = 16 << 20
 # Expired log entries are removed by `lakehouse maintain`. The library would use a batch delete, which OneLake refuses.
 KEEP_LOG = PostCommitHookProperties(cleanup_expired_logs=False)
@@ -55,6 +56,7 @@ class Table:
         self.path = path
         self.delta: DeltaTable | None = None
         self._marks: dict[tuple[int, str], int | None] = {}  # by version and name, since each costs a read of the log
+        self._sampled_row_bytes = 0
         self._add_actions: tuple[int, pa.Table] | None = None
 
     def refresh(self) -> None:
@@ -66,7 +68,7 @@ class Table:
             self._open()
 
     def _open(self) -> None:
-        self._marks, self._add_actions = {}, None
+        self._marks, self._add_actions, self._sampled_row_bytes = {}, None, 0
         try:
             self.delta = DeltaTable(self.store.address(self.path), storage_options=self.store.options)
         except TableNotFoundError:
@@ -115,7 +117,17 @@ class Table:
         files = self.add_actions()
         rows = sum(filter(None, files["num_records"].to_pylist()))
         footers = len(files) * _FOOTER_BYTES_PER_COLUMN * (4 + len(self.schema))
-        return max(self.mark("row_bytes") or 0, (self.stored_bytes - footers) // rows if rows else 0)
+        return max(
+            self.mark("row_bytes") or self._sampled_row_bytes, (self.stored_bytes - footers) // rows if rows else 0
+        )
+
+    def sample_row_bytes(self) -> int:
+        """Learn `row_bytes` from the first rows, where no load has recorded it. Return it, or 0 if it is not large."""
+        first = next(iter(self._query(f"LIMIT {_SAMPLE_ROWS}", _SAMPLE_ROWS)), None)
+        rows = pa.record_batch(first).cast(self.schema) if first is not None else None
+        size = rows.nbytes // len(rows) if rows else 0
+        self._sampled_row_bytes = size if size >= LARGE_ROW_BYTES else 0
+        return self._sampled_row_bytes
 
     @property
     def batch_rows(self) -> int:
@@ -140,17 +152,18 @@ class Table:
             stored = self.schema
             schema = pa.schema([stored.field(name) for name in columns or stored.names])
             if columns is None and self.row_bytes >= LARGE_ROW_BYTES:
-                batches = self._scan_in_small_batches(predicate)
+                batches = self._query(f"WHERE {predicate or 'true'}", self.batch_rows)
             else:
                 batches = self.delta.scan(columns, predicate)
             for batch in batches:
                 yield pa.record_batch(batch).select(schema.names).cast(schema)
 
-    def _scan_in_small_batches(self, predicate: str | None) -> Any:
+    def _query(self, clause: str, batch_rows: int) -> Any:
+        """All columns, read by one thread in batches of this size. The library's own scan takes 8,192 rows."""
         assert self.delta
-        settings = {"batch_size": str(self.batch_rows), "target_partitions": "1"}
+        settings = {"batch_size": str(batch_rows), "target_partitions": "1"}
         engine = QueryBuilder({f"datafusion.execution.{name}": value for name, value in settings.items()})
-        return engine.register("stored", self.delta).execute(f"SELECT * FROM stored WHERE {predicate or 'true'}")
+        return engine.register("stored", self.delta).execute(f"SELECT * FROM stored {clause}")
 
     def commit(self, commit_id: str, write: Callable[[], None], *, again: bool = True) -> Outcome:
         """Run `write` on the table as it is now, durably. If another writer gets in first, run it `again`."""
@@ -211,6 +224,11 @@ class Table:
                 }
                 return msgspec.structs.replace(outcome, version=entry["version"], **counts)
         return None
+
+    def committed_at(self, version: int) -> int:
+        """The time that a RESTORE compares with, in milliseconds since 1970: that of the commit's log entry."""
+        entry = self.store.files.head(f"{self.path}/_delta_log/{version:020}.json")
+        return int(entry["last_modified"].timestamp() * 1000)
 
     def history(self, limit: int) -> Iterator[dict[str, Any]]:
         return iter(self.delta.history(limit) if self.delta and limit > 0 else ())

@@ -17,7 +17,7 @@ _FEATURES = {
     "IdentityColumns": ("identity columns", None),
 }
 _FAILED_CHECK = re.compile(r"^- (check constraint|column invariant on|generated column|non-nullable column) (.*)", re.M)
-_VALUES = re.compile(r"""'[^']*'|"[^"]*"|(?<==)[^/\s]+(?=/)""")
+_VALUES = re.compile(r"""['"].*['"]|(?<==)[^/\s]+(?=/)""", re.DOTALL)
 
 
 def explain(error: Exception, path: str, action: str = "write") -> ConnectorError:
@@ -26,8 +26,9 @@ def explain(error: Exception, path: str, action: str = "write") -> ConnectorErro
 
 
 def _cause_and_remedy(text: str) -> str:
-    if "failed validation check" in text:
-        checks = ", ".join(" ".join(check) for check in _FAILED_CHECK.findall(text)) or "constraints"
+    required = [f"non-nullable column `{name}`" for name in re.findall(r"Column '(.*)' is declared as non-null", text)]
+    if required or "failed validation check" in text:
+        checks = ", ".join([*required, *map(" ".join, _FAILED_CHECK.findall(text))]) or "constraints"
         return (
             f"rows break the table's {excerpt(checks)}. "
             "Correct them at the source or filter them with a stream map, or drop the constraint in Spark."

@@ -6,8 +6,7 @@ from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.errors import describe
-from lakehouse_kit.maps import map_stream
-from lakehouse_kit.receipts import Proof, Receipt
+from lakehouse_kit.receipts import Mode, Proof, Receipt
 from target_lakehouse_delta import logger
 from target_lakehouse_delta.lakehouse.audit import AuditRow
 from target_lakehouse_delta.parsing.blocks import Prepared, Records
@@ -16,6 +15,7 @@ from target_lakehouse_delta.pipe.batch_files import BatchFile
 from target_lakehouse_delta.pipe.context import Context
 from target_lakehouse_delta.pipe.sink import KILLED, Occasion, Sink
 from target_lakehouse_delta.pipe.staging import Origin, Staging
+from target_lakehouse_delta.pipe.stream_maps import mapped_streams
 
 
 class Intake:
@@ -53,7 +53,7 @@ class Intake:
         if self.error or (schema, keys) == self._schema:
             return
         self._schema = (schema, keys)
-        streams = map_stream(self._context.settings, self.name, schema, keys)
+        streams = mapped_streams(self._context.settings, self.name, schema, keys, self._has_deletes)
         if len({mapped.name for mapped in streams}) < len(streams):
             raise ConnectorError("two of its stream maps have the same name. Rename one in stream_maps.")
         known = {sink.name: sink for sink in self.sinks}
@@ -111,6 +111,9 @@ class Intake:
 
     def _origin(self, rows: int, version: int | None) -> Origin:
         raise NotImplementedError
+
+    def _has_deletes(self) -> bool:
+        return self.receipt is None or self.receipt.mode is Mode.CHANGES
 
     def _stagings(self) -> list[Staging]:
         return [sink.staging for sink in self.sinks if sink.staging]
