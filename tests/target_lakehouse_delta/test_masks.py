@@ -1,4 +1,9 @@
+import pyarrow as pa
+from deltalake import CommitProperties, Transaction, write_deltalake
+
+from lakehouse_kit.masks import nested_masks
 from lakehouse_kit.receipts import digest
+from target_lakehouse_delta.lakehouse.table import digest_mark
 from tests.support.programs import finish, send, wait_for
 from tests.support.singer import TEXT, extract, receipt, record, schema
 
@@ -43,3 +48,14 @@ def test_a_job_is_told_that_another_jobs_mask_has_cleared_its_rows(lakehouse):
     assert lakehouse.column("ssn") == [None, "x", "x"]
     lakehouse.load(*job(1, 1, 3), *job(1, 4, 3, resumes=True), *job(2, 5, 2, resumes=True, **masked)).ok()
     assert lakehouse.column("ssn") == ["x"] * 5
+
+
+def test_table_of_format_1_adopts_newer_kinds_of_mask_and_loses_a_hidden_objects_flattened_columns(lakehouse):
+    hidden = {digest("person"): digest("left out")}
+    marks = {"masks": 2, f"mask.{digest('person')}": 1 + digest_mark(digest("left out"))}
+    stored = CommitProperties(app_transactions=[Transaction(f"lakehouse.{name}", marks[name]) for name in marks])
+    rows = pa.table({"id": [1], "person__ssn": ["secret"], "address": ['{"town": "Oslo"}']})
+    write_deltalake(lakehouse.path / "Tables/items", rows, commit_properties=stored)
+    declared, nested = schema(keys=["id"], address=TEXT), nested_masks(["address.street"])
+    lakehouse.load(extract([record({"id": 2})], "changes", declared, masks=hidden, nested_masks=nested)).ok()
+    assert lakehouse.rows()[0] == {"id": 1, "person__ssn": None, "address": '{"town": "Oslo"}'}

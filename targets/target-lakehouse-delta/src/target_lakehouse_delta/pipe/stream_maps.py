@@ -29,7 +29,12 @@ def mapped_streams(
         kept = {field: value for field, value in metadata.items() if field in streams[at].schema["properties"]}
         return kept | {key: mapped.get(key) for key in table_keys[at]} | {DELETED_AT: record[DELETED_AT]}
 
+    def passing_deletes(at: int, stream: MappedStream) -> MappedStream:
+        declared = {field: one for field, one in schema["properties"].items() if field == DELETED_AT and has_deletes()}
+        properties = stream.schema["properties"] | declared
+        return replace(stream, schema=stream.schema | {"properties": properties}, transform=partial(transform, at))
+
     return [
-        replace(stream, transform=partial(transform, at)) if stream.rule and DELETED_AT not in stream.rule else stream
+        passing_deletes(at, stream) if stream.rule and DELETED_AT not in stream.rule else stream
         for at, stream in enumerate(streams)
     ]
