@@ -130,6 +130,16 @@ def test_reread_parents_children_are_replaced_as_a_set(lakehouse, maps):
     assert [state["bookmarks"]["items"]["bookmark"] for state in saved] == [9]
 
 
+@pytest.mark.parametrize("parents", [[1], [1, "new kind"]])
+def test_parents_without_children_change_no_columns_type(lakehouse, parents):
+    first = extract(records([10], order=1) + records([20], order=2), "changes", schema(keys=["order", "id"]))
+    lakehouse.load(first).ok()
+    guessed = schema(keys=["order", "id"], id=TEXT, order=TEXT)  # as inferred from no rows
+    named = receipt("running", 0, "changes", parents=[{"order": order} for order in parents])
+    lakehouse.load(receipt("running", mode="changes"), named, guessed, receipt("complete", 0, "changes")).ok()
+    assert lakehouse.rows() == [{"id": 20, "order": 2}]
+
+
 def test_parents_after_the_last_checkpoint_lose_no_children_in_a_crash(lakehouse):
     lakehouse.load(lines([1], (1, 10), (1, 11))).ok()
     lakehouse.load(lines([1], (1, 10))[:-1]).failed("still open")

@@ -77,7 +77,7 @@ class Load:
             return (batch[0] for batch in table.scan([name])) if keep_stored else ()
 
         plan = layout.plan(
-            [*delivery.blocks, *delivery.parents],
+            delivery.blocks,
             delivery.declared if declared is None else declared,
             table.schema,
             stored_values if keep_stored or table.has_column_mapping else None,

@@ -18,6 +18,7 @@ from target_lakehouse_delta.lakehouse.keys import Key
 from target_lakehouse_delta.lakehouse.layout import UNDECLARED, Layout, field_name, is_generated
 from target_lakehouse_delta.lakehouse.spool import Block, Spool
 from target_lakehouse_delta.lakehouse.table import Table
+from target_lakehouse_delta.parsing import widening
 from target_lakehouse_delta.parsing.moments import TIMESTAMP
 
 _SERIAL = "block serial"
@@ -25,8 +26,10 @@ _SERIAL = "block serial"
 
 def delete_former_children(delivery: Delivery, plan: Layout, table: Table, spool: Spool) -> Delivery:
     """Delete each child, stored or sent, that is older than the latest read of its parent and did not come again."""
-    key = Key.of(plan, delivery.keys)
-    parent = Key.of(plan, delivery.parents[0].schema.names)
+    fields = delivery.parents[0].schema.names
+    if not set(fields) <= set(map(field_name, plan.schema)):  # no row names a parent
+        return delivery
+    key, parent = Key.of(plan, delivery.keys), Key.of(_holding_parents(plan, delivery.parents), fields)
     serials = pa.concat_arrays([pa.repeat(block.serial, block.rows) for block in delivery.parents])
     reads = parent.all_values(block.load() for block in delivery.parents).append_column(_SERIAL, serials)
     latest = reads.group_by(parent.columns).aggregate([(_SERIAL, "max")])
@@ -41,10 +44,21 @@ def delete_former_children(delivery: Delivery, plan: Layout, table: Table, spool
                 keys = plan.as_fields(batch.select(key.columns).take(older))
                 yield spool.put(keys.append_column(DELETED_AT, pa.repeat(now, len(keys))))
 
-    stored = parent.candidates(table, latest, [*columns, DELETED_AT])
+    stored = replace(parent, layout=plan).candidates(table, latest, [*columns, DELETED_AT])
     first = list(deletes((batch.filter(pc.invert(is_deleted(batch))), -1) for batch in stored))
     sent = zip(KeyedRows(delivery, plan).flagged(columns), (block.serial for block in delivery.blocks), strict=True)
     return replace(delivery, blocks=[*first, *delivery.blocks, *deletes(sent)])
+
+
+def _holding_parents(plan: Layout, parents: list[Block]) -> Layout:
+    """The layout in which to compare parents: as text, in a column whose type cannot hold one of them."""
+
+    def fitted(column: pa.Field) -> pa.Field:
+        name = field_name(column)
+        fits = widening.holds(column.type, lambda: (block.load()[name] for block in parents if name in block.filled))
+        return column if fits else column.with_type(pa.string())
+
+    return replace(plan, schema=pa.schema(map(fitted, plan.schema)))
 
 
 def fill_soft_deletes(delivery: Delivery, plan: Layout, table: Table, spool: Spool, cleared: list[str]) -> Delivery:

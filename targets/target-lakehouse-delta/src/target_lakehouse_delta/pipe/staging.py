@@ -120,12 +120,12 @@ class Staging:
         """The rows that follow replace all children of these parents."""
         self.parse()
         parents = map_parents(self._context.settings, self.mapped, parents)
-        columns = {
-            name: values.from_tokens(
-                self._parser.column(name).lenient(), [loose_json.dumps(one[name]) for one in parents]
-            )[0]
-            for name in parents[0]
-        }
+        columns = {}
+        for name in parents[0]:
+            column = self._parser.column(name).lenient()
+            # An inferred schema calls a key text until it has seen a row, so there the values decide.
+            column = Column(name) if column.form is Form.TEXT else column
+            columns[name], _ = values.from_tokens(column, [loose_json.dumps(parent[name]) for parent in parents])
         self._tail.parents.append(self._context.spool.put(pa.record_batch(columns)))
 
     def _again(self, rows: Prepared) -> Callable[[], pa.RecordBatch] | None:
