@@ -183,7 +183,7 @@ def test_hidden_values_leave_the_rows_that_the_source_has_deleted(database, lake
         entry["metadata"] = [*entry["metadata"], {"breadcrumb": ["properties", "s n"], "metadata": {"selected": False}}]
     maps = {"public-items": {"name": "name.upper()", "mail": "'masked'"}, "public-rekeyed": {"id": "id * 10"}}
     result = database.run(streams=streams, stream_maps=maps, catalog=catalog).ok()
-    lakehouse.load(result.out).failed("public-rekeyed", "beside its old self", "FULL_TABLE")
+    lakehouse.load(result.out).failed("public-rekeyed", "insert duplicates", "FULL_TABLE")
     assert lakehouse.rows("public_items") == [
         {"id": 1, "s_n": None, "mail": None, "name": "N", "dropped": "d"},
         {"id": 2, "s_n": None, "mail": "masked", "name": "N", "dropped": "d"},
