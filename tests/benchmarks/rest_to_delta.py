@@ -77,6 +77,7 @@ def run(folder, report):
             slow = load(f"{name}, dlt", [dlt], theirs, "tables/items", 1)
         report.goal("faster", slow / fast, "x", at_least=goal)
 
+    shutil.rmtree(ours.path)  # the next server is another source
     with serve(api(10 * ROWS)) as url:
         alone = measure(tap.command(url, STREAM, max_concurrency=8))
         report.cost(f"{10 * ROWS:,} REST records, the tap alone", alone)
