@@ -43,6 +43,15 @@ def test_entries_expire_with_the_data_files_and_only_the_needed_checkpoints_stay
     assert (earlier.scan().read_all().num_rows, lakehouse.ids()) == (6, list(range(16)))
 
 
+@pytest.mark.parametrize("name", ["checkpoint.parquet", "checkpoint.0000000001.0000000002.parquet"])
+def test_half_written_checkpoint_does_not_take_the_place_of_the_log(project, name):
+    for number in range(2):
+        project.lakehouse.load(extract(records([number]))).ok()
+    (project.lakehouse.path / f"Tables/items/_delta_log/{1:020}.{name}").touch()
+    project.call(*NOW).ok()
+    assert project.lakehouse.ids() == [1]
+
+
 @pytest.mark.parametrize("another_job_loads", [False, True])
 def test_restore_is_still_caught_afterwards(project, another_job_loads):
     lakehouse = project.lakehouse

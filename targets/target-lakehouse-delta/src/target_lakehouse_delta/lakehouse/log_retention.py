@@ -21,32 +21,31 @@ def expire_log(table: Table, retention: timedelta, *, dry_run: bool) -> dict[str
     """
     now, files = datetime.now(UTC), _log_files(table)
     commits = {version: at for version, kind, at, _ in files.values() if kind == "json"}
-    last_load = next(
-        (entry["version"] for entry, in_force in restores.history(table) if in_force and _is_load(entry)), None
-    )
-    in_force_then = max((version for version, at in commits.items() if at <= now - retention), default=0)
-    first_kept = min(in_force_then, table.version if last_load is None else last_load)
     checkpoints = {version for version, kind, _, _ in files.values() if kind.startswith("checkpoint.")}
-    if first_kept <= min(commits, default=0):
-        first_kept = min(checkpoints) if min(commits, default=0) and checkpoints else 0
+    oldest = min(commits, default=table.version)
+    in_force_then = max((version for version, at in commits.items() if at <= now - retention), default=0)
+    first_kept = base = min(in_force_then, _last_load(table))
+    if first_kept <= oldest:  # no commit expires, and a log that was cut before has its base already
+        first_kept, base = 0, oldest and min((one for one in checkpoints if one >= oldest - 1), default=table.version)
     elif not dry_run:
         stamps.rewind(table)
-        for version in sorted({first_kept, table.version} - checkpoints):
+        for version in sorted({first_kept, table.version}):  # also if it has one, which may be half written
             DeltaTable(table.store.address(table.path), version, table.store.options).create_checkpoint()
             table.sync(version, version)
     in_use = max((version for version in checkpoints if commits.get(version, now) < now - _READER_TIME), default=0)
     expired = {
         path: size
         for path, (version, kind, _, size) in sorted(files.items())
-        if version < first_kept or (kind.startswith("checkpoint.") and first_kept < version < in_use)
+        if version < first_kept or (kind.startswith("checkpoint.") and base < version < in_use)
     }
     if not dry_run:
         table.store.delete(list(expired))
     return expired
 
 
-def _is_load(entry: restores.Entry) -> bool:
-    return "lakehouse.commit" in entry
+def _last_load(table: Table) -> int:
+    loads = (entry for entry, is_in_force in restores.history(table) if is_in_force and "lakehouse.commit" in entry)
+    return int(next((entry["version"] for entry in loads), table.version))
 
 
 def _log_files(table: Table) -> dict[str, tuple[int, str, datetime, int]]:

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from lakehouse_kit.receipts import Stamp
 from target_lakehouse_delta.lakehouse.table import Outcome, Table
 
-#: When the last incremental load began to write its files, in milliseconds since 1970.
+#: When the last load with a receipt began to write its files, in milliseconds since 1970.
 WRITTEN = "written"
 
 Entry = dict[str, Any]
