@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 import jsonpath_rfc9535
@@ -38,8 +38,9 @@ def find_all(path: str, body: Any) -> list[Any]:
 def find_keyed(path: str, body: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Each match, with the keys of the objects' members that the path's wildcards and filters stood for."""
     query = compile_path(path)
+    steps = [longer.removeprefix(start) for start, longer in pairwise(reversed(_starts(path)))]
     is_descent = ".." in _QUOTED.sub("", path)  # its steps cannot be matched with the path's
-    wildcards = [] if is_descent else [at for at, step in enumerate(query.segments) if not is_singular(f"${step}")]
+    wildcards = [] if is_descent else [at for at, step in enumerate(steps) if not is_singular(f"${step}")]
     return (
         (tuple(key for at in wildcards if isinstance(key := node.location[at], str)), node.value)
         for node in query.finditer(body)
