@@ -29,7 +29,7 @@ class History:
         #: The streams that are being loaded now.
         self.loading = [entry for entry in owed if entry["execution_status"] == RUNNING]
         # A follower has a Running row every few minutes. Its last word stands for the run.
-        rows = _newest_first(_following_moves(rows, self.tables))
+        rows = _newest_first(_rename_moved_tables(rows, self.tables))
         ended_first = pc.sort_indices(pc.equal(rows["execution_status"], RUNNING))
         self._rows = _newest_first(_first_of_each(rows.take(ended_first), _IDENTITY))
         self._loaded = set(self.values("target_table"))
@@ -94,7 +94,7 @@ def _entry(row: AuditRow, is_alive: bool) -> Entry:
     return entry
 
 
-def _following_moves(rows: pa.Table, tables: list[str]) -> pa.Table:
+def _rename_moved_tables(rows: pa.Table, tables: list[str]) -> pa.Table:
     """A table that was moved into the schema `dbo` keeps its runs."""
     moved = {name.removeprefix("dbo.") for name in tables} - set(tables)
     names = rows["target_table"].cast(pa.string())

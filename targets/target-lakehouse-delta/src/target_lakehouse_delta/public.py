@@ -77,6 +77,9 @@ class Lakehouse:
     def count_rows(self, delta: DeltaTable) -> int:
         return self._opened("", delta).rows
 
+    def has_column_mapping(self, delta: DeltaTable) -> bool:
+        return self._opened("", delta).has_column_mapping
+
     def damage(self, name: str, delta: DeltaTable) -> str | None:
         """What is wrong with the table's files, and what to do, as one line."""
         damage = find_damage(self._opened(name, delta))

@@ -132,8 +132,8 @@ def _vacuum(
     table.update_incremental()  # after the listing, so that no file of a commit made meanwhile passes for an orphan
     hours = None if retain is None else -(-retain // _HOUR)
     unused = table.vacuum(hours, dry_run=True, enforce_retention_duration=not force, full=True)
-    is_mapped = table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none"
-    unused = list(filter((_COLUMN_MAPPED_FILE if is_mapped else _DATA_FILE).fullmatch, unused))
+    data_file = _COLUMN_MAPPED_FILE if lakehouse.has_column_mapping(table) else _DATA_FILE
+    unused = list(filter(data_file.fullmatch, unused))
     is_local = "://" not in lakehouse.uri
     paths = [path for name in unused if (path := f"{folder}/{name}") in sizes]
     cutoff = (datetime.now(UTC) - (SAFE_RETENTION if retain is None else retain)).timestamp()

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 from urllib.parse import unquote, urlsplit
 from urllib.request import url2pathname
 
@@ -55,7 +55,7 @@ class Store:
     def folders(self, path: str) -> list[str]:
         return [name.rpartition("/")[2] for name in self.files.list_with_delimiter(path)["common_prefixes"]]
 
-    def put(self, path: str, content: bytes | Path | IO[bytes]) -> None:
+    def put(self, path: str, content: bytes | Path) -> None:
         """Write a file so that it outlasts a power cut."""
         self.files.put(path, content)
         self.sync([path])

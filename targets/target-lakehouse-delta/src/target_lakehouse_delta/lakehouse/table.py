@@ -243,17 +243,16 @@ class Table:
         """Flush the files of the commits since version `after` to the disk: first their data, then their log."""
         if not self.store.is_local:
             return
-        log, versions = (
-            f"{self.path}/_delta_log",
-            range(max(0, after), 1 + (self.version if through is None else through)),
-        )
-        entries = [f"{log}/{version:020}.{kind}" for version in versions for kind in ("json", "checkpoint.parquet")]
+        log = f"{self.path}/_delta_log"
+        versions = range(max(0, after), 1 + (self.version if through is None else through))
+        entries = [f"{log}/{version:020}.json" for version in versions]
+        checkpoints = [*(f"{log}/{version:020}.checkpoint.parquet" for version in versions), f"{log}/_last_checkpoint"]
         added = []
-        for entry in entries[::2]:
+        for entry in entries:
             with suppress(FileNotFoundError):
                 actions = map(msgspec.json.decode, Path(self.store.address(entry)).read_bytes().splitlines())
                 added += [file["path"] for action in actions if (file := action.get("add") or action.get("cdc"))]
-        self.store.sync([*(f"{self.path}/{unquote(path)}" for path in added), *entries, f"{log}/_last_checkpoint"])
+        self.store.sync([*(f"{self.path}/{unquote(path)}" for path in added), *entries, *checkpoints])
 
 
 def parquet_properties(row_bytes: int) -> WriterProperties:
