@@ -8,7 +8,7 @@ import tomllib
 from pathlib import Path
 
 from lakehouse_cli.scaffold import origin
-from lakehouse_kit.command import one_line_errors
+from lakehouse_kit.runtime.command import one_line_errors
 
 
 def write_definitions(project: Path, source: origin.Origin | None) -> None:

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from target_lakehouse_delta.lakehouse.store import Store
+from target_lakehouse_delta.storage.store import Store
 from tests.support.programs import finish
 from tests.support.singer import as_bytes, extract, records, schema, snapshot
 

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lakehouse_kit import ConnectorError, arrow, decode_json, json_encoder
-from lakehouse_kit.blocks import rendered
+from lakehouse_kit import ConnectorError, decode_json, json_encoder
 from lakehouse_kit.progress import Progress
+from lakehouse_kit.protocol import arrow_json
+from lakehouse_kit.protocol.blocks import rendered
 
 VALUES = {
     pa.string(): st.text() | st.text('a"\\\n\t'),
@@ -38,8 +39,8 @@ def test_rendered_lines_hold_the_values_of_any_slice(data, kinds, rows):
     columns = [data.draw(st.lists(st.none() | VALUES[kind], min_size=rows, max_size=rows)) for kind in kinds]
     names = [f'a"{at}' for at in range(len(kinds))]
     batch = pa.record_batch(list(map(pa.array, columns, kinds)), names)[1:]
-    lines = bytes(arrow.lines(batch)).split(b"\n")[:-1]
-    assert list(map(decode_json, lines)) == decode_json(json_encoder.encode(arrow.records(batch)))
+    lines = bytes(arrow_json.lines(batch)).split(b"\n")[:-1]
+    assert list(map(decode_json, lines)) == decode_json(json_encoder.encode(arrow_json.records(batch)))
     for name, kind, values in zip(names, kinds, columns, strict=True):
         for line, value in zip(lines, values[1:], strict=True):
             found = read_back(json.loads(line, parse_float=Decimal)[name], kind)

@@ -1,7 +1,7 @@
-from lakehouse_kit.maps import map_stream
-from lakehouse_kit.masks import masks
-from lakehouse_kit.receipts import digest
-from lakehouse_kit.settings import Settings
+from lakehouse_kit.config.settings import Settings
+from lakehouse_kit.fields.masks import masks
+from lakehouse_kit.fields.stream_maps import map_stream
+from lakehouse_kit.protocol.receipts import digest
 
 FIELDS = {name: {"type": ["string", "null"]} for name in ("id", "ssn", "mail", "cost")}
 

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from singer_sdk import plugin_base
 
-from lakehouse_kit import ConnectorError, redaction
+from lakehouse_kit import ConnectorError, secrets
 from lakehouse_kit.bookmarks import advance
 from lakehouse_kit.errors import describe, excerpt
-from lakehouse_kit.inference import Inference, decode_json
-from lakehouse_kit.writer import json_encoder
+from lakehouse_kit.protocol.messages import json_encoder
+from lakehouse_kit.protocol.schema_inference import Inference, decode_json
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 ZONES = st.integers(-12 * 60, 14 * 60).map(lambda minutes: timezone(timedelta(minutes=minutes)))
@@ -61,13 +61,13 @@ def test_numbers_keep_their_digits(text):
 
 @given(st.text(min_size=8).filter(lambda text: len(set(text.strip()) - set("* .")) > 3), st.integers(0, 30))
 def test_secret_is_masked_in_each_spelling_and_before_a_cut(secret, padding):
-    redaction.add_secret(secret)
+    secrets.add_secret(secret)
     try:
         for spelling in (secret, quote(secret, safe=""), quote_plus(secret), json.dumps(secret)[1:-1]):
-            assert redaction.redact(spelling) == "***"
+            assert secrets.redact(spelling) == "***"
             assert set(excerpt("." * padding + spelling, 20)) <= set(".*")
     finally:
-        redaction._spellings.clear()
+        secrets._spellings.clear()
 
 
 @pytest.mark.parametrize("name", ["_validate_config", "_handle_termination"])

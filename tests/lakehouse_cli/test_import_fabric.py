@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lakehouse_cli.fabric.secrets import Secrets, for_meltano
-from lakehouse_kit.settings import parse_settings
+from lakehouse_kit.config.settings import parse_settings
 from tap_rest_paginated.settings import TapSettings
 from tests.lakehouse_cli import pipelines as p
 

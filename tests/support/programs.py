@@ -14,7 +14,7 @@ import pyarrow as pa
 import pytest
 from deltalake import DeltaTable
 
-from target_lakehouse_delta.lakehouse.store import Store
+from target_lakehouse_delta.storage.store import Store
 from tests.support.singer import as_bytes
 
 BIN = Path(sys.executable).parent

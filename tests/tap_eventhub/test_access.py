@@ -7,7 +7,7 @@ import pytest
 from azure.eventhub import EventHubConsumerClient
 
 from lakehouse_kit import ConnectorError
-from lakehouse_kit.settings import parse_settings
+from lakehouse_kit.config.settings import parse_settings
 from tap_eventhub.rows import Rows
 from tap_eventhub.settings import Address, TapSettings
 from tests.tap_eventhub.pipeline import numbered

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lakehouse_kit.settings import parse_settings
+from lakehouse_kit.config.settings import parse_settings
 from tap_eventhub import UndecodableError
 from tap_eventhub.bodies import Bodies
 from tap_eventhub.events import EPOCH

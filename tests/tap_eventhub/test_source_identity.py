@@ -1,6 +1,6 @@
 import pytest
 
-from lakehouse_kit.settings import parse_settings
+from lakehouse_kit.config.settings import parse_settings
 from lakehouse_sandbox.hub import Hub, serve_hub
 from tap_eventhub.settings import TapSettings
 from tests.tap_eventhub.pipeline import numbered

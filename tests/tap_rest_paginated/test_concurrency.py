@@ -6,7 +6,7 @@ import pytest
 
 from lakehouse_sandbox.server import Reply
 from tap_rest_paginated import Call, Response
-from tap_rest_paginated.throttle import Throttle
+from tap_rest_paginated.http.throttle import Throttle
 from tests.support.apis import Api, Crowd, items, outcome, run_streams, scripted
 
 

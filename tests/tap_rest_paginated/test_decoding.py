@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from lakehouse_sandbox.server import Reply
 from tap_rest_paginated import Call, Response
-from tap_rest_paginated.answers import Parser, TransientError
-from tap_rest_paginated.calls import Download
-from tap_rest_paginated.memory import MemoryBudget
+from tap_rest_paginated.http.calls import Download
+from tap_rest_paginated.http.http_errors import Parser, TransientError
+from tap_rest_paginated.http.memory import MemoryBudget
 from tests.support.apis import items, outcome, routed, says, scripted
 
 LINES = "application/x-ndjson"

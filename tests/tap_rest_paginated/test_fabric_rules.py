@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from lakehouse_kit import ConnectorError
 from lakehouse_sandbox.server import Reply
-from tap_rest_paginated.fabric_rules import parse_rules
-from tap_rest_paginated.fabric_types import type_of
-from tap_rest_paginated.paths import find_all, getter, path_to
+from tap_rest_paginated.fabric.column_types import type_of
+from tap_rest_paginated.fabric.rules import parse_rules
+from tap_rest_paginated.response.paths import find_all, getter, path_to
 from tap_rest_paginated.stream_settings import StreamSettings
 from tests.support.apis import items, outcome, records_of, routed, run_streams, scripted
 from tests.support.meltano import Meltano

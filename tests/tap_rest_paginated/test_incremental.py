@@ -6,11 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lakehouse_sandbox.server import Reply
-from tap_rest_paginated import Call, moments
-from tap_rest_paginated.changes import Changes
+from tap_rest_paginated import Call
 from tap_rest_paginated.endpoint import Endpoint
+from tap_rest_paginated.incremental import timestamps
+from tap_rest_paginated.incremental.changes import Changes
+from tap_rest_paginated.incremental.watermark import Watermark
 from tap_rest_paginated.stream_settings import StreamSettings
-from tap_rest_paginated.watermark import Watermark
 from tests.support.apis import Api, Direct, outcome, outcomes, routed, says, scripted
 from tests.support.programs import json_file
 
@@ -135,10 +136,14 @@ def test_filter_with_no_zone_stays_in_the_zone_that_the_key_is_written_in(offset
 
 @given(
     st.datetimes(datetime(2002, 1, 1), datetime(2100, 1, 1), timezones=st.just(UTC)),  # noqa: DTZ001
-    st.sampled_from([*moments.FORMATS, "%d/%m/%Y %H:%M"]),
+    st.sampled_from([*timestamps.FORMATS, "%d/%m/%Y %H:%M"]),
 )
 def test_moment_is_written_rounded_down_by_less_than_its_unit(moment, format):
-    assert timedelta() <= moment - moments.read(moments.write(moment, format, None), format) < moments.unit(format)
+    assert (
+        timedelta()
+        <= moment - timestamps.read(timestamps.write(moment, format, None), format)
+        < timestamps.unit(format)
+    )
 
 
 def test_bookmark_is_sent_as_the_api_wants_it(tap, host, tmp_path):
@@ -209,7 +214,7 @@ def test_tied_null_and_late_rows_are_in_the_table_once(tap, host, lakehouse, tmp
 @pytest.mark.parametrize("format", ["iso", "date", "%Y-%m-%d %H:%M"])
 def test_last_window_reaches_the_present_on_the_apis_own_clock(hours, format):
     there = datetime.now(UTC).replace(tzinfo=None, microsecond=0) + timedelta(hours=hours)
-    written = [moments.write(moment.replace(tzinfo=UTC), format, str(there)) for moment in (there - 3 * DAY, there)]
+    written = [timestamps.write(moment.replace(tzinfo=UTC), format, str(there)) for moment in (there - 3 * DAY, there)]
     rows = [{"id": 1, "at": written[1]}]
     windows = {"start_value": written[0], "window_days": 2, "replication_end_param": "until"}
     assert read(Shop("offset", rows), **windows, replication_format=format)[0] == rows

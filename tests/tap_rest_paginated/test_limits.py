@@ -12,14 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lakehouse_kit import decode_json
-from lakehouse_kit.settings import parse_settings
+from lakehouse_kit.config.settings import parse_settings
 from lakehouse_sandbox.server import Reply
 from tap_rest_paginated import Call
-from tap_rest_paginated.answers import DeadlineError
-from tap_rest_paginated.completeness import finds_new_rows
-from tap_rest_paginated.ledger import Ledger
-from tap_rest_paginated.memory import MemoryBudget, Reservation
-from tap_rest_paginated.pagination import Probe
+from tap_rest_paginated.http.http_errors import DeadlineError
+from tap_rest_paginated.http.memory import MemoryBudget, Reservation
+from tap_rest_paginated.pagination.completeness import finds_new_rows
+from tap_rest_paginated.pagination.ledger import Ledger
+from tap_rest_paginated.pagination.paginators import Probe
 from tap_rest_paginated.settings import TapSettings
 from tests.support.apis import items, outcome, routed, says, scripted
 from tests.support.programs import run

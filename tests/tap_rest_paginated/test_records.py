@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tap_rest_paginated import Call, Response
-from tap_rest_paginated.records import RecordFinder
+from tap_rest_paginated.response.records import RecordFinder
 from tests.support.apis import items, outcome, outcomes, run_streams, says, scripted
 from tests.support.programs import json_file
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from lakehouse_sandbox.server import Reply
 from tap_rest_paginated import Call, Response
-from tap_rest_paginated.pages import PageReader
-from tap_rest_paginated.paging_signals import is_about_response, read_signals
+from tap_rest_paginated.response.pages import PageReader
+from tap_rest_paginated.response.paging_signals import is_about_response, read_signals
 from tests.support.apis import items, outcome, outcomes, routed, run_streams, says, scripted
 
 ROWS = items(95)

@@ -8,11 +8,12 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from lakehouse_kit import ConnectorError
-from tap_rest_paginated import Call, urls
-from tap_rest_paginated.ledger import Ledger
-from tap_rest_paginated.pages import PageReader
+from tap_rest_paginated import Call
+from tap_rest_paginated.http import urls
+from tap_rest_paginated.pagination.ledger import Ledger
+from tap_rest_paginated.pagination.walk import Walk
 from tap_rest_paginated.registry import Pagination
-from tap_rest_paginated.walk import Walk
+from tap_rest_paginated.response.pages import PageReader
 from tests.support.apis import PAGINATION, Api, Direct, items
 
 

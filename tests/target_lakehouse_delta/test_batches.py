@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from target_lakehouse_delta.lakehouse.store import Store
+from target_lakehouse_delta.storage.store import Store
 from tests.support.singer import TEXT, receipt, records, schema, state
 
 KEYED = schema(keys=["id"], name=TEXT)

@@ -4,7 +4,7 @@ import json
 import pytest
 from pyarrow import parquet
 
-from target_lakehouse_delta.lakehouse.store import Store
+from target_lakehouse_delta.storage.store import Store
 from tests.support.singer import TEXT, extract, receipt, record, records, schema, snapshot
 
 READERS = {

@@ -4,11 +4,11 @@ import pyarrow as pa
 import pytest
 from deltalake import write_deltalake
 
-from target_lakehouse_delta.lakehouse import writer
-from target_lakehouse_delta.lakehouse.delivery import Delivery
-from target_lakehouse_delta.lakehouse.load_methods import load
-from target_lakehouse_delta.lakehouse.spool import Spool
-from target_lakehouse_delta.lakehouse.table import Table
+from target_lakehouse_delta.delta import writer
+from target_lakehouse_delta.delta.delivery import Delivery
+from target_lakehouse_delta.delta.load_methods import load
+from target_lakehouse_delta.delta.spool import Spool
+from target_lakehouse_delta.delta.table import Table
 from target_lakehouse_delta.settings import StreamSettings
 from tests.support.foreign_tables import create_table, spark_sql
 from tests.support.singer import TEXT, records, schema

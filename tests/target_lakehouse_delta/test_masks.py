@@ -1,9 +1,9 @@
 import pyarrow as pa
 from deltalake import CommitProperties, Transaction, write_deltalake
 
-from lakehouse_kit.masks import nested_masks
-from lakehouse_kit.receipts import digest
-from target_lakehouse_delta.lakehouse.table import digest_mark
+from lakehouse_kit.fields.masks import nested_masks
+from lakehouse_kit.protocol.receipts import digest
+from target_lakehouse_delta.delta.table import digest_mark
 from tests.support.programs import finish, send, wait_for
 from tests.support.singer import TEXT, extract, receipt, record, schema
 

@@ -11,15 +11,15 @@ import pyarrow as pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from target_lakehouse_delta.lakehouse import keyed, layout, load_methods, names
-from target_lakehouse_delta.lakehouse.delivery import Delivery
-from target_lakehouse_delta.lakehouse.spool import Spool
-from target_lakehouse_delta.lakehouse.store import Store
-from target_lakehouse_delta.lakehouse.table import Table
-from target_lakehouse_delta.parsing.blocks import BlockParser, Records
-from target_lakehouse_delta.parsing.schemas import columns_of
-from target_lakehouse_delta.pipe.chunks import whole_lines
-from target_lakehouse_delta.pipe.messages import MessageReader, RecordBlock
+from target_lakehouse_delta.arrow.blocks import BlockParser, Records
+from target_lakehouse_delta.arrow.schemas import columns_of
+from target_lakehouse_delta.delta import keyed, layout, load_methods, names
+from target_lakehouse_delta.delta.delivery import Delivery
+from target_lakehouse_delta.delta.spool import Spool
+from target_lakehouse_delta.delta.table import Table
+from target_lakehouse_delta.singer.chunks import whole_lines
+from target_lakehouse_delta.singer.messages import MessageReader, RecordBlock
+from target_lakehouse_delta.storage.store import Store
 
 NUMBERS = st.one_of(
     st.integers().map(str),

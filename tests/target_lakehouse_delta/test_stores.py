@@ -8,7 +8,7 @@ import pytest
 from deltalake import write_deltalake
 
 from lakehouse_sandbox.server import Reply
-from target_lakehouse_delta.lakehouse.store import Store
+from target_lakehouse_delta.storage.store import Store
 from tests.support.peers import peer
 from tests.support.programs import PROJECT, Lakehouse, run
 from tests.support.singer import TEXT, record, records, schema, snapshot, state

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lakehouse_kit.receipts import digest
-from target_lakehouse_delta.lakehouse.delivery import Delivery
-from target_lakehouse_delta.lakehouse.load_methods import load
-from target_lakehouse_delta.lakehouse.spool import Spool
-from target_lakehouse_delta.lakehouse.store import Store
-from target_lakehouse_delta.lakehouse.table import Table
+from lakehouse_kit.protocol.receipts import digest
+from target_lakehouse_delta.delta.delivery import Delivery
+from target_lakehouse_delta.delta.load_methods import load
+from target_lakehouse_delta.delta.spool import Spool
+from target_lakehouse_delta.delta.table import Table
+from target_lakehouse_delta.storage.store import Store
 from tests.support.singer import TEXT, extract, receipt, record, records, schema
 
 WHEN = "2024-01-01T00:00:00Z"

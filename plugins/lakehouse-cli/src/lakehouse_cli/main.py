@@ -10,7 +10,7 @@ import click
 
 from lakehouse_cli.options import place_options
 from lakehouse_kit.errors import describe
-from lakehouse_kit.redaction import redact, redact_logs
+from lakehouse_kit.secrets import redact, redact_logs
 
 #: Each is a module under `commands`, imported when it is used.
 COMMANDS = (

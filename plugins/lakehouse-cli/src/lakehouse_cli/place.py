@@ -11,7 +11,7 @@ import msgspec
 from lakehouse_cli.project import Job, Project, find_root, known
 from lakehouse_cli.settings import UtilitySettings
 from lakehouse_kit import ConnectorError
-from lakehouse_kit.settings import parse_settings
+from lakehouse_kit.config.settings import parse_settings
 from target_lakehouse_delta.public import Lakehouse, TargetSettings, reaching_the_lakehouse
 
 USUAL_LOADER = "target-lakehouse"

@@ -22,8 +22,8 @@ from meltano.core.project import Project as MeltanoProject
 
 from lakehouse_cli.said import NO_ANSWER, discovery_problem
 from lakehouse_kit import ConnectorError
-from lakehouse_kit.redaction import add_if_secret, add_secret
-from lakehouse_kit.settings import nearest
+from lakehouse_kit.config.settings import nearest
+from lakehouse_kit.secrets import add_if_secret, add_secret
 
 TARGET = "target-lakehouse-delta"
 TAPS = {"rest": "tap-rest-paginated", "postgres": "tap-inventory-postgres", "hub": "tap-eventhub"}

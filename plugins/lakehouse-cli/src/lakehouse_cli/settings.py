@@ -9,8 +9,8 @@ import msgspec
 
 from lakehouse_cli.options import parse_duration
 from lakehouse_kit import ConnectorError
-from lakehouse_kit.redaction import add_secret
-from lakehouse_kit.settings import nearest, rejoin_dotted
+from lakehouse_kit.config.settings import nearest, rejoin_dotted
+from lakehouse_kit.secrets import add_secret
 
 
 class UtilitySettings(msgspec.Struct, frozen=True, kw_only=True):

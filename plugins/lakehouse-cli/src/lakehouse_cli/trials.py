@@ -20,7 +20,7 @@ import msgspec
 from lakehouse_cli.project import Project
 from lakehouse_cli.said import NO_ANSWER, problems_in
 from lakehouse_kit import ConnectorError
-from lakehouse_kit.settings import nearest
+from lakehouse_kit.config.settings import nearest
 from target_lakehouse_delta.public import Lakehouse, TargetSettings
 
 # Each of these makes one of our taps write somewhere, read something other than the source, or wait for more.

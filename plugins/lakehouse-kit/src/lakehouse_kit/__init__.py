@@ -4,16 +4,9 @@ import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lakehouse_kit.blocks import Block
 from lakehouse_kit.bookmarks import Stored, ordered
-from lakehouse_kit.clouds import CLOUDS
-from lakehouse_kit.errors import ConnectorError, describe, excerpt
-from lakehouse_kit.hosts import canonical_host
-from lakehouse_kit.inference import decode_json
-from lakehouse_kit.receipts import DELETED_AT, Mode, Proof
-from lakehouse_kit.redaction import add_if_secret, add_secret, is_secret, redact, spellings
-from lakehouse_kit.selection import meltano_streams
-from lakehouse_kit.settings import (
+from lakehouse_kit.cloud.object_store import CLOUDS
+from lakehouse_kit.config.settings import (
     SENSITIVE,
     JsonSchema,
     Positive,
@@ -24,8 +17,15 @@ from lakehouse_kit.settings import (
     rejoin_dotted,
     rejoin_streams,
 )
-from lakehouse_kit.signals import in_background
-from lakehouse_kit.writer import Record, json_encoder
+from lakehouse_kit.errors import ConnectorError, describe, excerpt
+from lakehouse_kit.hosts import canonical_host
+from lakehouse_kit.protocol.blocks import Block
+from lakehouse_kit.protocol.messages import Record, json_encoder
+from lakehouse_kit.protocol.receipts import DELETED_AT, Mode, Proof
+from lakehouse_kit.protocol.schema_inference import decode_json
+from lakehouse_kit.runtime.signals import in_background
+from lakehouse_kit.secrets import add_if_secret, add_secret, is_secret, redact, spellings
+from lakehouse_kit.selection import meltano_streams
 
 if TYPE_CHECKING:
     from lakehouse_kit.stream import LakehouseStream

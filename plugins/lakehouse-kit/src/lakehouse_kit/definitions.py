@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from lakehouse_kit.settings import JsonSchema, Settings
+from lakehouse_kit.config.settings import JsonSchema, Settings
 
 # Numbers are strings, because `kind: decimal` crashes `meltano run`.
 _KINDS = ("string", "integer", "boolean", "array", "object")

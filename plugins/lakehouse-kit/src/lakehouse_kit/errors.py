@@ -4,7 +4,7 @@ import logging
 import re
 import traceback
 
-from lakehouse_kit.redaction import redact
+from lakehouse_kit.secrets import redact
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _MAX_LENGTH = 1500

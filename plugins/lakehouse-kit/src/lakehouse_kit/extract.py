@@ -6,14 +6,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from lakehouse_kit import writer
-from lakehouse_kit.batches import BatchWriter
-from lakehouse_kit.blocks import Block, as_records, rendered
-from lakehouse_kit.inference import Inference, with_fields
-from lakehouse_kit.maps import MappedStream
-from lakehouse_kit.receipts import RECEIPT_KEY, Mode, Receipt, Stamp, Status, next_stamp
-from lakehouse_kit.settings import BatchConfig, JsonSchema
-from lakehouse_kit.writer import Record
+from lakehouse_kit.config.settings import BatchConfig, JsonSchema
+from lakehouse_kit.fields.stream_maps import MappedStream
+from lakehouse_kit.protocol import messages
+from lakehouse_kit.protocol.batch_files import BatchWriter
+from lakehouse_kit.protocol.blocks import Block, as_records, rendered
+from lakehouse_kit.protocol.messages import Record
+from lakehouse_kit.protocol.receipts import RECEIPT_KEY, Mode, Receipt, Stamp, Status, next_stamp
+from lakehouse_kit.protocol.schema_inference import Inference, with_fields
 
 _TEXT = {"type": ["string", "null"]}
 
@@ -48,14 +48,14 @@ class _Outlet:
         if self._batches:
             self._batches.add(block)
         else:
-            writer.write_lines(rendered(block, writer.record_start(self.mapped.name), "}"))
+            messages.write_lines(rendered(block, messages.record_start(self.mapped.name), "}"))
             self._records += len(block)
 
     def describe(self) -> None:
         message = (self._schema(), self.mapped.keys)
         if message != self._sent:
             self.flush()
-            writer.write_schema(self.mapped.name, *message)
+            messages.write_schema(self.mapped.name, *message)
             self._sent = message
 
     def _schema(self) -> JsonSchema:

@@ -5,18 +5,18 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from lakehouse_kit import bookmarks
-from lakehouse_kit.blocks import Block, as_records
+from lakehouse_kit.config.settings import JsonSchema
 from lakehouse_kit.errors import ConnectorError
 from lakehouse_kit.extract import Extract
-from lakehouse_kit.maps import MappedStream, map_stream
-from lakehouse_kit.masks import masks, nested_masks
-from lakehouse_kit.parents import map_parents
+from lakehouse_kit.fields.masks import masks, nested_masks
+from lakehouse_kit.fields.parent_columns import map_parents
+from lakehouse_kit.fields.stream_maps import MappedStream, map_stream
 from lakehouse_kit.progress import Progress
-from lakehouse_kit.receipts import Mode, Proof, Status, digest, refuse_miscount
-from lakehouse_kit.redaction import redact
+from lakehouse_kit.protocol.blocks import Block, as_records
+from lakehouse_kit.protocol.messages import Record, json_encoder
+from lakehouse_kit.protocol.receipts import Mode, Proof, Status, digest, refuse_miscount
+from lakehouse_kit.secrets import redact
 from lakehouse_kit.selection import Selection, meltano_exclusions, without
-from lakehouse_kit.settings import JsonSchema
-from lakehouse_kit.writer import Record, json_encoder
 
 if TYPE_CHECKING:
     from lakehouse_kit.stream import LakehouseStream
@@ -150,14 +150,14 @@ class Feed:
         return map_stream(stream.tap.settings, stream.name, schema, stream.primary_keys, stream.kept_columns)
 
     def _follow_columns(self, batch: Any) -> None:
-        from lakehouse_kit import arrow
+        from lakehouse_kit.protocol import arrow_json
 
         schema = self._schema or {"type": "object", "properties": {}}
         if self.stream.infers_schema:
-            found = arrow.json_schema(batch.schema)["properties"]
+            found = arrow_json.json_schema(batch.schema)["properties"]
             hidden = found.keys() - self._without_excluded(found).keys()
             schema = schema | {"properties": {name: found[name] for name in found if name not in hidden}}
-        if (schema := arrow.admitting_non_finite(schema, batch)) != self._schema:
+        if (schema := arrow_json.admitting_non_finite(schema, batch)) != self._schema:
             self.set_schema(schema)
 
     def _selected(self, block: Block) -> Block:

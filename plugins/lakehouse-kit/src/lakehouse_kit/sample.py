@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from lakehouse_kit.blocks import Block
+from lakehouse_kit.config.settings import JsonSchema
 from lakehouse_kit.errors import ConnectorError
-from lakehouse_kit.inference import nested_schema
-from lakehouse_kit.settings import JsonSchema
+from lakehouse_kit.protocol.blocks import Block
+from lakehouse_kit.protocol.schema_inference import nested_schema
 
 if TYPE_CHECKING:
     from lakehouse_kit.stream import LakehouseStream
@@ -27,9 +27,9 @@ class Sample:
     def schema(self, keys: Sequence[str]) -> JsonSchema:
         if isinstance(self.first, list):
             return nested_schema(self.first, keys)
-        from lakehouse_kit import arrow
+        from lakehouse_kit.protocol import arrow_json
 
-        return arrow.json_schema(self.first.schema)
+        return arrow_json.json_schema(self.first.schema)
 
 
 def sample(leader: "LakehouseStream", group: Sequence["LakehouseStream"]) -> None:

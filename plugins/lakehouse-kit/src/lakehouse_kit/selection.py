@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Self
 
+from lakehouse_kit.config.settings import JsonSchema
 from lakehouse_kit.errors import ConnectorError
-from lakehouse_kit.settings import JsonSchema
-from lakehouse_kit.writer import Record
+from lakehouse_kit.protocol.messages import Record
 
 Mask = Mapping[tuple[str, ...], bool]
 

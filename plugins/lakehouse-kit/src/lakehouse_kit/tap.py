@@ -13,18 +13,18 @@ from msgspec.structs import replace
 from singer_sdk import Stream, Tap
 from singer_sdk.helpers.capabilities import CapabilitiesEnum, PluginCapabilities, TapCapabilities
 
-from lakehouse_kit import batches, writer
-from lakehouse_kit.blocks import Block
-from lakehouse_kit.command import check_catalog, read_json_object
+from lakehouse_kit.config.settings import Settings, T, nearest
 from lakehouse_kit.errors import ConnectorError, ReportedError, describe, report
 from lakehouse_kit.feed import Feed
-from lakehouse_kit.maps import unused_maps
-from lakehouse_kit.receipts import RECEIPT_KEY, Mode, Stamp, stamp_in
+from lakehouse_kit.fields.stream_maps import unused_maps
+from lakehouse_kit.protocol import batch_files, messages
+from lakehouse_kit.protocol.blocks import Block
+from lakehouse_kit.protocol.receipts import RECEIPT_KEY, Mode, Stamp, stamp_in
+from lakehouse_kit.runtime.command import check_catalog, read_json_object
+from lakehouse_kit.runtime.plugin import Plugin
+from lakehouse_kit.runtime.signals import Interrupted, Interrupts
 from lakehouse_kit.sample import has_failed, mark_failed, refuse_failed, sample
-from lakehouse_kit.sdk import Plugin
 from lakehouse_kit.selection import meltano_streams, unused_exclusions
-from lakehouse_kit.settings import Settings, T, nearest
-from lakehouse_kit.signals import Interrupted, Interrupts
 from lakehouse_kit.stream import LakehouseStream
 
 _TEST = "lakehouse_kit.test"
@@ -125,7 +125,7 @@ class LakehouseTap(Plugin[T], Tap):
         self.singer_state["bookmarks"] = copy.deepcopy(self.incoming)
 
     def send_state(self) -> None:
-        writer.write_state(self.singer_state)
+        messages.write_state(self.singer_state)
 
     def checkpoint(self, stream: LakehouseStream, ending: Sequence[Feed] = (), *, is_last: bool = False) -> None:
         """Send one STATE for the stream's whole group."""
@@ -144,7 +144,7 @@ class LakehouseTap(Plugin[T], Tap):
         """An error in the block fails only these streams. They stop sending, and the rest of their group goes on."""
         try:
             yield
-        except writer.TargetGoneError:
+        except messages.TargetGoneError:
             raise
         except Exception as error:
             leader = children[0].lineage[-1]
@@ -205,7 +205,7 @@ class LakehouseTap(Plugin[T], Tap):
         for leader, group in _grouped(self.streams.values()).items():
             sample(leader, group)
             for stream in group:
-                writer.write_schema(stream.name, stream.schema, stream.primary_keys)
+                messages.write_schema(stream.name, stream.schema, stream.primary_keys)
 
     def _run(self, streams: list[LakehouseStream], limit: int | None) -> None:
         """Run each group of streams. One that fails does not stop the others."""
@@ -217,7 +217,7 @@ class LakehouseTap(Plugin[T], Tap):
         for rule in unused_exclusions(list(self.streams)):
             self.logger.warning("select has %r, which names no stream, and so hides nothing.", rule)
         if self.settings.batch_config:
-            batches.sweep()
+            batch_files.sweep()
         for leader, group in _grouped(streams).items():
             self._groups[leader] = [Feed(stream) for stream in group]
             for feed in self._groups[leader]:
@@ -231,7 +231,7 @@ class LakehouseTap(Plugin[T], Tap):
             for leader, feeds in self._groups.items():
                 try:
                     self._read(leader, feeds)
-                except writer.TargetGoneError:
+                except messages.TargetGoneError:
                     raise
                 except Exception as error:
                     self._fail(feeds, report(self.logger, error, leader.name))

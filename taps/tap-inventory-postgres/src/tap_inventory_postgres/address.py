@@ -10,7 +10,7 @@ import psycopg2
 from psycopg2.extensions import parse_dsn
 
 from lakehouse_kit import ConnectorError, add_if_secret, add_secret
-from lakehouse_kit.private_files import private_folder
+from lakehouse_kit.config.private_files import private_folder
 from tap_inventory_postgres.failures import ConnectError
 from tap_inventory_postgres.settings import TapSettings
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lakehouse_kit import ConnectorError
-from lakehouse_kit.receipts import digest
+from lakehouse_kit.protocol.receipts import digest
 from tap_inventory_postgres.catalog import Relation
 from tap_inventory_postgres.connection import Session
 

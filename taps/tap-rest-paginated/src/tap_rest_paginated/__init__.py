@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tap_rest_paginated.auth import Authenticator, Credentials, SignIn
-from tap_rest_paginated.calls import Call, Response
-from tap_rest_paginated.pages import Page
-from tap_rest_paginated.pagination import Paginator, Request
+from tap_rest_paginated.auth.authenticators import Authenticator, Credentials, SignIn
+from tap_rest_paginated.http.calls import Call, Response
+from tap_rest_paginated.pagination.paginators import Paginator, Request
+from tap_rest_paginated.response.pages import Page
 
 if TYPE_CHECKING:
     from tap_rest_paginated.declarative import declarative_tap

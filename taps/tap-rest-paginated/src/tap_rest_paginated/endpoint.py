@@ -6,19 +6,19 @@ from collections.abc import Iterator
 from functools import partial
 
 from lakehouse_kit import ConnectorError, Proof, Record, excerpt, json_encoder
-from tap_rest_paginated.calls import Call, Source
-from tap_rest_paginated.cap import Cap
-from tap_rest_paginated.completeness import Evidence
-from tap_rest_paginated.fabric_paging import paginator_for, with_variable
-from tap_rest_paginated.fabric_rules import parse_rules
-from tap_rest_paginated.ledger import Ledger
-from tap_rest_paginated.masking import MARK
-from tap_rest_paginated.pages import Page, PageReader, Success
-from tap_rest_paginated.pagination import Automatic
-from tap_rest_paginated.paths import ABSENT, field_getter
-from tap_rest_paginated.replay import Replay
+from tap_rest_paginated.fabric.paging import paginator_for, with_variable
+from tap_rest_paginated.fabric.rules import parse_rules
+from tap_rest_paginated.http.calls import Call, Source
+from tap_rest_paginated.pagination.cap import Cap
+from tap_rest_paginated.pagination.completeness import Evidence
+from tap_rest_paginated.pagination.ledger import Ledger
+from tap_rest_paginated.pagination.paginators import Automatic
+from tap_rest_paginated.pagination.walk import Walk
+from tap_rest_paginated.raw_pages.masking import MARK
+from tap_rest_paginated.raw_pages.replay import Replay
+from tap_rest_paginated.response.pages import Page, PageReader, Success
+from tap_rest_paginated.response.paths import ABSENT, field_getter
 from tap_rest_paginated.stream_settings import StreamSettings
-from tap_rest_paginated.walk import Walk
 
 _logger = logging.getLogger("tap-rest-paginated")
 

@@ -8,10 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tap_rest_paginated.auth import ApiKey, Authenticator, Basic, Bearer
-from tap_rest_paginated.entra import AzureCli, ServicePrincipal
-from tap_rest_paginated.oauth import ClientCredentials, RefreshToken
-from tap_rest_paginated.pagination import Cursor, LinkHeader, NextUrl, Offset, PageNumber, Paginator, SinglePage
+from tap_rest_paginated.auth.authenticators import ApiKey, Authenticator, Basic, Bearer
+from tap_rest_paginated.auth.entra import AzureCli, ServicePrincipal
+from tap_rest_paginated.auth.oauth import ClientCredentials, RefreshToken
+from tap_rest_paginated.pagination.paginators import (
+    Cursor,
+    LinkHeader,
+    NextUrl,
+    Offset,
+    PageNumber,
+    Paginator,
+    SinglePage,
+)
 
 PAGINATORS = (NextUrl, LinkHeader, Offset, PageNumber, Cursor, SinglePage)
 AUTHENTICATORS = (Bearer, Basic, ApiKey, ClientCredentials, RefreshToken, ServicePrincipal, AzureCli)

@@ -21,10 +21,10 @@ from lakehouse_kit import (
     nearest,
     rejoin_dotted,
 )
-from tap_rest_paginated import urls
-from tap_rest_paginated.auth import KEY_PLACEHOLDER, KEY_VARIABLE, ApiKey
-from tap_rest_paginated.calls import Call
-from tap_rest_paginated.pagination import Count
+from tap_rest_paginated.auth.authenticators import KEY_PLACEHOLDER, KEY_VARIABLE, ApiKey
+from tap_rest_paginated.http import urls
+from tap_rest_paginated.http.calls import Call
+from tap_rest_paginated.pagination.paginators import Count
 from tap_rest_paginated.registry import Auth
 from tap_rest_paginated.stream_settings import Headers, StreamSettings, check_header_names
 

@@ -9,20 +9,20 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, LakehouseStream, Mode, Record, Stored
-from tap_rest_paginated.answers import Parser
-from tap_rest_paginated.calls import Source
 from tap_rest_paginated.endpoint import Endpoint
-from tap_rest_paginated.hidden_fields import HiddenFields
-from tap_rest_paginated.masking import Masks
-from tap_rest_paginated.memory import MemoryBudget
-from tap_rest_paginated.prefetch import Prefetcher
-from tap_rest_paginated.raw_pages import Manifest, Recorder, Status, new_run_id, run_folder
-from tap_rest_paginated.raw_store import RawStore, open_store
-from tap_rest_paginated.replay import Replay, find_run
+from tap_rest_paginated.http.calls import Source
+from tap_rest_paginated.http.http_errors import Parser
+from tap_rest_paginated.http.memory import MemoryBudget
+from tap_rest_paginated.http.prefetch import Prefetcher
+from tap_rest_paginated.http.transport import Transport
+from tap_rest_paginated.http.workers import Workers
+from tap_rest_paginated.raw_pages.hidden_fields import HiddenFields
+from tap_rest_paginated.raw_pages.masking import Masks
+from tap_rest_paginated.raw_pages.recorder import Manifest, Recorder, Status, new_run_id, run_folder
+from tap_rest_paginated.raw_pages.replay import Replay, find_run
+from tap_rest_paginated.raw_pages.store import RawStore, open_store
 from tap_rest_paginated.settings import TapSettings
 from tap_rest_paginated.stream_settings import StreamSettings
-from tap_rest_paginated.transport import Transport
-from tap_rest_paginated.workers import Workers
 
 _logger = logging.getLogger("tap-rest-paginated")
 

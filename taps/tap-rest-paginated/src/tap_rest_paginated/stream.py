@@ -9,17 +9,17 @@ from typing import Any, cast
 from urllib.parse import urlsplit
 
 from lakehouse_kit import ConnectorError, LakehouseStream, LakehouseTap, Mode, Record, Stored, json_encoder, redact
-from tap_rest_paginated.changes import Changes
-from tap_rest_paginated.child_calls import CallTemplate
-from tap_rest_paginated.children import Children
+from tap_rest_paginated.child_streams.parent_columns import PARENT_KEY, ChildSets
+from tap_rest_paginated.child_streams.reader import Children
+from tap_rest_paginated.child_streams.requests import CallTemplate
 from tap_rest_paginated.endpoint import Endpoint
-from tap_rest_paginated.ledger import digest
-from tap_rest_paginated.parent_columns import PARENT_KEY, ChildSets
-from tap_rest_paginated.raw_pages import Manifest
+from tap_rest_paginated.incremental.changes import Changes
+from tap_rest_paginated.incremental.watermark import Watermark, stored
+from tap_rest_paginated.pagination.ledger import digest
+from tap_rest_paginated.raw_pages.recorder import Manifest
 from tap_rest_paginated.source_identity import child_identity, root_identity
 from tap_rest_paginated.sources import Shared, Sources
 from tap_rest_paginated.stream_settings import StreamSettings
-from tap_rest_paginated.watermark import Watermark, stored
 
 SAMPLE_PARENTS = 20  # that discovery and --test try, in search of a child
 

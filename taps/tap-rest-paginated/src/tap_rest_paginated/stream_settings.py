@@ -8,13 +8,13 @@ import msgspec
 from msgspec import Meta
 
 from lakehouse_kit import ConnectorError, JsonSchema, Positive
-from tap_rest_paginated import moments
-from tap_rest_paginated.calls import Location
-from tap_rest_paginated.fabric_rules import parse_rules, refuse_expression
-from tap_rest_paginated.mappings import Columns, Mappings
-from tap_rest_paginated.paths import check_selector, compile_path, field_getter
+from tap_rest_paginated.fabric.column_mappings import Columns, Mappings
+from tap_rest_paginated.fabric.rules import parse_rules, refuse_expression
+from tap_rest_paginated.http.calls import Location
+from tap_rest_paginated.http.urls import Scalar
+from tap_rest_paginated.incremental import timestamps
 from tap_rest_paginated.registry import Pagination
-from tap_rest_paginated.urls import Scalar
+from tap_rest_paginated.response.paths import check_selector, compile_path, field_getter
 
 Headers = dict[str, Scalar]
 
@@ -82,7 +82,7 @@ class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
             self._check_combination()
             self._check_paths()
             self._check_schema()
-            moments.check_format(self.replication_format)
+            timestamps.check_format(self.replication_format)
             parse_rules(self.pagination_rules or {})
             _ = self.columns
         except ConnectorError as error:

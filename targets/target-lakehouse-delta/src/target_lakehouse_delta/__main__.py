@@ -17,11 +17,11 @@ def main() -> None:
     os.environ.setdefault("MIMALLOC_ALLOW_THP", "0")
     # What the imports create lives to the end, so looking for garbage in it, then and at exit, is lost time.
     gc.disable()
-    from lakehouse_kit.command import one_line_errors, read_config
+    from lakehouse_kit.runtime.command import one_line_errors, read_config
     from target_lakehouse_delta import logger
-    from target_lakehouse_delta.pipe.chunks import Chunks
-    from target_lakehouse_delta.pipe.run import Run
-    from target_lakehouse_delta.pipe.startup import settings_for_run
+    from target_lakehouse_delta.run import Run
+    from target_lakehouse_delta.singer.chunks import Chunks
+    from target_lakehouse_delta.startup import settings_for_run
 
     gc.freeze()
     gc.enable()

@@ -14,20 +14,21 @@ import pyarrow as pa
 from deltalake import DeltaTable, write_deltalake
 
 from lakehouse_kit import DELETED_AT
-from target_lakehouse_delta.lakehouse import audit, fabric_limits, files, journal
-from target_lakehouse_delta.lakehouse.audit import SCHEMA as AUDIT_SCHEMA
-from target_lakehouse_delta.lakehouse.audit import AuditRow
-from target_lakehouse_delta.lakehouse.compaction import compact
-from target_lakehouse_delta.lakehouse.data_files import find_damage
-from target_lakehouse_delta.lakehouse.layout import field_name
-from target_lakehouse_delta.lakehouse.locations import Locations, reaching_the_lakehouse
-from target_lakehouse_delta.lakehouse.log_retention import expire_log
-from target_lakehouse_delta.lakehouse.names import AUDIT_TABLE, table_name
-from target_lakehouse_delta.lakehouse.table import Table
-from target_lakehouse_delta.lakehouse.write_errors import DAMAGE_REMEDY
-from target_lakehouse_delta.parsing import widening
-from target_lakehouse_delta.pipe.sink import KILLED
+from target_lakehouse_delta.arrow import widening
+from target_lakehouse_delta.audit import audit_log, open_runs
+from target_lakehouse_delta.audit.audit_log import SCHEMA as AUDIT_SCHEMA
+from target_lakehouse_delta.audit.audit_log import AuditRow
+from target_lakehouse_delta.delta import fabric_limits, files
+from target_lakehouse_delta.delta.compaction import compact
+from target_lakehouse_delta.delta.data_files import find_damage
+from target_lakehouse_delta.delta.layout import field_name
+from target_lakehouse_delta.delta.log_retention import expire_log
+from target_lakehouse_delta.delta.names import AUDIT_TABLE, table_name
+from target_lakehouse_delta.delta.table import Table
+from target_lakehouse_delta.delta.write_errors import DAMAGE_REMEDY
 from target_lakehouse_delta.settings import TargetSettings
+from target_lakehouse_delta.sink.sink import KILLED
+from target_lakehouse_delta.storage.locations import Locations, reaching_the_lakehouse
 
 __all__ = [
     "AUDIT_SCHEMA",
@@ -124,18 +125,18 @@ class Lakehouse:
 
     def open_runs(self) -> Iterator[tuple[list[AuditRow], bool]]:
         """The audit rows that each unfinished run owes, and whether that run is alive. It writes nothing."""
-        for item in self.files.list(journal.FOLDER).collect():
+        for item in self.files.list(open_runs.FOLDER).collect():
             with suppress(FileNotFoundError, msgspec.DecodeError):  # it has just finished, or was emptied
-                note = msgspec.json.decode(self.files.get(item["path"]).bytes(), type=journal.Note)
+                note = msgspec.json.decode(self.files.get(item["path"]).bytes(), type=open_runs.Note)
                 is_dead = note.is_orphaned(item["last_modified"])
                 yield (note.owed(self._store) if is_dead else note.rows), not is_dead
 
     def settle_dead_runs(self) -> None:
-        journal.settle_dead_runs(self._store)
+        open_runs.settle_dead_runs(self._store)
 
     def audit_failure(self, run_id: str, started: datetime, extractor: str, error: str) -> None:
         row = AuditRow(pipeline_run_id=run_id, run_timestamp=started, extractor=extractor).ended(error)
-        audit.append(Table(self._store, self._locations.table_path(AUDIT_TABLE)), [row])
+        audit_log.append(Table(self._store, self._locations.table_path(AUDIT_TABLE)), [row])
 
     def _opened(self, name: str, delta: DeltaTable) -> Table:
         table = Table(self._store, self.folder(name))

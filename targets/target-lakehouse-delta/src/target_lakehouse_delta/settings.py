@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from lakehouse_kit.settings import SENSITIVE, CommonSettings, Positive, Seconds, rejoin_streams
+from lakehouse_kit.config.settings import SENSITIVE, CommonSettings, Positive, Seconds, rejoin_streams
 
 LoadMethod = Literal["append-only", "upsert", "overwrite"]
 Name = Annotated[str, Meta(min_length=1)]

@@ -8,11 +8,11 @@ import click
 from singer_sdk import Target
 from singer_sdk.helpers.capabilities import CapabilitiesEnum, PluginCapabilities, TargetCapabilities
 
-from lakehouse_kit.sdk import Plugin
-from target_lakehouse_delta.pipe.chunks import Chunks
-from target_lakehouse_delta.pipe.run import Run
-from target_lakehouse_delta.pipe.startup import settings_for_run
+from lakehouse_kit.runtime.plugin import Plugin
+from target_lakehouse_delta.run import Run
 from target_lakehouse_delta.settings import TargetSettings
+from target_lakehouse_delta.singer.chunks import Chunks
+from target_lakehouse_delta.startup import settings_for_run
 
 
 class TargetLakehouseDelta(Plugin[TargetSettings], Target):

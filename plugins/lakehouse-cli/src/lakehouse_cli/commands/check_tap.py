@@ -7,8 +7,8 @@ import click
 
 from lakehouse_cli import output
 from lakehouse_cli.options import json_option
-from lakehouse_kit.command import read_json_object
 from lakehouse_kit.conformance import CHECKS, Suite
+from lakehouse_kit.runtime.command import read_json_object
 
 
 @click.command("check-tap")

@@ -15,8 +15,8 @@ from lakehouse_cli.history import History
 from lakehouse_cli.options import json_option, place_options, timeout_option
 from lakehouse_cli.place import Place
 from lakehouse_cli.project import Project, known
+from lakehouse_kit.config.private_files import private_folder
 from lakehouse_kit.errors import describe
-from lakehouse_kit.private_files import private_folder
 from target_lakehouse_delta.public import Lakehouse, TargetSettings, reaching_the_lakehouse, table_name
 
 PROBES = "Files/_lakehouse/doctor"

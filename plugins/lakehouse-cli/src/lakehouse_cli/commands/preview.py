@@ -16,7 +16,7 @@ from lakehouse_cli.output import say
 from lakehouse_cli.place import Place
 from lakehouse_cli.project import known
 from lakehouse_kit import ConnectorError
-from lakehouse_kit.private_files import private_folder
+from lakehouse_kit.config.private_files import private_folder
 from target_lakehouse_delta.public import Lakehouse
 
 MAX_CELL = 40

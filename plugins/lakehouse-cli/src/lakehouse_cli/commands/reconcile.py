@@ -16,8 +16,8 @@ from lakehouse_cli.output import count, say
 from lakehouse_cli.place import Place
 from lakehouse_cli.project import known
 from lakehouse_kit import ConnectorError
-from lakehouse_kit.private_files import private_folder
-from lakehouse_kit.settings import nearest
+from lakehouse_kit.config.private_files import private_folder
+from lakehouse_kit.config.settings import nearest
 from target_lakehouse_delta.public import TargetSettings, field_name
 
 _LABELS = {"only_in_source": "only in the source", "only_in_lakehouse": "only in the lakehouse"}

@@ -13,8 +13,8 @@ from urllib.request import url2pathname
 import msgspec
 
 from lakehouse_kit.conformance.program import Run
-from lakehouse_kit.inference import decode_json
-from lakehouse_kit.writer import Record
+from lakehouse_kit.protocol.messages import Record
+from lakehouse_kit.protocol.schema_inference import decode_json
 
 
 class Message(msgspec.Struct, tag_field="type"):
@@ -86,11 +86,11 @@ def _batch_records(url: str, encoding: dict[str, Any]) -> Iterator[object]:
     if encoding.get("format") == "parquet":
         from pyarrow import parquet
 
-        from lakehouse_kit import arrow
+        from lakehouse_kit.protocol import arrow_json
 
         with parquet.ParquetFile(path) as file:
             for batch in file.iter_batches():
-                yield from map(decode_json, bytes(arrow.lines(batch)).splitlines())
+                yield from map(decode_json, bytes(arrow_json.lines(batch)).splitlines())
     else:
         with gzip.open(path) if encoding.get("compression") == "gzip" else path.open("rb") as lines:
             yield from map(decode_json, lines)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from lakehouse_kit.errors import ConnectorError
-from lakehouse_kit.writer import json_encoder
+from lakehouse_kit.protocol.messages import json_encoder
 
 MAX_OUTPUT_BYTES = 1 << 30
 GRACE_SECONDS = 10

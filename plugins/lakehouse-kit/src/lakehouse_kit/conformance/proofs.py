@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from lakehouse_kit.conformance.messages import Row, Schema, State, messages, row_counts
 from lakehouse_kit.conformance.program import Run
 from lakehouse_kit.errors import ConnectorError
-from lakehouse_kit.receipts import Mode, Receipt, Status, receipts_in
+from lakehouse_kit.protocol.receipts import Mode, Receipt, Status, receipts_in
 
 
 def receipts_of(state: State) -> dict[str, Receipt]:

@@ -11,7 +11,7 @@ import msgspec
 from lakehouse_kit.conformance.messages import Activation, Row, Schema, State, messages
 from lakehouse_kit.conformance.program import Run
 from lakehouse_kit.conformance.proofs import receipts_of
-from lakehouse_kit.receipts import RECEIPT_KEY, Mode, Status
+from lakehouse_kit.protocol.receipts import RECEIPT_KEY, Mode, Status
 
 _encode = msgspec.json.Encoder(decimal_format="number", order="sorted").encode
 

@@ -16,8 +16,8 @@ from lakehouse_kit.conformance.resuming import Rows
 from lakehouse_kit.conformance.secrets import Secrets, texts
 from lakehouse_kit.definitions import leaves
 from lakehouse_kit.errors import ConnectorError
-from lakehouse_kit.inference import decode_json
-from lakehouse_kit.writer import json_encoder
+from lakehouse_kit.protocol.messages import json_encoder
+from lakehouse_kit.protocol.schema_inference import decode_json
 
 _SIGN_IN_SECONDS = 20
 

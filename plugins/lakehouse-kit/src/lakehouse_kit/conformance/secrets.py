@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
-from lakehouse_kit.redaction import MASK
+from lakehouse_kit.secrets import MASK
 
 MIN_LENGTH = 6  # a shorter one would be found by chance
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 from unittest import SkipTest
 
+from lakehouse_kit.config.private_files import private_folder
+from lakehouse_kit.config.settings import nearest
 from lakehouse_kit.conformance import catalogs, proofs, records
 from lakehouse_kit.conformance.messages import Row, State, messages, row_counts
 from lakehouse_kit.conformance.program import Program, Run
@@ -16,9 +18,7 @@ from lakehouse_kit.conformance.resuming import Checkpoint, Rows, spread
 from lakehouse_kit.conformance.runs import Runs
 from lakehouse_kit.conformance.secrets import is_within, texts
 from lakehouse_kit.errors import ConnectorError, excerpt
-from lakehouse_kit.private_files import private_folder
-from lakehouse_kit.receipts import receipts_in
-from lakehouse_kit.settings import nearest
+from lakehouse_kit.protocol.receipts import receipts_in
 
 CHECKS = ("discovery", "run", "order", "schema", "selection", "resume", "sigterm", "receipts", "secrets")
 MAX_PROBLEMS = 10

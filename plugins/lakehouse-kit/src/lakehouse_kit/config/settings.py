@@ -1,0 +1,184 @@
+"""Settings as typed objects. One class gives the parser, the `--about` schema and the list of secrets."""
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.secrets import add_if_secret, add_secret
+
+SENSITIVE = Meta(extra_json_schema={"secret": True, "writeOnly": True})
+Secret = Annotated[str, Meta(min_length=1), SENSITIVE]
+Positive = Annotated[int, Meta(ge=1)]
+Seconds = Annotated[float, Meta(gt=0)]
+
+JsonSchema = dict[str, Any]
+
+
+class CommonSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """The SDK's standard settings, which taps and the target take."""
+
+    stream_maps: Annotated[dict[str, Any], Meta(description="The SDK's inline stream maps")] = {}
+    stream_map_config: Annotated[dict[str, Any], SENSITIVE, Meta(description="Values for their expressions")] = {}
+    faker_config: Annotated[dict[str, Any], Meta(description="Seed and locale of their `fake`")] = {}
+    flattening_enabled: Annotated[bool, Meta(description="Turn nested objects into columns")] = False
+    flattening_max_depth: Annotated[int | None, Meta(description="How many levels to flatten")] = None
+    flattening_max_key_length: Annotated[int | None, Meta(description="The longest flattened name")] = None
+    flattening_separator: Annotated[str | None, Meta(description="Joins flattened names; __ if unset")] = None
+
+    @property
+    def separator(self) -> str | None:
+        """What joins flattened names, if flattening is on."""
+        return (self.flattening_separator or "__") if self.flattening_enabled else None
+
+    @classmethod
+    def prepare(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """Reshape the raw config before it is checked."""
+        return config
+
+
+class BatchEncoding(msgspec.Struct, frozen=True, kw_only=True):
+    format: Annotated[Literal["jsonl", "parquet"], Meta(description="Send BATCH files, not RECORD lines")]
+    compression: Annotated[Literal["gzip", "none"], Meta(description="Of the BATCH files")] = "none"
+
+
+class BatchStorage(msgspec.Struct, frozen=True, kw_only=True):
+    root: Annotated[str | None, Meta(description="A local folder for them; the temporary one if unset")] = None
+    prefix: Annotated[str, Meta(pattern=r"^[^/\\]*$", description="Starts their names")] = ""
+
+    def __post_init__(self) -> None:
+        if "://" in str(self.root).removeprefix("file://"):
+            raise ValueError("root must be a local folder or a file:// address")
+
+    @property
+    def folder(self) -> Path | None:
+        return Path(self.root.removeprefix("file://")) if self.root else None
+
+
+class BatchConfig(msgspec.Struct, frozen=True, kw_only=True):
+    encoding: BatchEncoding
+    storage: BatchStorage = BatchStorage()
+    batch_size: Annotated[Positive, Meta(description="The most rows in one BATCH file")] = 100_000
+
+
+class Settings(CommonSettings, frozen=True, kw_only=True):
+    """What every tap takes. Subclass it to add your own."""
+
+    batch_config: BatchConfig | None = None
+
+
+S = TypeVar("S", bound=CommonSettings)
+T = TypeVar("T", bound=Settings)
+
+
+def settings_schema(settings_class: type[CommonSettings]) -> JsonSchema:
+    """The JSON Schema of a settings class, with no references, as `--about` prints it."""
+    schema = msgspec.json.schema(settings_class)
+    definitions = schema.pop("$defs")
+
+    def inline(node: Any) -> Any:
+        if isinstance(node, list):
+            return [inline(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        node = {key: inline(value) for key, value in node.items() if key != "discriminator"}
+        if "$ref" in node:
+            node = inline(definitions[node.pop("$ref").rpartition("/")[2]]) | node
+        options = [option for option in node.pop("anyOf", ()) if option.get("type") != "null"]
+        if len(options) == 1:
+            node = options[0] | node
+        elif options:
+            node["anyOf"] = options
+        if "enum" in node:
+            node.setdefault("type", "string")
+        return node
+
+    return dict(inline(schema))
+
+
+def parse_settings(settings_class: type[S], config: Mapping[str, Any]) -> S:
+    """Check `config`, register its secrets for redaction, and return it as a typed object."""
+    checked = _check(settings_class.prepare(dict(config)), settings_schema(settings_class), "")
+    try:
+        return msgspec.convert(checked, settings_class, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, where = str(error).partition(" - at `$.")
+        subject = f"Setting '{where.rstrip('`')}'" if where else "Settings"
+        problem = problem.replace("Object missing required field", "missing").rstrip(".")
+        raise ConnectorError(f"{subject}: {problem}. Correct the config; --about lists every setting.") from None
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """The known name that `name` is most likely a slip for."""
+    return difflib.get_close_matches(name.strip().lower(), list(known), n=1, cutoff=0)[0]
+
+
+def _check(value: Any, schema: JsonSchema, path: str) -> Any:
+    if isinstance(value, str) and schema.get("secret"):
+        add_secret(value)
+    if isinstance(value, str) and value not in schema.get("enum", [value]):
+        raise ConnectorError(f"Setting '{path}' must be one of: {', '.join(map(str, schema['enum']))}.")
+    if isinstance(value, list):
+        return [_check(item, schema.get("items", {}), f"{path}[{at}]") for at, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    schema = _variant(value, schema, path)
+    if "properties" not in schema:
+        for name, item in value.items():
+            add_if_secret(name, item)
+        inner = schema.get("additionalProperties", {})
+        return {name: _check(item, inner, f"{path}.{name}") for name, item in value.items()}
+    known = schema["properties"]
+    checked = {}
+    for name, item in value.items():
+        where = f"{path}.{name}".lstrip(".")
+        if name not in known and not _is_unset(item):
+            raise ConnectorError(f"Unknown setting '{where}'. Did you mean '{nearest(name, known)}'?")
+        if name in known and (item is not None) and not (_is_group(known[name]) and _is_unset(item)):
+            checked[name] = _check(item, known[name], where)
+    return checked
+
+
+def _is_group(schema: JsonSchema) -> bool:
+    return "properties" in schema or "anyOf" in schema
+
+
+def _is_unset(value: Any) -> bool:
+    # Meltano sends each declared setting that has no value as null, also inside a group such as `auth`.
+    return value is None or (isinstance(value, dict) and all(map(_is_unset, value.values())))
+
+
+def _variant(value: dict[str, Any], schema: JsonSchema, path: str) -> JsonSchema:
+    """The member of a union that the value's `type` names."""
+    variants: dict[str, JsonSchema] = {
+        option["properties"]["type"]["enum"][0]: option
+        for option in schema.get("anyOf", ())
+        if "type" in option.get("properties", {})
+    }
+    if not variants:
+        return schema
+    if str(value.get("type")) not in variants:
+        raise ConnectorError(f"Setting '{path}.type' must be one of: {', '.join(variants)}.")
+    return variants[value["type"]]
+
+
+def rejoin_dotted(mapping: Any, is_leaf: Callable[[dict[str, Any]], bool] = lambda _: False) -> Any:
+    """Undo Meltano's nesting of a name that has a dot: `{"a": {"b": 1}}` is `{"a.b": 1}` again."""
+    if not isinstance(mapping, dict):
+        return mapping
+    joined: dict[str, Any] = {}
+    for name, value in mapping.items():
+        if isinstance(value, dict) and not is_leaf(value):
+            joined |= {f"{name}.{rest}": item for rest, item in rejoin_dotted(value, is_leaf).items()}
+        else:
+            joined[name] = value
+    return joined
+
+
+def rejoin_streams(mapping: Any) -> Any:
+    """`rejoin_dotted`, for settings by stream name, none of which is an object."""
+    return rejoin_dotted(mapping, lambda entry: not any(isinstance(value, dict) for value in entry.values()))

@@ -1,0 +1,205 @@
+"""The SDK's stream maps and flattening, applied to blocks of records."""
+
+import copy
+import dataclasses
+import fnmatch
+import logging
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from msgspec import structs
+
+from lakehouse_kit.config.settings import CommonSettings, JsonSchema
+from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.protocol.messages import Record
+from lakehouse_kit.protocol.receipts import DELETED_AT
+
+REMOVING = (None, "__NULL__")  # the rules that leave a field out
+
+Transform = Callable[[Record], Record | None]
+Rule = dict[str, Any]
+
+_logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class MappedStream:
+    """One of the streams that a source stream turns into."""
+
+    name: str
+    schema: JsonSchema
+    keys: tuple[str, ...]
+    computed: frozenset[str] = frozenset()  # fields set by an expression, whose type in `schema` is only a guess
+    transform: Transform | None = None
+    rule: Rule = dataclasses.field(default_factory=dict)  # its entry of stream_maps
+    source_fields: tuple[str, ...] = ()  # the fields that the rule was applied to
+
+    @property
+    def changes_records(self) -> bool:
+        return self.transform is not None
+
+    def apply(self, records: list[Record]) -> list[Record]:
+        if self.transform is None:
+            return records
+        try:
+            return [mapped for mapped in map(self.transform, records) if mapped is not None]
+        except ConnectorError:
+            raise
+        except Exception as error:
+            # Only the type of the cause is told: its text may quote the very value that the map masks.
+            cause = type(error.__cause__ or error).__name__
+            raise ConnectorError(
+                f"a stream map failed on a record ({cause}). Check its expressions in stream_maps, "
+                "also for fields that are null or absent."
+            ) from None
+
+
+def map_stream(
+    settings: CommonSettings, name: str, schema: JsonSchema, keys: Sequence[str], kept: Sequence[str] = ()
+) -> list[MappedStream]:
+    """What the settings make of one stream: itself by default, none if a map removes it. `kept` columns stay."""
+    if not (settings.stream_maps or settings.flattening_enabled):
+        return [MappedStream(name, schema, tuple(keys))]
+    from singer_sdk.mapper import PluginMapper, RemoveRecordTransform, SameRecordTransform
+
+    config: dict[str, Any] = {key: copy.deepcopy(getattr(settings, key)) for key in CommonSettings.__struct_fields__}
+    rules, schema = rules_for(name, config["stream_maps"]), copy.deepcopy(schema)
+    fields = dict(schema["properties"])
+    for rule in rules.values():
+        for column in rule.keys() & kept:
+            raise ConnectorError(f"stream_maps sets {column!r}, which the target needs as it is. Use another name.")
+        if "__else__" in rule and "__key_properties__" not in rule:  # the SDK wants a rule for each key
+            rule.update({key: key for key in keys if key not in rule})
+        # It also refuses a key that the schema lacks, and an inferred schema is not known yet.
+        for key in (rule.get("__key_properties__") or ()) if schema.get("additionalProperties") is True else ():
+            schema["properties"].setdefault(key, {"type": ["string", "null"]})
+    members = [(field, text) for rule in rules.values() for field, text in rule.items() if not field.startswith("__")]
+    expressions = [(field, text) for field, text in members if isinstance(text, str) and text != "__NULL__"]
+    # A field that is only renamed keeps its type.
+    known = {field: fields[text] for field, text in expressions if text in fields and not settings.flattening_enabled}
+    computed = frozenset(field for field, text in expressions if text not in fields or field not in known)
+    try:
+        mapper = PluginMapper(config, _logger)
+        mapper.register_raw_stream_schema(name, schema, list(keys))
+    except Exception as error:
+        detail = " ".join(getattr(error, "errors", ())) or str(error)
+        raise ConnectorError(f"{detail.rstrip('.')}. Correct stream_maps or the flattening settings.") from error
+    streams = []
+    # The SDK has the stream's own map first, which is the last that names it, and then those with a `__source__`.
+    given = rules_for(name, settings.stream_maps).values()
+    own = [{}, *(rule for rule in given if "__source__" not in rule)][-1]
+    copies = [rule for rule in given if "__source__" in rule]
+    for one, rule in zip(mapper.stream_maps[name], [own, *copies], strict=True):
+        if isinstance(one, RemoveRecordTransform):
+            continue
+        guessed = one.transformed_schema["properties"]
+        if (options := mapper.flattening_options).enabled:
+            checked = _refusing_clashes(one.flatten_record, options.separator, options.max_level, guessed)
+            one.flatten_record = checked  # type: ignore[method-assign, assignment]
+        properties = {
+            field: guessed[field] if field in computed else known.get(field, guessed[field]) for field in guessed
+        }
+        properties |= {column: fields[column] for column in kept if column in fields}
+        is_same = isinstance(one, SameRecordTransform) and not mapper.flattening_options.enabled
+        mapped_schema, mapped_keys = one.transformed_schema | {"properties": properties}, one.transformed_key_properties
+        transform = None if is_same else _keeping(one.transform, kept)
+        streams.append(
+            MappedStream(
+                one.stream_alias, mapped_schema, tuple(mapped_keys or ()), computed, transform, rule, tuple(fields)
+            )
+        )
+    return _passing_deletes(streams, settings, name, schema, keys) if DELETED_AT in kept else streams
+
+
+def rules_for(stream: str, stream_maps: dict[str, Any]) -> dict[str, Rule]:
+    rules = {key: rule for key, rule in stream_maps.items() if isinstance(rule, dict)}
+    sources = {key: rule.get("__source__", key) for key, rule in rules.items()}
+    return {key: rules[key] for key, source in sources.items() if _names(source, stream)}
+
+
+def is_removed(stream: str, stream_maps: dict[str, Any]) -> bool:
+    """Whether the last map that names the stream is null, or with none, `__else__` is."""
+    named = [rule for key, rule in stream_maps.items() if _names(key, stream)]
+    own = [rule for rule in named if not (isinstance(rule, dict) and "__source__" in rule)]
+    return not isinstance(own[-1], dict) if own else "__else__" in stream_maps
+
+
+def _names(pattern: str, stream: str) -> bool:
+    return pattern == stream or fnmatch.fnmatch(stream, pattern)
+
+
+def _refusing_clashes(
+    flatten: Callable[[Record], Record], separator: str, depth: int, columns: Container[str]
+) -> Callable[[Record], Record]:
+    """The SDK keeps one value of two that flatten to the same name. An object that is one of `columns` stays whole."""
+
+    def names(fields: Record, prefix: str, levels: int) -> Iterator[str]:
+        for name, value in fields.items():
+            if levels > 0 and isinstance(value, dict) and f"{prefix}{name}" not in columns:
+                yield from names(value, f"{prefix}{name}{separator}", levels - 1)
+            else:
+                yield f"{prefix}{name}"
+
+    def checked(record: Record) -> Record:
+        flat = flatten(record)
+        for name, count in Counter(names(record, "", depth)).items():
+            if count > 1 and name in flat:
+                raise ConnectorError(f"two fields flatten to {name!r}. Set another flattening_separator.")
+        return flat
+
+    return checked
+
+
+def _keeping(transform: Transform, kept: Sequence[str]) -> Transform:
+    def keeping(record: Record) -> Record | None:
+        mapped = transform(record)
+        return None if mapped is None else mapped | {name: record[name] for name in kept if name in record}
+
+    return keeping if kept else transform
+
+
+def _passing_deletes(
+    streams: list[MappedStream], settings: CommonSettings, name: str, schema: JsonSchema, keys: Sequence[str]
+) -> list[MappedStream]:
+    """A delete brings only its key, so only the key's expressions are applied to it."""
+    if any("__filter__" in rule for rule in rules_for(name, settings.stream_maps).values()):
+        raise ConnectorError(
+            f"Stream {name!r}: a row that stops passing __filter__ would stay in the table. Remove the filter."
+        )
+    for_deletes = map_keys(settings, name, schema, keys, {key for stream in streams for key in stream.keys})
+
+    def either(whole: MappedStream, key_only: MappedStream) -> Transform:
+        def transform(record: Record) -> Record | None:
+            if record.get(DELETED_AT) is None:
+                return whole.apply([record])[0]
+            (mapped,) = key_only.apply([record])
+            return {key: mapped.get(key) for key in whole.keys} | {DELETED_AT: record[DELETED_AT]}
+
+        return transform
+
+    return [
+        replace(whole, transform=either(whole, key_only)) if whole.changes_records else whole
+        for whole, key_only in zip(streams, for_deletes, strict=True)
+    ]
+
+
+def map_keys(
+    settings: CommonSettings, name: str, schema: JsonSchema, keys: Sequence[str], mapped_keys: Container[str]
+) -> list[MappedStream]:
+    """As `map_stream`, with no filter, and with only the expressions that make the `mapped_keys`."""
+    rules = {
+        pattern: {
+            key: rule[key] for key in rule if key in mapped_keys or (key.startswith("__") and key != "__filter__")
+        }
+        for pattern, rule in rules_for(name, settings.stream_maps).items()
+    }
+    return map_stream(structs.replace(settings, stream_maps=settings.stream_maps | rules), name, schema, keys)
+
+
+def unused_maps(settings: CommonSettings, streams: Sequence[str]) -> list[str]:
+    """The streams that `stream_maps` names and that do not exist."""
+    rules = {name: rule for name, rule in settings.stream_maps.items() if not name.startswith("__")}
+    sources = [rule.get("__source__", name) if isinstance(rule, dict) else name for name, rule in rules.items()]
+    return [source for source in sources if source not in streams and not fnmatch.filter(streams, source)]

@@ -1,0 +1,106 @@
+"""Arrow batches as JSON, a column at a time. Only taps that yield them load this module, and need pyarrow."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakehouse_kit.config.settings import JsonSchema
+from lakehouse_kit.protocol.messages import Record, json_encoder
+
+_ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
+_NON_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+
+
+def json_schema(schema: pa.Schema) -> JsonSchema:
+    return {"type": "object", "properties": {field.name: field_schema(field.type) for field in schema}}
+
+
+def field_schema(kind: pa.DataType) -> JsonSchema:
+    if pa.types.is_dictionary(kind):
+        return field_schema(kind.value_type)
+    if pa.types.is_decimal(kind):
+        return {"type": ["number", "null"], "precision": kind.precision, "scale": kind.scale}
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        return {"type": ["string", "null"], "format": "date" if pa.types.is_date(kind) else "date-time"}
+    if pa.types.is_struct(kind) or pa.types.is_map(kind):
+        return {"type": ["object", "null"]}
+    if pa.types.is_nested(kind):
+        return {"type": ["array", "null"], "items": {}}
+    tests = {"boolean": pa.types.is_boolean, "integer": pa.types.is_integer, "number": pa.types.is_floating}
+    return {"type": [next((name for name, test in tests.items() if test(kind)), "string"), "null"]}
+
+
+def admitting_non_finite(schema: JsonSchema, batch: pa.RecordBatch) -> JsonSchema:
+    """JSON has no NaN or infinity, so they go as strings. A column's schema says so once it holds one."""
+    columns = zip(batch.schema.names, batch.columns, strict=True)
+    names = [name for name, array in columns if _has_non_finite(array)]
+    widened = dict.fromkeys(names, {"type": ["number", "string", "null"], "format": "double"})  # noqa: RUF024
+    return schema | {"properties": schema["properties"] | widened} if names else schema
+
+
+def records(batch: pa.RecordBatch) -> list[Record]:
+    """The rows as a reader of their JSON would see them."""
+    columns = [_values(array) for array in batch.columns]
+    return [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def lines(batch: pa.RecordBatch, before: str = "", after: str = "\n") -> memoryview:
+    """Each row as a JSON object, between `before` and `after`."""
+    pieces: list[pa.Array | str] = []
+    between = before + "{"
+    for name, array in zip(batch.schema.names, batch.columns, strict=True):
+        tokens, quote = _tokens(array)
+        if quote and tokens.null_count:
+            tokens, quote = pc.binary_join_element_wise(quote, tokens, quote, ""), ""
+        pieces += [f"{between}{json_encoder.encode(name).decode()}:{quote}", tokens]
+        between = f"{quote},"
+    end = between.removesuffix(",") + "}" + after
+    return _content(pc.binary_join_element_wise(*pieces, end, "", null_handling="replace", null_replacement="null"))
+
+
+def _tokens(array: pa.Array) -> tuple[pa.Array, str]:
+    """The JSON text of each value, and the quote that is still to be put round it."""
+    kind = array.type
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        return _moments(array), '"'
+    if pa.types.is_string(kind) and not _holds(array, r"[\x00-\x08\x0b\x0c\x0e-\x1f]"):
+        for character, escape in _ESCAPES.items() if _holds(array, r'["\\\n\r\t]') else ():
+            array = pc.replace_substring(array, character, escape)
+        return array, '"'
+    is_number = pa.types.is_integer(kind) or pa.types.is_decimal(kind) or pa.types.is_floating(kind)
+    if pa.types.is_boolean(kind) or (is_number and not _has_non_finite(array)):
+        return array.cast(pa.string()), ""
+    return pa.array(map(json_encoder.encode, _values(array)), pa.string()), ""
+
+
+def _values(array: pa.Array) -> list[object]:
+    if pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
+        array = _moments(array)
+    if pa.types.is_float32(array.type):  # 0.1 stays 0.1
+        array = array.cast(pa.string()).cast(pa.float64())
+    values: list[object] = array.to_pylist(maps_as_pydicts="strict")
+    return [_NON_FINITE.get(str(value), value) for value in values] if _has_non_finite(array) else values
+
+
+def _moments(array: pa.Array) -> pa.Array:
+    if pa.types.is_date(array.type):
+        return array.cast(pa.string())
+    text = array.cast(pa.timestamp(array.type.unit)).cast(pa.string())
+    return pc.binary_join_element_wise(pc.replace_substring(text, " ", "T", max_replacements=1), "+00:00", "")
+
+
+def _has_non_finite(array: pa.Array) -> bool:
+    return bool(pa.types.is_floating(array.type) and pc.all(pc.is_finite(array)).as_py() is False)
+
+
+def _content(text: pa.Array) -> memoryview:
+    """The bytes of all the strings, one after the other, without a copy."""
+    _, offsets, data = text.buffers()
+    bounds = memoryview(offsets)[: 4 * (text.offset + len(text) + 1)].cast("i")
+    return memoryview(data or b"")[bounds[text.offset] : bounds[-1]]
+
+
+def _holds(text: pa.Array, pattern: str) -> bool:
+    """One search over the whole column, which is many times as fast as one per value."""
+    content = pa.py_buffer(_content(text))
+    whole = pa.Array.from_buffers(pa.binary(), 1, [None, pa.array([0, len(content)], pa.int32()).buffers()[1], content])
+    return bool(pc.match_substring_regex(whole, pattern)[0].as_py())

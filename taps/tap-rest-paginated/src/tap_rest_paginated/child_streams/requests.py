@@ -1,0 +1,71 @@
+"""A child stream's request, with the places in it that a parent's fields fill."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+from urllib.parse import quote
+
+from lakehouse_kit import ConnectorError, Record, excerpt, json_encoder
+from tap_rest_paginated.fabric.rules import parse_rules
+from tap_rest_paginated.http import urls
+from tap_rest_paginated.http.calls import Call
+from tap_rest_paginated.response.paths import ABSENT, getter
+from tap_rest_paginated.stream_settings import StreamSettings
+
+_IN_URL = re.compile(r"\{(?:parent\.)?([^{}/?&]+)\}|%7Bparent\.(.+?)%7D")
+# A body may be GraphQL, where `{id}` has its own meaning.
+_IN_TEXT = re.compile(r"\{parent\.([^{}\"]+)\}")
+_IN_BODY = re.compile(rf'(?<!\\)"{_IN_TEXT.pattern}"|{_IN_TEXT.pattern}')
+
+
+class CallTemplate:
+    def __init__(self, call: Call, settings: StreamSettings) -> None:
+        rule = parse_rules(settings.pagination_rules or {}).range
+        self._range_variable = rule and rule.variable
+        self._call = call
+        used: dict[str, None] = {}
+        self.fill(lambda field: used.setdefault(field, None) or "x")
+        #: The parent's fields that the request uses.
+        self.fields = list(used)
+
+    def fill(self, value_of: Callable[[str], Any]) -> Call:
+        """The stream's call for one parent. Each value stays text: it cannot leave its segment or its string."""
+
+        def in_url(place: re.Match[str]) -> str:
+            field = place[1] or place[2]
+            if field == self._range_variable and "parent." not in place[0]:
+                return place[0]
+            if (text := urls.text(value_of(field))) in ("", ".", "..") and "?" not in call.url[: place.start()]:
+                raise ConnectorError(
+                    f"a parent's {field} is {text!r}, which would lead to another path. Filter it out."
+                )
+            return quote(text, safe="")
+
+        def in_body(place: re.Match[str]) -> str:
+            if place[1]:
+                return json_encoder.encode(value_of(place[1])).decode()
+            text = urls.text(value_of(place[2]))
+            return json_encoder.encode(text).decode()[1:-1] if is_json else quote(text, safe="")
+
+        call = self._call
+        is_json = (call.body or "").lstrip().startswith(("{", "["))
+        headers = tuple(
+            (name, _IN_TEXT.sub(lambda place: urls.text(value_of(place[1])), text)) for name, text in call.headers
+        )
+        body = call.body and _IN_BODY.sub(in_body, call.body)
+        return replace(call, url=_IN_URL.sub(in_url, call.url), headers=headers, body=body)
+
+
+def field_of(parent: Record, field: str, *, required: bool) -> Any:
+    """A field by its name, or a nested one by `a.b` or its JSONPath."""
+    value = parent.get(field, ABSENT)
+    if value is ABSENT and "." in field:
+        value = getter(field if field.startswith("$") else f"$.{field}", ABSENT)(parent)
+        if value is ABSENT and parent.get(field.partition(".")[0], ABSENT) is None:
+            value = None
+    if required and (value is ABSENT or isinstance(value, dict | list)):
+        raise ConnectorError(
+            f"a parent has no single value for {field!r}; it has {excerpt(', '.join(parent))}. Check the child's path."
+        )
+    return None if value is ABSENT else value

@@ -1,0 +1,181 @@
+"""Pages by Fabric's rules. Where Fabric would skip rows in silence, these say which part of the rule is why."""
+
+import re
+from dataclasses import replace
+
+from lakehouse_kit import ConnectorError
+from tap_rest_paginated.fabric.rules import Range, Rules
+from tap_rest_paginated.http import urls
+from tap_rest_paginated.http.calls import Call, Response
+from tap_rest_paginated.pagination.paginators import Paginator, Probe, Request, follow, is_nothing
+from tap_rest_paginated.response import conventions
+from tap_rest_paginated.response.pages import Page
+from tap_rest_paginated.response.paths import ABSENT, select
+
+
+class _ByRules(Paginator, frozen=True):
+    setting = "pagination_rules"
+
+    rules: Rules
+
+    def ends_on(self, response: Response) -> bool:
+        return any(condition.is_met(response) for condition in self.rules.ends)
+
+
+class _BySelectors(_ByRules, frozen=True):
+    @property
+    def is_default(self) -> bool:
+        """Fabric writes SupportRFC5988 into every activity, whatever the API."""
+        return not (self.rules.selectors or self.rules.ends)
+
+    def is_closed(self, page: Page) -> bool:
+        return any(select(selector.source, page.response, ABSENT) is not ABSENT for selector in self.rules.selectors)
+
+    def after(self, request: Request, page: Page) -> Request | None:
+        if self.ends_on(page.response):
+            return None
+        selectors, following = self.rules.selectors, Request(request.call)
+        values = [select(selector.source, page.response) for selector in selectors]
+        if not values or any(map(is_nothing, values)):
+            follows_link = not selectors if self.rules.follows_link is None else self.rules.follows_link
+            return follow(request, page, follows_link and conventions.next_in_link_header(page.response.headers))
+        for selector, value in sorted(zip(selectors, values, strict=True), key=lambda pair: bool(pair[0].location)):
+            if isinstance(value, dict | list):
+                raise ConnectorError(f"{selector.source} is an object or an array. Check pagination_rules.")
+            if selector.location:
+                following = replace(
+                    following, call=following.call.with_values(selector.location, {selector.name: value})
+                )
+            else:
+                following = follow(following, page, value) or following
+        return following
+
+
+class _ByRange(_ByRules, frozen=True):
+    counts = True
+
+    range: Range
+    template: Call
+    unit: str | None  # "rows" or "pages", where the name of the parameter shows what the range counts
+
+    @property
+    def spans_lists(self) -> bool:
+        return not self.unit
+
+    def first(self, call: Call) -> Request:
+        return Request(self._call(self.range.start), self.range.start)
+
+    def after(self, request: Request, page: Page) -> Request | None:
+        rows, step = len(page.records), self.range.step
+        is_cut = self.unit == "rows" or (
+            not self.unit and conventions.size_param(request.call.values(), request.stride)
+        )
+        if is_cut and rows and page.total is None and 0 < request.stride < step:
+            raise ConnectorError(f"the range skips rows. {self._step_too_large(request.stride)}")
+        if self.ends_on(page.response) or not self.range.holds(position := request.position + step):
+            return None
+        overlap = max(0, rows - step) if self.unit == "rows" else 0
+        return Request(self._call(position), position, overlap, max(request.stride, rows))
+
+    def knows_its_end(self, *, is_counted: bool) -> bool:
+        # The total ends a range of rows or pages. In a range of ids, such as shops, it may be of one id alone.
+        if is_counted and (self.unit or self.range.step > 1):
+            return False
+        return self.range.end is not None or any(end.test in ("const", "exist") for end in self.rules.ends)
+
+    def probes(self, first: Request, last: Request, page: Page) -> list[Probe]:
+        if not self.unit:
+            return []
+        start, step, rows, by_rows = self.range.start, self.range.step, len(page.records), self.unit == "rows"
+        probes = [self._probe(start - 1, self._starts_late(), shifted=by_rows)] if start > 0 else []
+        if not by_rows and step > 1:
+            probes.append(self._probe(start + 1, self._step_too_large(rows)))
+        met = [end for end in self.rules.ends if end.is_met(page.response)]
+        onward = last.position + min(step, rows)
+        # A wrong path is empty or absent too. Any other condition is a deliberate end.
+        if rows and met and all(end.test in ("empty", "nonexist") for end in met):
+            probes.append(self._probe(onward, f"EndCondition:{met[0].source} is met too early: check its path."))
+        elif rows and not met and (self._is_at_end(last) or rows < step):
+            why = self._ends_early() if self._is_at_end(last) else self._step_too_large(rows)
+            probes.append(self._probe(onward, why))
+        return probes
+
+    def _probe(self, position: int, why: str, *, shifted: bool = False) -> Probe:
+        return Probe(self._call(position), f"the range skips rows. {why}", shifted)
+
+    def why_short(self, first: Request, last: Request, page: Page, total: int) -> str | None:
+        stride = max(last.stride, len(page.records))
+        reasons = []
+        if self.range.start > self._usual_start:
+            reasons.append(self._starts_late())
+        if 0 < (1 if self.unit == "pages" else stride) < min(self.range.step, total - self.range.start):
+            reasons.append(self._step_too_large(stride))
+        if self._is_at_end(last) and (self.unit != "rows" or last.position + len(page.records) < total):
+            reasons.append(self._ends_early())
+        if not reasons and self.range.start == 1:
+            reasons.append(self._starts_late())
+        return " ".join(reasons) or None
+
+    def _is_at_end(self, request: Request) -> bool:
+        return not self.range.holds(request.position + self.range.step)
+
+    @property
+    def _usual_start(self) -> int:
+        return int(self.unit == "pages" or (not self.unit and self.range.step <= 1))
+
+    def _starts_late(self) -> str:
+        first = self._usual_start if self.range.start > 1 else 0
+        return f"{self.range.text} starts at {self.range.start}, past the first rows: start it at {first}."
+
+    def _step_too_large(self, rows: int) -> str:
+        if self.unit == "pages":
+            return f"{self.range.text} steps by {self.range.step}, but it counts pages: make the step 1."
+        return f"{self.range.text} steps by {self.range.step}, but a page holds {rows:,} rows: make the step {rows}."
+
+    def _ends_early(self) -> str:
+        return f"{self.range.text} ends at {self.range.end}, before the last rows: leave its end blank."
+
+    def _call(self, value: int) -> Call:
+        call, mark = self.template, f"{{{self.range.variable}}}"
+        headers = tuple((name, text.replace(mark, str(value))) for name, text in call.headers)
+        return replace(call, url=call.url.replace(mark, str(value)), headers=headers)
+
+
+def paginator_for(rules: Rules, template: Call) -> Paginator:
+    """For a range, `template` has been through `with_variable`."""
+    if not rules.range:
+        return _BySelectors(rules=rules)
+    mark = f"{{{rules.range.variable}}}"
+    values = (*urls.params_of(template.url).items(), *template.headers)
+    names = {conventions.plain(name).removeprefix("x") for name, value in values if value == mark}
+    unit = None
+    if rules.range.step > 0 and names & set(conventions.OFFSETS) and rules.range.start < 10**8:  # `from` may be a time
+        unit = "rows"
+    elif rules.range.step > 0 and names & set(conventions.PAGE_NUMBERS):
+        unit = "pages"
+    return _ByRange(rules=rules, range=rules.range, template=template, unit=unit)
+
+
+def with_variable(call: Call, rule: Range) -> Call:
+    """`call` with `{variable}` in each place that the range fills, however the user wrote it."""
+    name, mark = re.escape(rule.variable), f"{{{rule.variable}}}"
+    call = call.at(re.sub(f"%7B{name}%7D", lambda _: mark, call.url))
+    if mark in call.url or any(mark in value for _, value in call.headers):
+        return call
+    if rule.location == "header":
+        bare = replace(
+            call, headers=tuple((key, mark if text == rule.variable else text) for key, text in call.headers)
+        )
+    else:
+        place = (
+            f"(?<==){name}(?=&|$)" if rule.location or f"={rule.variable}" in call.url else f"(?<=/){name}(?=[/?]|$)"
+        )
+        bare = call.at(re.sub(place, lambda _: mark, call.url))
+    if bare != call:
+        return bare
+    if rule.location and mark not in (call.body or ""):
+        return with_variable(call.with_values(rule.location, {rule.variable: mark}), rule)
+    raise ConnectorError(
+        f"pagination_rules has a range for {mark}, which is not in the URL or a header. Put it in path, params or "
+        "headers. Fabric fills no variable in a body: use pagination with location: body."
+    )

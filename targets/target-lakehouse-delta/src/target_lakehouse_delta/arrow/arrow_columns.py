@@ -1,0 +1,94 @@
+"""A block from a Parquet BATCH file, as the same columns that its records would give."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from target_lakehouse_delta.arrow import loose_json, numbers, timestamps, values, widening
+from target_lakehouse_delta.arrow.blocks import BlockParser, Parsed, Records, check_width
+from target_lakehouse_delta.arrow.schemas import Column, Form
+from target_lakehouse_delta.arrow.values import Problems
+
+
+@dataclass(frozen=True)
+class ArrowRows:
+    batch: pa.RecordBatch
+    first_row: int
+    file: str
+    again: Callable[[], pa.RecordBatch] | None = None  # reads the batch once more, where that is cheap
+
+    def __len__(self) -> int:
+        return len(self.batch)
+
+    def parse(self, parser: BlockParser) -> Parsed:
+        parsed, present = Parsed({}, {}), dict(zip(self.batch.schema.names, self.batch.columns, strict=True))
+        names = dict.fromkeys([*parser.columns, *present])
+        check_width(len(names))
+        for name in names:
+            parsed.add(name, _column(parser.column(name), present.get(name, pa.nulls(len(self)))))
+        return parsed
+
+    def as_records(self) -> Records:
+        rows = range(self.first_row, self.first_row + len(self))
+        return Records(b"\n".join(as_json(self.batch)), rows, file=self.file)
+
+
+def as_json(batch: pa.RecordBatch) -> list[bytes]:
+    """Each row as a record. Parquet cannot tell a null from an absent field."""
+    names = [loose_json.dumps(name) + b":" for name in batch.schema.names]
+    rows = zip(*(_tokens(_plain(array, keep_nanoseconds=True), b"null") for array in batch.columns), strict=True)
+    return [b"{%b}" % b",".join(map(bytes.__add__, names, row)) for row in rows]
+
+
+def _column(column: Column, array: pa.Array) -> tuple[pa.Array, Problems]:
+    array, nullable = _plain(array, keep_nanoseconds=column.is_key), "null" in column.types
+    if not column.rules and (nullable or not column.required or not array.null_count):
+        kind, form = array.type, column.form
+        if array.null_count == len(array):
+            return pa.nulls(len(array), kind if form is Form.ANY and _is_stored(kind) else column.arrow_type), {}
+        if kind == pa.string() and "string" in column.types:
+            return values.from_strings(column, array)
+        if _is_stored(kind) and (form is Form.ANY or kind == column.arrow_type):
+            return array, {}
+        if pa.types.is_decimal(kind) and form is Form.DECIMAL:
+            if column.decimal is None and _is_stored(kind):
+                return array, {}
+            return numbers.parse(array.cast(pa.string()), column.decimal), {}
+    return values.from_tokens(column, _tokens(array, b"null" if nullable else b""))
+
+
+def _is_stored(kind: pa.DataType) -> bool:
+    plain = (pa.string(), pa.bool_(), pa.int64(), pa.float64(), pa.date32(), timestamps.TIMESTAMP)
+    return kind in plain or pa.types.is_decimal128(kind)
+
+
+def _plain(array: pa.Array, *, keep_nanoseconds: bool) -> pa.Array:
+    """The array in the nearest type that tables use, where that changes no value."""
+    kind = array.type
+    if pa.types.is_dictionary(kind):
+        return _plain(array.dictionary_decode(), keep_nanoseconds=keep_nanoseconds)
+    if pa.types.is_large_string(kind) or pa.types.is_string_view(kind):
+        return array.cast(pa.string())
+    if pa.types.is_integer(kind):
+        return numbers.parse(array.cast(pa.string()), pa.int64()) if kind == pa.uint64() else array.cast(pa.int64())
+    if pa.types.is_float32(kind):  # 0.1 stays 0.1
+        return array.cast(pa.string()).cast(pa.float64())
+    if pa.types.is_timestamp(kind):
+        array = array.cast(pa.timestamp(kind.unit))
+        cut = pc.floor_temporal(array, unit="microsecond") if kind.unit == "ns" else array
+        if keep_nanoseconds and not cut.equals(array):
+            return widening.to_text(array)  # as a RECORD would carry it, so that the same rules apply
+        array = cut.cast(timestamps.TIMESTAMP)
+    if pa.types.is_time(kind) or (
+        pa.types.is_temporal(kind) and not pa.types.is_duration(kind) and not timestamps.is_in_range(array)
+    ):
+        return array.cast(pa.string())
+    return array
+
+
+def _tokens(array: pa.Array, null: bytes) -> list[bytes]:
+    has_floats = any(name in str(array.type) for name in ("double", "float"))
+    items = array.to_pylist(maps_as_pydicts="strict")
+    return [null if item is None else loose_json.dumps(item, has_floats=has_floats) for item in items]

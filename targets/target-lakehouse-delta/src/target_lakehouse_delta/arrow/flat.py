@@ -1,0 +1,93 @@
+"""Blocks of flat records through Arrow's own JSON reader, with no Python object per value.
+
+The reader is lax and says little, so whatever is in doubt goes back to the slower parsers, which decide.
+"""
+
+from collections.abc import Sequence
+from typing import Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from target_lakehouse_delta.arrow import numbers, values
+from target_lakehouse_delta.arrow.schemas import Column, Form
+
+Columns = dict[str, pa.Array]
+
+_PIECE_BYTES = 256 << 10  # what one thread takes at a time
+_READ_AS = {"string": pa.string(), "integer": pa.int64(), "boolean": pa.bool_(), "number": pa.float64()}
+
+
+class FlatReader:
+    def __init__(self, columns: Sequence[Column], types: Sequence[pa.DataType]) -> None:
+        self._columns = columns
+        self._record = pa.schema(zip((column.name for column in columns), types, strict=True))
+        envelope = {"type": pa.string(), "stream": pa.string(), "version": pa.int64(), "time_extracted": pa.string()}
+        self._message = pa.schema(envelope | {"record": pa.struct(self._record)})
+        self._has_doubles = pa.float64() in types
+
+    @classmethod
+    def of(cls, columns: Sequence[Column]) -> Self | None:
+        types = [_read_as(column) for column in columns]
+        return cls(columns, types) if columns and None not in types else None
+
+    def records(self, data: bytes, count: int) -> Columns | None:
+        """`count` records, one per line."""
+        if not data.startswith(b"{") or data.count(b"\n{") != count - 1:  # Arrow takes `null` for a record
+            return None
+        table = self._read(data, count, self._record, threads=True)
+        return None if table is None else self._checked(table.columns)
+
+    def messages(self, chunk: bytes, count: int, stream: str) -> tuple[Columns, int | None] | None:
+        """`count` lines that are all RECORDs of `stream` and of one version, which is returned too."""
+        table = self._read(chunk, count, self._message, threads=False) if chunk.startswith(b"{") else None
+        if table is None or table["record"].null_count:
+            return None
+        types, streams, versions = (pc.unique(table[name]).to_pylist() for name in ("type", "stream", "version"))
+        if types != ["RECORD"] or streams != [stream] or len(versions) != 1:
+            return None
+        columns = self._checked(table["record"].flatten())
+        return None if columns is None else (columns, versions[0])
+
+    def _read(self, data: bytes, count: int, schema: pa.Schema, *, threads: bool) -> pa.Table | None:
+        if self._has_doubles and _has_long_number(data):
+            return None
+        try:
+            table = pyarrow.json.read_json(
+                pa.BufferReader(data),
+                pyarrow.json.ReadOptions(use_threads=threads, block_size=_PIECE_BYTES),
+                pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+            )
+            table.validate(full=True)  # the reader does not check UTF-8
+        except (pa.ArrowException, UnicodeError):
+            return None
+        return table if len(table) == count else None
+
+    def _checked(self, arrays: Sequence[pa.ChunkedArray]) -> Columns | None:
+        columns = {}
+        for column, chunked in zip(self._columns, arrays, strict=True):
+            array, problems = chunked.chunk(0) if chunked.num_chunks == 1 else chunked.combine_chunks(), None
+            if array.type == pa.string():
+                array, problems = values.from_strings(column, array)
+            elif column.form is Form.DECIMAL:
+                # By way of a double, which holds 15 digits exactly: Arrow reads 1e-51 as the decimal 0.00.
+                array = numbers.short_doubles_as(array, column.decimal)
+            # An absent field and a null look the same here, and only one of them may be valid.
+            if problems or array is None or (array.null_count and (column.required or "null" not in column.types)):
+                return None
+            columns[column.name] = array
+        return columns
+
+
+def _has_long_number(data: bytes) -> bool:
+    """Whether a number may not come back from a double as it is written."""
+    offsets = pa.array([0, len(data)], pa.int32()).buffers()[1]
+    uncopied = pa.Array.from_buffers(pa.binary(), 1, [None, offsets, pa.py_buffer(data)])
+    return bool(pc.match_substring_regex(uncopied, r":\s*-?([0-9.]{16}|[0-9.]+[eE])")[0].as_py())
+
+
+def _read_as(column: Column) -> pa.DataType | None:
+    types = column.types - ({"null", "integer"} if "number" in column.types else {"null"})
+    unsized = column.form is Form.DECIMAL and column.decimal is None and types != {"string"}
+    return _READ_AS.get(min(types)) if len(types) == 1 and not (column.rules or unsized) else None

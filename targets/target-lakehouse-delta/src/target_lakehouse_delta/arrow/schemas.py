@@ -1,0 +1,160 @@
+"""What a stream's JSON Schema asks of each column."""
+
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from enum import Enum, auto
+from typing import Any
+
+import pyarrow as pa
+
+from lakehouse_kit import ConnectorError
+from lakehouse_kit.config.settings import JsonSchema
+from target_lakehouse_delta.arrow.numbers import MAX_DIGITS
+from target_lakehouse_delta.arrow.rules import Rules
+from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
+
+JSON_TYPES = frozenset({"null", "boolean", "integer", "number", "string", "object", "array"})
+_NUMERIC = frozenset({"integer", "number"})
+_DECIMAL_FORMATS = ("singer.decimal", "x-singer.decimal")
+_UPPER_BOUNDS = ("maximum", "exclusiveMaximum")
+
+
+class Form(Enum):
+    ANY = auto()  # the values decide
+    TEXT = auto()
+    BOOLEAN = auto()
+    INTEGER = auto()
+    NUMBER = auto()
+    DECIMAL = auto()
+    TIMESTAMP = auto()
+    DATE = auto()
+
+
+_ARROW_TYPES = {
+    Form.ANY: pa.null(),
+    Form.TEXT: pa.string(),
+    Form.BOOLEAN: pa.bool_(),
+    Form.INTEGER: pa.int64(),
+    Form.NUMBER: pa.float64(),
+    Form.DECIMAL: pa.decimal128(MAX_DIGITS, 0),
+    Form.TIMESTAMP: TIMESTAMP,
+    Form.DATE: pa.date32(),
+}
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    form: Form = Form.ANY
+    types: frozenset[str] = JSON_TYPES  # the JSON types that a valid value may have
+    decimal: pa.DataType | None = None  # where the schema gives precision and scale
+    required: bool = False
+    strict_format: bool = False  # a string that is not in the column's format is invalid, and does not widen
+    rules: Rules | None = None
+    is_key: bool = False
+
+    @property
+    def arrow_type(self) -> pa.DataType:
+        """The column's type unless its values widen it."""
+        return self.decimal or _ARROW_TYPES[self.form]
+
+    def lenient(self) -> "Column":
+        return replace(self, types=JSON_TYPES, required=False, strict_format=False, rules=None)
+
+
+def columns_of(schema: JsonSchema, *, validate: bool = True) -> list[Column]:
+    required = schema.get("required")
+    names = [name for name in required if isinstance(name, str)] if isinstance(required, list) else []
+    fields = schema["properties"] | {name: {} for name in names if name not in schema["properties"]}
+    columns = [_column(name, field, schema) for name, field in fields.items()]
+    if not validate:
+        return [column.lenient() for column in columns]
+    return [
+        replace(
+            column,
+            required=column.name in names,
+            rules=Rules.of(column.name, fields[column.name], schema, is_decimal=column.form is Form.DECIMAL),
+        )
+        for column in columns
+    ]
+
+
+def _column(name: str, field: Any, root: JsonSchema) -> Column:
+    if not isinstance(field, dict):
+        return Column(name)
+    options = _options(field, root, depth=0)
+    types = frozenset[str]().union(*(_types(option, name) for option in options))
+    filled = [option for option in options if _types(option, name) != {"null"}]
+    form = _form(types - {"null"}, filled)
+    decimal = _decimal_type(filled[0]) if form is Form.DECIMAL else None
+    strings = [option for option in filled if "string" in _types(option, name)]
+    return Column(
+        name,
+        form,
+        types | {"integer"} if "number" in types else types,
+        decimal,
+        strict_format=all("format" in option for option in strings),
+    )
+
+
+def _options(field: JsonSchema, root: JsonSchema, depth: int) -> list[JsonSchema]:
+    """The alternatives of a property, with `anyOf`, `oneOf` and local references spelled out."""
+    own = {key: value for key, value in field.items() if key not in ("anyOf", "oneOf", "$ref")}
+    branches = field.get("anyOf") or field.get("oneOf") or []
+    if str(field.get("$ref")).startswith("#/"):
+        target: Any = root
+        for step in field["$ref"].split("/")[1:]:
+            target = target.get(step) if isinstance(target, dict) else None
+        branches = [target]
+    if not branches or depth > 5:
+        return [own]
+    return [
+        own | option
+        for branch in branches
+        for option in _options(branch if isinstance(branch, dict) else {}, root, depth + 1)
+    ]
+
+
+def _types(option: JsonSchema, name: str) -> frozenset[str]:
+    declared = option.get("type") or JSON_TYPES
+    types = frozenset(map(str, [declared] if isinstance(declared, str) else declared))
+    if unknown := types - JSON_TYPES:
+        raise ConnectorError(f"column {name!r} has the unknown type {min(unknown)!r} in its SCHEMA. Correct the tap.")
+    return types
+
+
+def _form(types: frozenset[str], options: list[JsonSchema]) -> Form:
+    formats = [option.get("format") for option in options]
+    if not types or types == JSON_TYPES - {"null"}:
+        return Form.ANY
+    if types <= _NUMERIC | {"string"} and any(name in formats for name in _DECIMAL_FORMATS):
+        return Form.DECIMAL
+    if types == {"number", "string"} and "double" in formats:  # the strings are NaN and the infinities
+        return Form.NUMBER
+    if types == {"string"}:
+        return Form.TIMESTAMP if "date-time" in formats else Form.DATE if "date" in formats else Form.TEXT
+    if types == {"boolean"}:
+        return Form.BOOLEAN
+    if types == {"integer"}:
+        return Form.INTEGER
+    if types <= _NUMERIC:
+        return Form.DECIMAL if any("multipleOf" in option or "scale" in option for option in options) else Form.NUMBER
+    return Form.TEXT
+
+
+def _decimal_type(option: JsonSchema) -> pa.DataType | None:
+    """From `precision` and `scale`, or from `multipleOf` and the upper bound."""
+    scale, precision = option.get("scale"), option.get("precision")
+    if type(scale) is not int and type(step := option.get("multipleOf")) in (int, Decimal):
+        scale = max(0, -int(Decimal(str(step)).normalize().as_tuple().exponent))
+    if type(scale) is not int:
+        return None
+    if type(precision) is not int:
+        precision = MAX_DIGITS
+        for keyword in _UPPER_BOUNDS:
+            if isinstance(bound := option.get(keyword), int | Decimal) and bound is not True and bound > 0:
+                excluded = keyword == "exclusiveMaximum" or option.get("exclusiveMaximum") is True
+                magnitude = Decimal(bound).adjusted()
+                round_number = Decimal(bound).normalize().as_tuple().digits == (1,)
+                precision = scale + max(0, magnitude + (0 if excluded and round_number else 1))
+    return pa.decimal128(precision, scale) if 0 <= scale <= precision <= MAX_DIGITS and precision else None

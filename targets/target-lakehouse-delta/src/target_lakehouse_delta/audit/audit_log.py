@@ -1,0 +1,102 @@
+"""`pipeline_audit_log`: one row per stream per run, and before it `Running` rows while a long run lasts."""
+
+import uuid
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Literal, Self
+
+import msgspec
+import pyarrow as pa
+from msgspec.structs import asdict, replace
+
+from lakehouse_kit.protocol.receipts import Proof
+from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
+from target_lakehouse_delta.delta.compaction import compact_if_due
+from target_lakehouse_delta.delta.delivery import Delivery
+from target_lakehouse_delta.delta.load_methods import Append
+from target_lakehouse_delta.delta.spool import Spool
+from target_lakehouse_delta.delta.table import Outcome, Table
+
+
+class AuditRow(msgspec.Struct, frozen=True, kw_only=True):
+    pipeline_run_id: str
+    run_timestamp: datetime
+    source_table: str | None = None
+    rows_transferred: int = 0
+    execution_status: Literal["Succeeded", "Failed", "Running"] = "Failed"
+    extractor: str | None = None
+    stream: str | None = None
+    target_table: str | None = None
+    load_method: str | None = None
+    source_rows: int | None = None
+    verified: bool = False
+    proof: Proof | None = None
+    rows_inserted: int = 0
+    rows_updated: int = 0
+    rows_deleted: int = 0
+    rows_rejected: int = 0
+    table_version: int | None = None
+    schema_changes: str | None = None
+    finished_at: datetime | None = None
+    error: str | None = None
+    note: str | None = None
+
+    def plus(self, outcome: Outcome) -> Self:
+        return replace(
+            self,
+            rows_inserted=self.rows_inserted + outcome.inserted,
+            rows_updated=self.rows_updated + outcome.updated,
+            rows_deleted=self.rows_deleted + outcome.deleted,
+            table_version=outcome.version,
+            schema_changes="; ".join(filter(None, (self.schema_changes, *outcome.changes))) or None,
+        )
+
+    def ended(self, error: str | None, proof: Proof = Proof.NONE) -> Self:
+        """A failed load has no proof."""
+        return replace(
+            self,
+            execution_status="Succeeded" if error is None else "Failed",
+            error=error,
+            proof=proof if error is None else None,
+            verified=error is None and proof.verifies,
+            finished_at=datetime.now(UTC),
+        )
+
+    def running(self) -> Self:
+        return replace(self.ended(None), execution_status="Running", proof=None)
+
+
+_TYPES = {
+    int: pa.int64(),
+    int | None: pa.int64(),
+    bool: pa.bool_(),
+    datetime: TIMESTAMP,
+    datetime | None: TIMESTAMP,
+}
+SCHEMA = pa.schema([(field.name, _TYPES.get(field.type, pa.string())) for field in msgspec.structs.fields(AuditRow)])
+_IDENTITY = ["pipeline_run_id", "run_timestamp", "stream"]
+
+
+def append(table: Table, rows: Sequence[AuditRow], *, unless_present: bool = False) -> None:
+    """With `unless_present`, several runs may try to add the same rows, and one does."""
+    spool, commit_id = Spool(), uuid.uuid4().hex
+
+    def write() -> None:
+        records, marks = [asdict(row) for row in rows], {}
+        if unless_present:
+            ended = table.scan(_IDENTITY, "execution_status != 'Running'")
+            present = {tuple(row.values()) for batch in ended for row in batch.to_pylist()}
+            records = [row for row in records if tuple(row[name] for name in _IDENTITY) not in present]
+            marks = {"mended": table.version + 1}  # makes two such commits conflict
+        if records:
+            block = spool.put(pa.RecordBatch.from_pylist(records, SCHEMA))
+            Append(
+                table,
+                Delivery(method="append-only", blocks=[block], declared=SCHEMA, id=commit_id),
+                spool,
+                marks,
+            ).run()
+
+    table.refresh()
+    table.commit(commit_id, write)
+    compact_if_due(table)

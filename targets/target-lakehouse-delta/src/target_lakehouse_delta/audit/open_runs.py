@@ -1,0 +1,140 @@
+"""Each open run keeps a note of the audit rows that it owes, so that the next run can write them if it dies."""
+
+import os
+import random
+import tempfile
+import threading
+import uuid
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import IO
+
+import msgspec
+from obstore.exceptions import BaseError
+
+from lakehouse_kit.config.private_files import Owner
+from lakehouse_kit.errors import describe
+from target_lakehouse_delta import logger
+from target_lakehouse_delta.audit import audit_log
+from target_lakehouse_delta.audit.audit_log import AuditRow
+from target_lakehouse_delta.delta import write_errors
+from target_lakehouse_delta.delta.destinations import Write
+from target_lakehouse_delta.delta.table import Table
+from target_lakehouse_delta.storage.store import Store
+
+FOLDER = "Files/_lakehouse/open_runs"
+HEARTBEAT_SECONDS = 60
+_RESERVED_BYTES = 256 << 10
+SILENCE = timedelta(minutes=15)  # after which a run on another machine counts as dead
+
+
+class Pending(msgspec.Struct, frozen=True):
+    write: Write
+    row: AuditRow  # the stream's row if the write was made, still without the write's own counts
+
+
+class Note(Owner, frozen=True, kw_only=True):
+    audit_table: str
+    rows: list[AuditRow] = []
+    pending: Pending | None = None
+
+    def is_orphaned(self, touched: datetime) -> bool:
+        return self.has_ended if self.is_local else datetime.now(UTC) - touched > SILENCE
+
+    def owed(self, store: Store) -> list[AuditRow]:
+        if self.pending and (outcome := self.pending.write.outcome(store)):
+            done = self.pending.row.plus(outcome)
+            return [done if row.stream == done.stream else row for row in self.rows]
+        return self.rows
+
+
+class Journal:
+    """Making one also writes the audit rows of runs that died."""
+
+    def __init__(self, store: Store, audit_table: str) -> None:
+        self._store = store
+        self._path = f"{FOLDER}/{uuid.uuid4().hex}.json"
+        self._note = Note(**msgspec.structs.asdict(Owner.of(os.getpid())), audit_table=audit_table)
+        self._emptied = settle_dead_runs(store)
+        self._reserve = _reserve_space(store)
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def record(self, rows: list[AuditRow], pending: Pending | None = None) -> None:
+        """Note the rows to write if the run dies now."""
+        with self._lock:
+            self._note = msgspec.structs.replace(self._note, rows=rows, pending=pending)
+            try:
+                self._save()
+            except (BaseError, OSError) as error:
+                raise write_errors.explain(error, FOLDER) from None
+
+    def report(self, rows: list[AuditRow]) -> None:
+        """Write `Running` rows. The run owes none of them, so it goes on without."""
+        try:
+            audit_log.append(Table(self._store, self._note.audit_table), rows)
+        except Exception as error:
+            logger.warning("Could not write the Running rows of the audit log: %s", describe(error))
+
+    def close(self, rows: list[AuditRow]) -> None:
+        """Write the run's audit rows."""
+        self._closed.set()
+        if self._reserve:
+            self._reserve.close()
+        with suppress(Exception):  # if the store is failing, the audit write says so
+            self.record(rows)
+        audit_log.append(Table(self._store, self._note.audit_table), rows)
+        with self._lock, suppress(Exception):  # a note that stays is found to be settled
+            self._note = msgspec.structs.replace(self._note, rows=[])
+            self._store.discard(self._path)
+
+    def _save(self) -> None:
+        content = msgspec.json.encode(self._note)
+        # Where notes cannot be deleted they are emptied, and used again so that they do not pile up.
+        while self._emptied:
+            path, e_tag = self._emptied.pop()
+            with suppress(BaseError, FileNotFoundError, NotImplementedError):
+                self._store.files.put(path, content, mode={"e_tag": e_tag})
+                self._path, self._emptied = path, []
+                return
+        self._store.put(self._path, content)
+
+    def _beat(self) -> None:
+        while not self._closed.wait(HEARTBEAT_SECONDS):
+            with self._lock, suppress(Exception):
+                if self._note.rows:
+                    self._save()
+
+
+def settle_dead_runs(store: Store) -> list[tuple[str, str | None]]:
+    """Write the audit rows of runs that died. Return the path and ETag of each note that is empty."""
+    notes = store.files.list(FOLDER).collect()
+    for item in notes:
+        try:
+            if item["size"]:
+                _settle(store, item["path"])
+        except FileNotFoundError:
+            continue  # that run has just finished
+        except Exception as error:
+            logger.warning("Could not settle %s: %s", item["path"], describe(error))
+    return [(item["path"], item["e_tag"]) for item in notes if not item["size"]]
+
+
+def _settle(store: Store, path: str) -> None:
+    found = store.files.get(path)
+    meta, content = found.meta, found.bytes()
+    note = msgspec.json.decode(content, type=Note) if len(content) else None
+    # A note that has changed since it was read waits for the next run.
+    if note and note.is_orphaned(meta["last_modified"]) and store.files.head(path)["e_tag"] == meta["e_tag"]:
+        audit_log.append(Table(store, note.audit_table), note.owed(store), unless_present=True)
+        store.discard(path, meta["e_tag"])
+
+
+def _reserve_space(store: Store) -> IO[bytes] | None:
+    """A nameless file on the lakehouse's disk. Closing it makes room for the audit rows if the load has filled that."""
+    file = None
+    with suppress(OSError):  # on a disk that is nearly full it holds what there was
+        if store.is_local:
+            file = tempfile.TemporaryFile(dir=store.uri, buffering=0)  # noqa: SIM115 - the journal closes it
+            file.write(random.randbytes(_RESERVED_BYTES))
+    return file

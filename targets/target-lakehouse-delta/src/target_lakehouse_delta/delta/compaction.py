@@ -1,0 +1,54 @@
+"""Joins a table's small files."""
+
+from collections import Counter
+
+from lakehouse_kit import describe
+from target_lakehouse_delta import logger
+from target_lakehouse_delta.delta.table import KEEP_LOG, LARGE_ROW_BYTES, Table, parquet_properties
+from target_lakehouse_delta.delta.writer import PART_BYTES
+
+# Once a size class has this many small files, they are joined into files of its size.
+COMPACT_AT_FILES = 48
+SIZE_CLASSES = (16 << 20, 400 << 20)
+
+
+def compact_if_due(table: Table) -> None:
+    """After a load. That is already safe, so a failure here only waits for the next one."""
+    if table.delta is None:
+        return
+    try:
+        files = table.add_actions()
+        if len(files) < COMPACT_AT_FILES:
+            return
+        folders = [path.rpartition("/")[0] if table.partition_columns else "" for path in files["path"].to_pylist()]
+        sizes = files["size_bytes"].to_pylist()
+        for size_class in (_file_size(table, size) for size in SIZE_CLASSES):
+            small = Counter(folder for folder, size in zip(folders, sizes, strict=True) if size < size_class / 2)
+            if small.total() - len(small) >= COMPACT_AT_FILES:
+                compact(table, size_class)
+                return
+    except Exception as error:
+        logger.info("Left the small files of %s for later: %s", table.path, describe(error))
+
+
+def compact(table: Table, file_size: int = SIZE_CLASSES[-1]) -> int:
+    """Return how many fewer files there are. The library cannot compact a table with column mapping."""
+    if table.delta is None or table.has_column_mapping:
+        return 0
+    before = table.version
+    done = table.delta.optimize.compact(
+        target_size=_file_size(table, file_size),
+        max_concurrent_tasks=1,
+        writer_properties=parquet_properties(table.row_bytes),
+        post_commithook_properties=KEEP_LOG,
+    )
+    table.sync(before)
+    return int(done["numFilesRemoved"] - done["numFilesAdded"])
+
+
+def _file_size(table: Table, wanted: int) -> int:
+    """Files of large rows stay as small as a load writes them, since an upsert rewrites each file that it touches."""
+    if table.row_bytes < LARGE_ROW_BYTES:
+        return wanted
+    compression = table.stored_bytes / max(1, table.rows * table.row_bytes)
+    return max(1, min(wanted, int(PART_BYTES * compression)))

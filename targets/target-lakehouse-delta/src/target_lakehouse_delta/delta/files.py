@@ -1,0 +1,102 @@
+"""A stream as one CSV, Parquet or JSONL file, which appears whole or not at all."""
+
+import hashlib
+import re
+import tempfile
+from collections.abc import Callable, Iterable
+from datetime import date
+from pathlib import PurePosixPath
+from typing import IO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakehouse_kit import ConnectorError
+from target_lakehouse_delta.arrow import arrow_columns, numbers
+from target_lakehouse_delta.delta.spool import rebatch
+from target_lakehouse_delta.storage.store import Store
+
+Batches = Iterable[pa.RecordBatch]
+
+_FORMULA = r"^(\s*[-=+@]|[\t\r])"
+
+
+def file_path(template: str, run_id: str, day: date) -> str:
+    path = template.strip().replace("\\", "/").replace("{date}", day.isoformat())
+    path = path.replace("{run_id}", re.sub(r"[^\w-]", "_", run_id))
+    folder, *rest = path.split("/")
+    if folder != "Files" or not rest or {"", ".", ".."} & set(rest) or re.search(r"[{}:\x00-\x1f]", path):
+        raise ConnectorError(
+            f"file {template!r} cannot be used. Give a path under Files/, with only {{run_id}} and {{date}} in braces."
+        )
+    if PurePosixPath(path).suffix.lower() not in _FORMATS:
+        raise ConnectorError(f"file {template!r} has no known format. End it in {', '.join(_FORMATS)}.")
+    return path
+
+
+def render(path: str, schema: pa.Schema, batches: Batches, *, escape_formulas: bool) -> IO[bytes]:
+    """The file's content, in a temporary file."""
+    suffix = PurePosixPath(path).suffix.lower()
+    if suffix == ".csv" and escape_formulas:
+        names = _escaped(pa.array(schema.names, pa.string())).to_pylist()
+        schema = pa.schema(zip(names, schema.types, strict=True))
+        batches = (pa.record_batch(list(map(_escaped, batch.columns)), schema=schema) for batch in batches)
+    content = tempfile.TemporaryFile()  # noqa: SIM115 - the caller closes it
+    _FORMATS[suffix](content, schema, batches)
+    return content
+
+
+def stored_size(store: Store, path: str) -> int:
+    try:
+        return store.files.head(path)["size"]
+    except FileNotFoundError:
+        return 0
+
+
+def digest(pieces: Iterable[bytes]) -> str:
+    checksum = hashlib.sha256()
+    for piece in pieces:
+        checksum.update(piece)
+    return checksum.hexdigest()
+
+
+def is_stored(store: Store, path: str, content_digest: str) -> bool:
+    return bool(stored_size(store, path)) and digest(store.files.get(path)) == content_digest
+
+
+def _escaped(array: pa.Array) -> pa.Array:
+    """Text that a spreadsheet would run gets a leading apostrophe. A plain negative number is harmless."""
+    if array.type != pa.string():
+        return array
+    runs = pc.and_not(
+        pc.match_substring_regex(array, _FORMULA), pc.match_substring_regex(array, numbers.NUMBER_PATTERN)
+    )
+    return pc.if_else(runs, pc.binary_join_element_wise("'", array, ""), array)
+
+
+def _write_csv(file: IO[bytes], schema: pa.Schema, batches: Batches) -> None:
+    from pyarrow import csv
+
+    with csv.CSVWriter(file, schema) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+
+
+def _write_parquet(file: IO[bytes], schema: pa.Schema, batches: Batches) -> None:
+    from pyarrow import parquet
+
+    with parquet.ParquetWriter(file, schema) as writer:
+        for batch in rebatch(batches, 1_000_000):
+            writer.write_batch(batch)
+
+
+def _write_jsonl(file: IO[bytes], schema: pa.Schema, batches: Batches) -> None:
+    for batch in batches:
+        file.writelines(line + b"\n" for line in arrow_columns.as_json(batch))
+
+
+_FORMATS: dict[str, Callable[[IO[bytes], pa.Schema, Batches], None]] = {
+    ".csv": _write_csv,
+    ".parquet": _write_parquet,
+    ".jsonl": _write_jsonl,
+}

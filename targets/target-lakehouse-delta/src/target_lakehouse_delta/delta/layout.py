@@ -1,0 +1,149 @@
+"""The columns that a table has after a load, and how each block is brought into them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import pyarrow as pa
+
+from lakehouse_kit import ConnectorError
+from target_lakehouse_delta.arrow import widening
+from target_lakehouse_delta.arrow.blocks import check_width
+from target_lakehouse_delta.delta.names import column_names
+from target_lakehouse_delta.delta.spool import Block
+
+ORIGINAL_NAME = b"original_name"
+UNDECLARED = b"undeclared"  # the column came from a field that its SCHEMA did not list
+NO_COLUMNS = pa.schema([])
+
+StoredValues = Callable[[str], Iterable[pa.Array]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    schema: pa.Schema
+    changes: list[str]
+    widens: bool  # a stored column changes its type, so the stored rows must be written again
+    notes: tuple[str, ...] = ()  # changes at the source that leave the table's columns as they are
+
+    @property
+    def remarks(self) -> list[str]:
+        """For the audit log's `schema_changes`."""
+        return [*self.changes, *self.notes]
+
+    def column(self, field: str, setting: str) -> str:
+        """The column that holds a record's field."""
+        for column in self.schema:
+            if field_name(column) == field:
+                return str(column.name)
+        raise ConnectorError(f"it has no field {field!r}. Check {setting}.")
+
+    def as_fields(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """A batch of the table's columns under the names that records use."""
+        names = [field_name(self.schema.field(name)) for name in batch.schema.names]
+        return pa.record_batch(batch.columns, names=names)
+
+    def conform(self, batch: pa.RecordBatch, columns: Sequence[str] | None = None) -> pa.RecordBatch:
+        """A batch of fields, or of stored columns, in the table's columns and types."""
+        schema = self.schema if columns is None else pa.schema([self.schema.field(name) for name in columns])
+        arrays = dict(zip(map(field_name, batch.schema), batch.columns, strict=True))
+        absent = pa.nulls(len(batch))
+        converted = [widening.convert(arrays.get(field_name(column), absent), column.type) for column in schema]
+        if len(schema) < len(self.schema):  # copies, since a block's columns share one buffer, which each keeps whole
+            converted = [pa.concat_arrays([array]) for array in converted]
+        return pa.record_batch(converted, schema=schema)
+
+
+def field_name(column: pa.Field) -> str:
+    original = (column.metadata or {}).get(ORIGINAL_NAME)
+    return str(column.name if original is None else original.decode())
+
+
+def is_generated(column: pa.Field) -> bool:
+    return b"delta.generationExpression" in (column.metadata or {})
+
+
+def plan(
+    blocks: Sequence[Block],
+    declared: pa.Schema,
+    stored: pa.Schema = NO_COLUMNS,
+    stored_values: StoredValues | None = None,
+    omit: Iterable[str] = (),
+    keys: Iterable[str] = (),
+) -> Layout:
+    """Without `stored_values`, the stored rows go away, and only their columns' names still count."""
+    old = {field_name(column): column for column in stored}
+    empty_types = {column.name: column.type for column in declared}
+    kinds: dict[str, set[pa.DataType]] = {}
+    for schema, filled in {(block.schema, block.filled): None for block in blocks}:
+        for column in schema:
+            empty_types.setdefault(column.name, column.type)
+            if column.name in filled:
+                kinds.setdefault(column.name, set()).add(column.type)
+    kept = old if stored_values else {}
+    fields = [field for field in {**kept, **empty_types} if field in kept or field not in omit]
+    check_width(len(fields))
+    names = column_names(fields, {field: column.name for field, column in old.items()})
+
+    columns = []
+    for field in fields:
+
+        def values(field: str = field) -> Iterator[pa.Array]:
+            return (block.load().column(field) for block in blocks if field in block.filled)
+
+        if stored_values and field in old:
+            kind = _widened(old[field], kinds.get(field, set()), values, stored_values)
+            columns.append(old[field].with_type(kind))
+            continue
+        kind = widening.common_type(kinds[field], values) if field in kinds else empty_types[field]
+        if pa.types.is_null(kind):  # Delta's `void` cannot be opened by other readers
+            kind = old[field].type if field in old else pa.string()
+        metadata = {ORIGINAL_NAME: field} if names[field] != field else {}
+        metadata |= {} if field in declared.names else {UNDECLARED: "true"}
+        columns.append(pa.field(names[field], kind, metadata=metadata or None))
+    schema = pa.schema(columns)
+    for column in schema:
+        if (field := field_name(column)) in keys and column.type == pa.string():
+            _refuse_respelled_key(field, kinds.get(field, set()) | ({kept[field].type} if field in kept else set()))
+    widens = any(column.type != schema.field(column.name).type for column in kept.values())
+    return Layout(schema, _changes(stored, schema) if old else [], widens)
+
+
+def _refuse_respelled_key(field: str, kinds: set[pa.DataType]) -> None:
+    """A moment or a fraction has many spellings, so as text it would no longer match its own key."""
+    has_fraction = any(pa.types.is_floating(kind) or (pa.types.is_decimal(kind) and kind.scale) for kind in kinds)
+    if len(kinds) > 1 and (has_fraction or any(map(pa.types.is_timestamp, kinds))):
+        raise ConnectorError(
+            f"the key {field!r} comes both as text and as a timestamp or fraction, so equal keys cannot be matched. "
+            "Give it one type, with a stream map such as str(self), and load into a new table."
+        )
+
+
+def _widened(
+    column: pa.Field, kinds: set[pa.DataType], values: widening.Values, stored_values: StoredValues
+) -> pa.DataType:
+    if kinds <= {column.type} or widening.holds(column.type, values):
+        return column.type
+    if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
+        raise ConnectorError(
+            f"the table's column {column.name!r} is {column.type}, which this target does not write. "
+            "Load into another table, or set load_method: overwrite."
+        )
+    return widening.common_type(kinds | {column.type}, lambda: chain(values(), stored_values(column.name)))
+
+
+def _changes(before: pa.Schema, after: pa.Schema) -> list[str]:
+    old, new = ({column.name: _type_name(column.type) for column in schema} for schema in (before, after))
+    return [
+        *(f"added {name} ({kind})" for name, kind in new.items() if name not in old),
+        *(f"changed {name} ({old[name]} to {kind})" for name, kind in new.items() if old.get(name, kind) != kind),
+        *(f"dropped {name}" for name in old if name not in new),
+    ]
+
+
+def _type_name(kind: pa.DataType) -> str:
+    """As Delta names it."""
+    if pa.types.is_decimal(kind):
+        return f"decimal({kind.precision},{kind.scale})"
+    name = str(kind).partition("[")[0]
+    return {"int64": "long", "int32": "integer", "bool": "boolean", "date32": "date"}.get(name, name)

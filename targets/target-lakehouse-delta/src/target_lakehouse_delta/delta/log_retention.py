@@ -1,0 +1,58 @@
+"""Which files of a table's `_delta_log` have expired. The library's own cleanup deletes in batches, and too much."""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+from deltalake import DeltaTable
+
+from target_lakehouse_delta.delta import restores, stamps
+from target_lakehouse_delta.delta.table import Table
+
+_VERSIONED = re.compile(r"/_delta_log/\.?(\d{20})\.([^/]+)$")
+#: A reader that has opened the table from a checkpoint may need it for this long.
+_READER_TIME = timedelta(hours=1)
+
+
+def expire_log(table: Table, retention: timedelta, *, dry_run: bool) -> dict[str, int]:
+    """Delete what no version within `retention` needs, and return those files' sizes.
+
+    The last load's commit and all later ones stay, since the next load looks among them for a RESTORE. Of the
+    checkpoints, only the oldest and the newest are needed: each repeats the whole table's state.
+    """
+    now, files = datetime.now(UTC), _log_files(table)
+    commits = {version: at for version, kind, at, _ in files.values() if kind == "json"}
+    checkpoints = {version for version, kind, _, _ in files.values() if kind.startswith("checkpoint.")}
+    oldest = min(commits, default=table.version)
+    in_force_then = max((version for version, at in commits.items() if at <= now - retention), default=0)
+    first_kept = base = min(in_force_then, _last_load(table))
+    if first_kept <= oldest:  # no commit expires, and a log that was cut before has its base already
+        first_kept, base = 0, oldest and min((one for one in checkpoints if one >= oldest - 1), default=table.version)
+    elif not dry_run:
+        stamps.rewind(table)
+        for version in sorted({first_kept, table.version}):  # also if it has one, which may be half written
+            DeltaTable(table.store.address(table.path), version, table.store.options).create_checkpoint()
+            table.sync(version, version)
+    in_use = max((version for version in checkpoints if commits.get(version, now) < now - _READER_TIME), default=0)
+    expired = {
+        path: size
+        for path, (version, kind, _, size) in sorted(files.items())
+        if version < first_kept or (kind.startswith("checkpoint.") and base < version < in_use)
+    }
+    if not dry_run:
+        table.store.delete(list(expired))
+    return expired
+
+
+def _last_load(table: Table) -> int:
+    loads = (entry for entry, is_in_force in restores.history(table) if is_in_force and "lakehouse.commit" in entry)
+    return int(next((entry["version"] for entry in loads), table.version))
+
+
+def _log_files(table: Table) -> dict[str, tuple[int, str, datetime, int]]:
+    """By path: the version, the rest of the name, the time and the size."""
+    items = (item for page in table.store.files.list(f"{table.path}/_delta_log") for item in page)
+    return {
+        item["path"]: (int(name[1]), name[2], item["last_modified"], item["size"])
+        for item in items
+        if (name := _VERSIONED.search(item["path"]))
+    }

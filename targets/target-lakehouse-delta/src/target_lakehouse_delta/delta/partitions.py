@@ -1,0 +1,47 @@
+"""The columns that a load partitions by, and the values that a partition's folder cannot hold."""
+
+from urllib.parse import quote
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakehouse_kit import ConnectorError
+from target_lakehouse_delta.delta.delivery import Delivery
+from target_lakehouse_delta.delta.layout import Layout
+from target_lakehouse_delta.delta.table import Table
+
+_READ_AS_NULL = pa.array(["", "__HIVE_DEFAULT_PARTITION__"])
+_MAX_FOLDER_NAME = 255
+_MAX_IN_OBJECT_STORE = 800  # a whole path may have 1,024 characters
+
+
+def partition_columns(table: Table, delivery: Delivery, plan: Layout, *, replace: bool) -> list[str]:
+    wanted, stored = delivery.settings.partition_by, table.partition_columns
+    columns = stored if wanted is None else [plan.column(name, "partition_by") for name in wanted]
+    if columns != stored and table.delta and not replace:
+        raise ConnectorError(
+            f"partition_by is {columns}, but the table is partitioned by {stored}. "
+            "Match it, or run once with load_method: overwrite."
+        )
+    if columns and set(columns) >= set(plan.schema.names):
+        raise ConnectorError("partition_by names every column, which leaves none for the files. Name fewer.")
+    for block in delivery.blocks if columns else ():
+        for name, array in zip(columns, plan.conform(block.load(), columns).columns, strict=True):
+            if array.type == pa.string():
+                _check_values(table, name, pc.unique(array).drop_null())
+    return columns
+
+
+def _check_values(table: Table, column: str, values: pa.Array) -> None:
+    if pc.any(pc.is_in(values, _READ_AS_NULL)).as_py():
+        raise ConnectorError(
+            f"the partition column {column!r} holds empty text, which Delta would store as null. "
+            "Partition by another column, or replace the value with a stream map."
+        )
+    limit = _MAX_FOLDER_NAME if table.store.is_local else _MAX_IN_OBJECT_STORE
+    longest = max((len(f"{column}={quote(value, safe='')}".encode()) for value in values.to_pylist()), default=0)
+    if longest > limit and not table.has_column_mapping:  # such a table has no partition folders
+        raise ConnectorError(
+            f"a value of the partition column {column!r} is too long for a folder name: {longest:,} characters once "
+            f"percent-encoded, and {limit} is the limit. Partition by another column, or by a hash from a stream map."
+        )

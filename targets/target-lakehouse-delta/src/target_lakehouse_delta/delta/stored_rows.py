@@ -1,0 +1,132 @@
+"""Completes an upsert with what only the stored rows can tell. Each step gives a delivery that is upserted as usual."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import reduce
+from itertools import chain
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakehouse_kit import DELETED_AT
+from lakehouse_kit.protocol.receipts import METADATA_PREFIX
+from target_lakehouse_delta.arrow import widening
+from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
+from target_lakehouse_delta.delta import masks
+from target_lakehouse_delta.delta.delivery import Delivery
+from target_lakehouse_delta.delta.keyed import IS_DELETE, KeyedRows, is_deleted
+from target_lakehouse_delta.delta.keys import Key
+from target_lakehouse_delta.delta.layout import UNDECLARED, Layout, field_name, is_generated
+from target_lakehouse_delta.delta.spool import Block, Spool
+from target_lakehouse_delta.delta.table import Table
+
+_SERIAL = "block serial"
+
+
+def delete_former_children(delivery: Delivery, plan: Layout, table: Table, spool: Spool) -> Delivery:
+    """Delete each child, stored or sent, that is older than the latest read of its parent and did not come again."""
+    fields = delivery.parents[0].schema.names
+    if not set(fields) <= set(map(field_name, plan.schema)):  # no row names a parent
+        return delivery
+    key, parent = Key.of(plan, delivery.keys), Key.of(_holding_parents(plan, delivery.parents), fields)
+    serials = pa.concat_arrays([pa.repeat(block.serial, block.rows) for block in delivery.parents])
+    reads = parent.all_values(block.load() for block in delivery.parents).append_column(_SERIAL, serials)
+    latest = reads.group_by(parent.columns).aggregate([(_SERIAL, "max")])
+    now = pa.scalar(datetime.now(UTC), TIMESTAMP)
+    columns = list(dict.fromkeys([*key.columns, *parent.columns]))
+
+    def deletes(children: Iterable[tuple[pa.RecordBatch, int]]) -> Iterator[Block]:
+        numbered = (batch.select(columns).append_column(_SERIAL, pa.repeat(at, len(batch))) for batch, at in children)
+        for batch, rows, parents in parent.matches(numbered, latest):
+            older = rows.filter(pc.less(batch[_SERIAL].take(rows), latest.columns[-1].combine_chunks().take(parents)))
+            if len(older):
+                keys = plan.as_fields(batch.select(key.columns).take(older))
+                yield spool.put(keys.append_column(DELETED_AT, pa.repeat(now, len(keys))))
+
+    stored = replace(parent, layout=plan).candidates(table, latest, [*columns, DELETED_AT])
+    first = list(deletes((batch.filter(pc.invert(is_deleted(batch))), -1) for batch in stored))
+    sent = zip(KeyedRows(delivery, plan).flagged(columns), (block.serial for block in delivery.blocks), strict=True)
+    return replace(delivery, blocks=[*first, *delivery.blocks, *deletes(sent)])
+
+
+def _holding_parents(plan: Layout, parents: list[Block]) -> Layout:
+    """The layout in which to compare parents: as text, in a column whose type cannot hold one of them."""
+
+    def fitted(column: pa.Field) -> pa.Field:
+        name = field_name(column)
+        fits = widening.holds(column.type, lambda: (block.load()[name] for block in parents if name in block.filled))
+        return column if fits else column.with_type(pa.string())
+
+    return replace(plan, schema=pa.schema(map(fitted, plan.schema)))
+
+
+def fill_soft_deletes(delivery: Delivery, plan: Layout, table: Table, spool: Spool, cleared: list[str]) -> Delivery:
+    """Give each delete that brings only its key the row's last values, from this delivery or else from the table.
+
+    The stored values of the `cleared` columns are newly hidden, and so are not taken.
+    """
+    rows = KeyedRows(delivery, plan)
+    key, metadata = rows.key, [name for name in plan.schema.names if name.startswith(METADATA_PREFIX)]
+    others = [name for name in plan.schema.names if name not in (*key.columns, *metadata)]
+
+    def is_key_only(batch: pa.RecordBatch) -> pa.Array:
+        return reduce(pc.and_, (pc.is_null(batch[name]) for name in others), is_deleted(batch))
+
+    last_rows = (batch.drop_columns(IS_DELETE) for batch in rows.flagged())
+    deletes = pa.concat_batches([batch.filter(is_key_only(batch)) for batch in last_rows])
+    if not len(deletes):
+        return delivery
+    wanted = key.all_values([deletes])
+    sent = (plan.conform(block.load()) for block in delivery.blocks)
+    stored = (batch.drop_columns(cleared) for batch in key.candidates(table, wanted))
+    earlier = chain(stored, (batch.filter(pc.invert(is_key_only(batch))) for batch in sent))
+    filled = []
+    for batch, theirs, ours in key.matches(map(plan.conform, earlier), wanted):  # of several, the last one wins
+        columns = [
+            deletes[name].take(ours) if name in metadata else batch[name].take(theirs) for name in plan.schema.names
+        ]
+        filled += [spool.put(plan.as_fields(pa.record_batch(columns, schema=plan.schema)))] if len(theirs) else []
+    return replace(delivery, blocks=[*delivery.blocks, *filled])
+
+
+def dropped_columns(delivery: Delivery, table: Table) -> list[str]:
+    """The stored columns that the source no longer has.
+
+    An inferred schema cannot tell. Neither can a tap without receipts, which does not say what the user has deselected.
+    """
+    if delivery.inferred or delivery.receipt is None:
+        return []
+    return [
+        column.name
+        for column in table.schema
+        if (field := field_name(column)) not in delivery.declared.names
+        and any(field not in block.schema.names for block in delivery.blocks)
+        and not field.startswith(METADATA_PREFIX)
+        and not is_generated(column)
+        and UNDECLARED not in (column.metadata or {})
+        and not masks.is_left_out(field, delivery)
+    ]
+
+
+def keep_dropped_values(delivery: Delivery, plan: Layout, table: Table, spool: Spool, dropped: list[str]) -> Delivery:
+    """Give each row its stored values of the `dropped` columns."""
+    key = Key.of(plan, delivery.keys, delivery.case_insensitive)
+    wanted = key.all_values(block.load() for block in delivery.blocks)
+    stored = key.candidates(table, wanted, [*key.columns, *dropped])
+    found = [(batch.select(dropped).take(theirs), ours) for batch, theirs, ours in key.matches(stored, wanted)]
+    if not found:
+        return delivery
+    values = pa.concat_batches([plan.as_fields(batch) for batch, _ in found])
+    positions = pc.index_in(pa.arange(0, len(wanted)), pa.concat_arrays([ours for _, ours in found]))
+
+    def completed() -> Iterator[Block]:
+        start = 0
+        for block in delivery.blocks:
+            batch, kept = block.load(), values.take(positions.slice(start, block.rows))
+            for name in kept.schema.names:
+                batch = batch if name in block.schema.names else batch.append_column(name, kept[name])
+            start += block.rows
+            yield spool.put(batch)
+
+    return replace(delivery, blocks=list(completed()))

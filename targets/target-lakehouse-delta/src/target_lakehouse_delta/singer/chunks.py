@@ -1,0 +1,88 @@
+"""Standard input as chunks of whole lines, with a time limit on each wait."""
+
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import IO
+
+from lakehouse_kit import ConnectorError
+from lakehouse_kit.runtime.signals import GRACE_SECONDS
+
+MAX_LINE_BYTES = 64 << 20
+_CHUNK_BYTES = 2 << 20
+_PIPE_BYTES = 1 << 20
+_TICK_SECONDS = 0.05
+
+
+def whole_lines(read: Callable[[int], bytes]) -> Iterator[bytes]:
+    """Chunks that end in a newline. Only the last may not."""
+    start = bytearray()  # of a line whose end has not come yet
+    while piece := read(_CHUNK_BYTES):
+        first_end = piece.find(b"\n")
+        if len(start) + (len(piece) if first_end < 0 else first_end) > MAX_LINE_BYTES:
+            raise ConnectorError(
+                f"A line is longer than {MAX_LINE_BYTES >> 20} MiB, which is the limit. "
+                "Leave the large field out at the tap."
+            )
+        end = piece.rfind(b"\n") + 1
+        if end:
+            yield b"".join((start, memoryview(piece)[:end]))
+            start.clear()
+        start += piece[end:]
+    if start:
+        yield bytes(start)
+
+
+class Chunks:
+    """A thread reads ahead, so that an idle or stopped pipe cannot keep the run waiting."""
+
+    def __init__(self) -> None:
+        self._queue: queue.Queue[bytes | Exception | None] = queue.Queue(maxsize=4)
+        self._deadline = float("inf")
+        #: The name of the signal that asked the run to stop.
+        self.stopped_by: str | None = None
+
+    def start(self, file: IO[str]) -> None:
+        threading.Thread(target=self._pump, args=(file,), daemon=True).start()
+
+    def stop(self, signum: int) -> None:
+        """Read on for a few seconds, for the tap's closing receipts. Meltano sends no EOF."""
+        self.stopped_by = signal.Signals(signum).name
+        self._deadline = min(self._deadline, time.monotonic() + GRACE_SECONDS)
+
+    def __iter__(self) -> Iterator[bytes]:
+        """Yield each chunk, and an empty one whenever the pipe has been idle for a moment."""
+        for _ in self._turns():
+            try:
+                item = self._queue.get(timeout=_TICK_SECONDS)
+            except queue.Empty:
+                item = b""
+            if item is None:
+                return
+            if isinstance(item, Exception):
+                raise item
+            yield item
+
+    def _turns(self) -> Iterator[object]:
+        while time.monotonic() < self._deadline:
+            yield None
+        yield from range(self._queue.qsize())  # a slow commit may have used up the time, with the receipts waiting
+
+    def _pump(self, file: IO[str]) -> None:
+        try:
+            descriptor = file.fileno()
+            if sys.platform == "linux":
+                import fcntl
+
+                with suppress(OSError):  # a wider pipe gives fewer and larger blocks
+                    fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            for chunk in whole_lines(lambda size: os.read(descriptor, size)):
+                self._queue.put(chunk)
+            self._queue.put(None)
+        except Exception as error:
+            self._queue.put(error)

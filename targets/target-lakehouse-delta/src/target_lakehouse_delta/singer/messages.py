@@ -1,0 +1,154 @@
+"""Splits chunks into messages. RECORDs come out in blocks, with their JSON still unparsed."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from lakehouse_kit import ConnectorError
+from target_lakehouse_delta.arrow import loose_json
+from target_lakehouse_delta.arrow.blocks import Prepared, Records
+from target_lakehouse_delta.arrow.values import MAX_NESTING
+
+
+class Message(msgspec.Struct, gc=False):
+    type: str
+    stream: str | None = None
+    record: Raw = Raw()
+    version: int | None = None
+    time_extracted: Raw = Raw(b"null")
+    value: Raw = Raw()
+    schema: Raw = Raw()
+    key_properties: list[str] | str | None = None
+    encoding: dict[str, Any] | None = None
+    manifest: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class RecordBlock:
+    stream: str
+    version: int | None
+    records: Records | Prepared
+
+
+@dataclass(frozen=True)
+class Control:
+    message: Message
+    line: int
+
+
+class CutLineError(ConnectorError):
+    """The input ends inside a message."""
+
+
+_PIECE_BYTES = 192 << 10  # the objects made from this much stay in the processor's cache
+_DECODER = msgspec.json.Decoder(Message)
+_NEEDS = {
+    "RECORD": ("stream",),
+    "SCHEMA": ("stream", "schema"),
+    "STATE": ("value",),
+    "ACTIVATE_VERSION": ("stream", "version"),
+    "BATCH": ("stream", "encoding", "manifest"),
+}
+
+
+class MessageReader:
+    def __init__(self, *, keep_times: bool) -> None:
+        self._keep_times = keep_times
+        self.lines = 0
+
+    def number(self, count: int) -> range:
+        """The numbers of the next `count` lines."""
+        self.lines += count
+        return range(self.lines - count + 1, self.lines + 1)
+
+    def read(self, chunk: bytes) -> Iterator[RecordBlock | Control]:
+        """The chunk's messages in order, except that RECORDs between two others are grouped by stream."""
+        start = 0
+        while start < len(chunk):
+            end = chunk.find(b"\n", start + _PIECE_BYTES) + 1 or len(chunk)
+            yield from self._read_piece(chunk[start:end])
+            start = end
+
+    def _read_piece(self, chunk: bytes) -> Iterator[RecordBlock | Control]:
+        lines = self.number(count_lines(chunk))
+        try:
+            messages = _DECODER.decode_lines(chunk)
+        except (ValueError, RecursionError):
+            messages = []
+        yield from self._group(messages, lines) if len(messages) == len(lines) else self._read_each(chunk, lines[0])
+
+    def _read_each(self, chunk: bytes, first: int) -> Iterator[RecordBlock | Control]:
+        messages, lines = [], []
+        try:
+            for number, line in enumerate(chunk.split(b"\n"), first):
+                if line.strip():
+                    messages.append(decode_line(line, number, whole=chunk.endswith(b"\n")))
+                    lines.append(number)
+        except ConnectorError:
+            yield from self._group(messages, lines)
+            raise
+        yield from self._group(messages, lines)
+
+    def _group(self, messages: list[Message], lines: Sequence[int]) -> Iterator[RecordBlock | Control]:
+        # This loop is the hot spot of interleaved streams, so a group is one list: message, line, message, line.
+        groups: dict[object, list[Any]] = defaultdict(list)
+        for pair in zip(messages, lines, strict=True):
+            message = pair[0]
+            if message.type == "RECORD":
+                groups[message.stream if message.version is None else (message.stream, message.version)] += pair
+            else:
+                yield from map(self._block, groups.values())
+                groups.clear()
+                yield Control(_checked(*pair), pair[1])
+        yield from map(self._block, groups.values())
+
+    def _block(self, group: list[Any]) -> RecordBlock:
+        messages, lines = group[::2], group[1::2]
+        first = _checked(messages[0], lines[0])
+        times = [bytes(message.time_extracted) for message in messages] if self._keep_times else None
+        records = Records(b"\n".join([message.record for message in messages]), lines, times)
+        return RecordBlock(first.stream or "", first.version, records)
+
+
+def count_lines(chunk: bytes) -> int:
+    return chunk.count(b"\n") + (not chunk.endswith(b"\n"))
+
+
+def _checked(message: Message, line: int) -> Message:
+    if message.type not in _NEEDS:
+        raise ConnectorError(f"Line {line:,} is a message of the unknown type {message.type[:40]!r}. Check the tap.")
+    for name in _NEEDS[message.type]:
+        if not (value := getattr(message, name)) and value not in (0, []):
+            raise ConnectorError(f"Line {line:,} is a {message.type} message with no {name}. Check the tap.")
+    return message
+
+
+def decode_line(line: bytes, number: int, *, whole: bool) -> Message:
+    # The line is never quoted: it may hold anything that the source does.
+    try:
+        try:
+            return _DECODER.decode(line)
+        except msgspec.ValidationError:
+            raise
+        except ValueError:
+            fields = loose_json.members(line)
+            record = Raw(fields.pop("record", b""))
+            message = _DECODER.decode(msgspec.json.encode({name: Raw(text) for name, text in fields.items()}))
+            return msgspec.structs.replace(message, record=record)
+    except RecursionError:
+        raise ConnectorError(
+            f"Line {number:,} nests deeper than {MAX_NESTING} levels, which is the limit. "
+            "Leave the field out at the tap."
+        ) from None
+    except ValueError as error:
+        if not whole:
+            raise CutLineError(
+                f"The input ends in the middle of line {number:,}: the tap crashed. See its log."
+            ) from None
+        raise ConnectorError(
+            f"Line {number:,} is not a Singer message ({error}). Check that the tap prints nothing else."
+        ) from None

@@ -1,0 +1,39 @@
+"""The rows of `<table>_rejected`."""
+
+import pyarrow as pa
+
+from target_lakehouse_delta.arrow.blocks import Invalid, Records
+from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
+from target_lakehouse_delta.audit.audit_log import AuditRow
+
+SCHEMA = pa.schema(
+    {
+        "pipeline_run_id": pa.string(),
+        "run_timestamp": TIMESTAMP,
+        "stream": pa.string(),
+        "file": pa.string(),
+        "line": pa.int64(),
+        "column": pa.string(),
+        "reason": pa.string(),
+        "record": pa.string(),
+    }
+)
+
+
+def rejected_rows(
+    run: AuditRow, stream: str, records: Records, texts: list[bytes], invalid: dict[int, Invalid]
+) -> pa.RecordBatch:
+    rows = [
+        {
+            "pipeline_run_id": run.pipeline_run_id,
+            "run_timestamp": run.run_timestamp,
+            "stream": stream,
+            "file": records.file,
+            "line": records.lines[row],
+            "column": problem.column,
+            "reason": f"{problem.column or 'The record'} {problem.reason}",
+            "record": texts[row].decode(errors="backslashreplace"),
+        }
+        for row, problem in sorted(invalid.items())
+    ]
+    return pa.RecordBatch.from_pylist(rows, SCHEMA)
