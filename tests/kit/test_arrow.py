@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lakehouse_kit import ConnectorError, decode_json, json_encoder
-from lakehouse_kit.progress import Progress
+from lakehouse_kit.previous.progress import Progress
 from lakehouse_kit.protocol import arrow_json
 from lakehouse_kit.protocol.blocks import rendered
 
@@ -55,7 +55,7 @@ def test_record_with_a_nan_is_refused_rather_than_sent_as_null():
 
 def test_progress_tells_rows_rate_and_time_left(monkeypatch):
     clock = iter([0, 1, 10, 20])
-    monkeypatch.setattr("lakehouse_kit.progress.time.monotonic", lambda: next(clock))
+    monkeypatch.setattr("lakehouse_kit.previous.progress.time.monotonic", lambda: next(clock))
     progress = Progress()
     lines = [progress.line(100, 8000), progress.line(1000, 8000), progress.line(4000, None)]
     monkeypatch.undo()

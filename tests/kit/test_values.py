@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from singer_sdk import plugin_base
 
 from lakehouse_kit import ConnectorError, secrets
-from lakehouse_kit.bookmarks import advance
 from lakehouse_kit.errors import describe, excerpt
+from lakehouse_kit.previous.bookmarks import advance
 from lakehouse_kit.protocol.messages import json_encoder
 from lakehouse_kit.protocol.schema_inference import Inference, decode_json
 

@@ -100,7 +100,7 @@ def test_audit_log_with_no_note_column_gains_one(lakehouse):
 
 def test_follower_writes_running_rows_and_its_kill_is_still_audited_with_its_note(lakehouse):
     program = (
-        "from target_lakehouse_delta import __main__; from target_lakehouse_delta.pipe import run;"
+        "from target_lakehouse_delta import __main__; from target_lakehouse_delta import run;"
         "run.RUNNING_ROW_SECONDS = 0.3; __main__.main()"
     )
     process = subprocess.Popen([sys.executable, "-c", program, *lakehouse.command(batch_size_rows=1)[1:]], **PIPES)

@@ -74,15 +74,15 @@ class Place:
             try:
                 config = {"storage_options": msgspec.json.decode(os.environ.get(_OPTIONS_VARIABLE) or "{}")}
             except msgspec.DecodeError:
-                raise ConnectorError(f"{_OPTIONS_VARIABLE} is not JSON. Correct it.") from None
+                raise ConnectorError(f"{_OPTIONS_VARIABLE} is not JSON.", "Correct it.") from None
         else:
-            raise ConnectorError("No meltano.yml with a lakehouse loader is in or above this folder. Pass --uri.")
+            raise ConnectorError("No meltano.yml with a lakehouse loader is in or above this folder.", "Pass --uri.")
         return parse_settings(TargetSettings, config | ({"uri": self._uri} if self._uri and not loader else {}))
 
     def lakehouse(self, *, create: bool = False) -> Lakehouse:
         settings = self.target_settings()
         if not create and "://" not in settings.uri and not Path(settings.uri).is_dir():
-            raise ConnectorError(f"There is no lakehouse at {settings.uri}. Run a job first, or check --uri.")
+            raise ConnectorError(f"There is no lakehouse at {settings.uri}.", "Run a job first, or check --uri.")
         with reaching_the_lakehouse():
             lakehouse = Lakehouse(settings)
             lakehouse.files.list_with_delimiter("Tables")
@@ -92,7 +92,9 @@ class Place:
         job = self.project.job(name)
         if not self._loads_here(job):
             # Sending it elsewhere would move its bookmarks past rows that its own lakehouse never got.
-            raise ConnectorError(f"Job {name!r} does not load into {self._uri}. Drop --uri, or set its loader's uri.")
+            raise ConnectorError(
+                f"Job {name!r} does not load into {self._uri}.", "Drop --uri, or set its loader's uri."
+            )
         return job
 
     def job_names(self) -> list[str]:

@@ -171,7 +171,7 @@ class Project:
 def find_root(folder: str | None) -> Path | None:
     if folder := folder or os.environ.get("MELTANO_PROJECT_ROOT"):
         if not (Path(folder) / "meltano.yml").is_file():
-            raise ConnectorError(f"There is no meltano.yml in {folder}. Give the project's folder as --project.")
+            raise ConnectorError(f"There is no meltano.yml in {folder}.", "Give the project's folder as --project.")
         return Path(folder).resolve()
     return next((path for path in (Path.cwd(), *Path.cwd().parents) if (path / "meltano.yml").is_file()), None)
 
@@ -221,4 +221,4 @@ def _reading() -> Iterator[None]:
         # A YAML error quotes the line, which may hold a secret.
         mark = getattr(error.__cause__ or error, "problem_mark", None)
         reason = f"line {mark.line + 1} of {mark.name} is not valid YAML" if mark else str(error).rstrip(".")
-        raise ConnectorError(f"Cannot read the Meltano project: {reason}. Correct meltano.yml.") from error
+        raise ConnectorError(f"Cannot read the Meltano project: {reason}.", "Correct meltano.yml.") from error

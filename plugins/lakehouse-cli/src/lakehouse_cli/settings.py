@@ -27,11 +27,11 @@ class UtilitySettings(msgspec.Struct, frozen=True, kw_only=True):
         owners = {name.removeprefix("owners."): given.pop(name) for name in list(given) if name.startswith("owners.")}
         for name in given.keys() - cls.__struct_fields__:
             guess = nearest(name, cls.__struct_fields__)
-            raise ConnectorError(f"Unknown setting {name!r} of the lakehouse utility. Did you mean {guess!r}?")
+            raise ConnectorError(f"Unknown setting {name!r} of the lakehouse utility.", f"Did you mean {guess!r}?")
         try:
             settings = msgspec.convert(given | {"owners": rejoin_dotted(given.get("owners", owners))}, cls)
         except msgspec.ValidationError as error:
-            raise ConnectorError(f"Settings of the lakehouse utility: {error}. Correct meltano.yml.") from None
+            raise ConnectorError(f"Settings of the lakehouse utility: {error}.", "Correct meltano.yml.") from None
         add_secret(settings.token or "")
         return settings
 

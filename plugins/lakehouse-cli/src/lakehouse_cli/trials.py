@@ -88,7 +88,7 @@ class Trial:
                     stderr=log,
                 )
             except OSError as error:
-                raise ConnectorError(f"Cannot start {launch.executable}: {error.strerror}. Install it.") from None
+                raise ConnectorError(f"Cannot start {launch.executable}: {error.strerror}.", "Install it.") from None
             with process:
                 running = Running(process, log, self._seconds)
                 try:

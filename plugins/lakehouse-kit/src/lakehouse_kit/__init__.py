@@ -4,7 +4,6 @@ import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lakehouse_kit.bookmarks import Stored, ordered
 from lakehouse_kit.cloud.object_store import CLOUDS
 from lakehouse_kit.config.settings import (
     SENSITIVE,
@@ -19,17 +18,18 @@ from lakehouse_kit.config.settings import (
 )
 from lakehouse_kit.errors import ConnectorError, describe, excerpt
 from lakehouse_kit.hosts import canonical_host
+from lakehouse_kit.previous.bookmarks import Stored, ordered
+from lakehouse_kit.previous.selection import meltano_streams
 from lakehouse_kit.protocol.blocks import Block
 from lakehouse_kit.protocol.messages import Record, json_encoder
 from lakehouse_kit.protocol.receipts import DELETED_AT, Mode, Proof
 from lakehouse_kit.protocol.schema_inference import decode_json
 from lakehouse_kit.runtime.signals import in_background
 from lakehouse_kit.secrets import add_if_secret, add_secret, is_secret, redact, spellings
-from lakehouse_kit.selection import meltano_streams
 
 if TYPE_CHECKING:
-    from lakehouse_kit.stream import LakehouseStream
-    from lakehouse_kit.tap import LakehouseTap
+    from lakehouse_kit.previous.stream import LakehouseStream
+    from lakehouse_kit.previous.tap import LakehouseTap
 
 __all__ = [
     "CLOUDS",
@@ -67,7 +67,7 @@ __all__ = [
 ]
 
 # These import singer-sdk, which is slow, so they load on first use.
-_LAZY = {"LakehouseStream": "stream", "LakehouseTap": "tap"}
+_LAZY = {"LakehouseStream": "previous.stream", "LakehouseTap": "previous.tap"}
 
 
 def __getattr__(name: str) -> Any:

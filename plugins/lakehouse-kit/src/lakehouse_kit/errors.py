@@ -13,19 +13,18 @@ _SQL_IN_LOG = "(SQL that is too long to repeat here. The tap's log and `lakehous
 
 
 class ConnectorError(Exception):
-    """A failure whose message names the cause and the remedy.
+    """A failure that the user can act on. Its message is the stream's name, the cause and the remedy.
 
     `sql` ends the message with statements for the user to copy. They are never cut: half of one may still run.
     """
 
-    sql = ""
-
-    def __init__(self, *args: object, sql: str = "") -> None:
-        super().__init__(*args)
-        self.sql = sql
+    def __init__(self, cause: object = "", remedy: str = "", *, stream: str | None = None, sql: str = "") -> None:
+        super().__init__(cause)
+        self.cause, self.remedy, self.stream, self.sql = str(cause), remedy, stream, sql
 
     def __str__(self) -> str:
-        return f"{super().__str__()} {self.sql}" if self.sql else super().__str__()
+        prefix = "" if self.stream is None else f"Stream {self.stream!r}:"
+        return " ".join(filter(None, (prefix, self.cause, self.remedy, self.sql)))
 
 
 class ReportedError(ConnectorError):

@@ -26,7 +26,7 @@ class Bodies:
     def __init__(self, settings: TapSettings) -> None:
         name = settings.body_format.strip().lower()
         if settings.records_path and name != "json" and name in FORMATS:
-            raise ConnectorError(f"Setting 'records_path' is for json bodies, not {name}. Remove it.")
+            raise ConnectorError(f"Setting 'records_path' is for json bodies, not {name}.", "Remove it.")
         self._format = _format_named(name)(settings)
         self._megabytes = settings.max_body_mb
         #: The size of all bodies so far, unpacked.
@@ -74,12 +74,12 @@ def _format_named(name: str) -> type[BodyFormat]:
         known = {point.name.lower(): point for point in entry_points(group=ENTRY_POINTS)} | known
     if name not in known:
         raise ConnectorError(
-            f"Setting 'body_format' must be one of: {', '.join(known)}. Did you mean {nearest(name, known)!r}?"
+            f"Setting 'body_format' must be one of: {', '.join(known)}.", f"Did you mean {nearest(name, known)!r}?"
         )
     try:
         loaded = known[name].load()
     except Exception as error:
         raise ConnectorError(f"The body format {name!r} cannot be loaded ({describe(error)}). Reinstall it.") from None
     if not (isinstance(loaded, type) and issubclass(loaded, BodyFormat)):
-        raise ConnectorError(f"The body format {name!r} is not a tap_eventhub.BodyFormat. Correct its package.")
+        raise ConnectorError(f"The body format {name!r} is not a tap_eventhub.BodyFormat.", "Correct its package.")
     return loaded

@@ -31,8 +31,8 @@ def hub_error(
     host, cause = settings.address.host, excerpt(text.partition(" TrackingId:")[0], 300)
     if "amqp:link:stolen" in text:
         return ConnectorError(
-            f"another reader has taken a partition of consumer group {settings.group!r} "
-            f"for itself ({cause}). Give this tap its own consumer_group."
+            f"another reader has taken a partition of consumer group {settings.group!r} for itself ({cause}).",
+            "Give this tap its own consumer_group.",
         )
     if "amqp:resource-limit-exceeded" in text:
         if "receivers" in text:  # a reader that has crashed keeps its place until its connection times out
@@ -43,9 +43,9 @@ def hub_error(
             return ConnectorError("the SharedAccessSignature in connection_string has expired. Generate a new one.")
         return TransientError(cause, "Check this machine's clock.")
     if opening and _NOT_FOUND.search(text):
-        return ConnectorError(f"{host} does not have {opening[0]}. Check {opening[1]}.")
+        return ConnectorError(f"{host} does not have {opening[0]}.", f"Check {opening[1]}.")
     if opening and _UNAUTHORIZED.search(text):
-        return ConnectorError(f"{host} refused the credentials for {opening[0]} ({cause}). {_remedy(text, settings)}")
+        return ConnectorError(f"{host} refused the credentials for {opening[0]} ({cause}).", _remedy(text, settings))
     if _THROTTLED.search(text):
         return TransientError(cause, "The service is busy. Run again later, or add throughput units.")
     if _SERVICE_FAULT.search(text):

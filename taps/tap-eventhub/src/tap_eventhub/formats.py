@@ -57,7 +57,7 @@ class Text(BodyFormat):
         try:
             "a".encode(settings.encoding)
         except LookupError:
-            raise ConnectorError("Setting 'encoding' is unknown. Use a name such as utf-8 or cp1252.") from None
+            raise ConnectorError("Setting 'encoding' is unknown.", "Use a name such as utf-8 or cp1252.") from None
 
     def decode(self, body: bytes) -> Iterable[Record]:
         return [{"body": self._text(body)}]
@@ -125,7 +125,7 @@ class Csv(Text):
         super().__init__(settings)
         csv.field_size_limit(2**31 - 1)
         if len(set(settings.csv_columns)) < len(settings.csv_columns):
-            raise ConnectorError("Setting 'csv_columns' has a name twice. Rename one.")
+            raise ConnectorError("Setting 'csv_columns' has a name twice.", "Rename one.")
 
     def decode(self, body: bytes) -> Iterator[Record]:
         delimiter = self.settings.csv_delimiter

@@ -24,7 +24,7 @@ def finder(path: str, setting: str) -> Finder:
         query = jsonpath_rfc9535.compile(path)
     except jsonpath_rfc9535.JSONPathError as error:
         problem = f"Setting {setting!r} is not a JSONPath ({error.args[0]})"
-        raise ConnectorError(f"{problem}. Write it like $.a.b[*].") from None
+        raise ConnectorError(f"{problem}.", "Write it like $.a.b[*].") from None
     return lambda value: list(query.find(value).values())
 
 

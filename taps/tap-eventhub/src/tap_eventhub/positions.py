@@ -24,7 +24,7 @@ class Positions:
         try:
             self.bookmark = msgspec.convert(saved, Bookmark)
         except msgspec.ValidationError as error:
-            raise ConnectorError(f"its bookmark cannot be read ({error}). Correct the state, or clear it.") from None
+            raise ConnectorError(f"its bookmark cannot be read ({error}).", "Correct the state, or clear it.") from None
         self._start, self._accept_gaps, self._compacted = start, accept_gaps, compacted
         # What the bookmark cannot vouch for, the target checks against its table.
         self.starts: dict[str, int] = {}
@@ -115,5 +115,5 @@ class Positions:
 
     def _lose(self, gaps: list[str], remedy: str) -> None:
         if gaps and not self._accept_gaps:
-            raise ConnectorError(f"{excerpt('; '.join(gaps), 1000)}. {remedy}")
+            raise ConnectorError(f"{excerpt('; '.join(gaps), 1000)}.", remedy)
         self.gaps += gaps

@@ -204,7 +204,7 @@ class Receiver:
         share = self._settings.share or partition_ids
         if unknown := [partition for partition in share if partition not in partition_ids]:
             raise ConnectorError(
-                f"the hub has no partition {unknown[0]!r}, only {', '.join(partition_ids)}. Correct partitions."
+                f"the hub has no partition {unknown[0]!r}, only {', '.join(partition_ids)}.", "Correct partitions."
             )
         extents = self._ask([partial(self._client.extent, partition) for partition in share])
         return Survey(created, partition_ids, dict(zip(share, extents, strict=True)))
@@ -229,7 +229,7 @@ class Receiver:
         if retries is None:  # until the hub has answered once, a wrong address is as likely as an outage
             retries = _FOLLOWER_RETRIES if self._ends is None and self._survey.created else _RETRIES
         if failures > retries:
-            raise ConnectorError(f"cannot read {what}, after {failures} tries: {error}. {error.remedy}")
+            raise ConnectorError(f"cannot read {what}, after {failures} tries: {error}.", error.remedy)
         self._logger.warning("Lost %s: %s. Connecting again.", what, error)
         return min(30.0, 0.25 * 2.0 ** min(failures, 10))
 

@@ -89,8 +89,8 @@ class TapSettings(Settings, frozen=True, kw_only=True):
             raise ConnectorError("Set either connection_string, or namespace and auth.")
         if "hostname" in parts:
             raise ConnectorError(
-                "Setting 'connection_string' is an IoT Hub's own. Use its Event Hub-compatible endpoint, "
-                "under Built-in endpoints in the portal."
+                "Setting 'connection_string' is an IoT Hub's own.",
+                "Use its Event Hub-compatible endpoint, under Built-in endpoints in the portal.",
             )
         host = _HOST.fullmatch((self.namespace or parts.get("endpoint", "")).strip())
         if self.namespace and not (host and "." in host[1]):
@@ -101,16 +101,17 @@ class TapSettings(Settings, frozen=True, kw_only=True):
         if not host or not (has_key or self.auth):
             raise ConnectorError(
                 "Setting 'connection_string' must look like "
-                "Endpoint=sb://HOST/;SharedAccessKeyName=NAME;SharedAccessKey=KEY. Copy it from the portal again."
+                "Endpoint=sb://HOST/;SharedAccessKeyName=NAME;SharedAccessKey=KEY.",
+                "Copy it from the portal again.",
             )
         if has_key and self.auth:
-            raise ConnectorError("Both auth and the key in connection_string would sign in. Remove one.")
+            raise ConnectorError("Both auth and the key in connection_string would sign in.", "Remove one.")
         entity = parts.get("entitypath")
         hub = (self.eventhub_name or entity or "").strip()
         if not hub:
-            raise ConnectorError("No hub is named. Set eventhub_name, or add EntityPath to connection_string.")
+            raise ConnectorError("No hub is named.", "Set eventhub_name, or add EntityPath to connection_string.")
         if entity and entity.lower() != hub.lower():
-            raise ConnectorError(f"eventhub_name is {hub!r}, but connection_string is for {entity!r}. Correct one.")
+            raise ConnectorError(f"eventhub_name is {hub!r}, but connection_string is for {entity!r}.", "Correct one.")
         return Address(host[1], hub, parts.get("usedevelopmentemulator") == "true")
 
     @property
@@ -124,7 +125,7 @@ class TapSettings(Settings, frozen=True, kw_only=True):
             raise ConnectorError("Setting 'start' must be earliest, latest, or like 2026-05-01T08:00:00Z.") from None
         moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
         if moment > datetime.now(UTC):
-            raise ConnectorError("Setting 'start' is in the future. Check its offset: a time without one is UTC.")
+            raise ConnectorError("Setting 'start' is in the future.", "Check its offset: a time without one is UTC.")
         return moment
 
     @property

@@ -7,8 +7,10 @@ from typing import Any
 
 import msgspec
 
-from lakehouse_kit import ConnectorError, JsonSchema, LakehouseStream, LakehouseTap, Mode, Proof, Record, excerpt
-from lakehouse_kit.selection import meltano_exclusions
+from lakehouse_kit import ConnectorError, JsonSchema, Mode, Proof, Record, excerpt
+from lakehouse_kit.previous.selection import meltano_exclusions
+from lakehouse_kit.previous.stream import LakehouseStream
+from lakehouse_kit.previous.tap import LakehouseTap
 from tap_eventhub import rows
 from tap_eventhub.events import Event
 from tap_eventhub.formats import UndecodableError

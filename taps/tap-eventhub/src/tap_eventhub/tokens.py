@@ -60,7 +60,7 @@ class TokenCache:
             if _TRANSIENT.search(describe(error)) or (self._token and not _REFUSED.search(str(error))):
                 remedy = "Check that this machine can reach Entra ID, and run again."
                 raise TransientError(f"Entra ID gave no token ({cause})", remedy) from None
-            raise ConnectorError(f"Entra ID gave no token ({cause}). Check auth.") from None
+            raise ConnectorError(f"Entra ID gave no token ({cause}).", "Check auth.") from None
         finally:
             left = self._seconds_left()
             self._renew_at = time.time() + max(left - _RENEW_BEFORE_SECONDS, left / 2, _MIN_INTERVAL_SECONDS)

@@ -77,7 +77,7 @@ def _from_url(url: str) -> dict[str, object]:
         found = parse_dsn(f"postgresql://{quote(user, safe='')}:{quote(password, safe='')}@{rest}")
     except psycopg2.Error:  # its text would quote the URL
         raise ConnectorError(
-            "sqlalchemy_url is not of the form postgresql://user:password@host:port/database. Correct it."
+            "sqlalchemy_url is not of the form postgresql://user:password@host:port/database.", "Correct it."
         ) from None
     for name, value in found.items():
         add_if_secret(name, value)

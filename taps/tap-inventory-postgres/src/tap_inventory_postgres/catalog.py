@@ -131,7 +131,7 @@ class Catalog:
             found.append(Column(field.name, kind, field.type_code, modifier, sql_type))
         for column, count in Counter(column.name for column in found).items():
             if count > 1:
-                raise ConnectorError(f"its query has {count} columns named {column!r}. Rename them with AS.")
+                raise ConnectorError(f"its query has {count} columns named {column!r}.", "Rename them with AS.")
         return Relation(stream=stream, sql=sql, columns=tuple(found))
 
     def _kind(self, type_id: int, modifier: int) -> columns.Text:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from lakehouse_kit import Block, ConnectorError, LakehouseStream, Mode
+from lakehouse_kit import Block, ConnectorError, Mode
+from lakehouse_kit.previous.stream import LakehouseStream
 from tap_inventory_postgres import keys, publication, snapshot
 from tap_inventory_postgres.connection import Session
 from tap_inventory_postgres.identity import Server
@@ -110,12 +111,12 @@ class ChangeLog(LakehouseStream):
         ours = {name: saved for name, saved in self.tap.incoming.items() if "lsn" in saved and self._server.owns(saved)}
         if not ours and any("lsn" in stream.saved for stream in tables):
             raise ConnectorError(
-                f"the state's position is in the log of another server. Check host, port and database. {_RESNAPSHOT}"
+                "the state's position is in the log of another server.", f"Check host, port and database. {_RESNAPSHOT}"
             )
         positions = {stream: _position(stream.saved) for stream in tables if stream.name in ours}
         newest = max(map(_position, ours.values()), default=0)
         if positions and status is None:
-            raise ConnectorError(f"the slot {slot.name!r} is gone, and the changes that it held with it. {_RESNAPSHOT}")
+            raise ConnectorError(f"the slot {slot.name!r} is gone, and the changes that it held with it.", _RESNAPSHOT)
         if status is None:
             return []
         if not positions:
@@ -127,8 +128,9 @@ class ChangeLog(LakehouseStream):
         if positions and not status.confirmed <= newest <= end:
             raise ConnectorError(
                 f"the state is at {format_lsn(newest)}, but the slot {slot.name!r} holds only "
-                f"{format_lsn(status.confirmed)} to {format_lsn(end)}: another pipeline shares it, "
-                f"or the state is an old one. {_RESNAPSHOT}"
+                f"{format_lsn(status.confirmed)} to {format_lsn(end)}: another pipeline shares it, or the state is an "
+                "old one.",
+                _RESNAPSHOT,
             )
         shapes, mirrors = self._shapes(session, tables), []
         for stream, position in positions.items():
@@ -235,4 +237,4 @@ def _position(saved: dict[str, object]) -> int:
     try:
         return parse_lsn(str(saved["lsn"]))
     except ValueError:
-        raise ConnectorError(f"the state's lsn is not this tap's. {_RESNAPSHOT}") from None
+        raise ConnectorError("the state's lsn is not this tap's.", _RESNAPSHOT) from None

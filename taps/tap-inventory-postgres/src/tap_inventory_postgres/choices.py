@@ -32,7 +32,7 @@ class Choices:
             or ("INCREMENTAL" if key else default)
         )
         if method not in get_args(Method):
-            raise ConnectorError(f"Stream {stream!r}: its replication-method must be one of {get_args(Method)}.")
+            raise ConnectorError(f"its replication-method must be one of {get_args(Method)}.", stream=stream)
         names = ("key-properties", "view-key-properties", "table-key-properties")
         keys = [*map(marks.get, names), entry.get("key_properties")]
         return cls(

@@ -119,7 +119,7 @@ class Session:
 
     def start(self, call: Callable[[], R]) -> Future[R]:
         if self.is_busy:
-            raise ConnectorError("the server did not answer when a query was cancelled. Run again.")
+            raise ConnectorError("the server did not answer when a query was cancelled.", "Run again.")
         self._busy = future = in_background(call)
         return future
 
@@ -143,7 +143,9 @@ class Session:
             yield
         except psycopg2.Error as error:
             if self._is_silent:
-                raise ConnectorError("the link to the server went silent. Check the network, and run again.") from error
+                raise ConnectorError(
+                    "the link to the server went silent.", "Check the network, and run again."
+                ) from error
             raise failures.running(error, is_lost=bool(self.connection.closed), is_pooled=self.is_pooled) from error
         except UnicodeError as error:  # its own text would quote the value
             raise ConnectorError(f"some text is not valid {self.connection.encoding}. {failures.ENCODING}") from error

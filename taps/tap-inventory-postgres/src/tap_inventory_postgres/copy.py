@@ -89,7 +89,7 @@ def copy(session: Session, source: str, types: Callable[[], list[pa.DataType]]) 
             wait([sent], 2)
     with session.explaining():
         if sent.result() != rows:
-            raise ConnectorError(f"the server sent {sent.result():,} rows, but {rows:,} were read. Run again.")
+            raise ConnectorError(f"the server sent {sent.result():,} rows, but {rows:,} were read.", "Run again.")
 
 
 def parse(chunk: bytes | bytearray, types: list[pa.DataType]) -> list[pa.Array]:

@@ -54,14 +54,16 @@ def running(error: psycopg2.Error, *, is_lost: bool, is_pooled: bool) -> Connect
     text, code = (error.diag.message_primary or " ".join(str(error).split())).rstrip("."), error.pgcode or ""
     if is_lost or not code or code.startswith(("08", "57P")):
         hint = " Behind a pooler, check that it has a free connection and is not in statement mode."
-        return ConnectorError(f"the connection to the server was lost ({text}). Run again.{hint if is_pooled else ''}")
+        return ConnectorError(
+            f"the connection to the server was lost ({text}).", f"Run again.{(hint if is_pooled else '')}"
+        )
     if "row-level security" in text:
         return ConnectorError(
-            f"{text}, so rows may be hidden. Give the role BYPASSRLS, or set allow_row_security: true."
+            f"{text}, so rows may be hidden.", "Give the role BYPASSRLS, or set allow_row_security: true."
         )
     is_users_sql = code.startswith(("42", "22"))
     remedy = _REMEDIES.get(code, "Check the stream's settings." if is_users_sql else "See the server's log.")
-    return ConnectorError(f"PostgreSQL says: {text}. {remedy}")
+    return ConnectorError(f"PostgreSQL says: {text}.", remedy)
 
 
 def code_of(error: ConnectorError) -> str | None:

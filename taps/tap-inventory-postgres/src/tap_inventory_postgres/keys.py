@@ -44,8 +44,8 @@ def check_block(plan: Plan, block: pa.RecordBatch) -> None:
             if digits > columns.MAX_DIGITS or pc.any(pc.match_substring_regex(values, "NaN|Infinity")).as_py():
                 raise ConnectorError(
                     f"its numeric key {column.name!r} has fractions, and also NaN, an infinity or over "
-                    f"{columns.MAX_DIGITS} digits, so an upsert cannot match equal keys. "
-                    "Name another key in primary_keys, under streams, or use FULL_TABLE."
+                    f"{columns.MAX_DIGITS} digits, so an upsert cannot match equal keys.",
+                    "Name another key in primary_keys, under streams, or use FULL_TABLE.",
                 )
 
 
@@ -63,9 +63,9 @@ def refuse_respellable(session: Session, plan: Plan) -> None:
             _refuse_case_sensitive_maps(plan, column)
             continue
         raise ConnectorError(
-            f"its key column {column.name!r} {cause}, so equal keys can be spelled differently, and INCREMENTAL "
-            "would store one row twice. "
-            "Name another key in primary_keys, under streams, or use LOG_BASED or FULL_TABLE."
+            f"its key column {column.name!r} {cause}, so equal keys can be spelled differently, and INCREMENTAL would "
+            "store one row twice.",
+            "Name another key in primary_keys, under streams, or use LOG_BASED or FULL_TABLE.",
         )
 
 
@@ -88,8 +88,8 @@ def _refuse_nulls_and_duplicates(session: Session, plan: Plan, among: str | None
     fault = "a row has NULL in" if found else "several rows share one value of"
     otherwise = "use FULL_TABLE with no primary_keys" if is_upserted else "set it to [] to load the rows with no key"
     raise ConnectorError(
-        f"{fault} its key {list(plan.key)}, which therefore does not identify a row. "
-        f"Name a key that is unique and never null in primary_keys, under streams, or {otherwise}."
+        f"{fault} its key {list(plan.key)}, which therefore does not identify a row.",
+        f"Name a key that is unique and never null in primary_keys, under streams, or {otherwise}.",
     )
 
 
@@ -117,9 +117,9 @@ def _refuse_case_clashes(session: Session, plan: Plan) -> None:
     )
     if any(count > 1 for count in counts.values()):
         raise ConnectorError(
-            f"two values of its citext key {list(plan.key)} differ only in the case of a letter outside ASCII. "
-            "The database's locale keeps them apart, but an upsert would keep only one. "
-            "Name another key in primary_keys, under streams, or use FULL_TABLE."
+            f"two values of its citext key {list(plan.key)} differ only in the case of a letter outside ASCII. The "
+            "database's locale keeps them apart, but an upsert would keep only one.",
+            "Name another key in primary_keys, under streams, or use FULL_TABLE.",
         )
 
 

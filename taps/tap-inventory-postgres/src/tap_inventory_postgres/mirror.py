@@ -93,7 +93,7 @@ class Mirror:
 
     def _picked(self, row: Row | None) -> Row | None:
         if row is not None and len(row) != self._width:
-            raise ConnectorError(f"the log's row of {self.plan.relation.sql} does not match its columns. Run again.")
+            raise ConnectorError(f"the log's row of {self.plan.relation.sql} does not match its columns.", "Run again.")
         if row is None or self._places is None:
             return row
         return [_UNCHANGED if at < 0 else row[at] for at in self._places]  # a generated column is never logged

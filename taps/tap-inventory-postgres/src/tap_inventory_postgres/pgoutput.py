@@ -64,8 +64,8 @@ def decode(data: bytes) -> Message:
             raise ValueError
     except (KeyError, IndexError, ValueError, struct.error):
         raise ConnectorError(
-            f"the change log holds a message that is not pgoutput's (type {data[:1]!r}, {len(data):,} bytes). "
-            "Check that the slot's plugin is pgoutput, and run again."
+            f"the change log holds a message that is not pgoutput's (type {data[:1]!r}, {len(data):,} bytes).",
+            "Check that the slot's plugin is pgoutput, and run again.",
         ) from None
     return message
 

@@ -32,7 +32,7 @@ class Plan:
             if column.name == wanted:
                 return column
         known = [column.name for column in self.relation.columns]
-        raise ConnectorError(f"{setting} names no column: {wanted!r}. Did you mean {nearest(wanted, known)!r}?")
+        raise ConnectorError(f"{setting} names no column: {wanted!r}.", f"Did you mean {nearest(wanted, known)!r}?")
 
     def select(self, what: str | None = None, *conditions: str | None) -> str:
         """Only the selected columns are ever named, so no other leaves the database."""

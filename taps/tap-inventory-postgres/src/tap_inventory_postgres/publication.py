@@ -96,14 +96,14 @@ def check_table(table: Table, version: int) -> None:
     """Once it is published, a table with no replica identity refuses the application's updates and deletes."""
     plan, found = table.plan, table.parts
     if plan.relation.is_partition:
-        raise ConnectorError("LOG_BASED takes a partitioned table only as a whole. Select its parent instead.")
+        raise ConnectorError("LOG_BASED takes a partitioned table only as a whole.", "Select its parent instead.")
     if table.root.hides_rows:
-        raise ConnectorError("the log ignores its row-level security. Give the role BYPASSRLS, or use FULL_TABLE.")
+        raise ConnectorError("the log ignores its row-level security.", "Give the role BYPASSRLS, or use FULL_TABLE.")
     if plan.where:
-        raise ConnectorError("LOG_BASED mirrors whole tables. Remove its where, or use FULL_TABLE.")
+        raise ConnectorError("LOG_BASED mirrors whole tables.", "Remove its where, or use FULL_TABLE.")
     if any(part.is_partitioned and not part.identity for part in found):
         raise ConnectorError(
-            "it is partitioned, so it needs a primary key for its future partitions. Add one, or use FULL_TABLE."
+            "it is partitioned, so it needs a primary key for its future partitions.", "Add one, or use FULL_TABLE."
         )
     full = " ".join(
         f"ALTER TABLE {part.sql} REPLICA IDENTITY FULL;"
@@ -117,15 +117,15 @@ def check_table(table: Table, version: int) -> None:
             sql=full,
         )
     if full:
-        raise ConnectorError("the log would not say which row a change is to. Ask the administrator for:", sql=full)
+        raise ConnectorError("the log would not say which row a change is to.", "Ask the administrator for:", sql=full)
     if any(column.is_generated for column in plan.key_columns):
         raise ConnectorError(
-            "its key has a generated column, which the log leaves out. Name another in primary_keys, under streams."
+            "its key has a generated column, which the log leaves out.", "Name another in primary_keys, under streams."
         )
     generated = (part.logs_whole_rows or column in part.identity for part in found for column in part.generated)
     if version >= 18 and any(generated):
         raise ConnectorError(
-            "its replica identity has a generated column, so publishing it would block updates. Use FULL_TABLE."
+            "its replica identity has a generated column, so publishing it would block updates.", "Use FULL_TABLE."
         )
 
 
@@ -152,7 +152,7 @@ class Publication:
         plan = table.plan
         if not (self._has_all_changes and (self._is_via_root or plan.relation.kind != "p")):
             raise ConnectorError(
-                f"the publication {self._name!r} leaves changes out. "
+                f"the publication {self._name!r} leaves changes out.",
                 "Set another publication_name, or ask the administrator for:",
                 sql=f"ALTER PUBLICATION {name(self._name)} SET {_SETTINGS};",
             )
@@ -181,7 +181,9 @@ class Publication:
         # The role cannot extend a publication that the administrator has made, so that one needs all the tables.
         sql = self._adding(refused if self._exists else new)
         what = "it" if len(refused) == 1 else f"{len(refused):,} tables"
-        return refused, ConnectorError(f"the role cannot publish {what} ({cause}). Ask the administrator for:", sql=sql)
+        return refused, ConnectorError(
+            f"the role cannot publish {what} ({cause}).", "Ask the administrator for:", sql=sql
+        )
 
     def _adding(self, tables: Sequence[Table]) -> str:
         names = ", ".join(table.plan.relation.sql for table in tables)

@@ -32,7 +32,7 @@ class Planner:
             return self._catalog.query(stream.name, query)
         found = [relation for relation in self._relations if relation.stream == stream.name]
         if len(found) > 1:
-            raise ConnectorError(f"it names both {found[0].sql} and {found[1].sql}. Read each with a named query.")
+            raise ConnectorError(f"it names both {found[0].sql} and {found[1].sql}.", "Read each with a named query.")
         if not found:
             known = [relation.stream for relation in self._catalog.relations([], [])]
             hint = f"Did you mean {nearest(stream.name, known)!r}?" if known else "Check database."

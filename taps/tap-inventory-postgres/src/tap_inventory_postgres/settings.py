@@ -97,7 +97,9 @@ class TapSettings(Settings, frozen=True, kw_only=True):
     @classmethod
     def prepare(cls, config: dict[str, Any]) -> dict[str, Any]:
         for name in _NOT_NEEDED.intersection(name for name in config if config[name] is not None):
-            raise ConnectorError(f"Setting {name!r} is meltanolabs-tap-postgres's, and is not needed here. Remove it.")
+            raise ConnectorError(
+                f"Setting {name!r} is meltanolabs-tap-postgres's, and is not needed here.", "Remove it."
+            )
         # An empty variable is how a shell unsets a password.
         given = {name: value for name, value in config.items() if value != ""}
         return given | {name: rejoin_streams(config.get(name)) for name in ("streams", "stream_options")}

@@ -61,17 +61,21 @@ class Slot:
         deadline = time.monotonic() + _BUSY_SECONDS
         while (rows := self._session.rows(_STATUS.format(slot=literal(self.name)))) and rows[0][1] and not rows[0][0]:
             if time.monotonic() > deadline:  # a run that was killed may have left its server process at it
-                raise ConnectorError(f"the slot {self.name!r} is still being created by another run. Run again later.")
+                raise ConnectorError(
+                    f"the slot {self.name!r} is still being created by another run.", "Run again later."
+                )
             time.sleep(0.1)
         for confirmed, is_ours, is_lost, retained in rows:
             if not is_ours:
                 raise ConnectorError(
-                    f"the slot {self.name!r} belongs to another database or plugin. Set another replication_slot_name."
+                    f"the slot {self.name!r} belongs to another database or plugin.",
+                    "Set another replication_slot_name.",
                 )
             if is_lost:
                 raise ConnectorError(
-                    f"the server has removed log that the slot {self.name!r} needed. To take new snapshots, run "
-                    f"{self.drop_sql} and then the tap without its state (meltano run --full-refresh)."
+                    f"the server has removed log that the slot {self.name!r} needed.",
+                    f"To take new snapshots, run {self.drop_sql} and then the tap without its state (meltano run "
+                    "--full-refresh).",
                 )
             return Status(parse_lsn(confirmed), retained)
         return None
@@ -115,8 +119,8 @@ class Slot:
                     raise
                 if time.monotonic() > deadline:
                     raise ConnectorError(
-                        f"another run is using the slot {self.name!r}. "
-                        "Wait for it, or give each pipeline its own replication_slot_name."
+                        f"another run is using the slot {self.name!r}.",
+                        "Wait for it, or give each pipeline its own replication_slot_name.",
                     ) from error
             time.sleep(0.1)
 

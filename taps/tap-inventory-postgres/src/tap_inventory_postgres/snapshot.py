@@ -5,7 +5,8 @@ from contextlib import contextmanager, suppress
 
 import pyarrow as pa
 
-from lakehouse_kit import ConnectorError, LakehouseStream
+from lakehouse_kit import ConnectorError
+from lakehouse_kit.previous.stream import LakehouseStream
 from tap_inventory_postgres import keys
 from tap_inventory_postgres.columns import Converter
 from tap_inventory_postgres.connection import Session, literal
@@ -42,7 +43,7 @@ class View:
             if not (replaced := session.value(_REPLACED)):
                 return
             session.execute("ROLLBACK")
-        raise ConnectorError(f"{replaced} was truncated or replaced while the run started. Run again.")
+        raise ConnectorError(f"{replaced} was truncated or replaced while the run started.", "Run again.")
 
     def _lock(self, plans: list[Plan]) -> None:
         self._unlocked = {}

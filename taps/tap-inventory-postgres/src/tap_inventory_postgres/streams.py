@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from lakehouse_kit import DELETED_AT, ConnectorError, LakehouseStream, Mode
+from lakehouse_kit import DELETED_AT, ConnectorError, Mode
+from lakehouse_kit.previous.stream import LakehouseStream
 from tap_inventory_postgres.catalog import Relation
 from tap_inventory_postgres.choices import Choices, metadata
 from tap_inventory_postgres.columns import Converter
@@ -73,9 +74,9 @@ class TableStream(LakehouseStream):
         self.primary_keys = key = key or (() if is_snapshot else relation.unique_key_among(wanted))
         columns = [one for one in relation.columns if one.name in (*wanted, *key, self.replication_key)]
         if not columns:
-            raise ConnectorError("none of its columns is selected. Select one, or deselect the stream.")
+            raise ConnectorError("none of its columns is selected.", "Select one, or deselect the stream.")
         if not is_snapshot and any(column.name == DELETED_AT for column in columns):
-            raise ConnectorError(f"its own column {DELETED_AT} would delete rows. Deselect it, or use FULL_TABLE.")
+            raise ConnectorError(f"its own column {DELETED_AT} would delete rows.", "Deselect it, or use FULL_TABLE.")
         plan = Plan(
             relation=relation,
             columns=columns,
@@ -94,10 +95,10 @@ class TableStream(LakehouseStream):
     def _choose_columns(self, relation: Relation) -> dict[str, bool]:
         grant = relation.grant(self.tap.gateway.role)
         if relation.forbidden and not relation.columns:
-            raise ConnectorError(f"the role may not read it. Ask the administrator for: {grant}")
+            raise ConnectorError("the role may not read it.", f"Ask the administrator for: {grant}")
         for column in relation.forbidden:
             if self.mask.get(("properties", column)):  # it was readable when the catalog was made
-                raise ConnectorError(f"the role may not read {column!r}. Deselect it, or ask for: {grant}")
+                raise ConnectorError(f"the role may not read {column!r}.", f"Deselect it, or ask for: {grant}")
         selected = self.selected_fields([*(column.name for column in relation.columns), *relation.forbidden])
         # The state remembers deselected columns by their number, which a renaming keeps.
         before, withheld = self.saved.get("withheld", {}), {}

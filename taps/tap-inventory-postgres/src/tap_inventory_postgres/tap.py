@@ -3,7 +3,8 @@
 from functools import cached_property
 from typing import Any
 
-from lakehouse_kit import ConnectorError, LakehouseTap, nearest
+from lakehouse_kit import ConnectorError, nearest
+from lakehouse_kit.previous.tap import LakehouseTap
 from tap_inventory_postgres import discovery, failures
 from tap_inventory_postgres.changes import ChangeLog
 from tap_inventory_postgres.gateway import Gateway
@@ -50,8 +51,8 @@ class TapInventoryPostgres(LakehouseTap[TapSettings]):
             for name in set(self.settings.named_streams).difference(names) if is_discovered else ():
                 # A filter with a slip in it would filter nothing.
                 raise ConnectorError(
-                    f"The settings name the stream {name!r}, which the catalog lacks. "
-                    f"Did you mean {nearest(name, names)!r}? If it is new, refresh the catalog."
+                    f"The settings name the stream {name!r}, which the catalog lacks.",
+                    f"Did you mean {nearest(name, names)!r}? If it is new, refresh the catalog.",
                 )
             return streams
         session = self.gateway.session()

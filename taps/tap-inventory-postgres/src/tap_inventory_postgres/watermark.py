@@ -12,7 +12,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from lakehouse_kit import ConnectorError, LakehouseStream, Stored
+from lakehouse_kit import ConnectorError, Stored
+from lakehouse_kit.previous.stream import LakehouseStream
 from tap_inventory_postgres import columns, late
 from tap_inventory_postgres.address import APPLICATION
 from tap_inventory_postgres.columns import Column
@@ -175,16 +176,16 @@ class Watermark:
 
 def _key_column(stream: LakehouseStream, plan: Plan) -> Column:
     if not stream.replication_key:
-        raise ConnectorError("INCREMENTAL needs a replication key. Set replication_key for it, under streams.")
+        raise ConnectorError("INCREMENTAL needs a replication key.", "Set replication_key for it, under streams.")
     if not plan.key:
         raise ConnectorError(
-            "it has no primary key, so reruns would repeat rows. "
-            "Name the columns that identify a row in primary_keys, under streams, or use FULL_TABLE."
+            "it has no primary key, so reruns would repeat rows.",
+            "Name the columns that identify a row in primary_keys, under streams, or use FULL_TABLE.",
         )
     column = plan.column(stream.replication_key, "its replication key")
     if not isinstance(column.kind, columns.Number | columns.Timestamp | columns.Date):
         raise ConnectorError(
-            f"its replication key {column.name!r} is {column.sql_type}, which does not rise as rows change. "
-            "Choose a timestamp, a date or a number."
+            f"its replication key {column.name!r} is {column.sql_type}, which does not rise as rows change.",
+            "Choose a timestamp, a date or a number.",
         )
     return column

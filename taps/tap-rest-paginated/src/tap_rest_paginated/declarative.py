@@ -16,9 +16,9 @@ def declarative_tap(name: str, path: str | Path) -> type[TapRestPaginated]:
     try:
         defaults = msgspec.to_builtins(yaml.safe_load(Path(path).read_bytes()))
     except (OSError, yaml.YAMLError) as error:
-        raise ConnectorError(f"Cannot read the stream file: {' '.join(str(error).split())}. Correct it.") from None
+        raise ConnectorError(f"Cannot read the stream file: {' '.join(str(error).split())}.", "Correct it.") from None
     if not isinstance(defaults, dict):
-        raise ConnectorError(f"{path} must hold settings by name, such as base_url and streams. Correct the file.")
+        raise ConnectorError(f"{path} must hold settings by name, such as base_url and streams.", "Correct the file.")
 
     class Declared(TapSettings, frozen=True, kw_only=True):
         @classmethod

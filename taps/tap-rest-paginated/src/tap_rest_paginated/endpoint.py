@@ -113,8 +113,8 @@ class Endpoint:
             raise error()
         if self._unmatched and reads_all and not self.is_capped:
             raise ConnectorError(
-                f"column_mappings has a path that matches no record: {self._unmatched}. Correct it, or if the API "
-                "may leave that field out, declare its column in schema."
+                f"column_mappings has a path that matches no record: {self._unmatched}.",
+                "Correct it, or if the API may leave that field out, declare its column in schema.",
             )
 
     @property
@@ -145,7 +145,8 @@ class Endpoint:
         if page.response.masked and MARK.encode() in json_encoder.encode(records):
             raise ConnectorError(
                 "the kept records held a secret, or the value of a header that has changed since, which was left out "
-                "of them. Set the headers as they were, or read the API instead."
+                "of them.",
+                "Set the headers as they were, or read the API instead.",
             )
         if inherited and records:
             memory.add_copies(len(records), fields=len(records[0]) + len(inherited))
@@ -154,8 +155,8 @@ class Endpoint:
             for record in records:
                 if read(record) is ABSENT:
                     raise ConnectorError(
-                        f"a record lacks the required field {field!r}; it has {excerpt(', '.join(record))}. "
-                        "If the API has changed for good, change required_fields."
+                        f"a record lacks the required field {field!r}; it has {excerpt(', '.join(record))}.",
+                        "If the API has changed for good, change required_fields.",
                     )
         return records
 
@@ -163,5 +164,5 @@ class Endpoint:
 def _inheriting(record: Record, inherited: Record) -> Record:
     for name, value in inherited.items():
         if record.get(name) is not None and str(record[name]) != str(value):
-            raise ConnectorError(f"a record has its own, other {name!r}. Choose another name in parent_fields.")
+            raise ConnectorError(f"a record has its own, other {name!r}.", "Choose another name in parent_fields.")
     return record | inherited

@@ -14,6 +14,6 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
         yield
     except ImportError:
         raise ConnectorError(
-            f"{purpose} needs the tap's extra {extra!r}. Install {_PACKAGES[extra]} into the tap's environment; "
-            "under Meltano, add it to the plugin's pip_url."
+            f"{purpose} needs the tap's extra {extra!r}.",
+            f"Install {_PACKAGES[extra]} into the tap's environment; under Meltano, add it to the plugin's pip_url.",
         ) from None

@@ -67,9 +67,11 @@ class TapSettings(Settings, frozen=True, kw_only=True):
         if not urls.is_http(self.base_url):
             raise ConnectorError("Setting 'base_url' must be a valid URL that starts with https:// or http://.")
         if "@" in urlsplit(self.base_url).netloc:
-            raise ConnectorError("Setting 'base_url' holds a user name. Move it to auth: {type: basic}.")
+            raise ConnectorError("Setting 'base_url' holds a user name.", "Move it to auth: {type: basic}.")
         if self.replay and not self.raw_uri:
-            raise ConnectorError("Setting 'replay' needs raw_uri, the folder that the run was kept in. Set that too.")
+            raise ConnectorError(
+                "Setting 'replay' needs raw_uri, the folder that the run was kept in.", "Set that too."
+            )
         self._check_route()
         self._check_names()
         self._check_path_key()
@@ -85,7 +87,9 @@ class TapSettings(Settings, frozen=True, kw_only=True):
         if self.ca_bundle:
             msgspec.structs.force_setattr(self, "ca_bundle", str(Path(self.ca_bundle.strip()).expanduser()))
             if not Path(self.ca_bundle).exists():
-                raise ConnectorError(f"Setting 'ca_bundle' names {self.ca_bundle}, which is not there. Check the path.")
+                raise ConnectorError(
+                    f"Setting 'ca_bundle' names {self.ca_bundle}, which is not there.", "Check the path."
+                )
         if self.proxy_url:
             if not urls.is_http(self.proxy_url):
                 raise ConnectorError("Setting 'proxy_url' must be a valid URL, such as http://user:password@host:3128.")
@@ -96,28 +100,28 @@ class TapSettings(Settings, frozen=True, kw_only=True):
         names = [stream.name for stream in self.streams]
         for stream in self.streams:
             if names.count(stream.name) > 1:
-                raise ConnectorError(f"Two streams are named {stream.name!r}. Rename one.")
+                raise ConnectorError(f"Two streams are named {stream.name!r}.", "Rename one.")
             line = [stream.name]
             while parent := parents[line[-1]]:
                 if parent not in parents:
                     raise ConnectorError(
-                        f"parent names no stream: {parent!r}. Did you mean {nearest(parent, names)!r}?"
+                        f"parent names no stream: {parent!r}.", f"Did you mean {nearest(parent, names)!r}?"
                     )
                 if parent in line:
-                    raise ConnectorError(f"Stream {parent!r} is its own ancestor. Correct its parent.")
+                    raise ConnectorError(f"Stream {parent!r} is its own ancestor.", "Correct its parent.")
                 line.append(parent)
 
     def _check_path_key(self) -> None:
         paths = [urlsplit(self.base_url).path, *((stream.path or "").partition("?")[0] for stream in self.streams)]
         if self.path_key and not any(KEY_VARIABLE in path for path in paths):
             raise ConnectorError(
-                f"Setting 'auth.location' is path, but no path has {KEY_VARIABLE}. "
-                "Write that where the key goes, in the path of base_url or of a stream."
+                f"Setting 'auth.location' is path, but no path has {KEY_VARIABLE}.",
+                "Write that where the key goes, in the path of base_url or of a stream.",
             )
         if KEY_VARIABLE in self.base_url and not (self.path_key and KEY_VARIABLE in paths[0]):
             raise ConnectorError(
-                f"Setting 'base_url' has {KEY_VARIABLE}, which only stands for a key in the path. "
-                "Set auth to {type: api_key, location: path}, or remove it and use location: query."
+                f"Setting 'base_url' has {KEY_VARIABLE}, which only stands for a key in the path.",
+                "Set auth to {type: api_key, location: path}, or remove it and use location: query.",
             )
 
     @property

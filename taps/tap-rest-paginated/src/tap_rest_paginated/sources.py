@@ -8,7 +8,8 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError, LakehouseStream, Mode, Record, Stored
+from lakehouse_kit import ConnectorError, Mode, Record, Stored
+from lakehouse_kit.previous.stream import LakehouseStream
 from tap_rest_paginated.endpoint import Endpoint
 from tap_rest_paginated.http.calls import Source
 from tap_rest_paginated.http.http_errors import Parser

@@ -8,7 +8,9 @@ from functools import cached_property
 from typing import Any, cast
 from urllib.parse import urlsplit
 
-from lakehouse_kit import ConnectorError, LakehouseStream, LakehouseTap, Mode, Record, Stored, json_encoder, redact
+from lakehouse_kit import ConnectorError, Mode, Record, Stored, json_encoder, redact
+from lakehouse_kit.previous.stream import LakehouseStream
+from lakehouse_kit.previous.tap import LakehouseTap
 from tap_rest_paginated.child_streams.parent_columns import PARENT_KEY, ChildSets
 from tap_rest_paginated.child_streams.reader import Children
 from tap_rest_paginated.child_streams.requests import CallTemplate
@@ -96,7 +98,7 @@ class RestStream(LakehouseStream):
         family = self._family()
         for stream in family[1:]:
             if self.mode is Mode.CHANGES and stream.is_sending and not stream.primary_keys:
-                raise ConnectorError(f"its child {stream.name!r} is upserted, so it needs a key. Set primary_keys.")
+                raise ConnectorError(f"its child {stream.name!r} is upserted, so it needs a key.", "Set primary_keys.")
         bookmark, is_sample = self._resume_from(), self.limit is not None
         sources = Sources(
             self._shared, self.name, self.mode, bookmark, hides_nulls=self._hid_nulls, is_sample=is_sample
@@ -181,7 +183,7 @@ class RestStream(LakehouseStream):
             yield
         except ConnectorError as error:
             if self.leader and not str(error).startswith("Stream "):
-                error.args = (f"Stream {self.name!r}: {error}",)
+                error.stream = self.name
             raise
 
     def _report(self, endpoint: Endpoint, branches: list[_Branch], *, hides_nulls: bool = False) -> None:

@@ -86,7 +86,7 @@ class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
             parse_rules(self.pagination_rules or {})
             _ = self.columns
         except ConnectorError as error:
-            raise ConnectorError(f"Stream {self.name!r}: {error}") from None
+            raise ConnectorError(f"{error}", stream=self.name) from None
 
     @property
     def verb(self) -> str:
@@ -113,9 +113,9 @@ class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     def _check_request(self) -> None:
         if self.verb not in ("GET", "POST"):
-            raise ConnectorError(f"method {self.method!r} is not one that reads. Use GET or POST.")
+            raise ConnectorError(f"method {self.method!r} is not one that reads.", "Use GET or POST.")
         if "://" in (self.path or "").partition("?")[0]:
-            raise ConnectorError("path is a whole URL. Give the part after base_url.")
+            raise ConnectorError("path is a whole URL.", "Give the part after base_url.")
         for name in ("path", "params", "headers", "body", "collection_reference"):
             for value in _nested(getattr(self, name)):
                 refuse_expression(value, name)
@@ -123,16 +123,16 @@ class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
     def _check_combination(self) -> None:
         for name, needed in _NEEDS.items():
             if _is_set(getattr(self, name)) and not _is_set(getattr(self, needed)):
-                raise ConnectorError(f"{name} has no meaning without {needed}. Set that too.")
+                raise ConnectorError(f"{name} has no meaning without {needed}.", "Set that too.")
         for first, second in _EITHER:
             if getattr(self, first) and getattr(self, second):
-                raise ConnectorError(f"{first} and {second} cannot both be set. Remove one.")
+                raise ConnectorError(f"{first} and {second} cannot both be set.", "Remove one.")
         template = self.replication_template or "{start}"
         if "{start}" not in template:
-            raise ConnectorError("replication_template has no {start}. Put it where the bookmark goes.")
+            raise ConnectorError("replication_template has no {start}.", "Put it where the bookmark goes.")
         if bool(self.window_days) != bool(self.replication_end_param or "{end}" in template):
             raise ConnectorError(
-                "window_days goes with replication_end_param, or with an {end} in replication_template. Set both."
+                "window_days goes with replication_end_param, or with an {end} in replication_template.", "Set both."
             )
 
     def _check_paths(self) -> None:
@@ -151,13 +151,13 @@ class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
     def _check_schema(self) -> None:
         fields = (self.schema or {}).get("properties")
         if self.schema and not (isinstance(fields, dict) and all(isinstance(one, dict) for one in fields.values())):
-            raise ConnectorError("schema is no JSON Schema of a record. Write {properties: {id: {type: integer}}}.")
+            raise ConnectorError("schema is no JSON Schema of a record.", "Write {properties: {id: {type: integer}}}.")
 
 
 def check_header_names(headers: Headers) -> None:
     for name in headers:
         if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
-            raise ConnectorError(f"{name!r} is not the name of a header. Correct it under headers.")
+            raise ConnectorError(f"{name!r} is not the name of a header.", "Correct it under headers.")
 
 
 def _is_set(value: object) -> bool:

@@ -1,6 +1,6 @@
 """The tap."""
 
-from lakehouse_kit import LakehouseTap
+from lakehouse_kit.previous.tap import LakehouseTap
 from tap_rest_paginated.settings import TapSettings
 from tap_rest_paginated.sources import Shared
 from tap_rest_paginated.stream import RestStream

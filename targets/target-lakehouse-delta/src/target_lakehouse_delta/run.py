@@ -93,7 +93,9 @@ class Run:
             if chunks.stopped_by and not chunk and self._has_receipts and not self._open_intakes():
                 return
         if not messages.lines and not chunks.stopped_by:
-            raise ConnectorError("The tap sent nothing, so it failed to start or has no stream selected. See its log.")
+            raise ConnectorError(
+                "The tap sent nothing, so it failed to start or has no stream selected.", "See its log."
+            )
 
     def _report_running(self) -> None:
         """Show that a follower is alive. Its streams would else have no audit row until it ends."""
@@ -130,8 +132,8 @@ class Run:
     def _refuse_unreceipted(self, intake: Intake) -> None:
         with self._blaming(intake):
             raise ConnectorError(
-                "it has no receipt, though others in the pipe have, so a mapper has renamed it. "
-                "Set receipt_from to its first name, under streams."
+                "it has no receipt, though others in the pipe have, so a mapper has renamed it.",
+                "Set receipt_from to its first name, under streams.",
             )
 
     def _take_state(self, text: bytes) -> None:
@@ -195,7 +197,7 @@ class Run:
             self._fail_open_extracts(f"the run was stopped by {stopped_by}. Run it again." if stopped_by else _TAP_DIED)
             return
         if stopped_by:  # SDK taps answer the signal with a clean exit, so the end of the pipe proves nothing
-            raise ConnectorError(f"The run was stopped by {stopped_by} before the tap had finished. Run it again.")
+            raise ConnectorError(f"The run was stopped by {stopped_by} before the tap had finished.", "Run it again.")
         for step in (ForeignIntake.check, ForeignIntake.finish):
             for intake in self._foreign():
                 with self._blaming(intake):

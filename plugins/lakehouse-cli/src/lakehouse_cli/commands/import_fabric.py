@@ -73,4 +73,4 @@ def _write(path: Path, text: str) -> None:
         with path.open("x", encoding="utf-8") as file:
             file.write(text)
     except OSError as error:
-        raise ConnectorError(f"Cannot write {path}: {error.strerror}. Give the path of a new file.") from None
+        raise ConnectorError(f"Cannot write {path}: {error.strerror}.", "Give the path of a new file.") from None

@@ -53,11 +53,15 @@ def command(tables: tuple[str, ...], retain: timedelta | None, force: bool, dry_
     TABLES are names or patterns. Default: the tables that the target wrote, and no one else's.
     """
     if retain is not None and retain < SAFE_RETENTION and not force:
-        raise ConnectorError("A --retain under 7d can break readers of older versions. Add --force if there are none.")
+        raise ConnectorError(
+            "A --retain under 7d can break readers of older versions.", "Add --force if there are none."
+        )
     lakehouse = Place.current().lakehouse()
     history = History(lakehouse)
     if retain is not None and retain < SAFE_RETENTION and history.loading:
-        raise ConnectorError("A load is running, and its files would pass for orphans. Wait for it, or drop --retain.")
+        raise ConnectorError(
+            "A load is running, and its files would pass for orphans.", "Wait for it, or drop --retain."
+        )
     for pattern in tables:
         if not any(matches(name, [pattern]) for name in history.tables):
             raise ConnectorError(f"No table matches {pattern!r}. `lakehouse status` lists them.")
@@ -116,7 +120,7 @@ def _log_retention(table: DeltaTable, retain: timedelta | None) -> timedelta:
     if retain is not None or own is None:
         return SAFE_RETENTION if retain is None else retain
     if not (interval := _INTERVAL.fullmatch(own.strip())):
-        raise ConnectorError(f"The table's retention, {own!r}, is no interval such as '30 days'. Pass --retain.")
+        raise ConnectorError(f"The table's retention, {own!r}, is no interval such as '30 days'.", "Pass --retain.")
     return timedelta(**{f"{interval[2].lower()}s": int(interval[1])})
 
 

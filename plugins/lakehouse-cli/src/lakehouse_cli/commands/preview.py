@@ -44,7 +44,7 @@ def command(extractor: str, streams: tuple[str, ...], rows: int, timeout: float,
     with private_folder() as scratch, tempfile.TemporaryFile() as messages:
         trial = trials.Trial(place.project, extractor, scratch, timeout)
         if not trial.streams and trial.has_catalog:
-            raise ConnectorError(f"{extractor} selects no stream. Check its select in meltano.yml.")
+            raise ConnectorError(f"{extractor} selects no stream.", "Check its select in meltano.yml.")
         usual = [name for name in trial.streams if not name.endswith(trials.UNDECODABLE)]
         chosen: list[str | None] = [trial.choose(name) for name in dict.fromkeys(streams or usual or trial.streams)]
         with ThreadPoolExecutor(3) as pool:

@@ -50,14 +50,15 @@ def command(statement: str, csv_path: str | None, no_escape_formulas: bool, limi
         try:
             statement = io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read(5 * MAX_SQL_LENGTH)), "utf-8-sig").read()
         except UnicodeDecodeError:
-            raise ConnectorError("The SQL is not UTF-8 text. Save it as UTF-8.") from None
+            raise ConnectorError("The SQL is not UTF-8 text.", "Save it as UTF-8.") from None
     if len(statement) > MAX_SQL_LENGTH:
         raise ConnectorError(f"The SQL is longer than {MAX_SQL_LENGTH:,} characters. Shorten it.")
     if not _READS.match(statement):
-        raise ConnectorError(f"The SQL must be a query, and {excerpt(statement, 40)!r} is none. Give a SELECT.")
+        raise ConnectorError(f"The SQL must be a query, and {excerpt(statement, 40)!r} is none.", "Give a SELECT.")
     if sum(map(bool, _OPERATORS.findall(statement))) > MAX_OPERATORS:
         raise ConnectorError(
-            f"The SQL has more than {MAX_OPERATORS:,} operators, joins and subqueries. Split it, or use IN for a list."
+            f"The SQL has more than {MAX_OPERATORS:,} operators, joins and subqueries.",
+            "Split it, or use IN for a list.",
         )
     place = Place.current()
     lakehouse = place.lakehouse()
@@ -67,7 +68,7 @@ def command(statement: str, csv_path: str | None, no_escape_formulas: bool, limi
         tables = _tables_in(statement, names, lakehouse, place.target_settings().default_target_schema)
         result = sql.execute(statement, tables)
         if not result.schema:
-            raise ConnectorError("That statement gives no rows, and changed no table. Give a SELECT.")
+            raise ConnectorError("That statement gives no rows, and changed no table.", "Give a SELECT.")
         if csv_path:
             _write_csv(result, csv_path, escape_formulas=not no_escape_formulas)
         elif as_json:
@@ -129,4 +130,4 @@ def _write_csv(result: pa.RecordBatchReader, path: str, *, escape_formulas: bool
             with Path(path).open("wb") as file:
                 shutil.copyfileobj(content, file)
         except OSError as error:
-            raise ConnectorError(f"Cannot write {path}: {error.strerror}. Give another path.") from None
+            raise ConnectorError(f"Cannot write {path}: {error.strerror}.", "Give another path.") from None

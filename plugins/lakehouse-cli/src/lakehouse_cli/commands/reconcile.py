@@ -44,12 +44,12 @@ def command(
     stored = lakehouse.open(table)
     extractor, stream = extractor or (last and last["extractor"]) or None, stream or (last and last["stream"]) or None
     if not (stored and extractor and stream):
-        raise ConnectorError(f"The audit log does not say what loads {table}. Pass --extractor and --stream.")
+        raise ConnectorError(f"The audit log does not say what loads {table}.", "Pass --extractor and --stream.")
     if "_eh_sequence_number" in types_of(stored):
         raise ConnectorError(f"{table} holds events, which a hub lets expire, so there is nothing to compare it with.")
     for key in keys:
         if key not in types_of(stored):
-            raise ConnectorError(f"{table} has no column {key!r}. Did you mean {nearest(key, types_of(stored))!r}?")
+            raise ConnectorError(f"{table} has no column {key!r}.", f"Did you mean {nearest(key, types_of(stored))!r}?")
     settings = place.target_settings(place.loader_of(known(extractor, project.extractors, "extractor")))
     with private_folder() as scratch:
         trial = trials.Trial(project, extractor, scratch)
@@ -85,7 +85,7 @@ def _find(name: str, history: History) -> tuple[str, Entry | None]:
         and entry["target_table"] in tables
     }
     if len(found) > 1:
-        raise ConnectorError(f"{name!r} may be any of {', '.join(sorted(found))}. Name one.")
+        raise ConnectorError(f"{name!r} may be any of {', '.join(sorted(found))}.", "Name one.")
     if not found:
         hint = f"Did you mean {nearest(name, tables)!r}?" if tables else "Run a job first."
         raise ConnectorError(f"The lakehouse has no table {name!r}. {hint}")
@@ -108,9 +108,11 @@ def _read_source(
     entries = [entry for entry in History(fresh).entries() if entry["table_version"] is not None]
     entry = next((one for one in entries if len(entries) == 1 or (last and one["stream"] == last["stream"])), None)
     if entry is None:
-        raise ConnectorError(f"Stream {stream!r} gave no table to compare. Check --stream and the stream maps.")
+        raise ConnectorError(f"Stream {stream!r} gave no table to compare.", "Check --stream and the stream maps.")
     if fresh.holds_trial(entry["target_table"]):
-        raise ConnectorError(f"{trial.name} read only part of the source, which proves nothing. Remove its row limit.")
+        raise ConnectorError(
+            f"{trial.name} read only part of the source, which proves nothing.", "Remove its row limit."
+        )
     fresh.retype(entry["target_table"], types_of(stored))
     source = fresh.open(entry["target_table"])
     assert source

@@ -28,13 +28,15 @@ def command(host: str, port: int) -> None:
     place = Place.current()
     token = (place.settings.token or "").strip() or secrets.token_urlsafe(24)
     if not re.fullmatch(r"[!-~]{16,200}", token):
-        raise ConnectorError("The token must be 16 to 200 ASCII characters with no space. Set another LAKEHOUSE_TOKEN.")
+        raise ConnectorError(
+            "The token must be 16 to 200 ASCII characters with no space.", "Set another LAKEHOUSE_TOKEN."
+        )
     app = create_app(place, token)
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise ConnectorError(
-            f"Cannot listen on {host}:{port} ({error.strerror}). Pass another --port or --host."
+            f"Cannot listen on {host}:{port} ({error.strerror}).", "Pass another --port or --host."
         ) from None
     bound, port = listener.getsockname()[:2]
     address = ipaddress.ip_address(bound)

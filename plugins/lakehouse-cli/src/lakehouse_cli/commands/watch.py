@@ -37,7 +37,7 @@ def command(jobs: tuple[str, ...], interval: float, once: bool, as_json: bool) -
     project, lakehouse = place.project, place.lakehouse(create=True)
     names = [place.job(name).name for name in dict.fromkeys(jobs)] or place.job_names()
     if not names:
-        raise ConnectorError("meltano.yml has no job for this lakehouse. Add one with `meltano job add`.")
+        raise ConnectorError("meltano.yml has no job for this lakehouse.", "Add one with `meltano job add`.")
     told: dict[str, Event] = {}
     failures: set[str] = set()
     stops: list[int] = []
@@ -62,7 +62,7 @@ def command(jobs: tuple[str, ...], interval: float, once: bool, as_json: bool) -
             try:
                 held.enter_context(records.lock("watch").acquire(timeout=0))
             except Timeout:
-                raise ConnectorError(f"Another `lakehouse watch` is watching {name!r}. Stop it first.") from None
+                raise ConnectorError(f"Another `lakehouse watch` is watching {name!r}.", "Stop it first.") from None
             triggers.append(Trigger(lakehouse, records, tell))
             if "://" not in lakehouse.uri:
                 Path(lakehouse.uri, FOLDER, name).mkdir(parents=True, exist_ok=True)

@@ -82,7 +82,9 @@ def _steps(activities: object, outer: _Step, pipeline: Json, notes: list[str]) -
     try:
         order = [name for name in TopologicalSorter(graph).static_order() if name in by_name]
     except CycleError:
-        raise ConnectorError(f"The activities of {outer.label!r} wait for each other. Correct the pipeline.") from None
+        raise ConnectorError(
+            f"The activities of {outer.label!r} wait for each other.", "Correct the pipeline."
+        ) from None
     after_failure: set[str] = set()
     for name in order:
         activity, held_back = by_name[name], outer.held_back

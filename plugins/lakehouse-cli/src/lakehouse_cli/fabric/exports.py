@@ -60,11 +60,11 @@ def read_export(paths: Iterable[Path]) -> Export:
             # In a workspace's Git repository, the folder has the pipeline's name.
             export.add(json.loads(content), path.parent.stem if path.stem == "pipeline-content" else path.stem)
         except RecursionError:
-            raise ConnectorError(f"{name} is nested too deeply to be a pipeline. Export it again.") from None
+            raise ConnectorError(f"{name} is nested too deeply to be a pipeline.", "Export it again.") from None
         except ValueError as error:
-            raise ConnectorError(f"{name} is not JSON ({error}). Export the pipeline again.") from None
+            raise ConnectorError(f"{name} is not JSON ({error}).", "Export the pipeline again.") from None
     if not export.pipelines:
-        raise ConnectorError("There is no pipeline in that. Give a pipeline's JSON, its ARM template or their zip.")
+        raise ConnectorError("There is no pipeline in that.", "Give a pipeline's JSON, its ARM template or their zip.")
     return export
 
 
@@ -76,7 +76,7 @@ def _files(path: Path) -> Iterator[tuple[str, bytes]]:
         with file:
             content = file.read(left + 1)
         if (left := left - len(content)) < 0:
-            raise ConnectorError(f"{path} holds more than {MAX_BYTES >> 20} MB. Export fewer pipelines at a time.")
+            raise ConnectorError(f"{path} holds more than {MAX_BYTES >> 20} MB.", "Export fewer pipelines at a time.")
         return content
 
     try:
@@ -88,7 +88,7 @@ def _files(path: Path) -> Iterator[tuple[str, bytes]]:
             for file in sorted(path.rglob("*.json")) if path.is_dir() else [path]:
                 yield str(file.absolute()), read(file.open("rb"))
     except (OSError, zipfile.BadZipFile) as error:
-        raise ConnectorError(f"Cannot read {path}: {getattr(error, 'strerror', error)}. Check the file.") from None
+        raise ConnectorError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.", "Check the file.") from None
 
 
 def _filled(value: Any, parameters: Json) -> Any:

@@ -51,7 +51,7 @@ class Trigger:
         self._files, self._records, self._tell = lakehouse.files, records, tell
         self.job, self._uri = records.job, lakehouse.uri
         if re.search(r"[/\\]|^\.*$", self.job):
-            raise ConnectorError(f"Job {self.job!r} cannot be the name of a folder. Rename it, or name the others.")
+            raise ConnectorError(f"Job {self.job!r} cannot be the name of a folder.", "Rename it, or name the others.")
         self._path = f"{LEDGERS}/{self.job}.json"
         self._seen: Stamps = {}
         self._process: subprocess.Popen[bytes] | None = None
@@ -115,7 +115,7 @@ class Trigger:
         except FileNotFoundError:
             return Ledger()
         except msgspec.DecodeError:
-            raise ConnectorError(f"{self._path} is damaged. Delete it; the job then runs once more.") from None
+            raise ConnectorError(f"{self._path} is damaged.", "Delete it; the job then runs once more.") from None
 
     def _write(self, ledger: Ledger) -> None:
         self._files.put(self._path, msgspec.json.encode(ledger))

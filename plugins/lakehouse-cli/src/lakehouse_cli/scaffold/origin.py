@@ -38,7 +38,7 @@ def given(text: str) -> Origin:
         return Origin(url)
     if text and (folder := Path(text).expanduser()).is_dir():
         return _of_clone(folder, may_use_remote=False)
-    raise ConnectorError("That is no git URL and no folder. Give one such as https://HOST/OWNER/NAME.git@v1.")
+    raise ConnectorError("That is no git URL and no folder.", "Give one such as https://HOST/OWNER/NAME.git@v1.")
 
 
 def installed() -> Origin:
@@ -48,13 +48,13 @@ def installed() -> Origin:
         return given(f"{source['url']}@{source['vcs_info']['commit_id']}")
     if "dir_info" in source:
         return _of_clone(Path(url2pathname(urlsplit(source["url"]).path)), may_use_remote=True)
-    raise ConnectorError("The kit was not installed from git, so its URL is unknown. Pass it as --kit-url.")
+    raise ConnectorError("The kit was not installed from git, so its URL is unknown.", "Pass it as --kit-url.")
 
 
 def _of_clone(folder: Path, *, may_use_remote: bool) -> Origin:
     root, commit = _git(folder, "rev-parse", "--show-toplevel"), _git(folder, "rev-parse", "HEAD")
     if not (root and commit and _git(Path(root), "ls-tree", commit, KIT)):
-        raise ConnectorError(f"{folder} is not in a git clone of Lakehouse Connectors. Give its git URL instead.")
+        raise ConnectorError(f"{folder} is not in a git clone of Lakehouse Connectors.", "Give its git URL instead.")
     is_pushed = may_use_remote and _git(folder, "branch", "--remotes", "--contains", commit, "--list", "origin/*")
     remote = _portable(_git(folder, "config", "remote.origin.url")) if is_pushed else None
     return Origin(f"{remote or Path(root).as_uri()}@{commit}")
@@ -77,5 +77,5 @@ def _git(folder: Path, *words: str) -> str:
     try:
         done = subprocess.run(["git", "-C", folder, *words], capture_output=True, text=True)
     except OSError:
-        raise ConnectorError("git is not installed, and the packages install through it. Install git.") from None
+        raise ConnectorError("git is not installed, and the packages install through it.", "Install git.") from None
     return "" if done.returncode else done.stdout.strip()

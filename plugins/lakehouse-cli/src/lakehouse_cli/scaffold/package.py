@@ -38,12 +38,14 @@ class Package:
                 files[path] = _filled(template.read_text(encoding="utf-8"), values)
         try:
             if self.folder.exists() and any(entry.name != ".git" for entry in self.folder.iterdir()):
-                raise ConnectorError(f"{self.folder} is not empty. Choose another name, or another --directory.")
+                raise ConnectorError(f"{self.folder} is not empty.", "Choose another name, or another --directory.")
             for path, text in files.items():
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(text, encoding="utf-8")
         except OSError as error:
-            raise ConnectorError(f"Cannot write {self.folder}: {error.strerror}. Choose another --directory.") from None
+            raise ConnectorError(
+                f"Cannot write {self.folder}: {error.strerror}.", "Choose another --directory."
+            ) from None
 
     def define(self) -> bool:
         """Write its Meltano definition. That takes the tap's dependencies, which may not be installed here."""
@@ -77,10 +79,10 @@ def tap_name(text: str) -> str:
     words = re.sub(r"[\s_.-]+", "-", text.strip().lower()).removeprefix("tap-").strip("-")
     if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", words) or len(words) > _MAX_NAME:
         raise ConnectorError(
-            f"{text[:_MAX_NAME]!r} cannot name a package. Use up to {_MAX_NAME} ASCII letters, digits and hyphens."
+            f"{text[:_MAX_NAME]!r} cannot name a package.", f"Use up to {_MAX_NAME} ASCII letters, digits and hyphens."
         )
     if (name := f"tap-{words}") in TAPS.values():
-        raise ConnectorError(f"{name} is one of our own taps. Choose another name.")
+        raise ConnectorError(f"{name} is one of our own taps.", "Choose another name.")
     return name
 
 

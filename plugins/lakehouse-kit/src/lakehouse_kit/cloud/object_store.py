@@ -42,7 +42,7 @@ class Cloud:
             if name not in known | _CLIENT_OPTIONS:
                 guess = nearest(name, known | _CLIENT_OPTIONS)
                 spelled = guess if guess in _CLIENT_OPTIONS else self._spelled(guess)
-                raise ConnectorError(f"Unknown setting '{setting}.{written}'. Did you mean '{spelled}'?")
+                raise ConnectorError(f"Unknown setting '{setting}.{written}'.", f"Did you mean '{spelled}'?")
             if value is not None and (text := str(value).strip()).lower() not in ("", "false"):
                 options[name] = text.lower() if isinstance(value, bool) else text
         if sum(way <= options.keys() for way in self.sign_ins) != 1:
@@ -50,7 +50,7 @@ class Cloud:
             raise ConnectorError(f"Setting '{setting}' must choose exactly one way to sign in: {ways}.")
         for name in self.needs:
             if name not in options:
-                raise ConnectorError(f"Setting '{setting}' lacks {self._spelled(name)}. Add it.")
+                raise ConnectorError(f"Setting '{setting}' lacks {self._spelled(name)}.", "Add it.")
         options.pop(self.ambient, None)
         return Options(
             {self._spelled(name): value for name, value in options.items() if name not in _CLIENT_OPTIONS},

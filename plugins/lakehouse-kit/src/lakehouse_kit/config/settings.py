@@ -109,7 +109,7 @@ def parse_settings(settings_class: type[S], config: Mapping[str, Any]) -> S:
         problem, _, where = str(error).partition(" - at `$.")
         subject = f"Setting '{where.rstrip('`')}'" if where else "Settings"
         problem = problem.replace("Object missing required field", "missing").rstrip(".")
-        raise ConnectorError(f"{subject}: {problem}. Correct the config; --about lists every setting.") from None
+        raise ConnectorError(f"{subject}: {problem}.", "Correct the config; --about lists every setting.") from None
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
@@ -137,7 +137,7 @@ def _check(value: Any, schema: JsonSchema, path: str) -> Any:
     for name, item in value.items():
         where = f"{path}.{name}".lstrip(".")
         if name not in known and not _is_unset(item):
-            raise ConnectorError(f"Unknown setting '{where}'. Did you mean '{nearest(name, known)}'?")
+            raise ConnectorError(f"Unknown setting '{where}'.", f"Did you mean '{nearest(name, known)}'?")
         if name in known and (item is not None) and not (_is_group(known[name]) and _is_unset(item)):
             checked[name] = _check(item, known[name], where)
     return checked

@@ -121,7 +121,9 @@ class Program:
                     start_new_session=True,
                 )
         except OSError as error:
-            raise ConnectorError(f"Cannot start {command[0]}: {error.strerror}. Give the tap's executable.") from None
+            raise ConnectorError(
+                f"Cannot start {command[0]}: {error.strerror}.", "Give the tap's executable."
+            ) from None
         try:
             yield tap
         finally:

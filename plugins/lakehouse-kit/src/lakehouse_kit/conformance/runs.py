@@ -68,7 +68,8 @@ class Runs:
         if has_log and not self.allow_change_log:
             raise ConnectorError(
                 "A stream is LOG_BASED, so the checks would move its replication slot, and another reader of that "
-                "slot would lose changes. Give the tap a slot of its own, and pass --allow-change-log."
+                "slot would lose changes.",
+                "Give the tap a slot of its own, and pass --allow-change-log.",
             )
         return catalog
 

@@ -54,12 +54,12 @@ class Suite:
         try:
             given = None if catalog is None else catalogs.checked(catalog)
         except ValueError as error:
-            raise ConnectorError(f"That is not a Singer catalog ({error}). Start from --discover.") from None
+            raise ConnectorError(f"That is not a Singer catalog ({error}).", "Start from --discover.") from None
         settings = dict(texts(config))
         for name in secrets:
             if not any(is_within(setting, name) for setting in settings):
                 hint = nearest(name, settings or [""])
-                raise ConnectorError(f"The config has no text at {name!r}. Did you mean {hint!r}?")
+                raise ConnectorError(f"The config has no text at {name!r}.", f"Did you mean {hint!r}?")
         self._max_resumes = max_resumes
         self._cleanup = ExitStack()
         scratch = self._cleanup.enter_context(private_folder())
@@ -82,7 +82,7 @@ class Suite:
     def check(self, name: str) -> Finding:
         """Run one of `CHECKS`."""
         if name not in CHECKS:
-            raise ConnectorError(f"There is no check named {name!r}. Did you mean {nearest(name, CHECKS)!r}?")
+            raise ConnectorError(f"There is no check named {name!r}.", f"Did you mean {nearest(name, CHECKS)!r}?")
         steps: Check = getattr(self, f"_check_{name}")()
         problems: dict[str, None] = {}
         try:

@@ -33,8 +33,10 @@ def _expression_for(column: str, mapped: MappedStream) -> tuple[str, str]:
         if is_field and _keeps_distinct(ast.parse(expression.strip(), mode="eval").body, spellings):
             return name, expression
     raise ConnectorError(
-        f"Stream {mapped.name!r}: stream_maps removes or changes {column!r}, which names a row's parent, so deleted "
-        "children would stay in the table. Keep it, rename it, or hash it with md5 or sha256."
+        f"stream_maps removes or changes {column!r}, which names a row's parent, so deleted children would stay in "
+        "the table.",
+        "Keep it, rename it, or hash it with md5 or sha256.",
+        stream=mapped.name,
     )
 
 

@@ -51,8 +51,8 @@ class MappedStream:
             # Only the type of the cause is told: its text may quote the very value that the map masks.
             cause = type(error.__cause__ or error).__name__
             raise ConnectorError(
-                f"a stream map failed on a record ({cause}). Check its expressions in stream_maps, "
-                "also for fields that are null or absent."
+                f"a stream map failed on a record ({cause}).",
+                "Check its expressions in stream_maps, also for fields that are null or absent.",
             ) from None
 
 
@@ -69,7 +69,7 @@ def map_stream(
     fields = dict(schema["properties"])
     for rule in rules.values():
         for column in rule.keys() & kept:
-            raise ConnectorError(f"stream_maps sets {column!r}, which the target needs as it is. Use another name.")
+            raise ConnectorError(f"stream_maps sets {column!r}, which the target needs as it is.", "Use another name.")
         if "__else__" in rule and "__key_properties__" not in rule:  # the SDK wants a rule for each key
             rule.update({key: key for key in keys if key not in rule})
         # It also refuses a key that the schema lacks, and an inferred schema is not known yet.
@@ -85,7 +85,7 @@ def map_stream(
         mapper.register_raw_stream_schema(name, schema, list(keys))
     except Exception as error:
         detail = " ".join(getattr(error, "errors", ())) or str(error)
-        raise ConnectorError(f"{detail.rstrip('.')}. Correct stream_maps or the flattening settings.") from error
+        raise ConnectorError(f"{detail.rstrip('.')}.", "Correct stream_maps or the flattening settings.") from error
     streams = []
     # The SDK has the stream's own map first, which is the last that names it, and then those with a `__source__`.
     given = rules_for(name, settings.stream_maps).values()
@@ -146,7 +146,7 @@ def _refusing_clashes(
         flat = flatten(record)
         for name, count in Counter(names(record, "", depth)).items():
             if count > 1 and name in flat:
-                raise ConnectorError(f"two fields flatten to {name!r}. Set another flattening_separator.")
+                raise ConnectorError(f"two fields flatten to {name!r}.", "Set another flattening_separator.")
         return flat
 
     return checked
@@ -166,7 +166,7 @@ def _passing_deletes(
     """A delete brings only its key, so only the key's expressions are applied to it."""
     if any("__filter__" in rule for rule in rules_for(name, settings.stream_maps).values()):
         raise ConnectorError(
-            f"Stream {name!r}: a row that stops passing __filter__ would stay in the table. Remove the filter."
+            "a row that stops passing __filter__ would stay in the table.", "Remove the filter.", stream=name
         )
     for_deletes = map_keys(settings, name, schema, keys, {key for stream in streams for key in stream.keys})
 

@@ -59,7 +59,7 @@ class BatchWriter:
                 self._write(file, compression)
         except OSError as error:
             raise ConnectorError(
-                f"cannot write a BATCH file in {folder}: {error.strerror or error}. Check batch_config.storage.root."
+                f"cannot write a BATCH file in {folder}: {error.strerror or error}.", "Check batch_config.storage.root."
             ) from None
         # Without escapes, as the SDK's targets read it.
         url = "file://" + Path(file.name).absolute().as_posix()

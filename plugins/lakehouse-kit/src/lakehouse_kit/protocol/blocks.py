@@ -39,4 +39,6 @@ def _refuse_non_finite(records: list[Record]) -> None:
     if float in set(map(type, chain.from_iterable(map(dict.values, records)))):
         for name, value in chain.from_iterable(map(dict.items, records)):
             if type(value) is float and not math.isfinite(value):
-                raise ConnectorError(f"field {name!r} holds {value}, which JSON cannot. Send it as text, or as None.")
+                raise ConnectorError(
+                    f"field {name!r} holds {value}, which JSON cannot.", "Send it as text, or as None."
+                )

@@ -102,8 +102,8 @@ def refuse_miscount(source_rows: int | None, rows: int) -> None:
     """Raise if a snapshot differs from the source's own count."""
     if source_rows not in (None, rows):
         raise ConnectorError(
-            f"the source counted {source_rows:,} rows, but the snapshot has {rows:,}. "
-            "Run again; if they still differ, correct how the tap reads or counts the rows."
+            f"the source counted {source_rows:,} rows, but the snapshot has {rows:,}.",
+            "Run again; if they still differ, correct how the tap reads or counts the rows.",
         )
 
 
@@ -133,6 +133,7 @@ def _all_receipts(state: object) -> Iterator[tuple[str, Receipt]]:
                 yield stream, msgspec.convert(value, Receipt)
             except msgspec.ValidationError as error:
                 raise ConnectorError(
-                    f"Stream {stream!r}: its receipt cannot be read ({error}). "
-                    "Use a tap and a target of the same release."
+                    f"its receipt cannot be read ({error}).",
+                    "Use a tap and a target of the same release.",
+                    stream=stream,
                 ) from None

@@ -44,8 +44,8 @@ class Inference:
                 self._types.setdefault(name, {"null"}).add(_JSON_TYPES.get(kind, "string"))
         if len(self._types) > MAX_FIELDS:
             raise ConnectorError(
-                f"the records have more than {MAX_FIELDS:,} different fields, which is the limit. "
-                "Check that they are rows, and not objects keyed by id."
+                f"the records have more than {MAX_FIELDS:,} different fields, which is the limit.",
+                "Check that they are rows, and not objects keyed by id.",
             )
 
     @property

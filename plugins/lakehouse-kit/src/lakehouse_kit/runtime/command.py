@@ -54,7 +54,9 @@ def check_catalog(catalog: dict[str, Any]) -> None:
     try:
         msgspec.convert(catalog.get("streams"), list[_Entry])
     except msgspec.ValidationError as error:
-        raise ConnectorError(f"The catalog's streams cannot be read ({error}). Correct it, or discover anew.") from None
+        raise ConnectorError(
+            f"The catalog's streams cannot be read ({error}).", "Correct it, or discover anew."
+        ) from None
 
 
 def read_config(path: str) -> dict[str, Any]:
@@ -69,9 +71,9 @@ def read_json_object(path: str) -> dict[str, Any]:
     try:
         value = decode_json(Path(path).read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise ConnectorError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        raise ConnectorError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
     except ValueError as error:
-        raise ConnectorError(f"{path} is not JSON in UTF-8 ({error}). Correct the file.") from None
+        raise ConnectorError(f"{path} is not JSON in UTF-8 ({error}).", "Correct the file.") from None
     if not isinstance(value, dict):
-        raise ConnectorError(f"{path} must hold one JSON object. Correct the file.")
+        raise ConnectorError(f"{path} must hold one JSON object.", "Correct the file.")
     return value

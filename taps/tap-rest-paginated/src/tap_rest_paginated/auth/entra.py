@@ -41,7 +41,7 @@ class _Entra(Authenticator, frozen=True, kw_only=True):
                 if time.monotonic() - started >= sign_in.deadline:
                     raise DeadlineError(f"{problem}. Run again, or raise max_response_seconds.") from None
                 raise TransientError(problem) from None
-            raise ConnectorError(f"{problem}. Check auth.") from None
+            raise ConnectorError(f"{problem}.", "Check auth.") from None
         return bearer(token.token, token.expires_on - time.time())
 
     def _credential(self, sign_in: SignIn) -> "TokenCredential":
@@ -62,7 +62,7 @@ class ServicePrincipal(_Entra, frozen=True, kw_only=True, tag="entra_service_pri
 
     def __post_init__(self) -> None:
         if bool(self.client_secret) == bool(self.certificate_path):
-            raise ConnectorError("Setting 'auth' needs either client_secret or certificate_path. Set one of them.")
+            raise ConnectorError("Setting 'auth' needs either client_secret or certificate_path.", "Set one of them.")
 
     def _credential(self, sign_in: SignIn) -> "TokenCredential":
         from azure.identity import CertificateCredential, ClientSecretCredential
@@ -85,13 +85,13 @@ class ServicePrincipal(_Entra, frozen=True, kw_only=True, tag="entra_service_pri
         try:
             certificate = Path(self.certificate_path).expanduser().read_bytes()
         except OSError as error:
-            raise ConnectorError(f"cannot read auth.certificate_path: {error.strerror}. Check the path.") from None
+            raise ConnectorError(f"cannot read auth.certificate_path: {error.strerror}.", "Check the path.") from None
         try:
             return CertificateCredential(certificate_data=certificate, password=self.certificate_password, **options)
         except (ValueError, TypeError) as error:
             raise ConnectorError(
-                f"cannot sign in with auth.certificate_path: {excerpt(str(error), 400).rstrip('.')}. Check "
-                "auth.certificate_password, and that the file is PEM or PFX and has its private key."
+                f"cannot sign in with auth.certificate_path: {excerpt(str(error), 400).rstrip('.')}.",
+                "Check auth.certificate_password, and that the file is PEM or PFX and has its private key.",
             ) from None
 
 

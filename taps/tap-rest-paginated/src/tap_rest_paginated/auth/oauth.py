@@ -55,7 +55,9 @@ class _Grant(Authenticator, frozen=True, kw_only=True):
         if response.status in http_errors.TRANSIENT:
             raise http_errors.TransientError(problem)
         suspects = "auth.refresh_token, " if "refresh_token" in grant else ""
-        raise ConnectorError(f"{problem}. Check {suspects}auth.client_id, client_secret, client_auth and token_url.")
+        raise ConnectorError(
+            f"{problem}.", f"Check {suspects}auth.client_id, client_secret, client_auth and token_url."
+        )
 
 
 def _credentials(answer: dict[str, Any]) -> Credentials:
@@ -100,7 +102,8 @@ class RefreshToken(_Grant, frozen=True, kw_only=True, tag="oauth2_refresh_token"
                 yield folder / f"{name}.token"
         except OSError as error:
             raise ConnectorError(
-                f"cannot keep the refresh token in {folder}: {error.strerror}. Set auth.token_folder to another folder."
+                f"cannot keep the refresh token in {folder}: {error.strerror}.",
+                "Set auth.token_folder to another folder.",
             ) from None
 
 

@@ -52,7 +52,7 @@ class Children:
         self._template = CallTemplate(endpoint.call, settings)
         if not self._template.fields:
             raise ConnectorError(
-                f"Stream {settings.name!r} has a parent, but uses none of its fields. Write a path like orders/{{id}}."
+                f"Stream {settings.name!r} has a parent, but uses none of its fields.", "Write a path like orders/{id}."
             )
         self._copied = copied_fields(settings, self._template.fields)
         self._parent_keys = parent_keys
@@ -152,7 +152,7 @@ class Children:
             keys = begun.ledger.keys_of(records)
             if not (begun.is_again or self._keys.isdisjoint(keys)):
                 column = next(iter(self._copied), "a column from parent_fields")
-                raise ConnectorError(f"two parents have a child with the same key. Add {column} to primary_keys.")
+                raise ConnectorError("two parents have a child with the same key.", f"Add {column} to primary_keys.")
             self._keys.update(keys)
         return records
 

@@ -66,6 +66,7 @@ def field_of(parent: Record, field: str, *, required: bool) -> Any:
             value = None
     if required and (value is ABSENT or isinstance(value, dict | list)):
         raise ConnectorError(
-            f"a parent has no single value for {field!r}; it has {excerpt(', '.join(parent))}. Check the child's path."
+            f"a parent has no single value for {field!r}; it has {excerpt(', '.join(parent))}.",
+            "Check the child's path.",
         )
     return None if value is ABSENT else value

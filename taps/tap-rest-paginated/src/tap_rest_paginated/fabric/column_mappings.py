@@ -23,7 +23,7 @@ class Columns:
             refuse_expression(path, "column_mappings")
             refuse_expression(name, "column_mappings")
             if not (isinstance(path, str) and path.strip()) or name in self._columns:
-                raise ConnectorError(f"column_mappings must give {name!r} exactly one path. Correct it.")
+                raise ConnectorError(f"column_mappings must give {name!r} exactly one path.", "Correct it.")
             self._columns[name] = (path.strip().startswith("$"), getter(_absolute(path.strip())))
             if name not in declared:
                 self._unmatched[name] = path.strip()
@@ -73,7 +73,7 @@ def _pair(mapping: dict[str, Any]) -> tuple[str, Any]:
     source, sink = mapping.get("source"), mapping.get("sink")
     if not (isinstance(source, dict) and isinstance(sink, dict) and isinstance(sink.get("name"), str)):
         raise ConnectorError(
-            f"column_mappings has {excerpt(str(mapping), 80)}. Write {{source: {{path: …}}, sink: {{name: …}}}}."
+            f"column_mappings has {excerpt(str(mapping), 80)}.", "Write {source: {path: …}, sink: {name: …}}."
         )
     by_name = path_to(source["name"]).removeprefix("$") if isinstance(source.get("name"), str) else None
     return sink["name"], source.get("path") or by_name

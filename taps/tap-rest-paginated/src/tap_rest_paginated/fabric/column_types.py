@@ -91,7 +91,8 @@ class ColumnType:
             except (ValueError, TypeError, KeyError, OverflowError):
                 raise ConnectorError(
                     f"column_mappings gives {column!r} the type {self.name}, but a record has "
-                    f"{excerpt(_text(value), 60)!r} there. Change that type, or remove it."
+                    f"{excerpt(_text(value), 60)!r} there.",
+                    "Change that type, or remove it.",
                 ) from None
         return converted
 
@@ -107,8 +108,8 @@ def type_of(mapping: dict[str, Any]) -> ColumnType | None:
         return None
     if (kind := _BY_NAME.get(str(name).strip().lower())) is None:
         raise ConnectorError(
-            f"column_mappings gives {sink['name']!r} the type {excerpt(str(name), 40)}, which has no column here. "
-            "Use String, Int64, Double, Decimal, Boolean, DateTime or Date, or remove it."
+            f"column_mappings gives {sink['name']!r} the type {excerpt(str(name), 40)}, which has no column here.",
+            "Use String, Int64, Double, Decimal, Boolean, DateTime or Date, or remove it.",
         )
     converter, json_type, format = kind
     schema: JsonSchema = {"type": [json_type, "null"]}

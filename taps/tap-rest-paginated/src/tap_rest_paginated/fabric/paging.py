@@ -41,7 +41,7 @@ class _BySelectors(_ByRules, frozen=True):
             return follow(request, page, follows_link and conventions.next_in_link_header(page.response.headers))
         for selector, value in sorted(zip(selectors, values, strict=True), key=lambda pair: bool(pair[0].location)):
             if isinstance(value, dict | list):
-                raise ConnectorError(f"{selector.source} is an object or an array. Check pagination_rules.")
+                raise ConnectorError(f"{selector.source} is an object or an array.", "Check pagination_rules.")
             if selector.location:
                 following = replace(
                     following, call=following.call.with_values(selector.location, {selector.name: value})
@@ -176,6 +176,6 @@ def with_variable(call: Call, rule: Range) -> Call:
     if rule.location and mark not in (call.body or ""):
         return with_variable(call.with_values(rule.location, {rule.variable: mark}), rule)
     raise ConnectorError(
-        f"pagination_rules has a range for {mark}, which is not in the URL or a header. Put it in path, params or "
-        "headers. Fabric fills no variable in a body: use pagination with location: body."
+        f"pagination_rules has a range for {mark}, which is not in the URL or a header.",
+        "Put it in path, params or headers. Fabric fills no variable in a body: use pagination with location: body.",
     )

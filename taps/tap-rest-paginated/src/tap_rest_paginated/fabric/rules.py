@@ -70,7 +70,7 @@ def refuse_expression(value: Any, where: str) -> None:
         value = value.get("value")
     elif not (isinstance(value, str) and _EXPRESSION.search(value.strip())):
         return
-    raise ConnectorError(f"{where} holds the pipeline expression {excerpt(str(value), 80)}. Put its value there.")
+    raise ConnectorError(f"{where} holds the pipeline expression {excerpt(str(value), 80)}.", "Put its value there.")
 
 
 def parse_rules(pasted: Mapping[str, Any]) -> Rules:
@@ -84,7 +84,9 @@ def parse_rules(pasted: Mapping[str, Any]) -> Rules:
         except ConnectorError as error:
             raise ConnectorError(f"{where}: {error}") from None
     if rules.range and rules.selectors:
-        raise ConnectorError("pagination_rules has a range and a selector, which Fabric does not document. Keep one.")
+        raise ConnectorError(
+            "pagination_rules has a range and a selector, which Fabric does not document.", "Keep one."
+        )
     return rules
 
 
@@ -92,35 +94,35 @@ def _add(rules: Rules, key: str, value: str) -> None:
     name, _, source = key.partition(":")
     if key.lower() == "maxrequestnumber":
         if value and not (value.isascii() and value.isdigit() and int(value)):
-            raise ConnectorError(f"{value!r} is no count. Give a whole number from 1, or leave it blank.")
+            raise ConnectorError(f"{value!r} is no count.", "Give a whole number from 1, or leave it blank.")
         rules.max_requests = int(value) if value else None
     elif key.lower() == "supportrfc5988":
         if value.lower() not in ("true", "false", ""):
-            raise ConnectorError(f"{value!r} is not known. Give true or false.")
+            raise ConnectorError(f"{value!r} is not known.", "Give true or false.")
         rules.follows_link = value.lower() == "true" if value else None
     elif name.strip().lower() == "endcondition" and source:
         test, colon, constant = value.partition(":")
         if test.lower() + colon not in ("empty", "nonexist", "exist", "const:"):
-            raise ConnectorError(f"{value!r} is not known. Give Empty, NonExist, Exist or Const:value.")
+            raise ConnectorError(f"{value!r} is not known.", "Give Empty, NonExist, Exist or Const:value.")
         check_selector(source)
         rules.ends.append(EndCondition(source, test.lower(), constant.strip()))
     elif target := _TARGET.fullmatch(key):
         _add_target(rules, _LOCATIONS[target[1].lower()], target[2] or target[3] or "", value)
     else:
-        raise ConnectorError(f"Fabric documents no such rule. Use {_KEYS}.")
+        raise ConnectorError("Fabric documents no such rule.", f"Use {_KEYS}.")
 
 
 def _add_target(rules: Rules, location: Location | None, name: str, value: str) -> None:
     if value.upper().startswith("RANGE"):
         bounds = _RANGE.fullmatch(value)
         if not bounds or not int(bounds[3]) or not name:
-            raise ConnectorError(f"{value!r} is no range for a variable. Write AbsoluteUrl.{{offset}}: RANGE:0::500.")
+            raise ConnectorError(f"{value!r} is no range for a variable.", "Write AbsoluteUrl.{offset}: RANGE:0::500.")
         if rules.range:
-            raise ConnectorError("Fabric does not document several ranges at once. Keep one.")
+            raise ConnectorError("Fabric does not document several ranges at once.", "Keep one.")
         end = int(bounds[2]) if bounds[2] else None
         rules.range = Range(value, location, name.strip("{}"), int(bounds[1]), end, int(bounds[3]))
         if not rules.range.holds(rules.range.start):
-            raise ConnectorError(f"{value} ends before it starts. Correct it.")
+            raise ConnectorError(f"{value} ends before it starts.", "Correct it.")
     elif "{" in name or bool(name) != bool(location):
         raise ConnectorError(
             "Fabric documents no such rule. A {variable} takes a range; AbsoluteUrl, QueryParameters.x and "

@@ -37,7 +37,7 @@ class Call:
             try:
                 _set(body, name.removeprefix("$."), value)
             except (TypeError, ValueError, IndexError, AttributeError):
-                raise ConnectorError(f"the body has no place for {name!r}. Make it JSON that has one.") from None
+                raise ConnectorError(f"the body has no place for {name!r}.", "Make it JSON that has one.") from None
         return replace(self, body=json_encoder.encode(body).decode())
 
     def values(self) -> Iterator[tuple[str, Any]]:

@@ -94,7 +94,7 @@ def check_size(
     call: Call, size: int, limit_mb: int, remedy: str = "Ask for smaller pages, or raise max_response_mb."
 ) -> None:
     if size > limit_mb << 20:
-        raise ConnectorError(f"{call} answered with more than {limit_mb} MB. {remedy}")
+        raise ConnectorError(f"{call} answered with more than {limit_mb} MB.", remedy)
 
 
 def is_rate_limit(response: Response) -> bool:

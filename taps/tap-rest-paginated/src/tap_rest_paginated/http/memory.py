@@ -92,9 +92,9 @@ class Reservation:
             needed = self.size + size + self._scratch
             others = ", beside the pages that are still held," * (needed <= budget.limit)
             raise ConnectorError(
-                f"{self._call} answered with a body that needs {needed >> 20:,} MB of memory or more, which"
-                f"{others} takes the tap past {budget.max_memory_mb:,} MB. "
-                "Ask for smaller pages, or raise max_memory_mb."
+                f"{self._call} answered with a body that needs {needed >> 20:,} MB of memory or more, which{others} "
+                f"takes the tap past {budget.max_memory_mb:,} MB.",
+                "Ask for smaller pages, or raise max_memory_mb.",
             )
         self.size += size
 

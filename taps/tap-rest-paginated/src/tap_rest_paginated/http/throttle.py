@@ -43,8 +43,8 @@ class Throttle:
         now = time.monotonic()
         if self._paused_until - now > self._max_wait:
             raise ConnectorError(
-                f"the API's rate limit asks for a wait of {self._paused_until - now:,.0f} s. "
-                "Run again later, or raise max_wait_seconds."
+                f"the API's rate limit asks for a wait of {self._paused_until - now:,.0f} s.",
+                "Run again later, or raise max_wait_seconds.",
             )
         return max(self._paused_until, self._next_start) - now
 

@@ -86,7 +86,7 @@ class Transport:
             hop = hop.at(urls.resolve(hop.url, response.headers["Location"]))
             if response.status == 303:  # any other keeps the body, which may say which page is meant
                 hop = replace(hop, method="GET", body=None)
-        raise ConnectorError(f"{call} redirects more than {MAX_REDIRECTS} times. Check base_url.")
+        raise ConnectorError(f"{call} redirects more than {MAX_REDIRECTS} times.", "Check base_url.")
 
     def _send_signed(self, call: Call, refused: Credentials | None = None) -> Download:
         with self._throttle.slot():  # signed only now, since a token may expire during the wait
@@ -105,9 +105,9 @@ class Transport:
 
     def _send_abroad(self, call: Call) -> Download:
         if call.body and redact(call.body) != call.body:
-            raise ConnectorError(f"{call} is on another origin, and the body holds a secret. Check base_url.")
+            raise ConnectorError(f"{call} is on another origin, and the body holds a secret.", "Check base_url.")
         if (key := self._settings.path_key) and key in unquote(urlsplit(call.url).path):
-            raise ConnectorError(f"{call} is on another origin, and its path holds the API key. Check base_url.")
+            raise ConnectorError(f"{call} is on another origin, and its path holds the API key.", "Check base_url.")
         # The link may echo our key.
         url = urls.without_params(call.url, lambda _, value: redact(value) != value)
         with self._throttle.slot(), self._new_session() as session:  # with none of the API's cookies
@@ -179,7 +179,8 @@ class _Spool(tempfile.SpooledTemporaryFile[bytes]):
             self.flush()
         except OSError as error:
             raise ConnectorError(
-                f"cannot hold a large response in the temporary folder: {error.strerror}. Set TMPDIR to one with room."
+                f"cannot hold a large response in the temporary folder: {error.strerror}.",
+                "Set TMPDIR to one with room.",
             ) from None
 
     def take(self) -> bytes:
@@ -193,7 +194,7 @@ def _prepare(session: requests.Session, call: Call) -> requests.PreparedRequest:
     headers.update(call.headers)
     for name, value in headers.items():
         if not (value.isascii() and value.isprintable()) or value != value.lstrip():
-            raise ConnectorError(f"header {name} may hold printable ASCII only. Check headers and auth.")
+            raise ConnectorError(f"header {name} may hold printable ASCII only.", "Check headers and auth.")
     data = None if call.body is None else call.body.encode()
     # The session's own way to prepare takes twice as long, and would send what it finds in ~/.netrc.
     request = requests.PreparedRequest()

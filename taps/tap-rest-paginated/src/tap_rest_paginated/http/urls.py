@@ -51,7 +51,9 @@ def resolve(base: str, link: str) -> str:
     with suppress(ValueError):
         if is_http(url := urljoin(base, link)):
             return with_https(url, base)
-    raise ConnectorError(f"the API links to {excerpt(link.partition('?')[0])}, which is no HTTP URL. Check pagination.")
+    raise ConnectorError(
+        f"the API links to {excerpt(link.partition('?')[0])}, which is no HTTP URL.", "Check pagination."
+    )
 
 
 def with_https(url: str, base: str) -> str:

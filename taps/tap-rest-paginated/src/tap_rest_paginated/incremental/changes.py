@@ -105,12 +105,13 @@ class Changes:
             if passes.count == MAX_PASSES or (is_short and passes.count > 1 and not passes.missed):
                 raise ConnectorError(
                     f"{passes.count} passes over the pages found {len(passes.records):,} records, and some may still "
-                    "be missing. Check primary_keys, and ask in params for an order that updates do not change."
+                    "be missing.",
+                    "Check primary_keys, and ask in params for an order that updates do not change.",
                 )
         else:
             return
         if ledger.rows and not self._has_key:
-            raise ConnectorError(f"no record has a value for {mark.key!r}. Check replication_key.")
+            raise ConnectorError(f"no record has a value for {mark.key!r}.", "Check replication_key.")
         self._endpoint.source_rows = None if end or passes.count > 1 else walk.source_rows
         if not (mark.is_counter and passes.count > 1):
             mark.advance(mark.highest, datetime.now(UTC) - mark.started if walk.pages > 1 or end else timedelta(), end)
@@ -133,7 +134,9 @@ class Changes:
                 self._endpoint.source_rows = None if self._settings.window_days else ledger.total
                 yield block
                 if cap and max(ledger.rows, ledger.total or 0) >= cap:
-                    raise ShortError(f"it has {cap:,} records or more, so the API may have cut it. Narrow the filter.")
+                    raise ShortError(
+                        f"it has {cap:,} records or more, so the API may have cut it.", "Narrow the filter."
+                    )
         except (RefusedError, FailureError) as error:
             is_bad_request = isinstance(error, RefusedError) and error.status in (400, 422)
             if is_bad_request and ledger.is_short:  # how many APIs refuse to page past their cap

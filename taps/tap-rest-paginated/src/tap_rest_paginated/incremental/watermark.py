@@ -57,8 +57,8 @@ class Watermark:
         if self._is_id or (isinstance(position, Decimal) and not self._format):
             return position
         raise ConnectorError(
-            f"{excerpt(str(value), 60)!r} is no number or ISO 8601 time, so {self.key} has no order. "
-            "Set replication_format to its pattern, such as %d/%m/%Y %H:%M, or check start_value."
+            f"{excerpt(str(value), 60)!r} is no number or ISO 8601 time, so {self.key} has no order.",
+            "Set replication_format to its pattern, such as %d/%m/%Y %H:%M, or check start_value.",
         )
 
     def is_before(self, value: object, other: object) -> bool:
@@ -69,8 +69,8 @@ class Watermark:
 
     def _mixed(self) -> ConnectorError:
         return ConnectorError(
-            f"{self.key} mixes times with other values, which have no common order. "
-            "Set replication_format, or clear the state if the key has changed."
+            f"{self.key} mixes times with other values, which have no common order.",
+            "Set replication_format, or clear the state if the key has changed.",
         )
 
     @property

@@ -101,13 +101,14 @@ class EndOfPaging:
                     remedy = self._remedy(may_probe=not self.is_window)
                 remedy += " If that count is no total, set total_path or check_total."
             raise ShortError(
-                f"the API reports {ledger.least_total:,} records ({place}) but paging ended after "
-                f"{ledger.rows:,}, on page {self.pages:,}. {remedy}"
+                f"the API reports {ledger.least_total:,} records ({place}) but paging ended after {ledger.rows:,}, on "
+                f"page {self.pages:,}.",
+                remedy,
             )
         if ledger.has_too_many and not ledger.keys and ledger.has_twins:
             raise ConnectorError(
-                f"the API reports {ledger.total:,} records ({place}) but {ledger.rows:,} came, "
-                f"some of them equal. Set primary_keys, so that repeats are dropped."
+                f"the API reports {ledger.total:,} records ({place}) but {ledger.rows:,} came, some of them equal.",
+                "Set primary_keys, so that repeats are dropped.",
             )
 
     def _sign_of_more(self) -> str | None:

@@ -87,8 +87,8 @@ class Course:
 
     def stuck(self) -> ConnectorError:
         return ConnectorError(
-            f"the API repeats a page after {self.ledger.rows:,} records, so it loops or ignores the paging "
-            f"parameter. Check {self.paginator.setting}."
+            f"the API repeats a page after {self.ledger.rows:,} records, so it loops or ignores the paging parameter.",
+            f"Check {self.paginator.setting}.",
         )
 
     def _scrolls(self, page: Page) -> bool:
@@ -125,10 +125,10 @@ class Course:
         beyond_total = ledger.rows - (ledger.total or 0) if ledger.has_too_many and not ledger.keys else 0
         if beyond_total > MAX_STALE_PAGES * len(page.records) > 0:
             raise ConnectorError(
-                f"{ledger.rows:,} records have come, but the API reports {ledger.total:,}, so it may repeat itself. "
-                f"Check {setting}, and set primary_keys, or check_total: false if that count is no total."
+                f"{ledger.rows:,} records have come, but the API reports {ledger.total:,}, so it may repeat itself.",
+                f"Check {setting}, and set primary_keys, or check_total: false if that count is no total.",
             )
         if self.empty >= MAX_EMPTY_PAGES:
             raise ConnectorError(
-                f"the API sent {MAX_EMPTY_PAGES:,} empty pages in a row and still offers more. Check {setting}."
+                f"the API sent {MAX_EMPTY_PAGES:,} empty pages in a row and still offers more.", f"Check {setting}."
             )

@@ -37,7 +37,9 @@ class Ledger:
         for key, column in zip(self.keys, columns, strict=True):
             if None in column:
                 fields = excerpt(", ".join(records[column.index(None)]))
-                raise ConnectorError(f"a record has no value for the key {key!r}; it has {fields}. Check primary_keys.")
+                raise ConnectorError(
+                    f"a record has no value for the key {key!r}; it has {fields}.", "Check primary_keys."
+                )
         values = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
         return [value if type(value) is int else digest(value) for value in values]
 
@@ -60,8 +62,8 @@ class Ledger:
             fresh = [record for record, identity in zip(records, identities, strict=True) if not self.knows(identity)]
             if len(fresh) < len(records) and self.has_twins:
                 raise ConnectorError(
-                    "rows moved between pages, and some rows are equal, so a repeat cannot be told from a twin. "
-                    "Set primary_keys, or run again when the API is quiet."
+                    "rows moved between pages, and some rows are equal, so a repeat cannot be told from a twin.",
+                    "Set primary_keys, or run again when the API is quiet.",
                 )
         if overlap is not None:
             self.repeats += len(records[overlap:]) - len(fresh)
@@ -75,8 +77,8 @@ class Ledger:
             for identity, record in zip(identities, records, strict=True):
                 if unique[identity] != record:
                     raise ConnectorError(
-                        f"two different records on one page have {self._key_of(record)}. "
-                        "Set primary_keys to fields that are unique, or remove it."
+                        f"two different records on one page have {self._key_of(record)}.",
+                        "Set primary_keys to fields that are unique, or remove it.",
                     )
         return unique
 
@@ -85,8 +87,9 @@ class Ledger:
             content = hash(_encode(record))
             if self._contents.setdefault(identity, content) != content and identity not in unchecked:
                 raise ConnectorError(
-                    f"two different records have {self._key_of(record)}. Set primary_keys to fields that are "
-                    "unique, or ask in params for an order that updates do not change."
+                    f"two different records have {self._key_of(record)}.",
+                    "Set primary_keys to fields that are unique, or ask in params for an order that updates do not "
+                    "change.",
                 )
 
     def _key_of(self, record: Record) -> str:

@@ -51,7 +51,7 @@ class LinkParameters:
             self.were_lost = True
         except (RefusedError, NoRecordsError) as error:
             if not may_go_without:
-                error.args = (f"{error} The API's next link lacked {', '.join(dropped)}, which the tap sent again.",)
+                error.cause += f" The API's next link lacked {', '.join(dropped)}, which the tap sent again."
                 raise
         self._resends = False
         return request, get(request)
@@ -73,8 +73,8 @@ class LinkParameters:
         if filters and not self._has_token(link):
             raise ConnectorError(
                 f"the next link leads to {urls.shown(link.url)} without {', '.join(filters)}, so it may list other "
-                "records, and the tap sends no parameter to another origin. Set base_url to that origin, or use "
-                "pagination type page or offset."
+                "records, and the tap sends no parameter to another origin.",
+                "Set base_url to that origin, or use pagination type page or offset.",
             )
         return {}
 

@@ -196,12 +196,14 @@ class Cursor(Paginator, frozen=True, tag="cursor"):
     def after(self, request: Request, page: Page) -> Request | None:
         cursor = select(self.cursor_path, page.response)
         if isinstance(cursor, dict | list):
-            raise ConnectorError("pagination.cursor_path names an object or an array. Point it at the cursor itself.")
+            raise ConnectorError(
+                "pagination.cursor_path names an object or an array.", "Point it at the cursor itself."
+            )
         if is_nothing(cursor):
             if self.says_more(page) and self.has_more_path:
                 raise ConnectorError(
-                    f"{self.has_more_path} says that more pages follow, but there is no cursor at "
-                    f"{self.cursor_path}. Check pagination.cursor_path."
+                    f"{self.has_more_path} says that more pages follow, but there is no cursor at {self.cursor_path}.",
+                    "Check pagination.cursor_path.",
                 )
             return None
         return Request(request.call.with_values(self.location, {self.cursor_param: cursor}))

@@ -98,7 +98,9 @@ class Rereader:
                 return again
         except ConnectorError as error:
             if not (has_token and isinstance(error, RefusedError | NoRecordsError)):
-                error.args = (f"{error} That was a second reading, which recheck_pages: false turns off.",)
+                error.remedy = (
+                    f"{error.remedy} That was a second reading, which recheck_pages: false turns off.".strip()
+                )
                 raise
         self.rechecks, self.has_spent_links = False, True  # as with any cursor, the API is trusted to keep the place
         return None
@@ -121,8 +123,8 @@ class Rereader:
             if stretches.cover([reading.identities for reading in readings]):
                 return readings[-1]
         raise ConnectorError(
-            f"rows keep moving between pages after {self._ledger.rows:,} records, so some may be missed. "
-            "Use pagination type offset or cursor, or ask in params for an order that changes less."
+            f"rows keep moving between pages after {self._ledger.rows:,} records, so some may be missed.",
+            "Use pagination type offset or cursor, or ask in params for an order that changes less.",
         )
 
     # For both

@@ -50,5 +50,7 @@ class ScrollRetries:
 def _may_have_skipped(ledger: Ledger) -> ConnectorError:
     problem = "a request was retried, and a scroll token moves on with each request, so a page may be missing"
     if ledger.total is None:
-        return ConnectorError(f"{problem}. Run again. If the API can give a total, set total_path to check it.")
-    return ConnectorError(f"{problem}: the API reports {ledger.total:,} records, and {ledger.rows:,} came. Run again.")
+        return ConnectorError(f"{problem}.", "Run again. If the API can give a total, set total_path to check it.")
+    return ConnectorError(
+        f"{problem}: the API reports {ledger.total:,} records, and {ledger.rows:,} came.", "Run again."
+    )

@@ -129,7 +129,8 @@ class Walk:
         if course.withholds_a_page(final):
             raise ConnectorError(
                 f"after {ledger.rows:,} records the API said that more follow, but then answered "
-                f"{final.response.status} with nothing. Run again, or check {paginator.setting}."
+                f"{final.response.status} with nothing.",
+                f"Run again, or check {paginator.setting}.",
             )
         for probe in paginator.probes(course.trail[0], request, page) if ledger.total is None else ():
             if completeness.finds_new_rows(probe, self._readings.identities_at, ledger):

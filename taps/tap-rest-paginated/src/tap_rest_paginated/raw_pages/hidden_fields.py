@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from lakehouse_kit import ConnectorError, json_encoder
 from lakehouse_kit.fields.stream_maps import REMOVING
-from lakehouse_kit.selection import meltano_exclusions
+from lakehouse_kit.previous.selection import meltano_exclusions
 
 if TYPE_CHECKING:
-    from lakehouse_kit import LakehouseStream
+    from lakehouse_kit.previous.stream import LakehouseStream
 
 
 class HiddenFields:
@@ -39,8 +39,9 @@ class HiddenFields:
 
     def _refuse(self, what: str) -> NoReturn:
         raise ConnectorError(
-            f"Stream {self._stream!r}: its raw pages would hold {what}. Remove raw_uri, or set "
-            "allow_unmasked_raw_pages: true if all who can read that folder may see it."
+            f"its raw pages would hold {what}.",
+            "Remove raw_uri, or set allow_unmasked_raw_pages: true if all who can read that folder may see it.",
+            stream=self._stream,
         )
 
 

@@ -30,11 +30,11 @@ def find_run(store: RawStore, stream: str, wanted: str) -> str:
     if wanted.strip().lower() != "latest":
         if named := _RUN.search(wanted):
             return named[0]
-        raise ConnectorError(f"replay names no run: {wanted!r}. Give the name of a run's folder, or latest.")
+        raise ConnectorError(f"replay names no run: {wanted!r}.", "Give the name of a run's folder, or latest.")
     for day in sorted(store.folders(stream_folder(stream)), reverse=True):
         if runs := list(filter(_RUN.fullmatch, store.folders(f"{stream_folder(stream)}/{day}"))):
             return max(runs)
-    raise ConnectorError("raw_uri holds no run of this stream to replay. Check raw_uri.")
+    raise ConnectorError("raw_uri holds no run of this stream to replay.", "Check raw_uri.")
 
 
 class Replay:
@@ -74,7 +74,7 @@ class Replay:
         except msgspec.DecodeError as error:
             raise self._incomplete(f"its manifest is damaged: {error}") from None
         if manifest.manifest_version > MANIFEST_VERSION:
-            raise ConnectorError(f"a later release kept the run {self._folder}. Upgrade the tap to replay it.")
+            raise ConnectorError(f"a later release kept the run {self._folder}.", "Upgrade the tap to replay it.")
         if manifest.status != "complete":
             raise self._incomplete(f"its status is {manifest.status}")
         return manifest
@@ -119,4 +119,4 @@ class Replay:
             )
 
     def _incomplete(self, why: str) -> ConnectorError:
-        return ConnectorError(f"the kept run {self._folder} is incomplete ({why}). Set replay to a complete one.")
+        return ConnectorError(f"the kept run {self._folder} is incomplete ({why}).", "Set replay to a complete one.")

@@ -45,7 +45,7 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise ConnectorError(f"cannot use raw_uri: {excerpt(str(error), 300)}. Check it, and its sign-in.") from None
+        raise ConnectorError(f"cannot use raw_uri: {excerpt(str(error), 300)}.", "Check it, and its sign-in.") from None
 
 
 class _Local:

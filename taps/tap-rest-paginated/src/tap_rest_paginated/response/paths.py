@@ -27,7 +27,7 @@ def compile_path(path: str) -> jsonpath_rfc9535.JSONPathQuery:
         return jsonpath_rfc9535.compile(path.strip())
     except jsonpath_rfc9535.JSONPathError as error:
         raise ConnectorError(
-            f"{path!r} is not a JSONPath ({error.args[0]}). Write it like $.results[*] or $['@odata.nextLink']."
+            f"{path!r} is not a JSONPath ({error.args[0]}).", "Write it like $.results[*] or $['@odata.nextLink']."
         ) from None
 
 

@@ -153,7 +153,7 @@ class BlockParser:
 def check_width(columns: int) -> None:
     if columns > MAX_FIELDS:
         raise ConnectorError(
-            f"it has more than {MAX_FIELDS:,} columns, which is the limit. Leave some out with stream_maps."
+            f"it has more than {MAX_FIELDS:,} columns, which is the limit.", "Leave some out with stream_maps."
         )
 
 

@@ -37,8 +37,8 @@ class Rules:
             )
         except Exception as error:
             raise ConnectorError(
-                f"the schema of column {name!r} cannot be used ({excerpt(str(error))}). "
-                "Correct the tap, or set validate_records: false."
+                f"the schema of column {name!r} cannot be used ({excerpt(str(error))}).",
+                "Correct the tap, or set validate_records: false.",
             ) from None
 
     @classmethod

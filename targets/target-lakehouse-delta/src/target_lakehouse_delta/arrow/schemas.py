@@ -119,7 +119,9 @@ def _types(option: JsonSchema, name: str) -> frozenset[str]:
     declared = option.get("type") or JSON_TYPES
     types = frozenset(map(str, [declared] if isinstance(declared, str) else declared))
     if unknown := types - JSON_TYPES:
-        raise ConnectorError(f"column {name!r} has the unknown type {min(unknown)!r} in its SCHEMA. Correct the tap.")
+        raise ConnectorError(
+            f"column {name!r} has the unknown type {min(unknown)!r} in its SCHEMA.", "Correct the tap."
+        )
     return types
 
 

@@ -70,7 +70,7 @@ class ForeignIntake(Intake):
                 else "If the source is empty, set allow_shrink: true for the stream; else set load_method."
             )
             raise ConnectorError(
-                f"version {self._opened} was opened but never closed, so nothing says that the tap finished. {remedy}"
+                f"version {self._opened} was opened but never closed, so nothing says that the tap finished.", remedy
             )
         if not (self._closed_without_rows or self._replaced):
             self._checkpoint()

@@ -49,13 +49,13 @@ class Intake:
 
     def describe(self, schema: Any, keys: list[str]) -> None:
         if not isinstance(schema, dict) or not isinstance(schema.get("properties"), dict):
-            raise ConnectorError("its SCHEMA has no properties. Correct the tap.")
+            raise ConnectorError("its SCHEMA has no properties.", "Correct the tap.")
         if self.error or (schema, keys) == self._schema:
             return
         self._schema = (schema, keys)
         streams = mapped_streams(self._context.settings, self.name, schema, keys, self._has_deletes)
         if len({mapped.name for mapped in streams}) < len(streams):
-            raise ConnectorError("two of its stream maps have the same name. Rename one in stream_maps.")
+            raise ConnectorError("two of its stream maps have the same name.", "Rename one in stream_maps.")
         known = {sink.name: sink for sink in self.sinks}
         self.sinks = [known.get(mapped.name) or Sink(self._context, mapped.name) for mapped in streams]
         for sink, mapped in zip(self.sinks, streams, strict=True):
@@ -66,7 +66,7 @@ class Intake:
             self.received += len(rows)  # they are never committed, so no later STATE is printed
             return
         if not self.described:
-            raise ConnectorError("a record came before its SCHEMA. Correct the tap.")
+            raise ConnectorError("a record came before its SCHEMA.", "Correct the tap.")
         origin = self._origin(len(rows), version)
         self.received += len(rows)
         for staging in self._stagings():

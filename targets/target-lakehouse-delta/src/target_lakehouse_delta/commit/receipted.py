@@ -186,7 +186,7 @@ class ReceiptedIntake(Intake):
 
     def _origin(self, rows: int, version: int | None) -> Origin:
         if not self.is_open:
-            raise ConnectorError("records came after its closing receipt, and were not loaded. Check the tap.")
+            raise ConnectorError("records came after its closing receipt, and were not loaded.", "Check the tap.")
         return Origin(self._checkpoints if self.receipt.mode is Mode.LOG else None, version)
 
 

@@ -115,7 +115,7 @@ def find_damage(table: Table) -> str | None:
 
 def refuse_damaged(table: Table) -> None:
     if damage := find_damage(table):
-        raise ConnectorError(f"{table.path} {damage}. {DAMAGE_REMEDY}")
+        raise ConnectorError(f"{table.path} {damage}.", DAMAGE_REMEDY)
 
 
 def _is_intact(path: Path, size: int) -> bool:

@@ -27,7 +27,7 @@ def file_path(template: str, run_id: str, day: date) -> str:
     folder, *rest = path.split("/")
     if folder != "Files" or not rest or {"", ".", ".."} & set(rest) or re.search(r"[{}:\x00-\x1f]", path):
         raise ConnectorError(
-            f"file {template!r} cannot be used. Give a path under Files/, with only {{run_id}} and {{date}} in braces."
+            f"file {template!r} cannot be used.", "Give a path under Files/, with only {run_id} and {date} in braces."
         )
     if PurePosixPath(path).suffix.lower() not in _FORMATS:
         raise ConnectorError(f"file {template!r} has no known format. End it in {', '.join(_FORMATS)}.")

@@ -36,7 +36,7 @@ class Layout:
         for column in self.schema:
             if field_name(column) == field:
                 return str(column.name)
-        raise ConnectorError(f"it has no field {field!r}. Check {setting}.")
+        raise ConnectorError(f"it has no field {field!r}.", f"Check {setting}.")
 
     def as_fields(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """A batch of the table's columns under the names that records use."""
@@ -114,8 +114,8 @@ def _refuse_respelled_key(field: str, kinds: set[pa.DataType]) -> None:
     has_fraction = any(pa.types.is_floating(kind) or (pa.types.is_decimal(kind) and kind.scale) for kind in kinds)
     if len(kinds) > 1 and (has_fraction or any(map(pa.types.is_timestamp, kinds))):
         raise ConnectorError(
-            f"the key {field!r} comes both as text and as a timestamp or fraction, so equal keys cannot be matched. "
-            "Give it one type, with a stream map such as str(self), and load into a new table."
+            f"the key {field!r} comes both as text and as a timestamp or fraction, so equal keys cannot be matched.",
+            "Give it one type, with a stream map such as str(self), and load into a new table.",
         )
 
 
@@ -126,8 +126,8 @@ def _widened(
         return column.type
     if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
         raise ConnectorError(
-            f"the table's column {column.name!r} is {column.type}, which this target does not write. "
-            "Load into another table, or set load_method: overwrite."
+            f"the table's column {column.name!r} is {column.type}, which this target does not write.",
+            "Load into another table, or set load_method: overwrite.",
         )
     return widening.common_type(kinds | {column.type}, lambda: chain(values(), stored_values(column.name)))
 

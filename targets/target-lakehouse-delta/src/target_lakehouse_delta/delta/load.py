@@ -87,8 +87,9 @@ class Load:
         if plan.changes and table.has_column_mapping:
             raise ConnectorError(
                 f"{table.path} uses column mapping, so the Delta library cannot change its columns, but this load "
-                f"would: {excerpt('; '.join(plan.changes), 400)}. Make that change in Spark, fit the stream to the "
-                "table with stream_maps, or give the stream another table under streams."
+                f"would: {excerpt('; '.join(plan.changes), 400)}.",
+                "Make that change in Spark, fit the stream to the table with stream_maps, or give the stream another "
+                "table under streams.",
             )
         return plan
 
@@ -131,7 +132,7 @@ class Load:
         table, blocks = self.table, [*kept, *self.delivery.blocks]
         if not plan.schema.names:  # a table cannot exist without a column
             if self.delivery.rows:
-                raise ConnectorError("its records have no fields. Select at least one at the tap.")
+                raise ConnectorError("its records have no fields.", "Select at least one at the tap.")
             return
         mode = "error" if table.delta is None else "overwrite" if replace else "append"
         partitions = partition_columns(table, self.delivery, plan, replace=replace)

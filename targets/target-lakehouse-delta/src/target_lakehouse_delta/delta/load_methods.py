@@ -92,8 +92,8 @@ class Upsert(Load):
         for key in set(self.delivery.keys) - set(map(layout.field_name, table.schema)):
             if self.delivery.rows and table.rows:
                 raise ConnectorError(
-                    f"{table.path} has no column for the key {key!r}, so its rows cannot be matched. "
-                    "Set key_properties to columns that it has, or give the stream another table under streams."
+                    f"{table.path} has no column for the key {key!r}, so its rows cannot be matched.",
+                    "Set key_properties to columns that it has, or give the stream another table under streams.",
                 )
         cleared = self.masking.outdated
         dropped = [

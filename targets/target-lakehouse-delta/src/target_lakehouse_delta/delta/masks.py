@@ -52,8 +52,8 @@ def compare(table: Table, delivery: Delivery) -> Masking:
             return Masking()
         raise ConnectorError(
             f"stream_maps now gives the key {keys[0]!r} other values, so the upsert would insert duplicates instead "
-            "of updating rows. Replace the table with a snapshot (FULL_TABLE), or load into a new one without the "
-            "tap's state."
+            "of updating rows.",
+            "Replace the table with a snapshot (FULL_TABLE), or load into a new one without the tap's state.",
         )
     marks |= {_name(name): wanted.get(name, _NONE) if settles or name not in of_columns else _NONE for name in changed}
     new = changed & wanted.keys() if settles else set()

@@ -15,7 +15,9 @@ def table_name(name: str) -> str:
     """`name` with `_` for each character that is no letter or digit, so it is always one folder."""
     safe = "".join(character if character.isalnum() else "_" for character in name)
     if len(safe.encode()) > MAX_TABLE_NAME_BYTES or safe.lower() == "_delta_log":
-        raise ConnectorError(f"{safe[:60]!r} is too long or reserved for a table. Set another under streams, as table.")
+        raise ConnectorError(
+            f"{safe[:60]!r} is too long or reserved for a table.", "Set another under streams, as table."
+        )
     return safe
 
 

@@ -20,11 +20,11 @@ def partition_columns(table: Table, delivery: Delivery, plan: Layout, *, replace
     columns = stored if wanted is None else [plan.column(name, "partition_by") for name in wanted]
     if columns != stored and table.delta and not replace:
         raise ConnectorError(
-            f"partition_by is {columns}, but the table is partitioned by {stored}. "
-            "Match it, or run once with load_method: overwrite."
+            f"partition_by is {columns}, but the table is partitioned by {stored}.",
+            "Match it, or run once with load_method: overwrite.",
         )
     if columns and set(columns) >= set(plan.schema.names):
-        raise ConnectorError("partition_by names every column, which leaves none for the files. Name fewer.")
+        raise ConnectorError("partition_by names every column, which leaves none for the files.", "Name fewer.")
     for block in delivery.blocks if columns else ():
         for name, array in zip(columns, plan.conform(block.load(), columns).columns, strict=True):
             if array.type == pa.string():

@@ -76,7 +76,8 @@ class Positions:
             if (span := self._span(partition)) and span.last > end:
                 raise ConnectorError(
                     f"partition {partition} now ends at {end:,}, but the table has it up to {span.last:,}, so new "
-                    f"events would be taken for repeats. {_REMEDY}"
+                    "events would be taken for repeats.",
+                    _REMEDY,
                 )
         if starts and self._table.mark("log.epoch") not in (None, self._epoch_mark):
             return (
@@ -95,8 +96,8 @@ class Positions:
         batch = block.load()
         if not block.filled >= {self._partition, self._sequence} or batch[self._sequence].type != pa.int64():
             raise ConnectorError(
-                f"its rows lack {self._partition!r}, or whole numbers in {self._sequence!r}. "
-                "Keep both columns in stream maps."
+                f"its rows lack {self._partition!r}, or whole numbers in {self._sequence!r}.",
+                "Keep both columns in stream maps.",
             )
         partitions, sequences = to_text(batch[self._partition]), batch[self._sequence]
         keep = pa.repeat(False, len(batch))
@@ -106,7 +107,8 @@ class Positions:
             if span and low < span.first:
                 raise ConnectorError(
                     f"partition {partition} starts at {low:,}, before the table's first stored position, "
-                    f"{span.first:,}, so these rows cannot be told from repeats. {_REMEDY}"
+                    f"{span.first:,}, so these rows cannot be told from repeats.",
+                    _REMEDY,
                 )
             keep = pc.or_(keep, pc.and_(here, pc.greater(sequences, span.last)) if span else here)
             so_far = reached.get(partition) or span or _Span(low, high)
@@ -140,8 +142,9 @@ class Positions:
             is_changed = self._sequence in map(field_name, table.schema) and bool(table.rows)
         if is_changed:
             raise ConnectorError(
-                f"{table.path} was restored or replaced since its positions were stored, so it is unknown "
-                "which events it has. Restore it to its last load, or load into a new table without the tap's state."
+                f"{table.path} was restored or replaced since its positions were stored, so it is unknown which "
+                "events it has.",
+                "Restore it to its last load, or load into a new table without the tap's state.",
             )
 
     def _has_lost(self, last_events: set[tuple[str, int]]) -> bool:

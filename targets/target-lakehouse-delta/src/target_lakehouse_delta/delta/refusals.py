@@ -13,23 +13,23 @@ def refuse_unproven_replacement(delivery: Delivery, old: int, new: int, unit: st
         return
     if receipt and receipt.status is Status.PARTIAL:
         raise ConnectorError(
-            "this is a capped trial run, and would replace a complete load. "
-            "Remove the tap's cap, or send the trial to another table or uri."
+            "this is a capped trial run, and would replace a complete load.",
+            "Remove the tap's cap, or send the trial to another table or uri.",
         )
     if delivery.settings.allow_shrink:
         return
     remedy = "If that is right, set allow_shrink: true for the stream, under streams."
     if not delivery.rows and delivery.rejected:
-        raise ConnectorError(f"every record was invalid, which would leave nothing of {old:,} {unit}. {remedy}")
+        raise ConnectorError(f"every record was invalid, which would leave nothing of {old:,} {unit}.", remedy)
     if receipt and not delivery.rows and receipt.source_rows is None and new < old:
         raise ConnectorError(
-            f"the snapshot is empty and the source gave no count to prove it, but {old:,} {unit} are stored. {remedy}"
+            f"the snapshot is empty and the source gave no count to prove it, but {old:,} {unit} are stored.", remedy
         )
     if not delivery.closed and new < old / 2:
-        raise ConnectorError(f"{new:,} {unit} would replace {old:,}, and nothing says that the tap finished. {remedy}")
+        raise ConnectorError(f"{new:,} {unit} would replace {old:,}, and nothing says that the tap finished.", remedy)
     if receipt and receipt.proof is Proof.NONE and new < old / 2:
         raise ConnectorError(
-            f"{new:,} {unit} would replace {old:,}, and nothing proves that the snapshot is whole. {remedy}"
+            f"{new:,} {unit} would replace {old:,}, and nothing proves that the snapshot is whole.", remedy
         )
 
 
@@ -44,6 +44,6 @@ def refuse_changes_to_nothing(delivery: Delivery, table: Table) -> None:
     resumes = delivery.receipt is not None and delivery.receipt.resumes
     if resumes and table.delta is None and delivery.declared.names and not delivery.settings.allow_gap:
         raise ConnectorError(
-            f"the tap sends only what has changed since its last run, but there is no {table.path} with the rest. "
-            "Run it without its state (meltano run --full-refresh), or set allow_gap: true under streams for one run."
+            f"the tap sends only what has changed since its last run, but there is no {table.path} with the rest.",
+            "Run it without its state (meltano run --full-refresh), or set allow_gap: true under streams for one run.",
         )

@@ -47,6 +47,7 @@ def _refusal(table: Table, receipt: Receipt) -> ConnectorError:
     if stored in (describe_source(replace(receipt, origin=one)) for one in _spellings(receipt.origin)):
         read = "a source of the same name on another server, port, path or tenant"
     return ConnectorError(
-        f"{table.path} holds {stored}, but this run read {read}. Give the stream another table under streams, "
-        "or, if the source has only moved, set allow_new_source: true there for one run."
+        f"{table.path} holds {stored}, but this run read {read}.",
+        "Give the stream another table under streams, or, if the source has only moved, set allow_new_source: true "
+        "there for one run.",
     )

@@ -69,7 +69,7 @@ class Spool:
                 file.flush()
         except OSError as error:
             raise ConnectorError(
-                f"cannot hold rows in {tempfile.gettempdir()}: {error.strerror}. Free space there, or set TMPDIR."
+                f"cannot hold rows in {tempfile.gettempdir()}: {error.strerror}.", "Free space there, or set TMPDIR."
             ) from None
 
         def load() -> pa.RecordBatch:

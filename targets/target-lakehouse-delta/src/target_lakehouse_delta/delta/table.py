@@ -192,7 +192,7 @@ class Table:
             else:
                 outcome = self._landed(commit_id, before, reopen=self.delta is None)
                 return outcome or Outcome(version=self.version if self.delta else None)
-        raise ConnectorError(f"another writer changed {self.path} during the load. Run again when it has finished.")
+        raise ConnectorError(f"another writer changed {self.path} during the load.", "Run again when it has finished.")
 
     def commit_no_rows(self, properties: CommitProperties) -> None:
         """A commit that only sets marks."""

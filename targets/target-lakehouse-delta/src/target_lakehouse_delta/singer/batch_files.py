@@ -54,8 +54,8 @@ class BatchFile:
                     yield from self._jsonl(gzip.open(file) if zipped else file)  # noqa: SIM115
         except Exception as error:
             raise ConnectorError(
-                f"cannot read the BATCH file {self.name} ({describe(error)}). "
-                "Check that the tap and the target see the same storage."
+                f"cannot read the BATCH file {self.name} ({describe(error)}).",
+                "Check that the tap and the target see the same storage.",
             ) from error
 
     def delete(self) -> None:
@@ -98,7 +98,9 @@ class BatchFile:
 
         status = Path(self._path).stat()
         if (status.st_size, status.st_mtime_ns) != stamp:
-            raise ConnectorError(f"the BATCH file {self.name} changed before its commit. Give each run its own folder.")
+            raise ConnectorError(
+                f"the BATCH file {self.name} changed before its commit.", "Give each run its own folder."
+            )
         with pa.memory_map(self._path) as file:
             table = parquet.ParquetFile(file).read_row_group(group, use_threads=False)
         return table.combine_chunks().to_batches()[0]

@@ -26,8 +26,8 @@ def whole_lines(read: Callable[[int], bytes]) -> Iterator[bytes]:
         first_end = piece.find(b"\n")
         if len(start) + (len(piece) if first_end < 0 else first_end) > MAX_LINE_BYTES:
             raise ConnectorError(
-                f"A line is longer than {MAX_LINE_BYTES >> 20} MiB, which is the limit. "
-                "Leave the large field out at the tap."
+                f"A line is longer than {MAX_LINE_BYTES >> 20} MiB, which is the limit.",
+                "Leave the large field out at the tap.",
             )
         end = piece.rfind(b"\n") + 1
         if end:

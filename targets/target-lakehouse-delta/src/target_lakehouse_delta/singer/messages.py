@@ -120,10 +120,10 @@ def count_lines(chunk: bytes) -> int:
 
 def _checked(message: Message, line: int) -> Message:
     if message.type not in _NEEDS:
-        raise ConnectorError(f"Line {line:,} is a message of the unknown type {message.type[:40]!r}. Check the tap.")
+        raise ConnectorError(f"Line {line:,} is a message of the unknown type {message.type[:40]!r}.", "Check the tap.")
     for name in _NEEDS[message.type]:
         if not (value := getattr(message, name)) and value not in (0, []):
-            raise ConnectorError(f"Line {line:,} is a {message.type} message with no {name}. Check the tap.")
+            raise ConnectorError(f"Line {line:,} is a {message.type} message with no {name}.", "Check the tap.")
     return message
 
 
@@ -141,14 +141,14 @@ def decode_line(line: bytes, number: int, *, whole: bool) -> Message:
             return msgspec.structs.replace(message, record=record)
     except RecursionError:
         raise ConnectorError(
-            f"Line {number:,} nests deeper than {MAX_NESTING} levels, which is the limit. "
-            "Leave the field out at the tap."
+            f"Line {number:,} nests deeper than {MAX_NESTING} levels, which is the limit.",
+            "Leave the field out at the tap.",
         ) from None
     except ValueError as error:
         if not whole:
             raise CutLineError(
-                f"The input ends in the middle of line {number:,}: the tap crashed. See its log."
+                f"The input ends in the middle of line {number:,}: the tap crashed.", "See its log."
             ) from None
         raise ConnectorError(
-            f"Line {number:,} is not a Singer message ({error}). Check that the tap prints nothing else."
+            f"Line {number:,} is not a Singer message ({error}).", "Check that the tap prints nothing else."
         ) from None

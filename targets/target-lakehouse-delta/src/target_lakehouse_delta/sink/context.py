@@ -51,7 +51,7 @@ class Context:
         if settings.file is None:
             return self._table(self._table_name(stream), _Owner(f"stream {stream!r}", stream))
         if settings.table is not None or settings.partition_by:
-            raise ConnectorError("file cannot go with table or partition_by. Remove one under streams.")
+            raise ConnectorError("file cannot go with table or partition_by.", "Remove one under streams.")
         path = files.file_path(settings.file, self.blank_row.pipeline_run_id, self.blank_row.run_timestamp.date())
         self._claim(path, _Owner(f"stream {stream!r}", stream))
         return FileDestination(self.store, path)

@@ -88,7 +88,7 @@ class Sink:
         never_null = self._keys
         if receipt and mode is Mode.LOG:
             if not (receipt.partition_column and receipt.sequence_column):
-                raise ConnectorError("its log receipt lacks partition_column or sequence_column. Correct the tap.")
+                raise ConnectorError("its log receipt lacks partition_column or sequence_column.", "Correct the tap.")
             never_null += (receipt.partition_column, receipt.sequence_column)
         if self.staging:
             self.staging.describe(mapped, never_null)
@@ -100,14 +100,14 @@ class Sink:
         if file is not None:
             if is_delta and "{run_id}" not in file:
                 raise ConnectorError(
-                    f"a {mode} stream sends only what is new, which would replace all of {file}. "
-                    "Put {run_id} in the file's path."
+                    f"a {mode} stream sends only what is new, which would replace all of {file}.",
+                    "Put {run_id} in the file's path.",
                 )
             return "append-only" if is_delta else "overwrite"
         if self.configured == "overwrite" and is_delta:
             raise ConnectorError(
-                f"a {mode} stream sends only what is new, and load_method: overwrite would keep only that. "
-                "Unset load_method."
+                f"a {mode} stream sends only what is new, and load_method: overwrite would keep only that.",
+                "Unset load_method.",
             )
         if self.configured and not (self.configured == "overwrite" and self._activated):
             return self.configured

@@ -190,7 +190,7 @@ class Staging:
             except (ValueError, RecursionError):
                 record = None
             if not isinstance(record, dict):  # it cannot be masked, so it must not reach the quarantine either
-                raise ConnectorError(f"{_place(records, row)}: the record is not a JSON object. Check the tap.")
+                raise ConnectorError(f"{_place(records, row)}: the record is not a JSON object.", "Check the tap.")
             for mapped in self.mapped.apply([record]):
                 rows.append(row)
                 texts.append(loose_json.dumps(mapped))
@@ -226,6 +226,6 @@ def _refusal(records: Records, invalid: dict[int, Invalid]) -> ConnectorError:
     row = min(invalid)
     subject = "the record" if invalid[row].column is None else f"column {invalid[row].column!r}"
     return ConnectorError(
-        f"{_place(records, row)}: {subject} {invalid[row].reason}. "
-        "Correct the source or its schema, or set on_invalid: quarantine."
+        f"{_place(records, row)}: {subject} {invalid[row].reason}.",
+        "Correct the source or its schema, or set on_invalid: quarantine.",
     )

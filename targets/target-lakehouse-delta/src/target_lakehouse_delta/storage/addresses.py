@@ -40,13 +40,13 @@ def parse_address(uri: str) -> Address:
     host = _ONELAKE_HOST.fullmatch(parts.hostname or "") if parts else None
     if not (parts and host) or parts.query or parts.password:
         if re.search(r"\.(fabric\.microsoft|powerbi)\.com\b", uri):
-            raise ConnectorError(f"uri is not the address of a lakehouse's files. Set it to its ABFS path, {_FORM}.")
+            raise ConnectorError("uri is not the address of a lakehouse's files.", f"Set it to its ABFS path, {_FORM}.")
         root, _, last = uri.rstrip("/").rpartition("/")
         return Address(root, last) if last in ("Tables", "Files") and root.strip("/") else Address(uri)
     folders = list(filter(None, (parts.username, *parts.path.split("/"))))
     if " " in unquote(uri):
-        raise ConnectorError("OneLake takes no spaces in an address. Use the workspace's and lakehouse's GUIDs.")
+        raise ConnectorError("OneLake takes no spaces in an address.", "Use the workspace's and lakehouse's GUIDs.")
     if len(folders) < 2 or not re.fullmatch(rf"{_GUID}|.+\.lakehouse", folders[1], re.IGNORECASE):
-        raise ConnectorError(f"uri names no lakehouse. Set it to {_FORM}, or use the GUIDs of both.")
+        raise ConnectorError("uri names no lakehouse.", f"Set it to {_FORM}, or use the GUIDs of both.")
     workspace, lakehouse, *inside = folders
     return Address(f"abfss://{workspace}@{host[1]}.dfs.fabric.microsoft.com/{lakehouse}", "/".join(inside), True)

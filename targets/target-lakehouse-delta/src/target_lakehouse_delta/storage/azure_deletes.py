@@ -67,7 +67,7 @@ def _credential(given: Mapping[str, str]) -> Any:
             tenant_id=tenant, client_id=client, token_file_path=file, authority=authority
         )
     if "msi_endpoint" in given:  # the library would ask the cloud's own address instead
-        raise ConnectorError("Files cannot be deleted with azure_msi_endpoint. Set IDENTITY_ENDPOINT in its place.")
+        raise ConnectorError("Files cannot be deleted with azure_msi_endpoint.", "Set IDENTITY_ENDPOINT in its place.")
     chosen = {"object_id": given.get("object_id"), "resource_id": given.get("msi_resource_id")}
     return identity.ManagedIdentityCredential(
         client_id=client, identity_config={name: value for name, value in chosen.items() if value}

@@ -22,7 +22,7 @@ def reaching_the_lakehouse() -> Iterator[None]:
         raise
     except Exception as error:
         raise ConnectorError(
-            f"Cannot reach the lakehouse ({describe(error)}). Check uri and storage_options."
+            f"Cannot reach the lakehouse ({describe(error)}).", "Check uri and storage_options."
         ) from error
 
 
@@ -34,8 +34,8 @@ class Locations:
         self.is_nested = bool(address.inside) and _has_tables(address.whole, settings)
         if not (self.is_nested or address.means_root):
             raise ConnectorError(
-                f"uri ends in {address.inside}, but must be the lakehouse itself, which holds Tables and Files. "
-                f"Set it to {address.root}; default_target_schema chooses a schema."
+                f"uri ends in {address.inside}, but must be the lakehouse itself, which holds Tables and Files.",
+                f"Set it to {address.root}; default_target_schema chooses a schema.",
             )
         self.store = Store(address.whole if self.is_nested else address.root, settings.storage_options)
 

@@ -29,17 +29,17 @@ class Store:
         if parts is None or parts.scheme == "file":
             folder = Path(url2pathname(parts.netloc + parts.path) if parts else uri).expanduser().resolve()
             if unquote(str(folder)) != str(folder):
-                raise ConnectorError(f"The Delta library misreads the % in {folder}. Set uri to another folder.")
+                raise ConnectorError(f"The Delta library misreads the % in {folder}.", "Set uri to another folder.")
             try:
                 folder.mkdir(parents=True, exist_ok=True)
             except OSError as error:
-                raise ConnectorError(f"Cannot use the folder {folder}: {error.strerror}. Check uri.") from None
+                raise ConnectorError(f"Cannot use the folder {folder}: {error.strerror}.", "Check uri.") from None
             self.uri, self.files = str(folder), LocalStore(folder)
             return
         if parts.scheme not in CLOUDS or parts.query or parts.password:
             raise ConnectorError(
-                f"An address that starts with {parts.scheme}:// or holds credentials cannot be used. "
-                f"Give a folder, or an abfss://, az:// or s3:// address, with credentials in {setting}."
+                f"An address that starts with {parts.scheme}:// or holds credentials cannot be used.",
+                f"Give a folder, or an abfss://, az:// or s3:// address, with credentials in {setting}.",
             )
         checked = CLOUDS[parts.scheme].check(options, setting)
         self.uri = uri.rstrip("/")

@@ -4,22 +4,22 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from lakehouse_kit import bookmarks
 from lakehouse_kit.config.settings import JsonSchema
 from lakehouse_kit.errors import ConnectorError
-from lakehouse_kit.extract import Extract
 from lakehouse_kit.fields.masks import masks, nested_masks
 from lakehouse_kit.fields.parent_columns import map_parents
 from lakehouse_kit.fields.stream_maps import MappedStream, map_stream
-from lakehouse_kit.progress import Progress
+from lakehouse_kit.previous import bookmarks
+from lakehouse_kit.previous.extract import Extract
+from lakehouse_kit.previous.progress import Progress
+from lakehouse_kit.previous.selection import Selection, meltano_exclusions, without
 from lakehouse_kit.protocol.blocks import Block, as_records
 from lakehouse_kit.protocol.messages import Record, json_encoder
 from lakehouse_kit.protocol.receipts import Mode, Proof, Status, digest, refuse_miscount
 from lakehouse_kit.secrets import redact
-from lakehouse_kit.selection import Selection, meltano_exclusions, without
 
 if TYPE_CHECKING:
-    from lakehouse_kit.stream import LakehouseStream
+    from lakehouse_kit.previous.stream import LakehouseStream
 
 
 class Feed:
@@ -80,8 +80,9 @@ class Feed:
         selected = self._without_excluded(self._selection.apply(parents[0]))
         for column in parents[0].keys() - selected.keys():
             raise ConnectorError(
-                f"Stream {self.stream.name!r}: {column!r} names a row's parent, so without it deleted children "
-                "would stay in the table. Select it, or hash it with a stream map."
+                f"{column!r} names a row's parent, so without it deleted children would stay in the table.",
+                "Select it, or hash it with a stream map.",
+                stream=self.stream.name,
             )
         tap = self.stream.tap
         with tap.interrupts.held():
@@ -97,7 +98,7 @@ class Feed:
             try:
                 refuse_miscount(self.stream.source_rows, self.read + self.stream.skipped)
             except ConnectorError as error:
-                raise ConnectorError(f"Stream {self.stream.name!r}: {error}") from None
+                raise ConnectorError(f"{error}", stream=self.stream.name) from None
 
     def checkpoint(self, *, closing: bool = False) -> None:
         """Put the counts and the bookmark into the state."""

@@ -50,7 +50,9 @@ def unmatched(hidden: Iterable[str], names: Sequence[str]) -> list[str]:
     absent = [name for name in hidden if name not in names and not set(name) & set("*?[.")]
     for name in absent:
         if meant := folded.get(name.casefold()):
-            raise ConnectorError(f"select or stream_maps hides {name!r}, but the field is {meant!r}. Match its case.")
+            raise ConnectorError(
+                f"select or stream_maps hides {name!r}, but the field is {meant!r}.", "Match its case."
+            )
     return absent
 
 

@@ -8,20 +8,20 @@ from singer_sdk import Stream
 from singer_sdk.mapper import SameRecordTransform, StreamMap
 from singer_sdk.singerlib import Metadata, MetadataMapping
 
-from lakehouse_kit import bookmarks
 from lakehouse_kit.config.settings import JsonSchema
-from lakehouse_kit.feed import Feed
 from lakehouse_kit.fields.stream_maps import REMOVING, is_removed, rules_for
 from lakehouse_kit.hosts import canonical_host
+from lakehouse_kit.previous import bookmarks
+from lakehouse_kit.previous.feed import Feed
+from lakehouse_kit.previous.sample import Sample, sample
+from lakehouse_kit.previous.selection import Mask, meltano_exclusions, selected_fields, unmatched
 from lakehouse_kit.protocol.blocks import Block
 from lakehouse_kit.protocol.messages import Record
 from lakehouse_kit.protocol.receipts import Mode, Proof
 from lakehouse_kit.protocol.schema_inference import Inference, with_fields
-from lakehouse_kit.sample import Sample, sample
-from lakehouse_kit.selection import Mask, meltano_exclusions, selected_fields, unmatched
 
 if TYPE_CHECKING:
-    from lakehouse_kit.tap import LakehouseTap
+    from lakehouse_kit.previous.tap import LakehouseTap
 
 BLOCK_ROWS = 1000
 

@@ -9,7 +9,7 @@ from lakehouse_kit.protocol.blocks import Block
 from lakehouse_kit.protocol.schema_inference import nested_schema
 
 if TYPE_CHECKING:
-    from lakehouse_kit.stream import LakehouseStream
+    from lakehouse_kit.previous.stream import LakehouseStream
 
 SAMPLE_ROWS = 1000
 _FAILED = "Discovery failed: "

@@ -45,6 +45,6 @@ def advance(bookmark: Stored | None, values: Iterable[object], started: datetime
         return stored(latest if bookmark is None else max(bookmark, latest, key=ordered))
     except TypeError:
         raise ConnectorError(
-            "the replication key mixes numbers, timestamps or text, which have no common order. "
-            "Choose another key, or clear the state if the key has changed."
+            "the replication key mixes numbers, timestamps or text, which have no common order.",
+            "Choose another key, or clear the state if the key has changed.",
         ) from None

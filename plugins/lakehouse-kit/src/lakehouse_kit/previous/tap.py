@@ -15,17 +15,17 @@ from singer_sdk.helpers.capabilities import CapabilitiesEnum, PluginCapabilities
 
 from lakehouse_kit.config.settings import Settings, T, nearest
 from lakehouse_kit.errors import ConnectorError, ReportedError, describe, report
-from lakehouse_kit.feed import Feed
 from lakehouse_kit.fields.stream_maps import unused_maps
+from lakehouse_kit.previous.feed import Feed
+from lakehouse_kit.previous.sample import has_failed, mark_failed, refuse_failed, sample
+from lakehouse_kit.previous.selection import meltano_streams, unused_exclusions
+from lakehouse_kit.previous.stream import LakehouseStream
 from lakehouse_kit.protocol import batch_files, messages
 from lakehouse_kit.protocol.blocks import Block
 from lakehouse_kit.protocol.receipts import RECEIPT_KEY, Mode, Stamp, stamp_in
 from lakehouse_kit.runtime.command import check_catalog, read_json_object
 from lakehouse_kit.runtime.plugin import Plugin
 from lakehouse_kit.runtime.signals import Interrupted, Interrupts
-from lakehouse_kit.sample import has_failed, mark_failed, refuse_failed, sample
-from lakehouse_kit.selection import meltano_streams, unused_exclusions
-from lakehouse_kit.stream import LakehouseStream
 
 _TEST = "lakehouse_kit.test"
 _TEST_HELP = "Check that each stream can be read, without printing its rows. With --test=schema, print the schemas."
@@ -115,7 +115,7 @@ class LakehouseTap(Plugin[T], Tap):
     def load_state(self, state: dict[str, Any]) -> None:
         bookmarks = state.get("bookmarks", {})
         if not isinstance(bookmarks, dict) or not all(isinstance(mark, dict) for mark in bookmarks.values()):
-            raise ConnectorError("The state is not Singer state. Pass the last line that the target printed.")
+            raise ConnectorError("The state is not Singer state.", "Pass the last line that the target printed.")
         self.state_is_a_runs = any(RECEIPT_KEY in bookmark for bookmark in bookmarks.values())
         self.stamps = {stream: stamp_in(bookmark) for stream, bookmark in bookmarks.items()}
         self.incoming = {
@@ -173,7 +173,7 @@ class LakehouseTap(Plugin[T], Tap):
                 sample(leader, group)
             except Exception as error:
                 if not can_wait:
-                    raise ConnectorError(f"Stream {leader.name!r}: {describe(error)}") from error
+                    raise ConnectorError(f"{describe(error)}", stream=leader.name) from error
                 self.logger.warning("Stream %r: %s", leader.name, describe(error))
                 for stream in group:
                     mark_failed(stream, describe(error))
@@ -185,7 +185,7 @@ class LakehouseTap(Plugin[T], Tap):
     def sync_all(self) -> None:  # type: ignore[misc]
         selected = [stream for stream in _ours(self.streams.values()) if stream.selected]
         if not selected:
-            raise ConnectorError("No stream is selected. Select one in the catalog, or refresh the catalog.")
+            raise ConnectorError("No stream is selected.", "Select one in the catalog, or refresh the catalog.")
         self._run(selected, limit=None)
 
     def run_connection_test(self) -> bool:  # type: ignore[misc]
@@ -212,7 +212,7 @@ class LakehouseTap(Plugin[T], Tap):
         for name in unused_maps(self.settings, list(self.streams)):  # a mask with a slip in it would mask nothing
             if not any(map(has_failed, streams)):
                 raise ConnectorError(
-                    f"stream_maps names no stream: {name!r}. Did you mean {nearest(name, self.streams)!r}?"
+                    f"stream_maps names no stream: {name!r}.", f"Did you mean {nearest(name, self.streams)!r}?"
                 )
         for rule in unused_exclusions(list(self.streams)):
             self.logger.warning("select has %r, which names no stream, and so hides nothing.", rule)
@@ -302,8 +302,8 @@ def _ours(streams: Iterable[Stream]) -> list[LakehouseStream]:
     for stream in streams:
         if not isinstance(stream, LakehouseStream) or stream.parent_stream_type or stream.partitions:
             raise ConnectorError(
-                f"Stream {stream.name!r} must be a LakehouseStream with no parent and no partitions. "
-                "Loop over those inside get_blocks, or give it a leader."
+                f"Stream {stream.name!r} must be a LakehouseStream with no parent and no partitions.",
+                "Loop over those inside get_blocks, or give it a leader.",
             )
         checked.append(stream)
     return checked
