@@ -1,0 +1,57 @@
+"""Logs a stream's progress as Singer metrics, which programs read, and as a line for people."""
+
+import logging
+import os
+import time
+from datetime import timedelta
+
+from singer_sdk import metrics
+from singer_sdk.metrics import Metric, Point, Status
+
+INTERVAL_SECONDS = 5.0
+
+
+class StreamMetrics:
+    """Counts and times one sync of one stream.
+
+    As in singer-sdk, each `record_count` holds the rows since the previous one, so a reader adds them up.
+    """
+
+    def __init__(self, stream: str, logger: logging.Logger) -> None:
+        self._stream, self._logger = stream, logger
+        self._started_at = self._logged_at = time.monotonic()
+        self._rows = self._logged_rows = 0
+        self._total: int | None = None
+
+    def add(self, rows: int, total: int | None = None) -> None:
+        """Count `rows` more rows. `total` is how many the source says that the whole sync has."""
+        self._rows += rows
+        self._total = total
+        if (now := time.monotonic()) >= self._logged_at + INTERVAL_SECONDS:
+            self._logged_at = now
+            self._log_count()
+            self._logger.info("Stream %r: %s", self._stream, progress_line(self._rows, total, now - self._started_at))
+
+    def close(self, succeeded: bool) -> None:
+        """Log the last count and the duration."""
+        self._log_count()
+        status = Status.SUCCEEDED if succeeded else Status.FAILED
+        self._log("timer", Metric.SYNC_DURATION, time.monotonic() - self._started_at, status=status)
+
+    def _log_count(self) -> None:
+        tags = {} if self._total is None else {"total": self._total}
+        self._log("counter", Metric.RECORD_COUNT, self._rows - self._logged_rows, **tags)
+        self._logged_rows = self._rows
+
+    def _log(self, kind: str, metric: Metric, value: float, **tags: object) -> None:
+        point = Point(kind, metric, value, {"stream": self._stream, "pid": os.getpid(), **tags})
+        metrics.log(metrics.get_metrics_logger(), point)
+
+
+def progress_line(rows: int, total: int | None, seconds: float) -> str:
+    """Describe `rows` read in `seconds`: the rate and, if the total is known, the time left."""
+    rate = rows / seconds
+    if not total or not 0 < rows <= total:
+        return f"{rows:,} rows, {rate:,.0f} a second."
+    left = timedelta(seconds=round((total - rows) / rate))
+    return f"{rows:,} of {total:,} rows ({rows / total:.0%}), {rate:,.0f} a second, {left} left."
