@@ -11,7 +11,7 @@ from tap_rest_paginated.endpoint import Endpoint
 from tap_rest_paginated.incremental import timestamps
 from tap_rest_paginated.incremental.changes import Changes
 from tap_rest_paginated.incremental.watermark import Watermark
-from tap_rest_paginated.stream_settings import StreamSettings
+from tap_rest_paginated.stream_settings import TIME_FORMATS, StreamSettings
 from tests.support.apis import Api, Direct, outcome, outcomes, routed, says, scripted
 from tests.support.programs import json_file
 
@@ -136,7 +136,7 @@ def test_filter_with_no_zone_stays_in_the_zone_that_the_key_is_written_in(offset
 
 @given(
     st.datetimes(datetime(2002, 1, 1), datetime(2100, 1, 1), timezones=st.just(UTC)),  # noqa: DTZ001
-    st.sampled_from([*timestamps.FORMATS, "%d/%m/%Y %H:%M"]),
+    st.sampled_from([*TIME_FORMATS, "%d/%m/%Y %H:%M"]),
 )
 def test_moment_is_written_rounded_down_by_less_than_its_unit(moment, format):
     assert (

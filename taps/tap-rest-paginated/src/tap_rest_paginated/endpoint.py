@@ -9,12 +9,12 @@ from lakehouse_kit import ConnectorError, Proof, Record, excerpt, json_encoder
 from tap_rest_paginated.fabric.paging import paginator_for, with_variable
 from tap_rest_paginated.fabric.rules import parse_rules
 from tap_rest_paginated.http.calls import Call, Source
+from tap_rest_paginated.http.response_secrets import REDACTED
 from tap_rest_paginated.pagination.cap import Cap
 from tap_rest_paginated.pagination.completeness import Evidence
 from tap_rest_paginated.pagination.ledger import Ledger
 from tap_rest_paginated.pagination.paginators import Automatic
 from tap_rest_paginated.pagination.walk import Walk
-from tap_rest_paginated.raw_pages.masking import MARK
 from tap_rest_paginated.raw_pages.replay import Replay
 from tap_rest_paginated.response.pages import Page, PageReader, Success
 from tap_rest_paginated.response.paths import ABSENT, field_getter
@@ -142,7 +142,7 @@ class Endpoint:
         if self._columns:
             memory.add_copies(len(page.records), fields=len(self._columns.names))
         records = self._columns.apply(page.records, page.response.body) if self._columns else page.records
-        if page.response.masked and MARK.encode() in json_encoder.encode(records):
+        if page.response.masked and REDACTED.encode() in json_encoder.encode(records):
             raise ConnectorError(
                 "the kept records held a secret, or the value of a header that has changed since, which was left out "
                 "of them.",

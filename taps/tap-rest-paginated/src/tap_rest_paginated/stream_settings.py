@@ -12,11 +12,12 @@ from tap_rest_paginated.fabric.column_mappings import Columns, Mappings
 from tap_rest_paginated.fabric.rules import parse_rules, refuse_expression
 from tap_rest_paginated.http.calls import Location
 from tap_rest_paginated.http.urls import Scalar
-from tap_rest_paginated.incremental import timestamps
 from tap_rest_paginated.registry import Pagination
 from tap_rest_paginated.response.paths import check_selector, compile_path, field_getter
 
 Headers = dict[str, Scalar]
+
+TIME_FORMATS = ("iso", "date", "epoch_seconds", "epoch_milliseconds")
 
 _NEEDS = {
     "success_value": "success_path",
@@ -82,7 +83,6 @@ class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
             self._check_combination()
             self._check_paths()
             self._check_schema()
-            timestamps.check_format(self.replication_format)
             parse_rules(self.pagination_rules or {})
             _ = self.columns
         except ConnectorError as error:
@@ -127,6 +127,9 @@ class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
         for first, second in _EITHER:
             if getattr(self, first) and getattr(self, second):
                 raise ConnectorError(f"{first} and {second} cannot both be set.", "Remove one.")
+        if (format := self.replication_format) and format not in TIME_FORMATS and "%" not in format:
+            names = ", ".join(TIME_FORMATS)
+            raise ConnectorError(f"replication_format must be one of {names}, or a pattern such as %Y/%m/%d.")
         template = self.replication_template or "{start}"
         if "{start}" not in template:
             raise ConnectorError("replication_template has no {start}.", "Put it where the bookmark goes.")

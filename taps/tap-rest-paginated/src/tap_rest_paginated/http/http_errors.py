@@ -48,6 +48,10 @@ class RefusedError(AnswerError):
         self.status = response.status
 
 
+class NotRecordedError(ConnectorError):
+    """The run that is being replayed never made this request."""
+
+
 class Parser:
     """Loads and parses responses within the run's limits, whether they come from the API or from raw pages."""
 

@@ -14,6 +14,8 @@ from requests.utils import select_proxy
 
 from lakehouse_kit import ConnectorError, is_secret
 
+#: Starts each placeholder that stands for a secret in a raw page.
+REDACTED = "__REDACTED"
 SHORTEST_COOKIE = 6  # anything shorter is a preference, such as a language
 
 # A parameter of a URL, also as JSON and HTML escape its signs.

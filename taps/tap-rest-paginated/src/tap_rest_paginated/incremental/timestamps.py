@@ -5,16 +5,9 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
-from lakehouse_kit import ConnectorError, Stored, ordered
-
-FORMATS = ("iso", "date", "epoch_seconds", "epoch_milliseconds")
+from lakehouse_kit import Stored, ordered
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-
-
-def check_format(format: str | None) -> None:
-    if format and format not in FORMATS and "%" not in format:
-        raise ConnectorError(f"replication_format must be one of {', '.join(FORMATS)}, or a pattern such as %Y/%m/%d.")
 
 
 def read(value: object, format: str | None) -> datetime | None:

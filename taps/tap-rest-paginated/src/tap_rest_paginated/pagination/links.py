@@ -11,11 +11,10 @@ from urllib.parse import parse_qs, urlsplit
 from lakehouse_kit import ConnectorError, redact
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call
-from tap_rest_paginated.http.http_errors import RefusedError
+from tap_rest_paginated.http.http_errors import NotRecordedError, RefusedError
 from tap_rest_paginated.pagination.ledger import Identity
 from tap_rest_paginated.pagination.paginators import Request
 from tap_rest_paginated.pagination.readings import Reading
-from tap_rest_paginated.raw_pages.replay import NotKeptError
 from tap_rest_paginated.response import conventions
 from tap_rest_paginated.response.records import NoRecordsError
 
@@ -47,7 +46,7 @@ class LinkParameters:
             if not (may_go_without and starts_over):
                 self._resends = True
                 return restored, reading
-        except NotKeptError:
+        except NotRecordedError:
             self.were_lost = True
         except (RefusedError, NoRecordsError) as error:
             if not may_go_without:

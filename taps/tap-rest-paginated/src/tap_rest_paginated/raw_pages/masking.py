@@ -7,11 +7,11 @@ from typing import Any
 
 from lakehouse_kit import redact, spellings
 from tap_rest_paginated.http import response_secrets
+from tap_rest_paginated.http.response_secrets import REDACTED
 
-MARK = "__REDACTED"
 SHORTEST_SECRET = 4  # anything shorter is a filler, such as the X that stands for no password
 
-_ANY_MARK = re.compile(rf"{MARK}\w*__")
+_ANY_MARK = re.compile(rf"{REDACTED}\w*__")
 _PRIVATE_HEADER = re.compile(r"cookie|auth|access.?token|refresh|secret|api.?key|jwt|[cx]srf|session|^location", re.I)
 
 
@@ -23,7 +23,7 @@ class Masks:
     """
 
     def __init__(self, headers: Mapping[str, str], params: Collection[str], run: str) -> None:
-        self._marks = {value: f"{MARK}_{place.encode().hex()}__" for value, place in headers.items()}
+        self._marks = {value: f"{REDACTED}_{place.encode().hex()}__" for value, place in headers.items()}
         self._params = params
         self._run = run.encode()
 
@@ -63,11 +63,11 @@ class Masks:
         }
 
     def _mark(self, secret: re.Match[str]) -> str:
-        return secret[0] if len(secret[0]) < SHORTEST_SECRET else self._marks.get(secret[0], f"{MARK}__")
+        return secret[0] if len(secret[0]) < SHORTEST_SECRET else self._marks.get(secret[0], f"{REDACTED}__")
 
     def _hashed(self, secret: str) -> str:
         digest = hashlib.blake2b(secret.encode(errors="replace"), key=self._run, digest_size=6)
-        return f"{MARK}_h{digest.hexdigest()}__"
+        return f"{REDACTED}_h{digest.hexdigest()}__"
 
     def _without(self, text: str, secrets: Collection[str]) -> str:
         for secret in sorted(secrets, key=lambda secret: (-len(secret), secret)):

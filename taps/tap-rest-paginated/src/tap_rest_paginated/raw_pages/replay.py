@@ -12,17 +12,14 @@ from requests.structures import CaseInsensitiveDict
 from lakehouse_kit import ConnectorError, is_secret
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Download, Response
-from tap_rest_paginated.http.http_errors import Parser
-from tap_rest_paginated.raw_pages.masking import MARK, Masks
+from tap_rest_paginated.http.http_errors import NotRecordedError, Parser
+from tap_rest_paginated.http.response_secrets import REDACTED
+from tap_rest_paginated.raw_pages.masking import Masks
 from tap_rest_paginated.raw_pages.recorder import MANIFEST, MANIFEST_VERSION, Kept, Manifest, run_folder, stream_folder
 from tap_rest_paginated.raw_pages.store import RawStore, StoredFile
 from tap_rest_paginated.settings import TapSettings
 
 _RUN = re.compile(r"\d{8}T\d{12}Z-[0-9a-f]{6}")
-
-
-class NotKeptError(ConnectorError):
-    """The kept run never made this request."""
 
 
 def find_run(store: RawStore, stream: str, wanted: str) -> str:
@@ -85,7 +82,7 @@ class Replay:
     def get(self, call: Call, *, retry: bool = True) -> Response:
         waiting = self._waiting.get(self._key(call))
         if not waiting:
-            raise NotKeptError(
+            raise NotRecordedError(
                 f"the run {self._folder} holds no response to this {call}. "
                 "Replay it with the base_url, path, params, headers, body and paging that it was kept with."
             )
@@ -107,7 +104,7 @@ class Replay:
         return self._restored(content) if kept.masked else content
 
     def _restored(self, content: bytes) -> bytes:
-        for mark, value in self._values.items() if MARK.encode() in content else ():
+        for mark, value in self._values.items() if REDACTED.encode() in content else ():
             content = content.replace(mark.encode(), value.encode())
         return content
 

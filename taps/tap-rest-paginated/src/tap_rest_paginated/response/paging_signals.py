@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 
 from lakehouse_kit import redact
 from tap_rest_paginated.http import urls
-from tap_rest_paginated.raw_pages.masking import MARK
+from tap_rest_paginated.http.response_secrets import REDACTED
 from tap_rest_paginated.response import conventions
 from tap_rest_paginated.response.conventions import Found
 from tap_rest_paginated.response.paths import path_to
@@ -212,7 +212,7 @@ class _Judge:
 
 def _is_secret(text: str) -> bool:
     """Whether it is a secret that we sent, or what stands for one in a raw page."""
-    return text.startswith(MARK) or redact(text, "") == ""
+    return text.startswith(REDACTED) or redact(text, "") == ""
 
 
 @lru_cache(1000)
