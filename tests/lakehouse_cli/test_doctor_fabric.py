@@ -54,5 +54,5 @@ def test_status_notices_a_damaged_file(project, damage):
 
 def test_settling_dead_runs_starts_no_thread(tmp_path):
     lakehouse, before = Lakehouse(TargetSettings(uri=str(tmp_path))), set(threading.enumerate())
-    lakehouse.settle_dead_runs()
+    lakehouse.recover_dead_runs()
     assert set(threading.enumerate()) <= before

@@ -5,11 +5,11 @@ import pytest
 from deltalake import write_deltalake
 
 from target_lakehouse_delta.delta import writer
-from target_lakehouse_delta.delta.delivery import Delivery
 from target_lakehouse_delta.delta.load_methods import load
-from target_lakehouse_delta.delta.spool import Spool
+from target_lakehouse_delta.delta.request import CommitRequest
 from target_lakehouse_delta.delta.table import Table
 from target_lakehouse_delta.settings import StreamSettings
+from target_lakehouse_delta.storage.spool import Spool
 from tests.support.foreign_tables import create_table, spark_sql
 from tests.support.singer import TEXT, records, schema
 
@@ -24,10 +24,10 @@ def deliver(monkeypatch):
         batch, table, spool = pa.RecordBatch.from_pylist(rows), Table(lakehouse.store, "Tables/items"), Spool()
         table.refresh()
         keys, settings = ("id",) if method == "upsert" else (), StreamSettings(partition_by=partition_by)
-        delivery = Delivery(
+        request = CommitRequest(
             method=method, blocks=[spool.put(batch)], declared=batch.schema, keys=keys, settings=settings
         )
-        outcome = load(table, delivery, spool)
+        outcome = load(table, request, spool)
         return outcome.inserted, outcome.updated, outcome.deleted
 
     return deliver

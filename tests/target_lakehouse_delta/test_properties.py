@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from target_lakehouse_delta.arrow.blocks import BlockParser, Records
 from target_lakehouse_delta.arrow.schemas import columns_of
 from target_lakehouse_delta.delta import keyed, layout, load_methods, names
-from target_lakehouse_delta.delta.delivery import Delivery
-from target_lakehouse_delta.delta.spool import Spool
+from target_lakehouse_delta.delta.request import CommitRequest
 from target_lakehouse_delta.delta.table import Table
 from target_lakehouse_delta.singer.chunks import whole_lines
 from target_lakehouse_delta.singer.messages import MessageReader, RecordBlock
+from target_lakehouse_delta.storage.spool import Spool
 from target_lakehouse_delta.storage.store import Store
 
 NUMBERS = st.one_of(
@@ -160,7 +160,9 @@ def test_upserts_and_deletes_match_a_dictionary(key_type, commits):
                 model[key] = value
             table.refresh()
             declared = pa.schema({"id": key_type, "v": pa.int64()})
-            load_methods.load(table, Delivery(method="upsert", blocks=blocks, declared=declared, keys=("id",)), spool)
+            load_methods.load(
+                table, CommitRequest(method="upsert", blocks=blocks, declared=declared, keys=("id",)), spool
+            )
             rows = sorted((row["id"], row["v"]) for batch in table.scan() for row in batch.to_pylist())
             assert rows == sorted(item for item in model.items() if item[1])
 
@@ -170,8 +172,8 @@ def test_last_row_of_a_key_wins_when_keys_are_grouped_a_range_at_a_time(blocks):
     numbered, spool = itertools.count(), Spool()
     rows = [[{"a": a, "b": b, "row": next(numbered)} for a, b in block] for block in blocks]
     kept = [spool.put(pa.RecordBatch.from_pylist(block)) for block in rows]
-    delivery = Delivery(method="upsert", blocks=kept, declared=layout.NO_COLUMNS, keys=("a", "b"))
+    request = CommitRequest(method="upsert", blocks=kept, declared=layout.NO_COLUMNS, keys=("a", "b"))
     with mock.patch.object(keyed, "_GROUP_ROWS", 3):
-        live = keyed.KeyedRows(delivery, layout.plan(kept, layout.NO_COLUMNS)).live()
+        live = keyed.KeyedRows(request, layout.plan(kept, layout.NO_COLUMNS)).live()
     last = {(row["a"], row["b"]): row["row"] for block in rows for row in block}
     assert [number for batch in live for number in batch["row"].to_pylist()] == sorted(last.values())

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lakehouse_kit.protocol.receipts import digest
-from target_lakehouse_delta.delta.delivery import Delivery
 from target_lakehouse_delta.delta.load_methods import load
-from target_lakehouse_delta.delta.spool import Spool
+from target_lakehouse_delta.delta.request import CommitRequest
 from target_lakehouse_delta.delta.table import Table
+from target_lakehouse_delta.storage.spool import Spool
 from target_lakehouse_delta.storage.store import Store
 from tests.support.singer import TEXT, extract, receipt, record, records, schema
 
@@ -163,17 +163,17 @@ def test_any_commits_give_the_rows_of_a_model(commits, hard_delete):
     with tempfile.TemporaryDirectory() as folder:
         table = Table(Store(folder, {}), "items")
         for steps in commits:
-            delivery = Delivery(method="upsert", blocks=[], declared=FIELDS, keys=("id",), hard_delete=hard_delete)
+            request = CommitRequest(method="upsert", blocks=[], declared=FIELDS, keys=("id",), hard_delete=hard_delete)
             for kind, key, parent, value in steps:
                 if kind == "parent":
-                    delivery.parents.append(spool.put(pa.record_batch({"parent": [parent]})))
+                    request.parents.append(spool.put(pa.record_batch({"parent": [parent]})))
                     model = {key: (*row[:2], row[2] or row[0] == parent) for key, row in model.items()}
                     continue
                 row = {"id": key, "parent": parent, "value": value} if kind == "row" else delete(key)
-                delivery.blocks.append(spool.put(pa.RecordBatch.from_pylist([row], FIELDS)))
+                request.blocks.append(spool.put(pa.RecordBatch.from_pylist([row], FIELDS)))
                 model[key] = (parent, value, False) if kind == "row" else (*model.get(key, (None, None))[:2], True)
             table.refresh()
-            load(table, delivery, spool)
+            load(table, request, spool)
         table.refresh()
         rows = [row for batch in table.scan() for row in batch.to_pylist()]
     found = {row["id"]: (row["parent"], row["value"], bool(row.get("_sdc_deleted_at"))) for row in rows}

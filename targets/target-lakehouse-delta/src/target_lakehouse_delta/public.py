@@ -16,19 +16,18 @@ from deltalake import DeltaTable, write_deltalake
 from lakehouse_kit import DELETED_AT
 from target_lakehouse_delta.arrow import widening
 from target_lakehouse_delta.audit import audit_log, open_runs
+from target_lakehouse_delta.audit.audit_log import AUDIT_TABLE, KILLED, AuditRow
 from target_lakehouse_delta.audit.audit_log import SCHEMA as AUDIT_SCHEMA
-from target_lakehouse_delta.audit.audit_log import AuditRow
-from target_lakehouse_delta.delta import fabric_limits, files
+from target_lakehouse_delta.delta import fabric_limits
 from target_lakehouse_delta.delta.compaction import compact
 from target_lakehouse_delta.delta.data_files import find_damage
 from target_lakehouse_delta.delta.layout import field_name
 from target_lakehouse_delta.delta.log_retention import expire_log
-from target_lakehouse_delta.delta.names import AUDIT_TABLE, table_name
 from target_lakehouse_delta.delta.table import Table
 from target_lakehouse_delta.delta.write_errors import DAMAGE_REMEDY
+from target_lakehouse_delta.files import formats
 from target_lakehouse_delta.settings import TargetSettings
-from target_lakehouse_delta.sink.sink import KILLED
-from target_lakehouse_delta.storage.locations import Locations, reaching_the_lakehouse
+from target_lakehouse_delta.storage.locations import Locations, reaching_the_lakehouse, table_name
 
 __all__ = [
     "AUDIT_SCHEMA",
@@ -71,7 +70,7 @@ class Lakehouse:
     def open(self, name: str) -> DeltaTable | None:
         return self._table(name).delta
 
-    def holds_trial(self, name: str) -> bool:
+    def holds_partial_load(self, name: str) -> bool:
         """Whether the table has only the rows of a capped trial run."""
         return bool(self._table(name).mark("trial"))
 
@@ -127,12 +126,12 @@ class Lakehouse:
         """The audit rows that each unfinished run owes, and whether that run is alive. It writes nothing."""
         for item in self.files.list(open_runs.FOLDER).collect():
             with suppress(FileNotFoundError, msgspec.DecodeError):  # it has just finished, or was emptied
-                note = msgspec.json.decode(self.files.get(item["path"]).bytes(), type=open_runs.Note)
+                note = msgspec.json.decode(self.files.get(item["path"]).bytes(), type=open_runs.OpenRun)
                 is_dead = note.is_orphaned(item["last_modified"])
                 yield (note.owed(self._store) if is_dead else note.rows), not is_dead
 
-    def settle_dead_runs(self) -> None:
-        open_runs.settle_dead_runs(self._store)
+    def recover_dead_runs(self) -> None:
+        open_runs.recover_dead_runs(self._store)
 
     def audit_failure(self, run_id: str, started: datetime, extractor: str, error: str) -> None:
         row = AuditRow(pipeline_run_id=run_id, run_timestamp=started, extractor=extractor).ended(error)
@@ -151,6 +150,6 @@ class Lakehouse:
 
 def render_csv(schema: pa.Schema, batches: Iterable[pa.RecordBatch], *, escape_formulas: bool) -> IO[bytes]:
     """The rows in a temporary file, as a `file:` stream would write them."""
-    content = files.render("rows.csv", schema, batches, escape_formulas=escape_formulas)
+    content = formats.render("rows.csv", schema, batches, escape_formulas=escape_formulas)
     content.seek(0)
     return content

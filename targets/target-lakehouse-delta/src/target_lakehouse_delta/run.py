@@ -49,7 +49,7 @@ class Run:
             self._abandon(error)
         rows = self._audit_rows() or [self._context.blank_row.ended(self._error)]
         try:
-            self._context.journal.close(rows)
+            self._context.auditor.finalize(rows)
         except Exception as error:
             raise ConnectorError(f"The audit rows are left for the next run to write: {describe(error)}") from error
         self._log_results(rows)
@@ -101,7 +101,7 @@ class Run:
         """Show that a follower is alive. Its streams would else have no audit row until it ends."""
         following = [one for one in self._open_intakes() if isinstance(one, ReceiptedIntake) and one.commits_as_it_goes]
         if rows := [row.running() for intake in following for row in intake.audit_rows()]:
-            self._context.journal.report(rows)
+            self._context.auditor.write_running_rows(rows)
         self._running_due = time.monotonic() + RUNNING_ROW_SECONDS
 
     def _take(self, item: RecordBlock | Control) -> None:

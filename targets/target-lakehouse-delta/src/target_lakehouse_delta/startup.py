@@ -21,5 +21,5 @@ def settings_for_run(config: Mapping[str, Any]) -> TargetSettings:
             settings = parse_settings(TargetSettings, {name: config[name] for name in _LOCATING if name in config})
             if config.get("uri") or Path(settings.uri).is_dir():  # else `uri` itself may be what is mistyped
                 context = Context(settings, list)
-                context.journal.close([context.blank_row.ended(describe(error))])
+                context.auditor.finalize([context.blank_row.ended(describe(error))])
         raise

@@ -66,7 +66,7 @@ def command(tables: tuple[str, ...], retain: timedelta | None, force: bool, dry_
         if not any(matches(name, [pattern]) for name in history.tables):
             raise ConnectorError(f"No table matches {pattern!r}. `lakehouse status` lists them.")
     if not dry_run:
-        lakehouse.settle_dead_runs()  # while the logs still have their commits
+        lakehouse.recover_dead_runs()  # while the logs still have their commits
     chosen = (name for name in history.tables if (matches(name, tables) if tables else history.has_loaded(name)))
     results = [Done(table=name) for name in chosen]
     for done in results:

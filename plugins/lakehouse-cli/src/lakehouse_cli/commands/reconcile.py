@@ -109,7 +109,7 @@ def _read_source(
     entry = next((one for one in entries if len(entries) == 1 or (last and one["stream"] == last["stream"])), None)
     if entry is None:
         raise ConnectorError(f"Stream {stream!r} gave no table to compare.", "Check --stream and the stream maps.")
-    if fresh.holds_trial(entry["target_table"]):
+    if fresh.holds_partial_load(entry["target_table"]):
         raise ConnectorError(
             f"{trial.name} read only part of the source, which proves nothing.", "Remove its row limit."
         )

@@ -135,7 +135,7 @@ class Runner:
                 continue
             lakehouse = Lakehouse(self._place.target_settings(load.loader))
             if code:
-                lakehouse.settle_dead_runs()
+                lakehouse.recover_dead_runs()
             entries = self._entries(lakehouse, load.extractor)
             statuses = {entry["execution_status"] for entry in entries}
             ended_well = self._was_cut and statuses == {SUCCEEDED}

@@ -12,10 +12,13 @@ from msgspec.structs import asdict, replace
 from lakehouse_kit.protocol.receipts import Proof
 from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
 from target_lakehouse_delta.delta.compaction import compact_if_due
-from target_lakehouse_delta.delta.delivery import Delivery
 from target_lakehouse_delta.delta.load_methods import Append
-from target_lakehouse_delta.delta.spool import Spool
+from target_lakehouse_delta.delta.request import CommitRequest
 from target_lakehouse_delta.delta.table import Outcome, Table
+from target_lakehouse_delta.storage.spool import Spool
+
+AUDIT_TABLE = "pipeline_audit_log"
+KILLED = "The target was killed before the run ended. Run it again."
 
 
 class AuditRow(msgspec.Struct, frozen=True, kw_only=True):
@@ -92,7 +95,7 @@ def append(table: Table, rows: Sequence[AuditRow], *, unless_present: bool = Fal
             block = spool.put(pa.RecordBatch.from_pylist(records, SCHEMA))
             Append(
                 table,
-                Delivery(method="append-only", blocks=[block], declared=SCHEMA, id=commit_id),
+                CommitRequest(method="append-only", blocks=[block], declared=SCHEMA, id=commit_id),
                 spool,
                 marks,
             ).run()

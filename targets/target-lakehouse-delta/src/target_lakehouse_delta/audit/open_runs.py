@@ -18,8 +18,9 @@ from target_lakehouse_delta import logger
 from target_lakehouse_delta.audit import audit_log
 from target_lakehouse_delta.audit.audit_log import AuditRow
 from target_lakehouse_delta.delta import write_errors
-from target_lakehouse_delta.delta.destinations import Write
+from target_lakehouse_delta.delta.destination import TableWrite
 from target_lakehouse_delta.delta.table import Table
+from target_lakehouse_delta.files.destination import FileWrite
 from target_lakehouse_delta.storage.store import Store
 
 FOLDER = "Files/_lakehouse/open_runs"
@@ -28,15 +29,15 @@ _RESERVED_BYTES = 256 << 10
 SILENCE = timedelta(minutes=15)  # after which a run on another machine counts as dead
 
 
-class Pending(msgspec.Struct, frozen=True):
-    write: Write
+class PendingCommit(msgspec.Struct, frozen=True):
+    write: TableWrite | FileWrite
     row: AuditRow  # the stream's row if the write was made, still without the write's own counts
 
 
-class Note(Owner, frozen=True, kw_only=True):
+class OpenRun(Owner, frozen=True, kw_only=True):
     audit_table: str
     rows: list[AuditRow] = []
-    pending: Pending | None = None
+    pending: PendingCommit | None = None
 
     def is_orphaned(self, touched: datetime) -> bool:
         return self.has_ended if self.is_local else datetime.now(UTC) - touched > SILENCE
@@ -48,19 +49,19 @@ class Note(Owner, frozen=True, kw_only=True):
         return self.rows
 
 
-class Journal:
+class RunAuditor:
     """Making one also writes the audit rows of runs that died."""
 
     def __init__(self, store: Store, audit_table: str) -> None:
         self._store = store
         self._path = f"{FOLDER}/{uuid.uuid4().hex}.json"
-        self._note = Note(**msgspec.structs.asdict(Owner.of(os.getpid())), audit_table=audit_table)
-        self._emptied = settle_dead_runs(store)
+        self._note = OpenRun(**msgspec.structs.asdict(Owner.of(os.getpid())), audit_table=audit_table)
+        self._emptied = recover_dead_runs(store)
         self._reserve = _reserve_space(store)
         self._lock, self._closed = threading.Lock(), threading.Event()
         threading.Thread(target=self._beat, daemon=True).start()
 
-    def record(self, rows: list[AuditRow], pending: Pending | None = None) -> None:
+    def save_progress(self, rows: list[AuditRow], pending: PendingCommit | None = None) -> None:
         """Note the rows to write if the run dies now."""
         with self._lock:
             self._note = msgspec.structs.replace(self._note, rows=rows, pending=pending)
@@ -69,20 +70,20 @@ class Journal:
             except (BaseError, OSError) as error:
                 raise write_errors.explain(error, FOLDER) from None
 
-    def report(self, rows: list[AuditRow]) -> None:
+    def write_running_rows(self, rows: list[AuditRow]) -> None:
         """Write `Running` rows. The run owes none of them, so it goes on without."""
         try:
             audit_log.append(Table(self._store, self._note.audit_table), rows)
         except Exception as error:
             logger.warning("Could not write the Running rows of the audit log: %s", describe(error))
 
-    def close(self, rows: list[AuditRow]) -> None:
+    def finalize(self, rows: list[AuditRow]) -> None:
         """Write the run's audit rows."""
         self._closed.set()
         if self._reserve:
             self._reserve.close()
         with suppress(Exception):  # if the store is failing, the audit write says so
-            self.record(rows)
+            self.save_progress(rows)
         audit_log.append(Table(self._store, self._note.audit_table), rows)
         with self._lock, suppress(Exception):  # a note that stays is found to be settled
             self._note = msgspec.structs.replace(self._note, rows=[])
@@ -106,7 +107,7 @@ class Journal:
                     self._save()
 
 
-def settle_dead_runs(store: Store) -> list[tuple[str, str | None]]:
+def recover_dead_runs(store: Store) -> list[tuple[str, str | None]]:
     """Write the audit rows of runs that died. Return the path and ETag of each note that is empty."""
     notes = store.files.list(FOLDER).collect()
     for item in notes:
@@ -123,7 +124,7 @@ def settle_dead_runs(store: Store) -> list[tuple[str, str | None]]:
 def _settle(store: Store, path: str) -> None:
     found = store.files.get(path)
     meta, content = found.meta, found.bytes()
-    note = msgspec.json.decode(content, type=Note) if len(content) else None
+    note = msgspec.json.decode(content, type=OpenRun) if len(content) else None
     # A note that has changed since it was read waits for the next run.
     if note and note.is_orphaned(meta["last_modified"]) and store.files.head(path)["e_tag"] == meta["e_tag"]:
         audit_log.append(Table(store, note.audit_table), note.owed(store), unless_present=True)

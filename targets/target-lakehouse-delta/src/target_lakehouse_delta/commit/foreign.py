@@ -117,13 +117,11 @@ class ForeignIntake(Intake):
 
     def _look(self) -> tuple[int | None, bool]:
         if self._stored is None:
-            tables = [sink.table for sink in self.sinks if sink.table]
-            for table in tables:
-                table.refresh()
-            versions = {table.mark("version") for table in tables}
+            tables = [sink.table.active_version() for sink in self.sinks if sink.table]
+            versions = {version for version, _ in tables}
             self._stored = (
                 versions.pop() if len(versions) == 1 else None,
-                any(table.rows for table in tables),
+                any(has_rows for _, has_rows in tables),
             )
         return self._stored
 

@@ -10,10 +10,10 @@ from lakehouse_kit.protocol.receipts import Mode, Proof, Receipt
 from target_lakehouse_delta import logger
 from target_lakehouse_delta.arrow.blocks import Prepared, Records
 from target_lakehouse_delta.arrow.flat import FlatReader
-from target_lakehouse_delta.audit.audit_log import AuditRow
+from target_lakehouse_delta.audit.audit_log import KILLED, AuditRow
 from target_lakehouse_delta.singer.batch_files import BatchFile
 from target_lakehouse_delta.sink.context import Context
-from target_lakehouse_delta.sink.sink import KILLED, Occasion, Sink
+from target_lakehouse_delta.sink.sink import Occasion, Sink
 from target_lakehouse_delta.sink.staging import Origin, Staging
 from target_lakehouse_delta.sink.stream_maps import mapped_streams
 

@@ -1,4 +1,4 @@
-"""A delivery's rows with the last row of each key only, and its deletes set apart."""
+"""A request's rows with the last row of each key only, and its deletes set apart."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_kit import DELETED_AT
-from target_lakehouse_delta.delta.delivery import Delivery
 from target_lakehouse_delta.delta.keys import Key
 from target_lakehouse_delta.delta.layout import Layout
+from target_lakehouse_delta.delta.request import CommitRequest
 
 # No column of a table has a space in its name.
 IS_DELETE = "is delete"
@@ -18,11 +18,11 @@ _MAX_PARTS = 32
 
 
 class KeyedRows:
-    def __init__(self, delivery: Delivery, layout: Layout, *, keeps_duplicates: bool = False) -> None:
-        self._blocks = delivery.blocks
+    def __init__(self, request: CommitRequest, layout: Layout, *, keeps_duplicates: bool = False) -> None:
+        self._blocks = request.blocks
         self._layout = layout
-        self._deletes = delivery.hard_delete and any(DELETED_AT in block.filled for block in self._blocks)
-        self.key = Key.of(layout, delivery.keys if self._blocks else (), delivery.case_insensitive)
+        self._deletes = request.hard_delete and any(DELETED_AT in block.filled for block in self._blocks)
+        self.key = Key.of(layout, request.keys if self._blocks else (), request.case_insensitive)
         self.keys = self.key.columns
         self._is_last = self._find_last_rows() if self.keys and not keeps_duplicates else None
 

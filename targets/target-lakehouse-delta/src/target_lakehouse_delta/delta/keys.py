@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from target_lakehouse_delta.delta.layout import Layout
-from target_lakehouse_delta.delta.spool import rebatch
 from target_lakehouse_delta.delta.table import Table, quoted
+from target_lakehouse_delta.storage.spool import rebatch
 
 #: The types whose file statistics are exact, so that a filter on them may skip files.
 EXACT_TYPES = (pa.int64(), pa.string(), pa.date32())

@@ -10,7 +10,7 @@ from lakehouse_kit import ConnectorError
 from target_lakehouse_delta.arrow import widening
 from target_lakehouse_delta.arrow.blocks import check_width
 from target_lakehouse_delta.delta.names import column_names
-from target_lakehouse_delta.delta.spool import Block
+from target_lakehouse_delta.storage.spool import Block
 
 ORIGINAL_NAME = b"original_name"
 UNDECLARED = b"undeclared"  # the column came from a field that its SCHEMA did not list

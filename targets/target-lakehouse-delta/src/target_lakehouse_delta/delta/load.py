@@ -17,14 +17,14 @@ from target_lakehouse_delta.arrow import widening
 from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
 from target_lakehouse_delta.delta import layout, masks, refusals, restores, sources, stamps
 from target_lakehouse_delta.delta.data_files import DataFile, read_file
-from target_lakehouse_delta.delta.delivery import Delivery
 from target_lakehouse_delta.delta.keyed import KeyedRows
 from target_lakehouse_delta.delta.layout import Layout
 from target_lakehouse_delta.delta.partitions import partition_columns
 from target_lakehouse_delta.delta.positions import Positions
-from target_lakehouse_delta.delta.spool import Block, Spool
+from target_lakehouse_delta.delta.request import CommitRequest
 from target_lakehouse_delta.delta.table import LARGE_ROW_BYTES, Outcome, Table, commit_properties
 from target_lakehouse_delta.delta.writer import Write, has_large_rows
+from target_lakehouse_delta.storage.spool import Block, Spool
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Load:
     repeatable: ClassVar[bool] = True
 
     table: Table
-    delivery: Delivery
+    request: CommitRequest
     spool: Spool
     marks: dict[str, int] = field(default_factory=dict)
     masking: masks.Masking = field(default_factory=masks.Masking)
@@ -41,18 +41,18 @@ class Load:
     is_new_source: bool = False
 
     def run(self) -> None:
-        if receipt := self.delivery.receipt:
-            allowed = bool(self.delivery.settings.allow_new_source)
+        if receipt := self.request.receipt:
+            allowed = bool(self.request.settings.allow_new_source)
             marks, self.is_new_source = sources.claim(self.table, receipt, allow_new_source=allowed)
             self.marks |= marks
-        refusals.refuse_changes_to_nothing(self.delivery, self.table)
+        refusals.refuse_changes_to_nothing(self.request, self.table)
         if receipt and receipt.mode is Mode.SNAPSHOT:  # it has the source's rows, so a `_sdc_deleted_at` is data
-            self.delivery = replace(self.delivery, hard_delete=False)
-        if receipt and receipt.mode is Mode.LOG and (self.delivery.blocks or receipt.reached):
+            self.request = replace(self.request, hard_delete=False)
+        if receipt and receipt.mode is Mode.LOG and (self.request.blocks or receipt.reached):
             positions = Positions(self.table, receipt, self.spool)
-            self.delivery = positions.unstored(self.delivery)
+            self.request = positions.unstored(self.request)
             self.marks |= positions.marks()
-        self.masking = masks.compare(self.table, self.delivery)
+        self.masking = masks.compare(self.table, self.request)
         self.marks |= self.masking.marks
         before = self.table.version
         self.write()
@@ -67,22 +67,22 @@ class Load:
 
     @property
     def _has_nothing_to_add(self) -> bool:
-        return self.table.delta is not None and not (self.delivery.rows or self.delivery.parents)
+        return self.table.delta is not None and not (self.request.rows or self.request.parents)
 
     def _plan(self, *, keep_stored: bool, declared: pa.Schema | None = None) -> Layout:
-        delivery, table = self.delivery, self.table
-        applied = delivery.hard_delete and not delivery.keep_metadata
+        request, table = self.request, self.table
+        applied = request.hard_delete and not request.keep_metadata
 
         def stored_values(name: str) -> Iterable[pa.Array]:
             return (batch[0] for batch in table.scan([name])) if keep_stored else ()
 
         plan = layout.plan(
-            delivery.blocks,
-            delivery.declared if declared is None else declared,
+            request.blocks,
+            request.declared if declared is None else declared,
             table.schema,
             stored_values if keep_stored or table.has_column_mapping else None,
             omit=[DELETED_AT] if applied else [],
-            keys=delivery.keys,
+            keys=request.keys,
         )
         if plan.changes and table.has_column_mapping:
             raise ConnectorError(
@@ -129,13 +129,13 @@ class Load:
         replace: bool,
     ) -> None:
         """Commit the `kept` stored rows and the new ones: in place of all files, or else of the `replaced` ones."""
-        table, blocks = self.table, [*kept, *self.delivery.blocks]
+        table, blocks = self.table, [*kept, *self.request.blocks]
         if not plan.schema.names:  # a table cannot exist without a column
-            if self.delivery.rows:
+            if self.request.rows:
                 raise ConnectorError("its records have no fields.", "Select at least one at the tap.")
             return
         mode = "error" if table.delta is None else "overwrite" if replace else "append"
-        partitions = partition_columns(table, self.delivery, plan, replace=replace)
+        partitions = partition_columns(table, self.request, plan, replace=replace)
         repartitions = table.delta is not None and partitions != table.partition_columns
         is_same = not repartitions and (plan.schema.names, plan.schema.types) == (
             table.schema.names,
@@ -150,7 +150,7 @@ class Load:
             mode=mode,
             schema_mode=schema_mode,
             partition_by=partitions,
-            properties=self._properties(outcome, exclusive=mode != "append" or bool(self.delivery.keys)),
+            properties=self._properties(outcome, exclusive=mode != "append" or bool(self.request.keys)),
             row_bytes=row_bytes,
         )
         batches = (batch.select(columns) for batch in chain((block.load() for block in kept), rows.live()))
@@ -161,7 +161,7 @@ class Load:
 
     def _written_columns(self, plan: Layout) -> list[str]:
         """All but the generated columns that the stream lacks, which the library computes."""
-        sent = self.delivery.declared.names
+        sent = self.request.declared.names
         return [one.name for one in plan.schema if not layout.is_generated(one) or layout.field_name(one) in sent]
 
     def _record_row_size(self, blocks: Sequence[Block], *, replace: bool) -> int:
@@ -177,20 +177,20 @@ class Load:
         return row_bytes
 
     def _properties(self, outcome: Outcome, *, exclusive: bool, adds_files: bool = True) -> CommitProperties:
-        delivery, receipt = self.delivery, self.delivery.receipt
+        request, receipt = self.request, self.request.receipt
         is_trial = receipt is not None and receipt.status is Status.PARTIAL
-        facts = {"version": delivery.version}
+        facts = {"version": request.version}
         if not is_trial or not self.table.rows:
             facts["trial"] = 1 if is_trial else 0 if self.table.mark("trial") else None
         # Two commits that set one mark conflict, so a mark is set only when it changes.
         marks = {name: value for name, value in facts.items() if value is not None and value != self.table.mark(name)}
-        notes = {"run": delivery.run_id}
+        notes = {"run": request.run_id}
         if receipt:
             marks |= stamps.marks(self.table, receipt.stamp, clears=self.clears_values)
             marks |= {restores.WRITTEN: time.time_ns() // 1_000_000} if adds_files else {}
             notes |= {"source": sources.describe_source(receipt)}
             notes |= stamps.notes(receipt.stamp) if receipt.stamp else {}
-        return commit_properties(delivery.id, outcome, marks | self.marks, notes, exclusive=exclusive)
+        return commit_properties(request.id, outcome, marks | self.marks, notes, exclusive=exclusive)
 
 
 def _marked_deleted(batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:

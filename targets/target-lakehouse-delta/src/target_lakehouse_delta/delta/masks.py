@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.fields.masks import LEFT_OUT, mask_names
 from lakehouse_kit.protocol.receipts import Status, digest
-from target_lakehouse_delta.delta.delivery import Delivery
 from target_lakehouse_delta.delta.layout import field_name
+from target_lakehouse_delta.delta.request import CommitRequest
 from target_lakehouse_delta.delta.table import Table, digest_mark
 
 _ALL = "masks.all"  # one mark for the whole set, since each costs a look into the log
@@ -22,14 +22,14 @@ class Masking:
     outdated: list[str] = field(default_factory=list)
 
 
-def compare(table: Table, delivery: Delivery) -> Masking:
-    receipt = delivery.receipt
+def compare(table: Table, request: CommitRequest) -> Masking:
+    receipt = request.receipt
     if not receipt or receipt.masks is None:
         return Masking()
-    wanted = {name: _number(mask) for name, mask in _masks(delivery).items()}
+    wanted = {name: _number(mask) for name, mask in _masks(request).items()}
     # Only an extract that brings all rows again can make a mask hold for the whole table.
-    settles = delivery.method == "overwrite" or (
-        delivery.method == "upsert" and not receipt.resumes and receipt.status is not Status.PARTIAL
+    settles = request.method == "overwrite" or (
+        request.method == "upsert" and not receipt.resumes and receipt.status is not Status.PARTIAL
     )
     settled = 2 * _number(sorted(wanted.items()))
     whole, stored = settled + (not settles), table.mark(_ALL)
@@ -41,14 +41,14 @@ def compare(table: Table, delivery: Delivery) -> Masking:
     marks = {_name(name): mask for name, mask in adopted.items()}
     if recorded is None:
         return Masking(marks | {_ALL: settled})
-    columns = {column.name: _names(field_name(column), delivery) for column in table.schema}
+    columns = {column.name: _names(field_name(column), request) for column in table.schema}
     of_columns = {name for names in columns.values() for name in names}
     candidates = (wanted.keys() | {digest(field_name(column)) for column in table.schema}) - adopted.keys()
     candidates |= of_columns if stored is not None else set()
     changed = {name for name in candidates if (table.mark(_name(name)) or _NONE) != wanted.get(name, _NONE)}
-    keys = [key for key in delivery.keys if not changed.isdisjoint(_names(key, delivery))]
-    if delivery.method == "upsert" and keys and table.rows:
-        if not delivery.rows:  # a change log closes its extract before it takes a new snapshot
+    keys = [key for key in request.keys if not changed.isdisjoint(_names(key, request))]
+    if request.method == "upsert" and keys and table.rows:
+        if not request.rows:  # a change log closes its extract before it takes a new snapshot
             return Masking()
         raise ConnectorError(
             f"stream_maps now gives the key {keys[0]!r} other values, so the upsert would insert duplicates instead "
@@ -58,28 +58,28 @@ def compare(table: Table, delivery: Delivery) -> Masking:
     marks |= {_name(name): wanted.get(name, _NONE) if settles or name not in of_columns else _NONE for name in changed}
     new = changed & wanted.keys() if settles else set()
     outdated = {name for name in columns if not new.isdisjoint(columns[name])}
-    if stored is None and delivery.method == "upsert":  # format 1 left the flattened columns of a hidden object
+    if stored is None and request.method == "upsert":  # format 1 left the flattened columns of a hidden object
         flattened = (one for one in table.schema if digest(field_name(one)) not in wanted)
-        gone = (one for one in flattened if field_name(one) not in delivery.declared.names)
-        outdated |= {one.name for one in gone if is_left_out(field_name(one), replace(delivery, masks={}))}
+        gone = (one for one in flattened if field_name(one) not in request.declared.names)
+        outdated |= {one.name for one in gone if is_left_out(field_name(one), replace(request, masks={}))}
     return Masking(marks | {_ALL: whole}, [name for name in columns if name in outdated])
 
 
-def is_left_out(field: str, delivery: Delivery) -> bool:
+def is_left_out(field: str, request: CommitRequest) -> bool:
     """Whether the selection or a stream map removes the field, or the object that it was flattened from."""
-    masks = _masks(delivery)
-    return any(masks.get(name) == digest(LEFT_OUT) for name in _names(field, delivery))
+    masks = _masks(request)
+    return any(masks.get(name) == digest(LEFT_OUT) for name in _names(field, request))
 
 
-def _masks(delivery: Delivery) -> dict[str, str]:
-    receipt, own = delivery.receipt, {_TARGET + name: mask for name, mask in delivery.masks.items()}
+def _masks(request: CommitRequest) -> dict[str, str]:
+    receipt, own = request.receipt, {_TARGET + name: mask for name, mask in request.masks.items()}
     return (receipt.masks or {}) | receipt.nested_masks | own if receipt else own
 
 
-def _names(field: str, delivery: Delivery) -> list[str]:
+def _names(field: str, request: CommitRequest) -> list[str]:
     """The masks that would cover a field's column. One that is still sent was flattened only if flattening is on."""
-    separators = [delivery.separator, delivery.receipt.separator if delivery.receipt else None]
-    separators += [] if field in delivery.declared.names else ["__"]
+    separators = [request.separator, request.receipt.separator if request.receipt else None]
+    separators += [] if field in request.declared.names else ["__"]
     names = mask_names(field, filter(None, separators))
     return [*names, *(_TARGET + name for name in names)]
 

@@ -4,21 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterable, Mapping
 
-from lakehouse_kit import ConnectorError
-
-AUDIT_TABLE = "pipeline_audit_log"
-MAX_TABLE_NAME_BYTES = 240
 _REFUSED_IN_COLUMNS = re.compile(r"[ ,;{}()=`\x00-\x1f\x7f]")
-
-
-def table_name(name: str) -> str:
-    """`name` with `_` for each character that is no letter or digit, so it is always one folder."""
-    safe = "".join(character if character.isalnum() else "_" for character in name)
-    if len(safe.encode()) > MAX_TABLE_NAME_BYTES or safe.lower() == "_delta_log":
-        raise ConnectorError(
-            f"{safe[:60]!r} is too long or reserved for a table.", "Set another under streams, as table."
-        )
-    return safe
 
 
 def column_names(fields: Iterable[str], stored: Mapping[str, str]) -> dict[str, str]:

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_kit import ConnectorError
-from target_lakehouse_delta.delta.delivery import Delivery
 from target_lakehouse_delta.delta.layout import Layout
+from target_lakehouse_delta.delta.request import CommitRequest
 from target_lakehouse_delta.delta.table import Table
 
 _READ_AS_NULL = pa.array(["", "__HIVE_DEFAULT_PARTITION__"])
@@ -15,8 +15,8 @@ _MAX_FOLDER_NAME = 255
 _MAX_IN_OBJECT_STORE = 800  # a whole path may have 1,024 characters
 
 
-def partition_columns(table: Table, delivery: Delivery, plan: Layout, *, replace: bool) -> list[str]:
-    wanted, stored = delivery.settings.partition_by, table.partition_columns
+def partition_columns(table: Table, request: CommitRequest, plan: Layout, *, replace: bool) -> list[str]:
+    wanted, stored = request.settings.partition_by, table.partition_columns
     columns = stored if wanted is None else [plan.column(name, "partition_by") for name in wanted]
     if columns != stored and table.delta and not replace:
         raise ConnectorError(
@@ -25,7 +25,7 @@ def partition_columns(table: Table, delivery: Delivery, plan: Layout, *, replace
         )
     if columns and set(columns) >= set(plan.schema.names):
         raise ConnectorError("partition_by names every column, which leaves none for the files.", "Name fewer.")
-    for block in delivery.blocks if columns else ():
+    for block in request.blocks if columns else ():
         for name, array in zip(columns, plan.conform(block.load(), columns).columns, strict=True):
             if array.type == pa.string():
                 _check_values(table, name, pc.unique(array).drop_null())

@@ -13,11 +13,11 @@ from lakehouse_kit import ConnectorError, excerpt
 from lakehouse_kit.protocol.receipts import Receipt
 from target_lakehouse_delta.arrow.widening import to_text
 from target_lakehouse_delta.delta import restores
-from target_lakehouse_delta.delta.delivery import Delivery
 from target_lakehouse_delta.delta.layout import field_name
+from target_lakehouse_delta.delta.request import CommitRequest
 from target_lakehouse_delta.delta.restores import Since
-from target_lakehouse_delta.delta.spool import Block, Spool
 from target_lakehouse_delta.delta.table import Table, quoted
+from target_lakehouse_delta.storage.spool import Block, Spool
 
 _REMEDY = "Load into a new table, or delete this one and clear the state."
 
@@ -42,10 +42,10 @@ class Positions:
         self._stored: dict[str, _Span | None] = {}
         self._spans: dict[str, _Span | None] = {}
 
-    def unstored(self, delivery: Delivery) -> Delivery:
+    def unstored(self, request: CommitRequest) -> CommitRequest:
         blocks: list[Block] = []
         # The rows of one event share a position, and never straddle a checkpoint.
-        for _, segment in groupby(delivery.blocks, attrgetter("tag")):
+        for _, segment in groupby(request.blocks, attrgetter("tag")):
             reached: dict[str, _Span] = {}
             for block in segment:
                 blocks += self._filter(block, reached)
@@ -53,7 +53,7 @@ class Positions:
         for partition in self._reached:
             self._span(partition)
         self._refuse_changed_table()
-        return replace(delivery, blocks=blocks)
+        return replace(request, blocks=blocks)
 
     def marks(self) -> dict[str, int]:
         marks = {} if self._table.mark("log") else {"log": 1}

@@ -1,4 +1,4 @@
-"""Completes an upsert with what only the stored rows can tell. Each step gives a delivery that is upserted as usual."""
+"""Completes an upsert with what only the stored rows can tell. Each step gives a request that is upserted as usual."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -14,24 +14,24 @@ from lakehouse_kit.protocol.receipts import METADATA_PREFIX
 from target_lakehouse_delta.arrow import widening
 from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
 from target_lakehouse_delta.delta import masks
-from target_lakehouse_delta.delta.delivery import Delivery
 from target_lakehouse_delta.delta.keyed import IS_DELETE, KeyedRows, is_deleted
 from target_lakehouse_delta.delta.keys import Key
 from target_lakehouse_delta.delta.layout import UNDECLARED, Layout, field_name, is_generated
-from target_lakehouse_delta.delta.spool import Block, Spool
+from target_lakehouse_delta.delta.request import CommitRequest
 from target_lakehouse_delta.delta.table import Table
+from target_lakehouse_delta.storage.spool import Block, Spool
 
 _SERIAL = "block serial"
 
 
-def delete_former_children(delivery: Delivery, plan: Layout, table: Table, spool: Spool) -> Delivery:
+def delete_former_children(request: CommitRequest, plan: Layout, table: Table, spool: Spool) -> CommitRequest:
     """Delete each child, stored or sent, that is older than the latest read of its parent and did not come again."""
-    fields = delivery.parents[0].schema.names
+    fields = request.parents[0].schema.names
     if not set(fields) <= set(map(field_name, plan.schema)):  # no row names a parent
-        return delivery
-    key, parent = Key.of(plan, delivery.keys), Key.of(_holding_parents(plan, delivery.parents), fields)
-    serials = pa.concat_arrays([pa.repeat(block.serial, block.rows) for block in delivery.parents])
-    reads = parent.all_values(block.load() for block in delivery.parents).append_column(_SERIAL, serials)
+        return request
+    key, parent = Key.of(plan, request.keys), Key.of(_holding_parents(plan, request.parents), fields)
+    serials = pa.concat_arrays([pa.repeat(block.serial, block.rows) for block in request.parents])
+    reads = parent.all_values(block.load() for block in request.parents).append_column(_SERIAL, serials)
     latest = reads.group_by(parent.columns).aggregate([(_SERIAL, "max")])
     now = pa.scalar(datetime.now(UTC), TIMESTAMP)
     columns = list(dict.fromkeys([*key.columns, *parent.columns]))
@@ -46,8 +46,8 @@ def delete_former_children(delivery: Delivery, plan: Layout, table: Table, spool
 
     stored = replace(parent, layout=plan).candidates(table, latest, [*columns, DELETED_AT])
     first = list(deletes((batch.filter(pc.invert(is_deleted(batch))), -1) for batch in stored))
-    sent = zip(KeyedRows(delivery, plan).flagged(columns), (block.serial for block in delivery.blocks), strict=True)
-    return replace(delivery, blocks=[*first, *delivery.blocks, *deletes(sent)])
+    sent = zip(KeyedRows(request, plan).flagged(columns), (block.serial for block in request.blocks), strict=True)
+    return replace(request, blocks=[*first, *request.blocks, *deletes(sent)])
 
 
 def _holding_parents(plan: Layout, parents: list[Block]) -> Layout:
@@ -61,12 +61,14 @@ def _holding_parents(plan: Layout, parents: list[Block]) -> Layout:
     return replace(plan, schema=pa.schema(map(fitted, plan.schema)))
 
 
-def fill_soft_deletes(delivery: Delivery, plan: Layout, table: Table, spool: Spool, cleared: list[str]) -> Delivery:
-    """Give each delete that brings only its key the row's last values, from this delivery or else from the table.
+def fill_soft_deletes(
+    request: CommitRequest, plan: Layout, table: Table, spool: Spool, cleared: list[str]
+) -> CommitRequest:
+    """Give each delete that brings only its key the row's last values, from this request or else from the table.
 
     The stored values of the `cleared` columns are newly hidden, and so are not taken.
     """
-    rows = KeyedRows(delivery, plan)
+    rows = KeyedRows(request, plan)
     key, metadata = rows.key, [name for name in plan.schema.names if name.startswith(METADATA_PREFIX)]
     others = [name for name in plan.schema.names if name not in (*key.columns, *metadata)]
 
@@ -76,9 +78,9 @@ def fill_soft_deletes(delivery: Delivery, plan: Layout, table: Table, spool: Spo
     last_rows = (batch.drop_columns(IS_DELETE) for batch in rows.flagged())
     deletes = pa.concat_batches([batch.filter(is_key_only(batch)) for batch in last_rows])
     if not len(deletes):
-        return delivery
+        return request
     wanted = key.all_values([deletes])
-    sent = (plan.conform(block.load()) for block in delivery.blocks)
+    sent = (plan.conform(block.load()) for block in request.blocks)
     stored = (batch.drop_columns(cleared) for batch in key.candidates(table, wanted))
     earlier = chain(stored, (batch.filter(pc.invert(is_key_only(batch))) for batch in sent))
     filled = []
@@ -87,46 +89,48 @@ def fill_soft_deletes(delivery: Delivery, plan: Layout, table: Table, spool: Spo
             deletes[name].take(ours) if name in metadata else batch[name].take(theirs) for name in plan.schema.names
         ]
         filled += [spool.put(plan.as_fields(pa.record_batch(columns, schema=plan.schema)))] if len(theirs) else []
-    return replace(delivery, blocks=[*delivery.blocks, *filled])
+    return replace(request, blocks=[*request.blocks, *filled])
 
 
-def dropped_columns(delivery: Delivery, table: Table) -> list[str]:
+def dropped_columns(request: CommitRequest, table: Table) -> list[str]:
     """The stored columns that the source no longer has.
 
     An inferred schema cannot tell. Neither can a tap without receipts, which does not say what the user has deselected.
     """
-    if delivery.inferred or delivery.receipt is None:
+    if request.inferred or request.receipt is None:
         return []
     return [
         column.name
         for column in table.schema
-        if (field := field_name(column)) not in delivery.declared.names
-        and any(field not in block.schema.names for block in delivery.blocks)
+        if (field := field_name(column)) not in request.declared.names
+        and any(field not in block.schema.names for block in request.blocks)
         and not field.startswith(METADATA_PREFIX)
         and not is_generated(column)
         and UNDECLARED not in (column.metadata or {})
-        and not masks.is_left_out(field, delivery)
+        and not masks.is_left_out(field, request)
     ]
 
 
-def keep_dropped_values(delivery: Delivery, plan: Layout, table: Table, spool: Spool, dropped: list[str]) -> Delivery:
+def keep_dropped_values(
+    request: CommitRequest, plan: Layout, table: Table, spool: Spool, dropped: list[str]
+) -> CommitRequest:
     """Give each row its stored values of the `dropped` columns."""
-    key = Key.of(plan, delivery.keys, delivery.case_insensitive)
-    wanted = key.all_values(block.load() for block in delivery.blocks)
+    key = Key.of(plan, request.keys, request.case_insensitive)
+    wanted = key.all_values(block.load() for block in request.blocks)
     stored = key.candidates(table, wanted, [*key.columns, *dropped])
     found = [(batch.select(dropped).take(theirs), ours) for batch, theirs, ours in key.matches(stored, wanted)]
     if not found:
-        return delivery
+        return request
     values = pa.concat_batches([plan.as_fields(batch) for batch, _ in found])
     positions = pc.index_in(pa.arange(0, len(wanted)), pa.concat_arrays([ours for _, ours in found]))
 
     def completed() -> Iterator[Block]:
         start = 0
-        for block in delivery.blocks:
+        for block in request.blocks:
             batch, kept = block.load(), values.take(positions.slice(start, block.rows))
             for name in kept.schema.names:
                 batch = batch if name in block.schema.names else batch.append_column(name, kept[name])
             start += block.rows
             yield spool.put(batch)
 
-    return replace(delivery, blocks=list(completed()))
+    return replace(request, blocks=list(completed()))

@@ -14,8 +14,8 @@ from deltalake.transaction import AddAction, RemoveAction, create_table_with_add
 
 from lakehouse_kit.config.private_files import private_folder
 from target_lakehouse_delta.delta.data_files import DataFile
-from target_lakehouse_delta.delta.spool import Block, slices
 from target_lakehouse_delta.delta.table import KEEP_LOG, LARGE_ROW_BYTES, NEW_TABLE, Table, parquet_properties
+from target_lakehouse_delta.storage.spool import Block, slices
 
 #: The most that one file holds, before compression, where rows are large.
 PART_BYTES = 64 << 20

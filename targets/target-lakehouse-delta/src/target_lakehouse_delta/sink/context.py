@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from lakehouse_kit import ConnectorError
 from target_lakehouse_delta import logger
-from target_lakehouse_delta.audit.audit_log import AuditRow
-from target_lakehouse_delta.audit.open_runs import Journal, Pending
-from target_lakehouse_delta.delta import files
-from target_lakehouse_delta.delta.destinations import FileDestination, TableDestination
-from target_lakehouse_delta.delta.names import AUDIT_TABLE, table_name
-from target_lakehouse_delta.delta.spool import Spool
+from target_lakehouse_delta.audit.audit_log import AUDIT_TABLE, AuditRow
+from target_lakehouse_delta.audit.open_runs import PendingCommit, RunAuditor
+from target_lakehouse_delta.delta.destination import TableDestination
+from target_lakehouse_delta.files import formats
+from target_lakehouse_delta.files.destination import FileDestination
 from target_lakehouse_delta.settings import TargetSettings
-from target_lakehouse_delta.storage.locations import Locations, reaching_the_lakehouse
+from target_lakehouse_delta.storage.locations import Locations, reaching_the_lakehouse, table_name
+from target_lakehouse_delta.storage.spool import Spool
 
 
 class _Owner(NamedTuple):
@@ -37,14 +37,14 @@ class Context:
         )
         with reaching_the_lakehouse():
             audit_path = self._locations.table_path(AUDIT_TABLE)
-            self.journal = Journal(self.store, audit_path)
+            self.auditor = RunAuditor(self.store, audit_path)
         if self._locations.is_nested and self._locations.address.is_onelake:
             logger.warning("uri leads into the lakehouse, where Fabric finds no table. See `lakehouse doctor`.")
         self._audit_rows = audit_rows
         self._owners = {audit_path.casefold(): _Owner("the audit log", None)}
 
-    def note_progress(self, pending: Pending | None = None) -> None:
-        self.journal.record(self._audit_rows(), pending)
+    def note_progress(self, pending: PendingCommit | None = None) -> None:
+        self.auditor.save_progress(self._audit_rows(), pending)
 
     def destination(self, stream: str) -> TableDestination | FileDestination:
         settings = self.settings.of(stream)
@@ -52,7 +52,7 @@ class Context:
             return self._table(self._table_name(stream), _Owner(f"stream {stream!r}", stream))
         if settings.table is not None or settings.partition_by:
             raise ConnectorError("file cannot go with table or partition_by.", "Remove one under streams.")
-        path = files.file_path(settings.file, self.blank_row.pipeline_run_id, self.blank_row.run_timestamp.date())
+        path = formats.file_path(settings.file, self.blank_row.pipeline_run_id, self.blank_row.run_timestamp.date())
         self._claim(path, _Owner(f"stream {stream!r}", stream))
         return FileDestination(self.store, path)
 

@@ -7,19 +7,16 @@ from msgspec.structs import replace
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.fields.stream_maps import MappedStream
 from lakehouse_kit.protocol.receipts import Mode, Proof, Receipt, Stamp
-from target_lakehouse_delta.audit.audit_log import AuditRow
-from target_lakehouse_delta.audit.open_runs import Pending
-from target_lakehouse_delta.delta import refusals, stamps
-from target_lakehouse_delta.delta.delivery import Delivery
-from target_lakehouse_delta.delta.destinations import FileDestination, TableDestination, Write
-from target_lakehouse_delta.delta.positions import Positions
-from target_lakehouse_delta.delta.table import Table
+from target_lakehouse_delta.audit.audit_log import KILLED, AuditRow
+from target_lakehouse_delta.audit.open_runs import PendingCommit
+from target_lakehouse_delta.delta.destination import TableDestination
+from target_lakehouse_delta.delta.request import CommitRequest
+from target_lakehouse_delta.files.destination import FileDestination
 from target_lakehouse_delta.settings import LoadMethod
 from target_lakehouse_delta.sink import quarantine
 from target_lakehouse_delta.sink.context import Context
 from target_lakehouse_delta.sink.staging import Staged, Staging
 
-KILLED = "The target was killed before the run ended. Run it again."
 _NO_KEY = (
     "an upsert needs a key, and the stream has none. "
     "Set key_properties for it under streams, or load_method: append-only."
@@ -53,8 +50,8 @@ class Sink:
         self._quarantine: TableDestination | None = None
 
     @property
-    def table(self) -> Table | None:
-        return self._destination.table if isinstance(self._destination, TableDestination) else None
+    def table(self) -> TableDestination | None:
+        return self._destination if isinstance(self._destination, TableDestination) else None
 
     @property
     def writes_once(self) -> bool:
@@ -96,15 +93,15 @@ class Sink:
             self.staging = Staging(self._context, mapped, never_null)
 
     def _choose(self, mode: Mode | None, keys: tuple[str, ...]) -> LoadMethod:
-        file, is_delta = self.settings.file, mode in (Mode.CHANGES, Mode.LOG)
+        file, is_incremental = self.settings.file, mode in (Mode.CHANGES, Mode.LOG)
         if file is not None:
-            if is_delta and "{run_id}" not in file:
+            if is_incremental and "{run_id}" not in file:
                 raise ConnectorError(
                     f"a {mode} stream sends only what is new, which would replace all of {file}.",
                     "Put {run_id} in the file's path.",
                 )
-            return "append-only" if is_delta else "overwrite"
-        if self.configured == "overwrite" and is_delta:
+            return "append-only" if is_incremental else "overwrite"
+        if self.configured == "overwrite" and is_incremental:
             raise ConnectorError(
                 f"a {mode} stream sends only what is new, and load_method: overwrite would keep only that.",
                 "Unset load_method.",
@@ -118,24 +115,20 @@ class Sink:
     def check_final(self) -> None:
         """Raise now if the last commit of a stream with no closing signal would be refused."""
         if self.method == "overwrite" and self.table and self.staging:
-            self.table.refresh()
-            staged = self.staging.safe()
-            refusals.refuse_unproven_overwrite(self._delivery(self.staging, staged, Occasion()), self.table)
+            self.table.check_overwrite(self._request(self.staging, self.staging.safe(), Occasion()))
 
     def check_resumption(self, receipt: Receipt) -> str | None:
         """Raise if a log does not go on where the table stops. Return the gap, if the settings allow one."""
         if self.table is None:
             return None
-        self.table.refresh()
-        gap = Positions(self.table, receipt, self._context.spool).gap_before(receipt.starts, receipt.ends)
+        gap = self.table.find_position_gap(receipt)
         return self._accept(gap, "Restore the tap's state or let it start earlier. If they are gone,")
 
     def check_stamp(self, stamp: Stamp) -> str | None:
         """Raise if the table lacks rows that the tap's state builds on. Return the gap, if the settings allow one."""
         if self.table is None:
             return None
-        self.table.refresh()
-        gap = stamps.gap_before(self.table, stamp)
+        gap = self.table.find_lost_rows(stamp)
         return self._accept(gap, "Run the tap without its state (meltano run --full-refresh), or")
 
     def _accept(self, gap: str | None, remedy: str) -> str | None:
@@ -153,26 +146,26 @@ class Sink:
             staged.blocks or staged.rejects or staged.parents or occasion.final or occasion.activates or is_stamped
         ):
             return
-        delivery = self._delivery(self.staging, staged, occasion)
-        if delivery.method == "upsert" and delivery.rows and not delivery.keys:  # rows under an empty SCHEMA
+        request = self._request(self.staging, staged, occasion)
+        if request.method == "upsert" and request.rows and not request.keys:  # rows under an empty SCHEMA
             raise ConnectorError(_NO_KEY)
-        if self._quarantine and delivery.rejected:  # first, so that no kill can lose them
-            self._quarantine.deliver(Delivery(method="append-only", blocks=staged.rejects, declared=quarantine.SCHEMA))
-            self.row = replace(self.row, rows_rejected=self.row.rows_rejected + delivery.rejected)
-        row = replace(self.row, rows_transferred=self.row.rows_transferred + delivery.rows)
+        if self._quarantine and request.rejected:  # first, so that no kill can lose them
+            self._quarantine.commit(
+                CommitRequest(method="append-only", blocks=staged.rejects, declared=quarantine.SCHEMA)
+            )
+            self.row = replace(self.row, rows_rejected=self.row.rows_rejected + request.rejected)
+        row = replace(self.row, rows_transferred=self.row.rows_transferred + request.rows)
         if occasion.activates:
-            row = replace(row, load_method=delivery.method)
-
-        def announce(write: Write) -> None:
-            context.note_progress(Pending(write, _ended(row, occasion)))
-
-        self.row = row.plus(self._destination.deliver(delivery, announce))
+            row = replace(row, load_method=request.method)
+        write, commit = self._destination.prepare(request)
+        context.note_progress(PendingCommit(write, _ended(row, occasion)))
+        self.row = row.plus(commit())
         if occasion.activates:  # rows of the version that come after it must add to it
             self._activated = True
             self.method = self._choose(None, self._keys)
 
-    def _delivery(self, staging: Staging, staged: Staged, occasion: Occasion) -> Delivery:
-        return Delivery(
+    def _request(self, staging: Staging, staged: Staged, occasion: Occasion) -> CommitRequest:
+        return CommitRequest(
             method="overwrite" if occasion.activates else self.method,
             blocks=[block for block in staged.blocks if not occasion.activates or block.tag == occasion.version],
             declared=staging.declared,

@@ -16,10 +16,10 @@ from target_lakehouse_delta.arrow.arrow_columns import ArrowRows
 from target_lakehouse_delta.arrow.blocks import BlockParser, Invalid, Parsed, Prepared, Records
 from target_lakehouse_delta.arrow.flat import FlatReader
 from target_lakehouse_delta.arrow.schemas import Column, Form, columns_of
-from target_lakehouse_delta.delta.spool import Block
 from target_lakehouse_delta.sink.context import Context
 from target_lakehouse_delta.sink.quarantine import rejected_rows
 from target_lakehouse_delta.sink.record_metadata import RecordMetadata
+from target_lakehouse_delta.storage.spool import Block
 
 _BLOCK_BYTES = 2 << 20
 _SMALL_BLOCK_BYTES = 64 << 10

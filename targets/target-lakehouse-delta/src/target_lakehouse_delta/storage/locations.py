@@ -6,12 +6,22 @@ from functools import cached_property
 from pathlib import Path
 
 from lakehouse_kit import ConnectorError, describe
-from target_lakehouse_delta.delta.names import table_name
 from target_lakehouse_delta.settings import TargetSettings
 from target_lakehouse_delta.storage.addresses import parse_address
 from target_lakehouse_delta.storage.store import Store
 
 DEFAULT_SCHEMA = "dbo"
+MAX_TABLE_NAME_BYTES = 240
+
+
+def table_name(name: str) -> str:
+    """`name` with `_` for each character that is no letter or digit, so it is always one folder."""
+    safe = "".join(character if character.isalnum() else "_" for character in name)
+    if len(safe.encode()) > MAX_TABLE_NAME_BYTES or safe.lower() == "_delta_log":
+        raise ConnectorError(
+            f"{safe[:60]!r} is too long or reserved for a table.", "Set another under streams, as table."
+        )
+    return safe
 
 
 @contextmanager

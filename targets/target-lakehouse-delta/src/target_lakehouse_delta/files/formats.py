@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from lakehouse_kit import ConnectorError
 from target_lakehouse_delta.arrow import arrow_columns, numbers
-from target_lakehouse_delta.delta.spool import rebatch
+from target_lakehouse_delta.storage.spool import rebatch
 from target_lakehouse_delta.storage.store import Store
 
 Batches = Iterable[pa.RecordBatch]

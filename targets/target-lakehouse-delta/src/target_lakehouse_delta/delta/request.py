@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from lakehouse_kit.protocol.receipts import Receipt
-from target_lakehouse_delta.delta.spool import Block
 from target_lakehouse_delta.settings import LoadMethod, StreamSettings
+from target_lakehouse_delta.storage.spool import Block
 
 
 @dataclass(frozen=True, kw_only=True)
-class Delivery:
+class CommitRequest:
     method: LoadMethod
     blocks: list[Block]
     declared: pa.Schema  # the columns of the latest SCHEMA
