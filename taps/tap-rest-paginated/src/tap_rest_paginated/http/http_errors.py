@@ -48,7 +48,7 @@ class RefusedError(AnswerError):
         self.status = response.status
 
 
-class NotRecordedError(ConnectorError):
+class NotSavedError(ConnectorError):
     """The run that is being replayed never made this request."""
 
 

@@ -11,7 +11,7 @@ from urllib.parse import parse_qs, urlsplit
 from lakehouse_kit import ConnectorError, redact
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call
-from tap_rest_paginated.http.http_errors import NotRecordedError, RefusedError
+from tap_rest_paginated.http.http_errors import NotSavedError, RefusedError
 from tap_rest_paginated.pagination.ledger import Identity
 from tap_rest_paginated.pagination.paginators import Request
 from tap_rest_paginated.pagination.readings import Reading
@@ -46,7 +46,7 @@ class LinkParameters:
             if not (may_go_without and starts_over):
                 self._resends = True
                 return restored, reading
-        except NotRecordedError:
+        except NotSavedError:
             self.were_lost = True
         except (RefusedError, NoRecordsError) as error:
             if not may_go_without:

@@ -12,7 +12,7 @@ from requests.structures import CaseInsensitiveDict
 from lakehouse_kit import ConnectorError, is_secret
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Download, Response
-from tap_rest_paginated.http.http_errors import NotRecordedError, Parser
+from tap_rest_paginated.http.http_errors import NotSavedError, Parser
 from tap_rest_paginated.http.response_secrets import REDACTED
 from tap_rest_paginated.raw_pages.masking import Masks
 from tap_rest_paginated.raw_pages.recorder import MANIFEST, MANIFEST_VERSION, Kept, Manifest, run_folder, stream_folder
@@ -82,7 +82,7 @@ class Replay:
     def get(self, call: Call, *, retry: bool = True) -> Response:
         waiting = self._waiting.get(self._key(call))
         if not waiting:
-            raise NotRecordedError(
+            raise NotSavedError(
                 f"the run {self._folder} holds no response to this {call}. "
                 "Replay it with the base_url, path, params, headers, body and paging that it was kept with."
             )
