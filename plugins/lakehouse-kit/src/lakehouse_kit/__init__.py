@@ -24,7 +24,7 @@ from lakehouse_kit.protocol.blocks import Block
 from lakehouse_kit.protocol.messages import Record, json_encoder
 from lakehouse_kit.protocol.receipts import DELETED_AT, Mode, Proof
 from lakehouse_kit.protocol.schema_inference import decode_json
-from lakehouse_kit.runtime.signals import in_background
+from lakehouse_kit.runtime.threads import ThreadPool, current_task, in_background
 from lakehouse_kit.secrets import add_if_secret, add_secret, is_secret, redact, spellings
 
 if TYPE_CHECKING:
@@ -48,9 +48,11 @@ __all__ = [
     "Secret",
     "Settings",
     "Stored",
+    "ThreadPool",
     "add_if_secret",
     "add_secret",
     "canonical_host",
+    "current_task",
     "decode_json",
     "describe",
     "excerpt",

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError, Mode, Record, Stored
+from lakehouse_kit import ConnectorError, Mode, Record, Stored, ThreadPool
 from lakehouse_kit.previous.stream import LakehouseStream
 from tap_rest_paginated.endpoint import Endpoint
 from tap_rest_paginated.http.calls import Source
@@ -16,7 +16,6 @@ from tap_rest_paginated.http.http_errors import Parser
 from tap_rest_paginated.http.memory import MemoryBudget
 from tap_rest_paginated.http.prefetch import Prefetcher
 from tap_rest_paginated.http.transport import Transport
-from tap_rest_paginated.http.workers import Workers
 from tap_rest_paginated.raw_pages.hidden_fields import HiddenFields
 from tap_rest_paginated.raw_pages.masking import Masks
 from tap_rest_paginated.raw_pages.recorder import Manifest, Recorder, Status, new_run_id, run_folder
@@ -39,8 +38,8 @@ class Shared:
         self.memory = MemoryBudget(settings.max_memory_mb)
         self.parser = Parser(settings.base_url, settings.max_response_mb, self.memory)
         self.transport = Transport(settings, self.parser)
-        self.workers = Workers(settings.max_concurrency)
-        self.writers = Workers(4)
+        self.workers = ThreadPool(settings.max_concurrency)
+        self.writers = ThreadPool(4)
         self.masks = Masks(settings.guarded_headers, settings.guarded_params, self.run)
         if settings.max_concurrency > 1:
             # A worker needs the interpreter after each read of its socket, and would wait up to 5 ms each time.

@@ -3,14 +3,10 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 GRACE_SECONDS = 5.0
-
-R = TypeVar("R")
 
 
 class Interrupted(BaseException):
@@ -64,17 +60,3 @@ class Interrupts:
             yield
         finally:
             self._noted = False
-
-
-def in_background(call: Callable[[], R]) -> Future[R]:
-    """For a call that may hang: the main thread goes on hearing signals, and the exit does not wait for it."""
-    future = Future[R]()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future

@@ -6,14 +6,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
-from lakehouse_kit import ConnectorError, Record
+from lakehouse_kit import ConnectorError, Record, ThreadPool
 from tap_rest_paginated.child_streams.parent_columns import ChildSets, copied_fields
 from tap_rest_paginated.child_streams.requests import CallTemplate, field_of
 from tap_rest_paginated.endpoint import Endpoint
 from tap_rest_paginated.http.calls import Call
 from tap_rest_paginated.http.http_errors import RefusedError
 from tap_rest_paginated.http.memory import held_by_task
-from tap_rest_paginated.http.workers import Workers
 from tap_rest_paginated.pagination.ledger import Identity, Ledger, digest
 from tap_rest_paginated.pagination.walk import Walk
 
@@ -43,7 +42,7 @@ class _Begun:
 
 class Children:
     def __init__(
-        self, endpoint: Endpoint, workers: Workers, parent_keys: Sequence[str], sets: ChildSets | None
+        self, endpoint: Endpoint, workers: ThreadPool, parent_keys: Sequence[str], sets: ChildSets | None
     ) -> None:
         """`parent_keys` and `sets` are given in an incremental run, where a parent may come again."""
         settings = endpoint.settings

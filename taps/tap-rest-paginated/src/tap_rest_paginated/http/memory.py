@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
-from lakehouse_kit import ConnectorError, Record, json_encoder
-from tap_rest_paginated.http.workers import current_task
+from lakehouse_kit import ConnectorError, Record, current_task, json_encoder
 
 T = TypeVar("T")
 

@@ -5,16 +5,16 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
+from lakehouse_kit import ThreadPool
 from tap_rest_paginated.http.calls import Call, Download, Response
 from tap_rest_paginated.http.http_errors import TransientError
 from tap_rest_paginated.http.transport import Transport
-from tap_rest_paginated.http.workers import Workers
 
 
 class Prefetcher:
     """The API as one stream's source."""
 
-    def __init__(self, transport: Transport, workers: Workers) -> None:
+    def __init__(self, transport: Transport, workers: ThreadPool) -> None:
         self._transport = transport
         self._workers = workers
         self._early: dict[Call, Future[Download]] = {}

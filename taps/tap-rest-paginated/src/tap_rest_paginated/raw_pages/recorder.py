@@ -13,11 +13,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from lakehouse_kit import Record
+from lakehouse_kit import Record, ThreadPool
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Response, Source
 from tap_rest_paginated.http.http_errors import AnswerError
-from tap_rest_paginated.http.workers import Workers
 from tap_rest_paginated.raw_pages.hidden_fields import HiddenFields
 from tap_rest_paginated.raw_pages.masking import Masks
 from tap_rest_paginated.raw_pages.page_secrets import PageSecrets
@@ -83,7 +82,7 @@ class Recorder:
         self,
         source: Source,
         store: RawStore,
-        writers: Workers,
+        writers: ThreadPool,
         masks: Masks,
         manifest: Manifest,
         *,
