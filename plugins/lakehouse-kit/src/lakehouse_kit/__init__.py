@@ -80,6 +80,5 @@ def __getattr__(name: str) -> Any:
     try:
         return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
     finally:
-        gc.freeze()
         if was_collecting:
             gc.enable()

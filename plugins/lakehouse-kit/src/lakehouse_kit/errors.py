@@ -53,15 +53,27 @@ def describe(error: BaseException) -> str:
 
 
 def report(logger: logging.Logger, error: BaseException, stream: str | None = None) -> str:
-    """Log `error` as one line, with its traceback at debug level, and return the line to store."""
+    """Log `error` as one line, with its traceback at debug level, and return the line to store.
+
+    A structured log also gets the error's fields, under `error`.
+    """
     line, prefix = describe(error), ""
     # After a failed discovery, a pattern of Meltano's `select` stands in for the streams' names.
     if stream is not None and "*" not in stream and not line.startswith("Stream "):
         prefix = f"Stream {stream!r}: "
-    logger.error("%s%s", prefix, one_line(str(error)) if _sql_of(error) else line)
+    fields = error_fields(error) | ({"stream": stream} if prefix else {})
+    logger.error("%s%s", prefix, one_line(str(error)) if _sql_of(error) else line, extra={"error": fields})
     if logger.isEnabledFor(logging.DEBUG):
         logger.debug("%s", "".join(traceback.format_exception(error)))
     return prefix + line
+
+
+def error_fields(error: BaseException) -> dict[str, str | None]:
+    """Return the redacted arguments of a `ConnectorError` that says the same as `error`."""
+    if not isinstance(error, ConnectorError):
+        return error_fields(ConnectorError(describe(error)))
+    texts = {"cause": excerpt(error.cause, _MAX_LENGTH), "remedy": one_line(error.remedy), "sql": one_line(error.sql)}
+    return {"stream": error.stream and redact(error.stream), **texts}
 
 
 def _sql_of(error: BaseException) -> str:

@@ -3,9 +3,10 @@
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, Positive, Seconds, Secret, Settings, add_secret, canonical_host
 from tap_eventhub.auth import Auth
@@ -66,6 +67,9 @@ class TapSettings(Settings, frozen=True, kw_only=True):
             if name in ("sharedaccesskey", "sharedaccesssignature"):
                 add_secret(value)
         _ = self.address, self.start_at
+
+    def for_ad_hoc_read(self) -> Self:
+        return replace(self, follow=False, start="earliest")
 
     @property
     def _parts(self) -> dict[str, str]:

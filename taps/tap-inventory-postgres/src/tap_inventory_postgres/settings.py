@@ -1,10 +1,11 @@
 """The tap's settings. They have meltanolabs-tap-postgres's names wherever the meaning is the same."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, Positive, Secret, Settings, rejoin_streams
 
@@ -81,6 +82,14 @@ class TapSettings(Settings, frozen=True, kw_only=True):
             ZoneInfo(self.source_timezone)
         except (KeyError, ValueError, OSError):
             raise ValueError(f"source_timezone {self.source_timezone!r} is no zone such as Europe/Oslo") from None
+
+    def for_ad_hoc_read(self) -> Self:
+        """Read every stream as a snapshot, which needs no bookmark and makes no replication slot."""
+        streams = {
+            name: replace(stream, replication_method=None, replication_key=None, lookback=None)
+            for name, stream in self.streams.items()
+        }
+        return replace(self, streams=streams, default_replication_method="FULL_TABLE")
 
     @property
     def named_streams(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 from urllib.parse import unquote, urlsplit
 
 import msgspec
@@ -61,6 +61,9 @@ class TapSettings(Settings, frozen=True, kw_only=True):
     @classmethod
     def prepare(cls, config: dict[str, Any]) -> dict[str, Any]:
         return config | {"headers": rejoin_dotted(config.get("headers"))}
+
+    def for_ad_hoc_read(self) -> Self:
+        return msgspec.structs.replace(self, raw_uri=None, replay=None)
 
     def __post_init__(self) -> None:
         msgspec.structs.force_setattr(self, "base_url", self.base_url.strip())

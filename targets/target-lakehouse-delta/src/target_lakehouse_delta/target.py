@@ -26,6 +26,7 @@ class TargetLakehouseDelta(Plugin[TargetSettings], Target):
         PluginCapabilities.BATCH,
         PluginCapabilities.FLATTENING,
         PluginCapabilities.STREAM_MAPS,
+        PluginCapabilities.STRUCTURED_LOGGING,
         TargetCapabilities.HARD_DELETE,
         TargetCapabilities.SOFT_DELETE,
         TargetCapabilities.TARGET_SCHEMA,

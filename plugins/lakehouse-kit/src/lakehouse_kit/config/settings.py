@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -69,6 +69,14 @@ class Settings(CommonSettings, frozen=True, kw_only=True):
     """What every tap takes. Subclass it to add your own."""
 
     batch_config: BatchConfig | None = None
+    ad_hoc: Annotated[bool, Meta(description="Set by `lakehouse preview` and `reconcile`, not for a load")] = False
+
+    def for_ad_hoc_read(self) -> Self:
+        """Return the settings for one read of the whole source that ends by itself and leaves nothing behind.
+
+        Override it to reset each setting that makes the tap write somewhere, skip rows or wait for more.
+        """
+        return self
 
 
 S = TypeVar("S", bound=CommonSettings)
@@ -104,12 +112,13 @@ def parse_settings(settings_class: type[S], config: Mapping[str, Any]) -> S:
     """Check `config`, register its secrets for redaction, and return it as a typed object."""
     checked = _check(settings_class.prepare(dict(config)), settings_schema(settings_class), "")
     try:
-        return msgspec.convert(checked, settings_class, strict=False)
+        settings = msgspec.convert(checked, settings_class, strict=False)
     except msgspec.ValidationError as error:
         problem, _, where = str(error).partition(" - at `$.")
         subject = f"Setting '{where.rstrip('`')}'" if where else "Settings"
         problem = problem.replace("Object missing required field", "missing").rstrip(".")
         raise ConnectorError(f"{subject}: {problem}.", "Correct the config; --about lists every setting.") from None
+    return settings.for_ad_hoc_read() if isinstance(settings, Settings) and settings.ad_hoc else settings
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

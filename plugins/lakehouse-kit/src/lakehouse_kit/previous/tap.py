@@ -43,6 +43,7 @@ class LakehouseTap(Plugin[T], Tap):
         PluginCapabilities.BATCH,
         PluginCapabilities.STREAM_MAPS,
         PluginCapabilities.FLATTENING,
+        PluginCapabilities.STRUCTURED_LOGGING,
     ]
 
     def __init__(self, **kwargs: Any) -> None:

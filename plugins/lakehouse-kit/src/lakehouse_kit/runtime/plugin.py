@@ -1,5 +1,6 @@
 """What taps and the target share, and the only module that uses singer-sdk's private names."""
 
+import gc
 from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import IO, Any, Generic
@@ -10,6 +11,7 @@ from singer_sdk.plugin_base import PluginBase, _ConfigInput
 
 from lakehouse_kit.config.settings import CommonSettings, S, parse_settings, settings_schema
 from lakehouse_kit.runtime.command import one_line_errors, read_config
+from lakehouse_kit.runtime.logs import filter_logs
 
 
 class Plugin(PluginBase, Generic[S]):
@@ -71,7 +73,8 @@ class Plugin(PluginBase, Generic[S]):
 
     @classmethod
     def get_singer_command(cls) -> click.Command:
-        cls.logger.addFilter(lambda record: "env var" not in str(record.msg))
+        filter_logs()
+        gc.freeze()  # what the imports made lives to the end, so looking for garbage in it is lost time
         command = super().get_singer_command()
         command.main = one_line_errors(cls.logger)(command.main)  # type: ignore[method-assign]
         return command

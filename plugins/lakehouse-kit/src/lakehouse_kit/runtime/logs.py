@@ -1,0 +1,35 @@
+"""Prepares a connector's log: no secret in a structured field, and no noise from singer-sdk."""
+
+import logging
+
+from lakehouse_kit.secrets import redact
+
+_SDK_ENVIRONMENT_LINES = ("Parsing env var for settings config...", "Skipping parse of env var settings...")
+_STANDARD_FIELDS = vars(logging.LogRecord("", 0, "", 0, "", (), None)).keys()
+
+
+def filter_logs() -> None:
+    """Add the filters to the handlers that singer-sdk has set up."""
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(_is_wanted)
+        handler.addFilter(_redact_fields)
+
+
+def _is_wanted(record: logging.LogRecord) -> bool:
+    return record.msg not in _SDK_ENVIRONMENT_LINES
+
+
+def _redact_fields(record: logging.LogRecord) -> bool:
+    """Structured logging prints every `extra` field, which is added after `redact_logs` has seen the record."""
+    for name in vars(record).keys() - _STANDARD_FIELDS:
+        setattr(record, name, _redacted(getattr(record, name)))
+    return True
+
+
+def _redacted(value: object) -> object:
+    if isinstance(value, dict):
+        return {name: _redacted(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_redacted(item) for item in value]
+    redacted = redact(str(value))
+    return value if redacted == str(value) else redacted
