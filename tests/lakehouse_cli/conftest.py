@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 from lakehouse_cli.main import lakehouse as group
 from lakehouse_kit.errors import describe
-from tests.lakehouse_cli.sources import PATIENCE
+from tests.lakehouse_cli.fixtures import PATIENCE
 from tests.support.programs import BIN, PIPES, PROJECT, Lakehouse, Result, finish, wait_for
 
 

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lakehouse_cli.said import problems_in
+from lakehouse_cli.project.log_parsing import problems_in
 from lakehouse_kit import DELETED_AT, ConnectorError
 from tap_inventory_postgres import pgoutput
 from tests.support.database import BATCH, BLOCKED, COPYING, LOG, catalog_of

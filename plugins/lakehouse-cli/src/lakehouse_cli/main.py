@@ -8,7 +8,7 @@ from importlib import import_module
 
 import click
 
-from lakehouse_cli.options import place_options
+from lakehouse_cli.commands.options import context_options
 from lakehouse_kit.errors import describe
 from lakehouse_kit.secrets import redact, redact_logs
 
@@ -43,7 +43,7 @@ class Commands(click.Group):
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(package_name="lakehouse-cli")
-@place_options
+@context_options
 def lakehouse() -> None:
     """See whether the loads were right, and start them on demand."""
 

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from lakehouse_cli import output
-from lakehouse_cli.options import json_option
+from lakehouse_cli.commands.options import json_option
 from lakehouse_kit.conformance import CHECKS, Suite
 from lakehouse_kit.runtime.command import read_json_object
 
@@ -50,7 +50,7 @@ def command(
     else:
         rows = [[one.check, output.state(one.result), line] for one in findings for line in one.details]
         output.print_table(["Check", "Result", ""], rows)
-        output.say()
-        output.say(f"{output.count(failed, 'check')} failed." if failed else "No check failed.")
+        output.echo()
+        output.echo(f"{output.count(failed, 'check')} failed." if failed else "No check failed.")
     if failed:
         sys.exit(1)

@@ -10,11 +10,12 @@ from pathlib import Path
 import click
 import msgspec
 
-from lakehouse_cli import output, trials
-from lakehouse_cli.history import History
-from lakehouse_cli.options import json_option, place_options, timeout_option
-from lakehouse_cli.place import Place
-from lakehouse_cli.project import Project, known
+from lakehouse_cli import output
+from lakehouse_cli.commands.options import context_options, json_option, timeout_option
+from lakehouse_cli.project.context import CliContext
+from lakehouse_cli.project.meltano_project import Project, known
+from lakehouse_cli.sources import ad_hoc
+from lakehouse_cli.tables.history import History
 from lakehouse_kit.config.private_files import private_folder
 from lakehouse_kit.errors import describe
 from target_lakehouse_delta.public import Lakehouse, TargetSettings, reaching_the_lakehouse, table_name
@@ -35,16 +36,16 @@ Check = Callable[[], Finding]
 @click.argument("extractors", nargs=-1)
 @timeout_option
 @json_option
-@place_options
+@context_options
 def command(extractors: tuple[str, ...], timeout: float, as_json: bool) -> None:
     """Check the project, every source and the lakehouse, and report all that is wrong.
 
     EXTRACTORS default to all in meltano.yml.
     """
-    place = Place.current()
+    context = CliContext.current()
     with private_folder() as scratch, ThreadPoolExecutor(8) as pool:
         # Meltano's code is read from one thread. Only the waiting for sources and stores goes side by side.
-        planned = [(subject, _plan(subject, plan)) for subject, plan in _plans(place, extractors, scratch, timeout)]
+        planned = [(subject, _plan(subject, plan)) for subject, plan in _plans(context, extractors, scratch, timeout)]
         findings = list(pool.map(lambda item: _attempt(*item), planned))
     problems = sum(len(finding.problems) for finding in findings)
     if as_json:
@@ -56,25 +57,25 @@ def command(extractors: tuple[str, ...], timeout: float, as_json: bool) -> None:
             for text in finding.problems or [finding.remark or ""]
         ]
         output.print_table(["Check", "Result", ""], rows)
-        output.say()
-        output.say(f"{output.count(problems, 'problem')} found." if problems else "No problem found.")
+        output.echo()
+        output.echo(f"{output.count(problems, 'problem')} found." if problems else "No problem found.")
     if problems:
         sys.exit(1)
 
 
 def _plans(
-    place: Place, extractors: tuple[str, ...], scratch: Path, seconds: float
+    context: CliContext, extractors: tuple[str, ...], scratch: Path, seconds: float
 ) -> Iterator[tuple[str, Callable[[str], Check]]]:
-    if place.has_project:
-        project = place.project
-        yield "meltano.yml", partial(_plan_project, place)
+    if context.has_project:
+        project = context.project
+        yield "meltano.yml", partial(_plan_project, context)
         for name in extractors or project.extractors:
             yield known(name, project.extractors, "extractor"), partial(_plan_source, project, scratch, seconds)
-    if place.has_uri or not (place.has_project and place.project.loaders):
-        yield "lakehouse", lambda subject: partial(_check_lakehouse, subject, place.target_settings())
+    if context.has_uri or not (context.has_project and context.project.loaders):
+        yield "lakehouse", lambda subject: partial(_check_lakehouse, subject, context.target_settings())
     else:
-        for name in place.project.loaders:
-            yield name, lambda loader: partial(_check_lakehouse, loader, place.target_settings(loader))
+        for name in context.project.loaders:
+            yield name, lambda loader: partial(_check_lakehouse, loader, context.target_settings(loader))
 
 
 def _plan(subject: str, plan: Callable[[str], Check]) -> Check:
@@ -91,15 +92,15 @@ def _attempt(subject: str, check: Check) -> Finding:
         return Finding(subject, [describe(error)])
 
 
-def _plan_project(place: Place, subject: str) -> Check:
-    project = place.project
+def _plan_project(context: CliContext, subject: str) -> Check:
+    project = context.project
     problems = [
         f"Job {job!r} names {step!r}, which is no plugin. Correct its tasks."
         for job in project.job_names
         for step in project.unknown_steps(job)
     ]
     try:
-        _ = place.loader
+        _ = context.loader
     except Exception as error:
         problems.append(describe(error))
     return partial(Finding, subject, problems, output.count(len(project.job_names), "job"))
@@ -108,7 +109,7 @@ def _plan_project(place: Place, subject: str) -> Check:
 def _plan_source(project: Project, scratch: Path, seconds: float, name: str) -> Check:
     # With the catalog, our taps test only what is selected, and ask for no deselected column.
     discover = project.is_ours(name) and project.has_catalog_rules(name)
-    trial = trials.Trial(project, name, scratch, seconds, discover=discover)
+    trial = ad_hoc.Trial(project, name, scratch, seconds, discover=discover)
     # Taps on the SDK have --test. Discovery is the nearest thing that the others have.
     option = "--test" if {"about", "test"} & set(project.capabilities(name)) else "--discover"
 

@@ -7,12 +7,12 @@ import click
 import yaml
 
 from lakehouse_cli import output
+from lakehouse_cli.commands.options import context_options, json_option
 from lakehouse_cli.fabric.convert import Home, Import, convert
 from lakehouse_cli.fabric.exports import read_export
-from lakehouse_cli.options import json_option, place_options
-from lakehouse_cli.output import count, say
-from lakehouse_cli.place import USUAL_LOADER, Place
-from lakehouse_cli.project import TAPS
+from lakehouse_cli.output import count, echo
+from lakehouse_cli.project.context import USUAL_LOADER, CliContext
+from lakehouse_cli.project.meltano_project import TAPS
 from lakehouse_kit import ConnectorError
 
 
@@ -20,13 +20,13 @@ from lakehouse_kit import ConnectorError
 @click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("--output", "-o", "path", type=click.Path(path_type=Path), help="Write the config to this new file.")
 @json_option
-@place_options
+@context_options
 def command(files: tuple[Path, ...], path: Path | None, as_json: bool) -> None:
     """Turn the Copy activities of a Fabric or Data Factory pipeline into Meltano config.
 
     FILE is a pipeline's JSON, an ARM template, or a zip or folder of them. No secret is copied.
     """
-    result = convert(read_export(files), _home(Place.current()))
+    result = convert(read_export(files), _home(CliContext.current()))
     remarks = _remarks(result)
     if result.extractors:
         comments = "".join(f"# {''.join(filter(str.isprintable, line))}\n" for line in remarks)
@@ -39,27 +39,27 @@ def command(files: tuple[Path, ...], path: Path | None, as_json: bool) -> None:
         output.print_json({"config": result.config, "variables": result.variables, "notes": result.notes})
     else:
         for line in remarks:
-            say(line, err=True)
+            echo(line, err=True)
         if result.extractors:
             where = f"Add {path} to include_paths in meltano.yml" if path else "Merge this into meltano.yml"
-            say(f"Made {count(len(result.extractors), 'extractor')}. {where}, then run `lakehouse doctor`.", err=True)
+            echo(f"Made {count(len(result.extractors), 'extractor')}. {where}, then run `lakehouse doctor`.", err=True)
     if not result.extractors:
-        say(
+        echo(
             "Error: Nothing was imported. A Copy activity must go from REST or PostgreSQL to a lakehouse.",
             err=True,
         )
         sys.exit(1)
 
 
-def _home(place: Place) -> Home:
+def _home(context: CliContext) -> Home:
     executables, taken = dict(TAPS), set[str]()
-    if place.has_project:
-        project = place.project
+    if context.has_project:
+        project = context.project
         taken = {name.lower().replace("_", "-") for name in (*project.plugin_names, *project.job_names)}
         installed = {project.program(name): project.executable(name) for name in project.extractors}
-        beside = project.executable(place.loader).rpartition("/")[0] if place.loader else ""
+        beside = project.executable(context.loader).rpartition("/")[0] if context.loader else ""
         executables = {kind: installed.get(tap, str(PurePosixPath(beside, tap))) for kind, tap in TAPS.items()}
-    return Home(place.loader or USUAL_LOADER, executables, taken)
+    return Home(context.loader or USUAL_LOADER, executables, taken)
 
 
 def _remarks(result: Import) -> list[str]:

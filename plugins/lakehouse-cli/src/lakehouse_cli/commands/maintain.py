@@ -12,10 +12,10 @@ import msgspec
 from deltalake import DeltaTable
 
 from lakehouse_cli import output
-from lakehouse_cli.history import History
-from lakehouse_cli.options import duration_option, json_option, place_options
-from lakehouse_cli.place import Place
-from lakehouse_cli.settings import matches
+from lakehouse_cli.commands.options import context_options, duration_option, json_option
+from lakehouse_cli.project.context import CliContext
+from lakehouse_cli.project.settings import matches
+from lakehouse_cli.tables.history import History
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.errors import describe
 from target_lakehouse_delta.public import KILLED, AuditRow, Lakehouse
@@ -46,7 +46,7 @@ class Done(msgspec.Struct, kw_only=True):
 @click.option("--force", is_flag=True, help="Allow a shorter --retain than the table's own, while no load is running.")
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 @json_option
-@place_options
+@context_options
 def command(tables: tuple[str, ...], retain: timedelta | None, force: bool, dry_run: bool, as_json: bool) -> None:
     """Join small files, remove old and orphaned ones, and expire the Delta log.
 
@@ -56,7 +56,7 @@ def command(tables: tuple[str, ...], retain: timedelta | None, force: bool, dry_
         raise ConnectorError(
             "A --retain under 7d can break readers of older versions.", "Add --force if there are none."
         )
-    lakehouse = Place.current().lakehouse()
+    lakehouse = CliContext.current().lakehouse()
     history = History(lakehouse)
     if retain is not None and retain < SAFE_RETENTION and history.loading:
         raise ConnectorError(

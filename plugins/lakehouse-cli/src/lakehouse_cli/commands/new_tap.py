@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from lakehouse_cli.output import say
+from lakehouse_cli.output import echo
 from lakehouse_cli.scaffold import origin
 from lakehouse_cli.scaffold.package import DEFINE, KINDS, Package, tap_name
 
@@ -23,9 +23,9 @@ def command(name: str, kind: str, directory: Path | None, kit_url: str | None) -
     package.write()
     steps = [f"cd {shlex.quote(str(package.folder))}", "python3 -m venv .venv", ".venv/bin/pip install -e '.[test]'"]
     steps += [] if package.define() else [f".venv/bin/python {DEFINE}"]
-    say(f"Made {name}. It takes the kit from {source.url}")
+    echo(f"Made {name}. It takes the kit from {source.url}")
     if source.is_local:
-        say("Only this machine has that address. Before you publish, put a shared git URL in pyproject.toml.")
-    say("Run its tests, then see its README.md:")
+        echo("Only this machine has that address. Before you publish, put a shared git URL in pyproject.toml.")
+    echo("Run its tests, then see its README.md:")
     for step in (*steps, ".venv/bin/pytest"):
-        say(f"  {step}")
+        echo(f"  {step}")

@@ -9,12 +9,14 @@ from typing import Any
 import click
 import msgspec
 
-from lakehouse_cli import output, sql, trials
-from lakehouse_cli.history import History
-from lakehouse_cli.options import json_option, place_options, timeout_option
-from lakehouse_cli.output import say
-from lakehouse_cli.place import Place
-from lakehouse_cli.project import known
+from lakehouse_cli import output
+from lakehouse_cli.commands.options import context_options, json_option, timeout_option
+from lakehouse_cli.output import echo
+from lakehouse_cli.project.context import CliContext
+from lakehouse_cli.project.meltano_project import known
+from lakehouse_cli.sources import ad_hoc
+from lakehouse_cli.tables import sql
+from lakehouse_cli.tables.history import History
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.config.private_files import private_folder
 from target_lakehouse_delta.public import Lakehouse
@@ -32,20 +34,20 @@ class _Message(msgspec.Struct):
 @click.option("--rows", type=click.IntRange(1, 10_000), default=5, show_default=True, help="Rows of each stream.")
 @timeout_option
 @json_option
-@place_options
+@context_options
 def command(extractor: str, streams: tuple[str, ...], rows: int, timeout: float, as_json: bool) -> None:
     """Show the types and first values that a load would give. Nothing is kept.
 
     STREAMS default to all that the extractor selects.
     """
-    place = Place.current()
-    known(extractor, place.project.extractors, "extractor")
-    loader = place.loader_of(extractor)
+    context = CliContext.current()
+    known(extractor, context.project.extractors, "extractor")
+    loader = context.loader_of(extractor)
     with private_folder() as scratch, tempfile.TemporaryFile() as messages:
-        trial = trials.Trial(place.project, extractor, scratch, timeout)
+        trial = ad_hoc.Trial(context.project, extractor, scratch, timeout)
         if not trial.streams and trial.has_catalog:
             raise ConnectorError(f"{extractor} selects no stream.", "Check its select in meltano.yml.")
-        usual = [name for name in trial.streams if not name.endswith(trials.UNDECODABLE)]
+        usual = [name for name in trial.streams if not name.endswith(ad_hoc.UNDECODABLE)]
         chosen: list[str | None] = [trial.choose(name) for name in dict.fromkeys(streams or usual or trial.streams)]
         with ThreadPoolExecutor(3) as pool:
             samples = list(pool.map(lambda stream: _sample(trial, stream, rows), chosen or [None]))
@@ -54,7 +56,7 @@ def command(extractor: str, streams: tuple[str, ...], rows: int, timeout: float,
         if lines := [line for own, _ in samples for line in own]:
             messages.writelines(lines)
             messages.seek(0)
-            lakehouse, refusals = trials.load(scratch, place.target_settings(loader) if loader else None, messages)
+            lakehouse, refusals = ad_hoc.load(scratch, context.target_settings(loader) if loader else None, messages)
             found, problems = _tables(lakehouse), problems + refusals
     if as_json:
         output.print_json({"extractor": extractor, "streams": found, "problems": problems})
@@ -62,14 +64,14 @@ def command(extractor: str, streams: tuple[str, ...], rows: int, timeout: float,
         for stream in found:
             _print(stream)
         if not found and not problems:
-            say("The source has no rows just now.")
+            echo("The source has no rows just now.")
         for problem in dict.fromkeys(problems):
-            say(f"Error: {problem}", err=True)
+            echo(f"Error: {problem}", err=True)
     if problems:
         sys.exit(1)
 
 
-def _sample(trial: trials.Trial, stream: str | None, rows: int) -> tuple[list[bytes], list[str]]:
+def _sample(trial: ad_hoc.Trial, stream: str | None, rows: int) -> tuple[list[bytes], list[str]]:
     """The SCHEMA and first RECORD lines of a stream, and the tap's problems if it failed before it had enough."""
     lines = []
     with trial.start(stream=stream) as tap:
@@ -104,6 +106,6 @@ def _print(stream: dict[str, Any]) -> None:
         for cell in cells:
             cell.truncate(MAX_CELL, overflow="ellipsis")
         lines.append([name, kind, *cells])
-    say(stream["stream"] + ("" if stream["rows"] else " (no rows)"))
+    echo(stream["stream"] + ("" if stream["rows"] else " (no rows)"))
     output.print_table(["Column", "Type", *(f"Row {at + 1}" for at in range(len(stream["rows"])))], lines)
-    say()
+    echo()

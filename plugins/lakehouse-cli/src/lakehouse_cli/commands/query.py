@@ -12,9 +12,10 @@ import pyarrow as pa
 from deltalake import DeltaTable
 from deltalake.exceptions import DeltaError
 
-from lakehouse_cli import output, sql
-from lakehouse_cli.options import json_option, place_options
-from lakehouse_cli.place import Place
+from lakehouse_cli import output
+from lakehouse_cli.commands.options import context_options, json_option
+from lakehouse_cli.project.context import CliContext
+from lakehouse_cli.tables import sql
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.errors import excerpt
 from target_lakehouse_delta.public import Lakehouse, render_csv
@@ -38,7 +39,7 @@ _READS = re.compile(
 @click.option("--no-escape-formulas", is_flag=True, help="In CSV, put no ' before text that starts like a formula.")
 @click.option("--limit", type=click.IntRange(1, 10**9), default=100, show_default=True, help="Rows on the screen.")
 @json_option
-@place_options
+@context_options
 def command(statement: str, csv_path: str | None, no_escape_formulas: bool, limit: int, as_json: bool) -> None:
     """Run a SELECT over the lakehouse's tables.
 
@@ -60,12 +61,12 @@ def command(statement: str, csv_path: str | None, no_escape_formulas: bool, limi
             f"The SQL has more than {MAX_OPERATORS:,} operators, joins and subqueries.",
             "Split it, or use IN for a list.",
         )
-    place = Place.current()
-    lakehouse = place.lakehouse()
+    context = CliContext.current()
+    lakehouse = context.lakehouse()
     names = lakehouse.table_names()
 
     def answer() -> None:
-        tables = _tables_in(statement, names, lakehouse, place.target_settings().default_target_schema)
+        tables = _tables_in(statement, names, lakehouse, context.target_settings().default_target_schema)
         result = sql.execute(statement, tables)
         if not result.schema:
             raise ConnectorError("That statement gives no rows, and changed no table.", "Give a SELECT.")
@@ -108,7 +109,7 @@ def _print_rows(result: pa.RecordBatchReader, limit: int) -> None:
     numbers = [column.name for column in result.schema if any(test(column.type) for test in is_number)]
     output.print_table(result.schema.names, (list(map(output.value, row.values())) for row in rows[:limit]), numbers)
     if len(rows) > limit:
-        output.say(f"These are the first {limit:,} rows. Use --limit, --csv or --json for more.", err=True)
+        output.echo(f"These are the first {limit:,} rows. Use --limit, --csv or --json for more.", err=True)
 
 
 def _print_json(result: pa.RecordBatchReader) -> None:

@@ -8,13 +8,14 @@ import pyarrow as pa
 from deltalake import DeltaTable
 from msgspec.structs import asdict, replace
 
-from lakehouse_cli import output, trials
-from lakehouse_cli.compare import Comparison, Difference, compare, types_of
-from lakehouse_cli.history import Entry, History, is_audit_log
-from lakehouse_cli.options import json_option, place_options
-from lakehouse_cli.output import count, say
-from lakehouse_cli.place import Place
-from lakehouse_cli.project import known
+from lakehouse_cli import output
+from lakehouse_cli.commands.options import context_options, json_option
+from lakehouse_cli.output import count, echo
+from lakehouse_cli.project.context import CliContext
+from lakehouse_cli.project.meltano_project import known
+from lakehouse_cli.sources import ad_hoc
+from lakehouse_cli.tables.comparison import Comparison, Difference, compare, types_of
+from lakehouse_cli.tables.history import AuditEntry, History, is_audit_log
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.config.private_files import private_folder
 from lakehouse_kit.config.settings import nearest
@@ -30,7 +31,7 @@ _LABELS = {"only_in_source": "only in the source", "only_in_lakehouse": "only in
 @click.option("--key", "keys", multiple=True, help="A column that identifies a row in the report. May be repeated.")
 @click.option("--limit", type=click.IntRange(0, 1000), default=20, show_default=True, help="Differences to show.")
 @json_option
-@place_options
+@context_options
 def command(
     table: str, extractor: str | None, stream: str | None, keys: tuple[str, ...], limit: int, as_json: bool
 ) -> None:
@@ -38,8 +39,8 @@ def command(
 
     TABLE is its name in the lakehouse, or at the source.
     """
-    place = Place.current()
-    project, lakehouse = place.project, place.lakehouse()
+    context = CliContext.current()
+    project, lakehouse = context.project, context.lakehouse()
     table, last = _find(table.strip(), History(lakehouse))
     stored = lakehouse.open(table)
     extractor, stream = extractor or (last and last["extractor"]) or None, stream or (last and last["stream"]) or None
@@ -50,9 +51,9 @@ def command(
     for key in keys:
         if key not in types_of(stored):
             raise ConnectorError(f"{table} has no column {key!r}.", f"Did you mean {nearest(key, types_of(stored))!r}?")
-    settings = place.target_settings(place.loader_of(known(extractor, project.extractors, "extractor")))
+    settings = context.target_settings(context.loader_of(known(extractor, project.extractors, "extractor")))
     with private_folder() as scratch:
-        trial = trials.Trial(project, extractor, scratch)
+        trial = ad_hoc.Trial(project, extractor, scratch)
         columns = {field_name(column): column.name for column in pa.schema(stored.schema().to_arrow())}
         declared = settings.of(stream).key_properties or trial.keys_of(trial.choose(stream))
         source, entry = _read_source(trial, trial.choose(stream), last, stored, settings, scratch)
@@ -70,7 +71,7 @@ def command(
         sys.exit(1)
 
 
-def _find(name: str, history: History) -> tuple[str, Entry | None]:
+def _find(name: str, history: History) -> tuple[str, AuditEntry | None]:
     """The table, and the last run that wrote it."""
     tables = [table for table in history.tables if not is_audit_log(table)]
     writes = [entry for entry in history.milestones() if entry["table_version"] is not None]
@@ -94,12 +95,17 @@ def _find(name: str, history: History) -> tuple[str, Entry | None]:
 
 
 def _read_source(
-    trial: trials.Trial, stream: str, last: Entry | None, stored: DeltaTable, settings: TargetSettings, scratch: Path
-) -> tuple[DeltaTable, Entry]:
+    trial: ad_hoc.Trial,
+    stream: str,
+    last: AuditEntry | None,
+    stored: DeltaTable,
+    settings: TargetSettings,
+    scratch: Path,
+) -> tuple[DeltaTable, AuditEntry]:
     """A fresh snapshot of the stream, in the stored table's types."""
     batches = {"encoding": {"format": "parquet"}, "storage": {"root": str(scratch / "batches")}}
     with trial.start(stream=stream, extra={"batch_config": batches} if trial.is_ours else {}) as tap:
-        fresh, problems = trials.load(scratch, settings, tap.output)
+        fresh, problems = ad_hoc.load(scratch, settings, tap.output)
         tap.output.close()
         if problems := problems or tap.problems():
             # If the tap failed before its first message, only its own log says why.
@@ -119,33 +125,35 @@ def _read_source(
     return source, entry
 
 
-def _print(table: str, source: Entry, last: Entry | None, result: Comparison) -> None:
+def _print(table: str, source: AuditEntry, last: AuditEntry | None, result: Comparison) -> None:
     if result.is_match:
-        say(f"{table} matches {source['source_table']}: {count(result.source_rows, 'row')}, equal in every column.")
+        echo(f"{table} matches {source['source_table']}: {count(result.source_rows, 'row')}, equal in every column.")
     else:
-        say(f"{table} differs from {source['source_table']}.")
-        say()
+        echo(f"{table} differs from {source['source_table']}.")
+        echo()
         sides = [
             ["source", result.source_rows, result.only_in_source],
             ["lakehouse", result.lakehouse_rows, result.only_in_lakehouse],
         ]
         output.print_table(["", "Rows", "Not on the other side"], sides, right=["Rows", "Not on the other side"])
     for note in result.column_differences:
-        say(f"Column {note}.")
+        echo(f"Column {note}.")
     if result.differences:
-        say()
+        echo()
         names = list(result.differences[0].source or result.differences[0].lakehouse or ())
         output.print_table(["Row", *names], [line for one in result.differences for line in _lines(one)])
     shown = sum(one.copies * (2 if one.kind == "changed" else 1) for one in result.differences)
     if rejected := source["rows_rejected"]:
-        say(f"The source has {count(rejected, 'invalid row')}, which loads put into {table}_rejected.")
+        echo(f"The source has {count(rejected, 'invalid row')}, which loads put into {table}_rejected.")
     if shown + (rejected or 0) < result.only_in_source + result.only_in_lakehouse:
-        say("There are more. Raise --limit to see them.")
+        echo("There are more. Raise --limit to see them.")
     if not source["verified"]:
-        say("This tap cannot prove that it read the whole source.")
+        echo("This tap cannot prove that it read the whole source.")
     if last and not result.is_match:
-        say()
-        say(f"The table was loaded {output.ago(last['finished_at'])}. What changed at the source since then shows too.")
+        echo()
+        echo(
+            f"The table was loaded {output.ago(last['finished_at'])}. What changed at the source since then shows too."
+        )
 
 
 def _lines(difference: Difference) -> list[list[object]]:

@@ -9,12 +9,12 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from lakehouse_cli import output
-from lakehouse_cli.history import label_of
-from lakehouse_cli.jobs.records import JobRun
+from lakehouse_cli.commands.options import context_options, json_option
+from lakehouse_cli.jobs.run_store import JobRun
 from lakehouse_cli.jobs.runner import Runner
-from lakehouse_cli.options import json_option, place_options
-from lakehouse_cli.output import say
-from lakehouse_cli.place import Place
+from lakehouse_cli.output import echo
+from lakehouse_cli.project.context import CliContext
+from lakehouse_cli.tables.history import label_of
 
 
 @click.command("run")
@@ -23,11 +23,11 @@ from lakehouse_cli.place import Place
 @click.option("--full-refresh", is_flag=True, help="Ignore the bookmarks of earlier runs.")
 @click.option("--timeout", type=click.IntRange(1), help="Stop the run after this many seconds.")
 @json_option
-@place_options
+@context_options
 def command(job: str, run_id: uuid.UUID | None, full_refresh: bool, timeout: int | None, as_json: bool) -> None:
     """Run a job of meltano.yml, and make sure that the audit log hears of it."""
-    place = Place.current()
-    runner = Runner(place, place.job(job), str(run_id or uuid.uuid4()))
+    context = CliContext.current()
+    runner = Runner(context, context.job(job), str(run_id or uuid.uuid4()))
     options = ["--full-refresh"] * full_refresh + ([f"--timeout={timeout}"] if timeout else [])
     console = Console(stderr=True)
     columns = (SpinnerColumn(), BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
@@ -64,8 +64,8 @@ def _print(run: JobRun) -> None:
         output.print_table(headers, rows, right=headers[2:4])
     if run.finished_at and run.state != "busy":
         took = output.span((run.finished_at - run.started_at).total_seconds())
-        say(f"Job {run.job!r} {run.state} after {took}. Run id: {run.run_id}")
+        echo(f"Job {run.job!r} {run.state} after {took}. Run id: {run.run_id}")
     if run.error:
-        say(f"Error: {run.error}", err=True)
+        echo(f"Error: {run.error}", err=True)
         if run.finished_at:
-            say(f"The whole log is in {run.log}", err=True)
+            echo(f"The whole log is in {run.log}", err=True)

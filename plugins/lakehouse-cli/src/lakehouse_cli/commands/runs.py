@@ -3,10 +3,10 @@
 import click
 
 from lakehouse_cli import output
-from lakehouse_cli.history import FAILED, Entry, History, label_of
-from lakehouse_cli.options import json_option, place_options
-from lakehouse_cli.place import Place
-from lakehouse_cli.settings import matches
+from lakehouse_cli.commands.options import context_options, json_option
+from lakehouse_cli.project.context import CliContext
+from lakehouse_cli.project.settings import matches
+from lakehouse_cli.tables.history import FAILED, AuditEntry, History, label_of
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.errors import excerpt
 
@@ -19,13 +19,13 @@ _ERROR_WIDTH = 80
 @click.option("--failed", is_flag=True, help="Only failures.")
 @click.option("--limit", type=click.IntRange(1, 10**9), default=20, show_default=True, help="The most lines.")
 @json_option
-@place_options
+@context_options
 def command(run_id: str | None, table: str | None, failed: bool, limit: int, as_json: bool) -> None:
     """Show the history of runs, newest first, or all about one.
 
     RUN_ID may be cut short.
     """
-    history = History(Place.current().lakehouse())
+    history = History(CliContext.current().lakehouse())
     wanted: dict[str, str | list[str]] = {"execution_status": FAILED} if failed else {}
     if table:
         wanted["target_table"] = [name for name in history.values("target_table") if matches(name, [table])]
@@ -37,16 +37,16 @@ def command(run_id: str | None, table: str | None, failed: bool, limit: int, as_
     if as_json:
         output.print_json(entries)
     elif not entries:
-        output.say("No such run is on record.")
+        output.echo("No such run is on record.")
     elif run_id:
         for entry in entries:
             output.print_table([entry["stream"] or "(no stream)", ""], _details(entry))
-            output.say()
+            output.echo()
     else:
         headers = ["Run", "Started", "Took", "Table", "Status", "Rows", "Verified", "Proof", "Error"]
         output.print_table(headers, map(_line, entries), right=["Took", "Rows"])
         if any(len(entry["error"] or "") > _ERROR_WIDTH for entry in entries):
-            output.say("`lakehouse runs RUN_ID` shows an error in full.")
+            output.echo("`lakehouse runs RUN_ID` shows an error in full.")
 
 
 def _whole_id(start: str, ids: list[str]) -> str:
@@ -57,11 +57,11 @@ def _whole_id(start: str, ids: list[str]) -> str:
     return found[0]
 
 
-def _details(entry: Entry) -> list[list[object]]:
+def _details(entry: AuditEntry) -> list[list[object]]:
     return [[name, value] for name, value in entry.items() if value is not None and name != "stream"]
 
 
-def _line(entry: Entry) -> list[object]:
+def _line(entry: AuditEntry) -> list[object]:
     return [
         entry["pipeline_run_id"][:13],
         entry["run_timestamp"],

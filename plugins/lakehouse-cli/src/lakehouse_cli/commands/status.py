@@ -6,13 +6,13 @@ from datetime import timedelta
 import click
 
 from lakehouse_cli import output
-from lakehouse_cli.health import Health, survey
-from lakehouse_cli.history import History
-from lakehouse_cli.lateness import Lateness
-from lakehouse_cli.options import duration_option, json_option, place_options
-from lakehouse_cli.output import ago, say, span
-from lakehouse_cli.place import Place
-from lakehouse_cli.settings import matches
+from lakehouse_cli.commands.options import context_options, duration_option, json_option
+from lakehouse_cli.output import ago, echo, span
+from lakehouse_cli.project.context import CliContext
+from lakehouse_cli.project.settings import matches
+from lakehouse_cli.tables.health import Health, survey
+from lakehouse_cli.tables.history import History
+from lakehouse_cli.tables.lateness import Lateness
 from lakehouse_kit import ConnectorError
 
 
@@ -20,21 +20,21 @@ from lakehouse_kit import ConnectorError
 @click.argument("tables", nargs=-1)
 @duration_option("--max-age", help="Exit with 1 if a table has failed, or was last loaded longer ago, such as 26h.")
 @json_option
-@place_options
+@context_options
 def command(tables: tuple[str, ...], max_age: timedelta | None, as_json: bool) -> None:
     """Show each table's last run, rows, freshness, owner and last error.
 
     TABLES are names or patterns, such as 'inventory_*'. Default: all.
     """
-    place = Place.current()
-    lakehouse = place.lakehouse()
-    stale_after = place.settings.stale_after if max_age is None else max_age
-    found = survey(lakehouse, History(lakehouse), place.settings, stale_after)
+    context = CliContext.current()
+    lakehouse = context.lakehouse()
+    stale_after = context.settings.stale_after if max_age is None else max_age
+    found = survey(lakehouse, History(lakehouse), context.settings, stale_after)
     for pattern in tables:
         if not any(matches(health.table, [pattern]) for health in found):
             raise ConnectorError(f"No table matches {pattern!r}. `lakehouse status` lists them.")
     found = [health for health in found if not tables or matches(health.table, tables)]
-    # A monitor that looks at the wrong place, or at loads that never began, must not see all well.
+    # A monitor that looks at the wrong lakehouse, or at loads that never began, must not see all well.
     has_loads = any(health.last_run for health in found)
     is_well = has_loads and not any(health.needs_attention for health in found)
     if as_json:
@@ -42,7 +42,7 @@ def command(tables: tuple[str, ...], max_age: timedelta | None, as_json: bool) -
     else:
         _print(found)
         if not has_loads:
-            say(f"No run is on record in {lakehouse.uri}.")
+            echo(f"No run is on record in {lakehouse.uri}.")
     if max_age is not None and not is_well:
         sys.exit(1)
 
@@ -77,7 +77,7 @@ def _print(found: list[Health]) -> None:
         if health.state == "failed" and health.rows is None and not health.loaded_at:
             notes.append(f"{health.table} was never loaded. If it is not wanted, list it under retired in meltano.yml.")
     for line in ["", *notes] if notes else []:
-        say(line)
+        echo(line)
 
 
 def _events(lateness: Lateness) -> str:

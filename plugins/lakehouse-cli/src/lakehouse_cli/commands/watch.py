@@ -12,10 +12,10 @@ import msgspec
 from filelock import Timeout
 
 from lakehouse_cli import output
-from lakehouse_cli.jobs.records import Records
+from lakehouse_cli.commands.options import context_options, json_option
+from lakehouse_cli.jobs.run_store import RunStore
 from lakehouse_cli.jobs.triggers import FOLDER, Event, Trigger
-from lakehouse_cli.options import json_option, place_options
-from lakehouse_cli.place import Place
+from lakehouse_cli.project.context import CliContext
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.errors import describe
 
@@ -27,15 +27,15 @@ from lakehouse_kit.errors import describe
 )
 @click.option("--once", is_flag=True, help="Run what is waiting and exit, with 1 if a run did not succeed.")
 @json_option
-@place_options
+@context_options
 def command(jobs: tuple[str, ...], interval: float, once: bool, as_json: bool) -> None:
     """Start a job when a file appears under Files/triggers/<job>/.
 
     It only polls the lakehouse, and listens on no port. JOBS default to all in meltano.yml.
     """
-    place = Place.current()
-    project, lakehouse = place.project, place.lakehouse(create=True)
-    names = [place.job(name).name for name in dict.fromkeys(jobs)] or place.job_names()
+    context = CliContext.current()
+    project, lakehouse = context.project, context.lakehouse(create=True)
+    names = [context.job(name).name for name in dict.fromkeys(jobs)] or context.job_names()
     if not names:
         raise ConnectorError("meltano.yml has no job for this lakehouse.", "Add one with `meltano job add`.")
     told: dict[str, Event] = {}
@@ -51,14 +51,14 @@ def command(jobs: tuple[str, ...], interval: float, once: bool, as_json: bool) -
             click.echo(output.to_json({"at": now, **msgspec.structs.asdict(event)}))
         else:
             detail = event.error or (", ".join(event.triggers) if event.event == "started" else event.run_id)
-            output.say(f"{now:%Y-%m-%d %H:%M:%S}Z {event.job} {event.event}: {detail}")
+            output.echo(f"{now:%Y-%m-%d %H:%M:%S}Z {event.job} {event.event}: {detail}")
         if event.event in ("failed", "postponed", "error"):
             failures.add(event.job)
 
     with ExitStack() as held:
         triggers = []
         for name in names:
-            records = Records(project, name)
+            records = RunStore(project, name)
             try:
                 held.enter_context(records.lock("watch").acquire(timeout=0))
             except Timeout:
@@ -68,7 +68,7 @@ def command(jobs: tuple[str, ...], interval: float, once: bool, as_json: bool) -
                 Path(lakehouse.uri, FOLDER, name).mkdir(parents=True, exist_ok=True)
         for signum in (signal.SIGINT, signal.SIGTERM):
             signal.signal(signum, lambda received, _: stops.append(received))
-        output.say(f"Watching {lakehouse.uri}/{FOLDER}/ for: {', '.join(names)}", err=True)
+        output.echo(f"Watching {lakehouse.uri}/{FOLDER}/ for: {', '.join(names)}", err=True)
         while not stops:
             for trigger in triggers:
                 try:

@@ -5,7 +5,7 @@ import re
 from lakehouse_cli.fabric.copies import Copy
 from lakehouse_cli.fabric.exports import Json, part
 from lakehouse_cli.fabric.expressions import NotCarriedError
-from lakehouse_cli.sql import quoted
+from lakehouse_cli.tables.sql import quoted
 
 SETTINGS = ("host", "port", "user", "database")
 SECRETS = ("password",)

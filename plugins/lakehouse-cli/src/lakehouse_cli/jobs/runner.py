@@ -13,11 +13,11 @@ from pathlib import Path
 import psutil
 from filelock import Timeout
 
-from lakehouse_cli.history import FAILED, RUNNING, SUCCEEDED, Entry, History
-from lakehouse_cli.jobs.log import Log
-from lakehouse_cli.jobs.records import JobRun, Records
-from lakehouse_cli.place import Place
-from lakehouse_cli.project import Job
+from lakehouse_cli.jobs.run_log import Log
+from lakehouse_cli.jobs.run_store import JobRun, RunStore
+from lakehouse_cli.project.context import CliContext
+from lakehouse_cli.project.meltano_project import Job
+from lakehouse_cli.tables.history import FAILED, RUNNING, SUCCEEDED, AuditEntry, History
 from lakehouse_kit.errors import describe
 from target_lakehouse_delta.public import Lakehouse
 
@@ -29,9 +29,9 @@ Watcher = Callable[[JobRun, str | None], None]
 
 
 class Runner:
-    def __init__(self, place: Place, job: Job, run_id: str) -> None:
-        self._place, self._project, self._job = place, place.project, job
-        self._records = Records(place.project, job.name)
+    def __init__(self, context: CliContext, job: Job, run_id: str) -> None:
+        self._context, self._project, self._job = context, context.project, job
+        self._records = RunStore(context.project, job.name)
         self._log = Log()
         self._stopped_by: str | None = None
         self._run = self._records.new(run_id, os.getpid())
@@ -128,12 +128,12 @@ class Runner:
 
     def _audit(self, code: int) -> None:
         """Give each load that Meltano did not finish a Failed row, unless its target has written one."""
-        run, seen = self._run, list[Entry]()
+        run, seen = self._run, list[AuditEntry]()
         never_began = run.state == "busy" and not self._log.loads_done
         for number, load in enumerate(self._job.loads):
             if load.loader not in self._project.loaders or never_began:
                 continue
-            lakehouse = Lakehouse(self._place.target_settings(load.loader))
+            lakehouse = Lakehouse(self._context.target_settings(load.loader))
             if code:
                 lakehouse.recover_dead_runs()
             entries = self._entries(lakehouse, load.extractor)
@@ -148,7 +148,7 @@ class Runner:
             seen += [entry for entry in reversed(entries) if entry not in seen]
             run.streams = seen
 
-    def _entries(self, lakehouse: Lakehouse, extractor: str) -> list[Entry]:
+    def _entries(self, lakehouse: Lakehouse, extractor: str) -> list[AuditEntry]:
         entries = History(lakehouse).entries(pipeline_run_id=self._run.run_id, extractor=extractor)
         # An orchestrator's retry may come with the same id.
         return [entry for entry in entries if entry["run_timestamp"] >= self._run.started_at]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from lakehouse_cli.jobs.records import Records
+from lakehouse_cli.jobs.run_store import RunStore
 from lakehouse_kit import ConnectorError
 from target_lakehouse_delta.public import Lakehouse
 
@@ -47,7 +47,7 @@ class Event(msgspec.Struct, frozen=True, kw_only=True):
 class Trigger:
     """One job's folder. `step` never waits for a run, so one job does not hold up another."""
 
-    def __init__(self, lakehouse: Lakehouse, records: Records, tell: Callable[[Event], None]) -> None:
+    def __init__(self, lakehouse: Lakehouse, records: RunStore, tell: Callable[[Event], None]) -> None:
         self._files, self._records, self._tell = lakehouse.files, records, tell
         self.job, self._uri = records.job, lakehouse.uri
         if re.search(r"[/\\]|^\.*$", self.job):

@@ -13,10 +13,10 @@ from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import HTTPException
 
 from lakehouse_cli import output
-from lakehouse_cli.history import label_of
-from lakehouse_cli.jobs.records import Records
+from lakehouse_cli.jobs.run_store import RunStore
 from lakehouse_cli.page.board import Boards
-from lakehouse_cli.place import Place
+from lakehouse_cli.project.context import CliContext
+from lakehouse_cli.tables.history import label_of
 from lakehouse_kit.errors import describe
 
 _TEXT = {"Content-Type": "text/plain; charset=utf-8"}
@@ -30,13 +30,13 @@ _HEADERS = {
 }
 
 
-def create_app(place: Place, token: str) -> Flask:
+def create_app(context: CliContext, token: str) -> Flask:
     app = Flask(__name__)
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     app.jinja_env.filters |= {"ago": output.ago, "span": output.span, "count": output.count, "number": "{:,}".format}
     app.jinja_env.filters["label"] = label_of
-    boards = Boards(place.lakehouse(create=True), place.settings)
-    jobs = {name: Records(place.project, name) for name in place.job_names()}
+    boards = Boards(context.lakehouse(create=True), context.settings)
+    jobs = {name: RunStore(context.project, name) for name in context.job_names()}
     starting = threading.Lock()
 
     @app.before_request

@@ -4,9 +4,9 @@ import threading
 import time
 from dataclasses import dataclass
 
-from lakehouse_cli.health import Health, survey
-from lakehouse_cli.history import Entry, History
-from lakehouse_cli.settings import UtilitySettings
+from lakehouse_cli.project.settings import UtilitySettings
+from lakehouse_cli.tables.health import Health, survey
+from lakehouse_cli.tables.history import AuditEntry, History
 from target_lakehouse_delta.public import Lakehouse
 
 PLOTTED_RUNS = 20
@@ -16,8 +16,8 @@ LISTED_RUNS = 30
 @dataclass(frozen=True)
 class Board:
     tables: list[Health]
-    plots: dict[str, list[Entry]]  # oldest first
-    history: list[Entry]
+    plots: dict[str, list[AuditEntry]]  # oldest first
+    history: list[AuditEntry]
     plotted_runs: int = PLOTTED_RUNS
 
 
@@ -43,7 +43,7 @@ class Boards:
         return Board(sorted(tables, key=lambda health: not health.needs_attention), plots, history.entries(LISTED_RUNS))
 
 
-def _runs_of(health: Health, history: History) -> list[Entry]:
+def _runs_of(health: Health, history: History) -> list[AuditEntry]:
     if health.table.startswith("Files/") and health.last_run and health.last_run["stream"]:
         return history.entries(PLOTTED_RUNS, stream=health.last_run["stream"])  # its path may change with each run
     return history.entries(PLOTTED_RUNS, target_table=health.table)

@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from lakehouse_cli.project import TAPS
+from lakehouse_cli.project.meltano_project import TAPS
 from lakehouse_cli.scaffold.origin import KIT, Origin
 from lakehouse_kit import ConnectorError
 

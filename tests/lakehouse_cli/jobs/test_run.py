@@ -5,9 +5,9 @@ import sqlite3
 import uuid
 from contextlib import closing
 
-from lakehouse_cli.jobs.log import Log
+from lakehouse_cli.jobs.run_log import Log
 from lakehouse_kit.previous import progress
-from tests.lakehouse_cli.sources import Gate
+from tests.lakehouse_cli.fixtures import Gate
 from tests.support.programs import finish
 from tests.support.singer import record, schema
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import msgspec
 
-from lakehouse_cli.options import parse_duration
+from lakehouse_cli.commands.options import parse_duration
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.config.settings import nearest, rejoin_dotted
 from lakehouse_kit.secrets import add_secret

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 import msgspec
 from deltalake import DeltaTable
 
-from lakehouse_cli import sql
+from lakehouse_cli.tables import sql
 
 ENQUEUED, LATENESS = "_eh_enqueued_time", "_eh_lateness_seconds"
 WINDOW = timedelta(hours=24)

@@ -9,10 +9,10 @@ import requests
 from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 
-from lakehouse_cli.jobs.records import Records
-from lakehouse_cli.project import Project
+from lakehouse_cli.jobs.run_store import RunStore
+from lakehouse_cli.project.meltano_project import Project
 from lakehouse_sandbox.server import Reply
-from tests.lakehouse_cli.sources import PATIENCE, Gate, ago, audit_row, write_audit, write_events, write_table
+from tests.lakehouse_cli.fixtures import PATIENCE, Gate, ago, audit_row, write_audit, write_events, write_table
 from tests.support.programs import missing, wait_for
 
 TOKEN = "a-token-for-the-tests-only"
@@ -93,7 +93,7 @@ def test_a_supervisor_signs_in_starts_a_load_and_sees_its_result(project, host, 
     expect(page.locator("#history tbody").first).to_contain_text("items")
     assert len(project.lakehouse.ids()) == 15 and api.runs == 1
 
-    records = Records(Project(project.folder, None), "items")
+    records = RunStore(Project(project.folder, None), "items")
     records.save(replace(records.read(), state="failed", error="<b>Closed for stocktaking</b>"))
     expect(card).to_contain_text("<b>Closed for stocktaking</b>")
     assert not crashes and all(address.startswith(url) and "token" not in address for address in asked)

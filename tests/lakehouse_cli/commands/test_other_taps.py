@@ -8,7 +8,7 @@ import time
 from lakehouse_sandbox.hub import Hub, serve_hub
 from lakehouse_sandbox.sales import send_sales
 from lakehouse_sandbox.server import Reply
-from tests.lakehouse_cli import pipelines as p
+from tests.lakehouse_cli.fabric import pipelines as p
 from tests.support.apis import items
 from tests.support.database import PASSWORD
 from tests.support.programs import finish, wait_for

@@ -6,7 +6,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from tests.lakehouse_cli.sources import write_table
+from tests.lakehouse_cli.fixtures import write_table
 
 NOTES = ["=cmd()", "", None, 'a,"b"\nc', "[bold]\x1b[2Jé"]
 

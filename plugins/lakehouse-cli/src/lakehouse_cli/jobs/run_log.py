@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from lakehouse_cli.said import ERRORS, discovery_problem, split_level
+from lakehouse_cli.project.log_parsing import ERRORS, discovery_problem, split_level
 from lakehouse_kit.errors import excerpt
 
 _KINDS: dict[object, str] = {(False, True): "extractor", (True, False): "loader", (True, True): "mapper"}

@@ -12,8 +12,8 @@ import msgspec
 import psutil
 from filelock import BaseFileLock, FileLock
 
-from lakehouse_cli.history import Entry
-from lakehouse_cli.project import Project
+from lakehouse_cli.project.meltano_project import Project
+from lakehouse_cli.tables.history import AuditEntry
 from target_lakehouse_delta.public import table_name
 
 #: `busy`: it never began, because another run of the job was under way.
@@ -29,7 +29,7 @@ class JobRun(msgspec.Struct, kw_only=True):
     message: str = "Starting"
     fraction: float | None = None
     error: str | None = None
-    streams: list[Entry] = []
+    streams: list[AuditEntry] = []
     log: str
     pid: int
     process_started: float
@@ -43,7 +43,7 @@ class JobRun(msgspec.Struct, kw_only=True):
             return False
 
 
-class Records:
+class RunStore:
     def __init__(self, project: Project, job: str) -> None:
         self._project = project
         self.job = job
@@ -86,10 +86,10 @@ class Records:
 
     def start(self, run_id: str) -> "subprocess.Popen[bytes]":
         """Start `lakehouse run` in a process that outlives this one."""
-        place = [f"--project={self._project.root}"]
-        place += [f"--environment={self._project.environment}"] if self._project.environment else []
+        options = [f"--project={self._project.root}"]
+        options += [f"--environment={self._project.environment}"] if self._project.environment else []
         # -P keeps the modules of the current folder out of it.
-        command = [sys.executable, "-P", "-m", "lakehouse_cli", *place, "run", "--json", "--run-id", run_id, "--"]
+        command = [sys.executable, "-P", "-m", "lakehouse_cli", *options, "run", "--json", "--run-id", run_id, "--"]
         with (self._folder / f"{run_id}.err").open("wb") as err:
             quiet = subprocess.DEVNULL
             process = subprocess.Popen(

@@ -10,9 +10,18 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from lakehouse_cli.history import FAILED, RUNNING, Entry, History, is_audit_log, knows_its_table, label_of, moment_of
-from lakehouse_cli.lateness import Lateness, lateness_of
-from lakehouse_cli.settings import UtilitySettings, matches
+from lakehouse_cli.project.settings import UtilitySettings, matches
+from lakehouse_cli.tables.history import (
+    FAILED,
+    RUNNING,
+    AuditEntry,
+    History,
+    is_audit_log,
+    knows_its_table,
+    label_of,
+    time_of,
+)
+from lakehouse_cli.tables.lateness import Lateness, lateness_of
 from lakehouse_kit.errors import describe
 from target_lakehouse_delta.public import Lakehouse
 
@@ -32,7 +41,7 @@ class Health(msgspec.Struct, frozen=True, kw_only=True):
     is_loading: bool = False
     owner: str | None = None
     extractor: str | None = None
-    last_run: Entry | None = None
+    last_run: AuditEntry | None = None
     last_error: str | None = None
     last_error_at: datetime | None = None
     lateness: Lateness | None = None
@@ -89,14 +98,14 @@ def _failure_of(health: Health) -> tuple[str | None, str | None]:
     return health.last_run["pipeline_run_id"] if health.last_run else None, health.last_error
 
 
-def entries_by_table(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
+def entries_by_table(entries: Sequence[AuditEntry]) -> dict[str, list[AuditEntry]]:
     """`entries` are newest first, and so are the lists.
 
     A stream that has failed and has no table yet is listed until that stream runs again. A run can also fail before
     it knows its streams. That counts against what its extractor has loaded, until that extractor runs again.
     """
     files: dict[tuple[str | None, str | None], str] = {}
-    named: dict[str | None, list[Entry]] = defaultdict(list)
+    named: dict[str | None, list[AuditEntry]] = defaultdict(list)
     last_runs: dict[Source, str] = {}
     for entry in entries:
         if entry["execution_status"] != RUNNING or entry["finished_at"]:
@@ -113,46 +122,46 @@ def entries_by_table(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
             if entry["execution_status"] == FAILED and entry["pipeline_run_id"] == last_runs[_source_of(entry)]:
                 hit = [table for table, others in loaded.items() if any(_covers(entry, other) for other in others)]
                 for table in hit or [name if name and knows_its_table(entry) else label_of(entry)]:
-                    tables[table] = sorted([*tables.get(table, ()), entry], key=moment_of, reverse=True)
+                    tables[table] = sorted([*tables.get(table, ()), entry], key=time_of, reverse=True)
     return tables
 
 
-def _source_of(entry: Entry) -> Source:
+def _source_of(entry: AuditEntry) -> Source:
     """A pipe outside Meltano names no extractor, and one such pipe says nothing of another."""
     return entry["extractor"], entry["stream"] if knows_its_table(entry) or not entry["extractor"] else None
 
 
-def _wrote_nothing(entry: Entry) -> bool:
+def _wrote_nothing(entry: AuditEntry) -> bool:
     return bool(entry["execution_status"] == FAILED and entry["table_version"] is None)
 
 
-def _covers(failure: Entry, other: Entry) -> bool:
+def _covers(failure: AuditEntry, other: AuditEntry) -> bool:
     is_wide = failure["extractor"] == other["extractor"] and not knows_its_table(failure)
     return is_wide and fnmatchcase(other["stream"] or "", failure["stream"] or "*")
 
 
-def judge(table: str, entries: Sequence[Entry], now: datetime, max_age: timedelta | None) -> Health:
+def judge(table: str, entries: Sequence[AuditEntry], now: datetime, max_age: timedelta | None) -> Health:
     if not entries:
         return Health(table=table, state="unaudited")
     # A follower's Running row vouches for its commits. A load that has only begun changes nothing yet.
     settled = [entry for entry in entries if entry["execution_status"] != RUNNING or entry["finished_at"]]
     good = next((entry for entry in settled if entry["execution_status"] != FAILED), None)
     bad = next((entry for entry in settled if entry["execution_status"] == FAILED), None)
-    age = now - moment_of(good) if good else None
+    age = now - time_of(good) if good else None
     state: State = "ok" if settled else "loading"
     if bad and bad is settled[0]:
         state = "failed"
-    elif max_age is not None and (now - moment_of(entries[-1]) if age is None else age) > max_age:
+    elif max_age is not None and (now - time_of(entries[-1]) if age is None else age) > max_age:
         state = "stale"
     return Health(
         table=table,
         state=state,
-        loaded_at=moment_of(good) if good else None,
+        loaded_at=time_of(good) if good else None,
         age_seconds=None if age is None else round(age.total_seconds(), 3),
         verified=good["verified"] if good else None,
         proof=good["proof"] if good else None,
         extractor=entries[0]["extractor"],
         last_run=entries[0],
         last_error=bad["error"] if bad else None,
-        last_error_at=moment_of(bad) if bad else None,
+        last_error_at=time_of(bad) if bad else None,
     )

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from lakehouse_cli.fabric.secrets import Secrets, for_meltano
 from lakehouse_kit.config.settings import parse_settings
 from tap_rest_paginated.settings import TapSettings
-from tests.lakehouse_cli import pipelines as p
+from tests.lakehouse_cli.fabric import pipelines as p
 
 SECRET = "hunter2"
 

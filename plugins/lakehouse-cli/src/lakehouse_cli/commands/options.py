@@ -22,8 +22,8 @@ timeout_option = click.option(
 )
 
 
-def place_options(command: F) -> F:
-    """They may stand before or after the command's name. `Place.current` reads them."""
+def context_options(command: F) -> F:
+    """They may stand before or after the command's name. `CliContext.current` reads them."""
 
     def keep(context: click.Context, option: click.Parameter, value: str | None) -> None:
         if value is not None:

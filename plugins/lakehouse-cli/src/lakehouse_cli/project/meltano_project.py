@@ -20,7 +20,7 @@ from meltano.core.plugin.project_plugin import ProjectPlugin
 from meltano.core.plugin.settings_service import PluginSettingsService
 from meltano.core.project import Project as MeltanoProject
 
-from lakehouse_cli.said import NO_ANSWER, discovery_problem
+from lakehouse_cli.project.log_parsing import NO_ANSWER, discovery_problem
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.config.settings import nearest
 from lakehouse_kit.secrets import add_if_secret, add_secret

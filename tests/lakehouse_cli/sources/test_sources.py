@@ -10,9 +10,9 @@ from deltalake import DeltaTable, write_deltalake
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lakehouse_cli.compare import compare
+from lakehouse_cli.tables.comparison import compare
 from lakehouse_sandbox.server import Reply
-from tests.lakehouse_cli.sources import Gate, ago, audit_row, write_audit, write_table
+from tests.lakehouse_cli.fixtures import Gate, ago, audit_row, write_audit, write_table
 from tests.support.apis import Api, items
 
 

@@ -17,8 +17,8 @@ from typing import IO, Any
 
 import msgspec
 
-from lakehouse_cli.project import Project
-from lakehouse_cli.said import NO_ANSWER, problems_in
+from lakehouse_cli.project.log_parsing import NO_ANSWER, problems_in
+from lakehouse_cli.project.meltano_project import Project
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.config.settings import nearest
 from target_lakehouse_delta.public import Lakehouse, TargetSettings

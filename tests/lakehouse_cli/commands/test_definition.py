@@ -1,8 +1,8 @@
 import json
 
 from lakehouse_cli.main import COMMANDS
-from lakehouse_cli.settings import UtilitySettings
-from tests.lakehouse_cli.sources import write_table
+from lakehouse_cli.project.settings import UtilitySettings
+from tests.lakehouse_cli.fixtures import write_table
 from tests.support.programs import BIN, PROJECT, run
 
 

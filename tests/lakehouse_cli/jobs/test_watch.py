@@ -8,7 +8,7 @@ import pytest
 from lakehouse_cli.jobs import triggers
 from lakehouse_sandbox.server import Reply
 from target_lakehouse_delta.public import Lakehouse, TargetSettings
-from tests.lakehouse_cli.sources import PATIENCE, Gate
+from tests.lakehouse_cli.fixtures import PATIENCE, Gate
 from tests.support.programs import finish, wait_for
 
 WATCH = ("watch", "--interval", "0.3", "--json")

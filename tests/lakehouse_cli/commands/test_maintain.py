@@ -5,7 +5,7 @@ import time
 import pytest
 
 from lakehouse_sandbox.server import Reply
-from tests.lakehouse_cli.sources import ago, audit_row, write_audit, write_table
+from tests.lakehouse_cli.fixtures import ago, audit_row, write_audit, write_table
 from tests.support.programs import finish
 from tests.support.singer import extract, receipt, records, schema, snapshot
 from tests.support.stores import account_signature

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from deltalake import DeltaTable
 
-from lakehouse_cli import sql
-from lakehouse_cli.sql import quoted
+from lakehouse_cli.tables import sql
+from lakehouse_cli.tables.sql import quoted
 from target_lakehouse_delta.public import DELETED_AT
 
 Row = dict[str, Any]

@@ -8,8 +8,8 @@ from typing import Any, Self
 import click
 import msgspec
 
-from lakehouse_cli.project import Job, Project, find_root, known
-from lakehouse_cli.settings import UtilitySettings
+from lakehouse_cli.project.meltano_project import Job, Project, find_root, known
+from lakehouse_cli.project.settings import UtilitySettings
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.config.settings import parse_settings
 from target_lakehouse_delta.public import Lakehouse, TargetSettings, reaching_the_lakehouse
@@ -18,7 +18,7 @@ USUAL_LOADER = "target-lakehouse"
 _OPTIONS_VARIABLE = "TARGET_LAKEHOUSE_STORAGE_OPTIONS"
 
 
-class Place:
+class CliContext:
     def __init__(self, uri: str | None, project: str | None, environment: str | None) -> None:
         self._uri = uri and _absolute(uri, Path.cwd())
         root = find_root(project)

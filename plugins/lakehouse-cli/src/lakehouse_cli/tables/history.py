@@ -12,7 +12,7 @@ from lakehouse_kit import ConnectorError
 from target_lakehouse_delta.public import AUDIT_SCHEMA, AUDIT_TABLE, KILLED, AuditRow, Lakehouse
 
 #: An audit row, by column name.
-Entry = dict[str, Any]
+AuditEntry = dict[str, Any]
 
 SUCCEEDED, FAILED, RUNNING = "Succeeded", "Failed", "Running"
 _IDENTITY = ["pipeline_run_id", "run_timestamp", "extractor", "stream"]
@@ -34,7 +34,7 @@ class History:
         self._rows = _newest_first(_first_of_each(rows.take(ended_first), _IDENTITY))
         self._loaded = set(self.values("target_table"))
 
-    def entries(self, limit: int | None = None, **wanted: str | list[str]) -> list[Entry]:
+    def entries(self, limit: int | None = None, **wanted: str | list[str]) -> list[AuditEntry]:
         """Those with one of the `wanted` values in each named column."""
         rows = self._rows
         for column, values in wanted.items():
@@ -49,7 +49,7 @@ class History:
         """Whether the target wrote the table."""
         return is_audit_log(table) or not self._loaded.isdisjoint({table, table.removesuffix("_rejected")})
 
-    def milestones(self) -> list[Entry]:
+    def milestones(self) -> list[AuditEntry]:
         """The newest entry of each outcome, for each stream and the place that it went to."""
         keys = ["extractor", "stream", "target_table", "execution_status"]
         return list(_first_of_each(self._rows, keys).to_pylist())
@@ -59,18 +59,18 @@ def is_audit_log(table: str) -> bool:
     return table.rpartition(".")[2] == AUDIT_TABLE
 
 
-def knows_its_table(entry: Entry) -> bool:
+def knows_its_table(entry: AuditEntry) -> bool:
     """A run that failed before it knew its streams has none, or one that is named after a pattern."""
     return bool(entry["target_table"]) and not set("*?") & set(entry["stream"] or "")
 
 
-def label_of(entry: Entry) -> str:
+def label_of(entry: AuditEntry) -> str:
     if knows_its_table(entry):
         return str(entry["target_table"])
     return f"({entry['extractor'] or entry['stream'] or 'unknown source'})"
 
 
-def moment_of(entry: Entry) -> datetime:
+def time_of(entry: AuditEntry) -> datetime:
     moment: datetime = entry["finished_at"] or entry["run_timestamp"]
     return moment
 
@@ -86,7 +86,7 @@ def _read_log(lakehouse: Lakehouse, name: str) -> list[pa.Table]:
         raise
 
 
-def _entry(row: AuditRow, is_alive: bool) -> Entry:
+def _entry(row: AuditRow, is_alive: bool) -> AuditEntry:
     """A note holds the rows to write if the run died now. While it lives, a stream that it calls killed is open."""
     entry = msgspec.structs.asdict(row)
     if is_alive and row.error == KILLED:
