@@ -18,8 +18,8 @@ from tap_rest_paginated import Call
 from tap_rest_paginated.http.http_errors import DeadlineError
 from tap_rest_paginated.http.memory import MemoryBudget, Reservation
 from tap_rest_paginated.pagination.completeness import finds_new_rows
-from tap_rest_paginated.pagination.ledger import Ledger
 from tap_rest_paginated.pagination.paginators import Probe
+from tap_rest_paginated.pagination.seen_rows import SeenRows
 from tap_rest_paginated.settings import TapSettings
 from tests.support.apis import items, outcome, routed, says, scripted
 from tests.support.programs import run
@@ -69,7 +69,7 @@ def test_missed_deadline_of_a_probe_for_page_zero_is_no_end_signal():
         raise DeadlineError("too slow")
 
     with pytest.raises(DeadlineError):
-        finds_new_rows(Probe(Call("http://api/items?page=0"), ""), read, Ledger([]))
+        finds_new_rows(Probe(Call("http://api/items?page=0"), ""), read, SeenRows([]))
 
 
 def test_deadline_follows_the_timeout():

@@ -6,7 +6,7 @@ from datetime import date
 import pytest
 
 from lakehouse_sandbox.server import Reply
-from tap_rest_paginated.pagination.ledger import digest
+from tap_rest_paginated.pagination.seen_rows import digest
 from tests.support.apis import Api, items, outcome, routed, run_streams, scripted
 from tests.support.programs import json_file
 

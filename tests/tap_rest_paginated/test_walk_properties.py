@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from lakehouse_kit import ConnectorError
 from tap_rest_paginated import Call
 from tap_rest_paginated.http import urls
-from tap_rest_paginated.pagination.ledger import Ledger
-from tap_rest_paginated.pagination.walk import Walk
+from tap_rest_paginated.pagination.iterator import PageIterator
+from tap_rest_paginated.pagination.seen_rows import SeenRows
 from tap_rest_paginated.registry import Pagination
 from tap_rest_paginated.response.pages import PageReader
 from tests.support.apis import PAGINATION, Api, Direct, items
@@ -19,8 +19,15 @@ from tests.support.apis import PAGINATION, Api, Direct, items
 
 def read(api, keys, ahead=0):
     paginator = msgspec.convert(PAGINATION[api.style], Pagination)
-    walk = Walk(Direct(api), PageReader(None, None, check_total=True), paginator, Ledger(keys), ahead=ahead)
-    return [row["id"] for block in walk.blocks(Call("http://api/items")) for row in block]
+    walk = PageIterator(
+        Call("http://api/items"),
+        Direct(api),
+        PageReader(None, None, check_total=True),
+        paginator,
+        SeenRows(keys),
+        ahead=ahead,
+    )
+    return [row["id"] for block in walk for row in block]
 
 
 KEYS = st.sampled_from([["id"], ["id", "name"], []])

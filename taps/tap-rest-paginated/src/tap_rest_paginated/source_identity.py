@@ -15,7 +15,7 @@ import msgspec
 from lakehouse_kit import canonical_host, json_encoder
 from tap_rest_paginated.auth.authenticators import Authenticator, Basic
 from tap_rest_paginated.http import urls
-from tap_rest_paginated.pagination.ledger import digest
+from tap_rest_paginated.pagination.seen_rows import digest
 from tap_rest_paginated.response import conventions
 from tap_rest_paginated.settings import TapSettings
 from tap_rest_paginated.stream_settings import StreamSettings

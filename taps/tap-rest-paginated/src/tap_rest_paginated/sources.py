@@ -85,7 +85,7 @@ class Sources:
         if (kept := replay.manifest.recheck_pages) != settings.recheck_pages:
             told = "Stream %r: the run was kept with recheck_pages: %s, so its replay uses that, not the setting."
             _logger.info(told, settings.name, str(kept).lower())
-        return Endpoint(replace(settings, recheck_pages=kept), call, replay, ahead)
+        return Endpoint(replace(settings, recheck_pages=kept), call, replay, ahead, is_replay=True)
 
     def _live(self, settings: StreamSettings) -> Source:
         shared, stream = self._shared, settings.name

@@ -17,7 +17,8 @@ from tap_rest_paginated.child_streams.requests import CallTemplate
 from tap_rest_paginated.endpoint import Endpoint
 from tap_rest_paginated.incremental.changes import Changes
 from tap_rest_paginated.incremental.watermark import Watermark, stored
-from tap_rest_paginated.pagination.ledger import digest
+from tap_rest_paginated.pagination.result import PagingResult
+from tap_rest_paginated.pagination.seen_rows import digest
 from tap_rest_paginated.raw_pages.recorder import Manifest
 from tap_rest_paginated.source_identity import child_identity, root_identity
 from tap_rest_paginated.sources import Shared, Sources
@@ -119,21 +120,25 @@ class RestStream(LakehouseStream):
         mark = Watermark(self.settings, sources.bookmark, sources.started) if self.settings.replication_key else None
         if mark:
             mark.hides_nulls = sources.hides_nulls
+        reader = Changes(endpoint, mark) if mark else endpoint.pages()
 
         def checkpoint() -> None:
             may_be_trial = any(stream.settings.cap for stream in self._family())
-            is_in_doubt = any(one.is_in_doubt(reads_all=self._reads_all) for one in _endpoints(endpoint, branches))
+            reads = [(endpoint, reader.result), *_child_reads(branches)]
+            is_in_doubt = any(one.is_in_doubt(result, reads_all=self._reads_all) for one, result in reads)
             if mark and self.mode is Mode.CHANGES and not (sources.replayed or may_be_trial or is_in_doubt):
                 self._save(mark.bookmark)
                 self.checkpoint()
 
-        for block in Changes(endpoint, mark).blocks(checkpoint) if mark else endpoint.blocks():
-            self.source_rows = endpoint.source_rows
+        for block in reader.blocks(checkpoint) if isinstance(reader, Changes) else reader:
+            self.source_rows = reader.result.source_rows
             sources.note(self.name, block)
             self._send_children(block, branches, sources)
             yield from [block] if self.limit else self._shared.memory.blocks(block)
-        self.source_rows = endpoint.source_rows
-        self._report(endpoint, branches, hides_nulls=bool(mark and mark.hides_nulls) and self.mode is Mode.CHANGES)
+        remarks = reader.remarks if isinstance(reader, Changes) else []
+        if isinstance(reader, Changes) and mark and mark.hides_nulls and self.mode is Mode.CHANGES:
+            remarks.append(reader.hidden_nulls_remark)
+        self._report(endpoint, reader.result, remarks, branches)
         sources.close("partial" if self.partial else "complete", mark.bookmark if mark else None)
         if mark and self.mode is Mode.CHANGES:
             bookmark = self._after_replay(mark, sources.replayed) if sources.replayed else mark.bookmark
@@ -186,16 +191,17 @@ class RestStream(LakehouseStream):
                 error.stream = self.name
             raise
 
-    def _report(self, endpoint: Endpoint, branches: list[_Branch], *, hides_nulls: bool = False) -> None:
+    def _report(self, endpoint: Endpoint, result: PagingResult, remarks: list[str], branches: list[_Branch]) -> None:
+        self.source_rows = result.source_rows
         with self._named_in_errors():
-            endpoint.check(reads_all=self._ancestry[-1]._reads_all and self._ancestry[-1].limit is None)
-        self.partial, self.proof = endpoint.is_capped, endpoint.proof
-        self.note = " ".join(endpoint.remarks(hides_nulls=hides_nulls)) or None
+            reads_all = self._ancestry[-1]._reads_all and self._ancestry[-1].limit is None
+            self.note = " ".join([*endpoint.check(result, reads_all=reads_all), *remarks]) or None
+        self.partial, self.proof = result.is_capped, result.proof
         if self.note:
             self.logger.warning("Stream %r: %s", self.name, self.note)
         for branch in branches:
-            branch.stream.source_rows = branch.children.source_rows
-            branch.stream._report(branch.children.endpoint, branch.branches)
+            children = branch.children
+            branch.stream._report(children.endpoint, children.result, children.remarks, branch.branches)
             # The bookmark may not pass parents whose children were cut short.
             self.partial |= branch.stream.partial and self.mode is Mode.CHANGES
 
@@ -270,7 +276,7 @@ class RestStream(LakehouseStream):
         return present
 
 
-def _endpoints(endpoint: Endpoint, branches: list[_Branch]) -> Iterator[Endpoint]:
-    yield endpoint
+def _child_reads(branches: list[_Branch]) -> Iterator[tuple[Endpoint, PagingResult]]:
     for branch in branches:
-        yield from _endpoints(branch.children.endpoint, branch.branches)
+        yield branch.children.endpoint, branch.children.result
+        yield from _child_reads(branch.branches)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from lakehouse_kit import Record
 from tap_rest_paginated.child_streams.requests import field_of
 from tap_rest_paginated.http import urls
-from tap_rest_paginated.pagination.ledger import digest
+from tap_rest_paginated.pagination.seen_rows import digest
 from tap_rest_paginated.stream_settings import StreamSettings
 
 #: Added where the copied columns do not name the set. It is a hash, since the user chose not to copy those values.

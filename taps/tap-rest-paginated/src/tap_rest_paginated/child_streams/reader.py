@@ -1,4 +1,4 @@
-"""A child stream: one walk for each parent, several at a time, and the rows in the parents' order."""
+"""A child stream: one list for each parent, several at a time, and the rows in the parents' order."""
 
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
@@ -13,8 +13,9 @@ from tap_rest_paginated.endpoint import Endpoint
 from tap_rest_paginated.http.calls import Call
 from tap_rest_paginated.http.http_errors import RefusedError
 from tap_rest_paginated.http.memory import held_by_task
-from tap_rest_paginated.pagination.ledger import Identity, Ledger, digest
-from tap_rest_paginated.pagination.walk import Walk
+from tap_rest_paginated.pagination.iterator import PageIterator
+from tap_rest_paginated.pagination.result import PagingResult
+from tap_rest_paginated.pagination.seen_rows import Identity, digest, key_identities
 
 HEAD_ROWS = 5000  # of one parent, that may wait for their turn
 BLOCK_ROWS = 1000
@@ -31,8 +32,7 @@ class ChildBlock:
 
 @dataclass(frozen=True)
 class _Begun:
-    walk: Walk
-    ledger: Ledger
+    pages: PageIterator
     head: list[Record]
     rest: Iterator[list[Record]]
     is_again: bool  # the parent has changed since these children were read
@@ -60,7 +60,8 @@ class Children:
         self._parents: set[Identity] = set()
         self._asked: set[Identity] = set()
         self._keys: set[Identity] = set()
-        self._total: int | None = 0
+        self._result = PagingResult(source_rows=0)
+        self._missing_parents = 0
 
     def blocks(self, parents: list[Record]) -> Iterator[ChildBlock]:
         """Most parents have few children, and each block that is sent has its cost, so their rows are joined."""
@@ -81,9 +82,14 @@ class Children:
         return sets
 
     @property
-    def source_rows(self) -> int | None:
-        """The sum of the API's counts, if it gave one for each parent."""
-        return self._total if self._asked else None
+    def result(self) -> PagingResult:
+        """The sum over the parents so far."""
+        return self._result if self._asked else PagingResult()
+
+    @property
+    def remarks(self) -> list[str]:
+        skipped = self._missing_parents
+        return [f"Skipped {skipped:,} parents with a null value or a 404."] if skipped else []
 
     def _blocks(self, parents: list[Record]) -> Iterator[ChildBlock]:
         begun: deque[tuple[Future[_Begun], list[Record]]] = deque()
@@ -93,7 +99,7 @@ class Children:
                 replaced = [its_set] if its_set and self._sets and not self._sets.follows_parent else []
                 values = {name: field_of(parent, name, required=True) for name in self._template.fields}
                 if None in values.values():
-                    self.endpoint.missing_parents += 1
+                    self._missing_parents += 1
                     yield ChildBlock(replaced)
                 elif arguments := self._request(parent, values, its_set):
                     begun.append((self._workers.submit(partial(self._begin, *arguments)), replaced))
@@ -118,9 +124,8 @@ class Children:
 
     def _begin(self, call: Call, inherited: Record, is_again: bool) -> _Begun:
         """Runs on a worker, and so changes nothing that is shared."""
-        ledger = Ledger(self.endpoint.settings.primary_keys)
-        walk = self.endpoint.walk(call, ledger, inherited)
-        head, blocks = list[Record](), walk.blocks(call)
+        pages = self.endpoint.pages(call, inherited=inherited)
+        head, blocks = list[Record](), iter(pages)
         try:
             for block in blocks:
                 head += block
@@ -128,27 +133,27 @@ class Children:
                 if is_full and not self.endpoint.settings.cap:  # a cut must be known beforehand
                     break
         except RefusedError as error:
-            if error.status != 404 or walk.pages:
+            if error.status != 404 or pages.result.pages:
                 raise
             if not self.endpoint.settings.skip_missing:
                 raise ConnectorError(f"{error} If a 404 means that there are none, set skip_missing.") from None
-            return _Begun(walk, ledger, head, blocks, is_again, is_missing=True)
-        return _Begun(walk, ledger, head, blocks, is_again, size=held_by_task())
+            return _Begun(pages, head, blocks, is_again, is_missing=True)
+        return _Begun(pages, head, blocks, is_again, size=held_by_task())
 
     def _finish(self, future: Future[_Begun], replaced: list[Record]) -> Iterator[ChildBlock]:
         begun = future.result()
-        yield ChildBlock([] if begun.walk.cap.has_cut else replaced, self._unique(begun.head, begun), begun.size)
+        yield ChildBlock([] if begun.pages.result.is_capped else replaced, self._unique(begun.head, begun), begun.size)
         for block in begun.rest:
             yield ChildBlock(records=self._unique(block, begun), size=BLOCK_BYTES)
-        self.endpoint.count(begun.walk, begun.ledger)
-        self.endpoint.missing_parents += begun.is_missing
-        counted = 0 if begun.is_missing else begun.walk.source_rows
-        self._total = None if self._total is None or counted is None else self._total + counted
+        if begun.is_missing:
+            self._missing_parents += 1
+        else:
+            self._result += begun.pages.result
 
     def _unique(self, records: list[Record], begun: _Begun) -> list[Record]:
         """An upsert would merge the children of two parents that share a key."""
-        if begun.ledger.keys:
-            keys = begun.ledger.keys_of(records)
+        if primary_keys := self.endpoint.settings.primary_keys:
+            keys = key_identities(records, primary_keys)
             if not (begun.is_again or self._keys.isdisjoint(keys)):
                 column = next(iter(self._copied), "a column from parent_fields")
                 raise ConnectorError("two parents have a child with the same key.", f"Add {column} to primary_keys.")

@@ -1,6 +1,6 @@
 """The user's cap on a walk's requests. A read that it cuts short is a trial, which spends none of them on a proof."""
 
-from tap_rest_paginated.pagination.ledger import Ledger
+from tap_rest_paginated.pagination.seen_rows import SeenRows
 from tap_rest_paginated.response.pages import Page
 
 
@@ -9,7 +9,7 @@ class AtCapError(Exception):
 
 
 class Cap:
-    def __init__(self, limit: int | None, ledger: Ledger, *, is_shared: bool = False) -> None:
+    def __init__(self, limit: int | None, ledger: SeenRows, *, is_shared: bool = False) -> None:
         """If it `is_shared`, more walks may follow, so that none can tell whether the run will end within it."""
         #: Those that count: the pages, and the rereads of what may yet be a trial.
         self.requests = 0

@@ -1,14 +1,17 @@
 """Once paging has ended: was that everything, what is the proof, and if not, which setting would get the rest?"""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+
+from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, Proof
 from tap_rest_paginated.http.calls import Call
 from tap_rest_paginated.http.http_errors import DeadlineError, TransientError, is_rate_limit
-from tap_rest_paginated.pagination.ledger import Identity, Ledger
 from tap_rest_paginated.pagination.paginators import Paginator, Probe, SinglePage
+from tap_rest_paginated.pagination.result import Verdict
+from tap_rest_paginated.pagination.seen_rows import Identity, SeenRows
 from tap_rest_paginated.pagination.suggestions import suggest_pagination
 from tap_rest_paginated.response import conventions
 from tap_rest_paginated.response.pages import Page, PageReader
@@ -18,47 +21,8 @@ from tap_rest_paginated.response.paging_signals import USUAL_PAGE_SIZES, Signals
 ReadRows = Callable[[Call, bool], list[Identity]]
 
 
-class ShortError(ConnectorError):
+class ShortReadError(ConnectorError):
     """Fewer records came than the API counts."""
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """What one read of a list has shown."""
-
-    proof: Proof
-    rows: int = 0
-    pages: int = 0
-    #: Whether the only page was silent about paging, which is an end signal once another list has had a next page.
-    is_silent: bool = False
-    #: Set if that page had a usual page size. It makes the error to raise, unless another response holds more rows.
-    full_page_error: Callable[[], ConnectorError] | None = None
-
-
-class Evidence:
-    """The verdicts of one stream together: one for each parent, date window or pass."""
-
-    def __init__(self) -> None:
-        self._proofs: set[Proof] = set()
-        self._has_silent_page = self._has_paged = False
-        self._longest = Verdict(Proof.NONE)
-
-    def add(self, verdict: Verdict) -> None:
-        self._has_paged |= verdict.pages > 1
-        self._has_silent_page |= verdict.is_silent
-        self._proofs.add(Proof.END_SIGNAL if verdict.is_silent else verdict.proof)
-        self._longest = max(self._longest, verdict, key=lambda one: (one.rows, bool(one.full_page_error)))
-
-    @property
-    def proof(self) -> Proof:
-        """The weakest. A child stream with no parents has nothing left to read."""
-        if self._has_silent_page and not self._has_paged:
-            return Proof.NONE
-        return max(self._proofs, key=list(Proof).index, default=Proof.END_SIGNAL)
-
-    @property
-    def full_page_error(self) -> Callable[[], ConnectorError] | None:
-        return None if self._has_paged else self._longest.full_page_error
 
 
 @dataclass(frozen=True)
@@ -66,7 +30,7 @@ class EndOfPaging:
     """A read whose paginator has found no further page."""
 
     paginator: Paginator
-    ledger: Ledger
+    ledger: SeenRows
     reader: PageReader
     last: Page
     pages: int
@@ -100,7 +64,7 @@ class EndOfPaging:
                 elif is_unpaged:
                     remedy = self._remedy(may_probe=not self.is_window)
                 remedy += " If that count is no total, set total_path or check_total."
-            raise ShortError(
+            raise ShortReadError(
                 f"the API reports {ledger.least_total:,} records ({place}) but paging ended after {ledger.rows:,}, on "
                 f"page {self.pages:,}.",
                 remedy,
@@ -131,7 +95,7 @@ class EndOfPaging:
 
     def _verdict(self) -> Verdict:
         ledger, paginator = self.ledger, self.paginator
-        verdict = Verdict(Proof.END_SIGNAL, ledger.rows, self.pages)
+        verdict = Verdict(Proof.END_SIGNAL, ledger.rows, self.pages > 1)
         if paginator.spans_lists:  # a range of ids ends where the user says, and each id gets one response
             has_ended = not self.last.records or self._is_told_end or self._signals.says_end
             proof = Proof.END_SIGNAL if has_ended or self.last.total is not None else Proof.NONE
@@ -149,7 +113,7 @@ class EndOfPaging:
         is_configured = not (paginator.is_default or isinstance(paginator, SinglePage))
         if has_ended or (is_configured and (self._is_told_end or not is_doubtful)):
             return verdict
-        return replace(verdict, proof=Proof.NONE, is_silent=True)
+        return replace(verdict, has_bare_response=True)
 
     @cached_property
     def _signals(self) -> Signals:
@@ -185,7 +149,7 @@ class EndOfPaging:
         return f"{instead} {suggest_pagination(self.last, read)}."
 
 
-def finds_new_rows(probe: Probe, read: ReadRows, ledger: Ledger) -> bool:
+def finds_new_rows(probe: Probe, read: ReadRows, ledger: SeenRows) -> bool:
     """Many APIs answer a page that they lack with an error, so only a rate limit is worth a retry."""
     try:
         identities = read(probe.call, False)

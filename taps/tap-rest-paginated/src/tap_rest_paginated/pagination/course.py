@@ -2,8 +2,8 @@
 
 from lakehouse_kit import ConnectorError
 from tap_rest_paginated.http.calls import Call
-from tap_rest_paginated.pagination.ledger import Ledger
 from tap_rest_paginated.pagination.paginators import Paginator, Request
+from tap_rest_paginated.pagination.seen_rows import SeenRows
 from tap_rest_paginated.response.pages import Page
 
 MAX_STALE_PAGES = 3  # in a row, with rows but no new one
@@ -13,7 +13,7 @@ _PAST_THE_END = {400, 404, 416, 422}
 
 
 class Course:
-    def __init__(self, paginator: Paginator, ledger: Ledger) -> None:
+    def __init__(self, paginator: Paginator, ledger: SeenRows) -> None:
         self.paginator = paginator
         self.ledger = ledger
         self.trail: list[Request] = []

@@ -12,9 +12,9 @@ from lakehouse_kit import ConnectorError, redact
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call
 from tap_rest_paginated.http.http_errors import NotSavedError, RefusedError
-from tap_rest_paginated.pagination.ledger import Identity
 from tap_rest_paginated.pagination.paginators import Request
 from tap_rest_paginated.pagination.readings import Reading
+from tap_rest_paginated.pagination.seen_rows import Identity
 from tap_rest_paginated.response import conventions
 from tap_rest_paginated.response.records import NoRecordsError
 

@@ -7,8 +7,8 @@ from lakehouse_kit import Record
 from tap_rest_paginated.http.calls import Call, Source
 from tap_rest_paginated.http.http_errors import RefusedError
 from tap_rest_paginated.pagination.course import Course
-from tap_rest_paginated.pagination.ledger import Identity
 from tap_rest_paginated.pagination.paginators import Request
+from tap_rest_paginated.pagination.seen_rows import Identity
 from tap_rest_paginated.response.conventions import Envelope
 from tap_rest_paginated.response.pages import FailureError, Page, PageReader
 from tap_rest_paginated.response.records import NoRecordsError

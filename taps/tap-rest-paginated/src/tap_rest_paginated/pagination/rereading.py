@@ -8,10 +8,10 @@ from tap_rest_paginated.http.http_errors import RefusedError
 from tap_rest_paginated.pagination.cap import Cap
 from tap_rest_paginated.pagination.course import Course
 from tap_rest_paginated.pagination.forecast import Forecast
-from tap_rest_paginated.pagination.ledger import Identity
 from tap_rest_paginated.pagination.paginators import Request
 from tap_rest_paginated.pagination.readings import Reading, Readings
 from tap_rest_paginated.pagination.seams import Seams, Stretches
+from tap_rest_paginated.pagination.seen_rows import Identity
 from tap_rest_paginated.response import conventions
 from tap_rest_paginated.response.records import NoRecordsError
 

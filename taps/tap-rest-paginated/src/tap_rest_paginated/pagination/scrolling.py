@@ -3,9 +3,9 @@
 from lakehouse_kit import ConnectorError
 from tap_rest_paginated.pagination.completeness import ReadRows
 from tap_rest_paginated.pagination.course import Course
-from tap_rest_paginated.pagination.ledger import Ledger
 from tap_rest_paginated.pagination.paginators import Request
 from tap_rest_paginated.pagination.readings import Reading
+from tap_rest_paginated.pagination.seen_rows import SeenRows
 from tap_rest_paginated.response import conventions
 
 
@@ -47,7 +47,7 @@ class ScrollRetries:
             return True
 
 
-def _may_have_skipped(ledger: Ledger) -> ConnectorError:
+def _may_have_skipped(ledger: SeenRows) -> ConnectorError:
     problem = "a request was retried, and a scroll token moves on with each request, so a page may be missing"
     if ledger.total is None:
         return ConnectorError(f"{problem}.", "Run again. If the API can give a total, set total_path to check it.")

@@ -11,8 +11,8 @@ from itertools import pairwise
 from typing import Any
 
 from lakehouse_kit import Record
-from tap_rest_paginated.pagination.ledger import Identity, Ledger
 from tap_rest_paginated.pagination.readings import Reading
+from tap_rest_paginated.pagination.seen_rows import Identity, SeenRows
 
 # Seams that are checked together. A replay must make the same requests, so no setting changes it.
 BATCH = 16
@@ -69,7 +69,7 @@ class Stretches:
 
 
 class Seams:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: SeenRows) -> None:
         #: The rows that rereading has turned up since the last check.
         self.found: set[Identity] = set()
         self._keys = ledger.keys

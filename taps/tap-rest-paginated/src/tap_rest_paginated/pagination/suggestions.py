@@ -18,8 +18,8 @@ from lakehouse_kit import ConnectorError
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Location
 from tap_rest_paginated.http.http_errors import DeadlineError, TransientError
-from tap_rest_paginated.pagination.ledger import Identity
 from tap_rest_paginated.pagination.paginators import Cursor, LinkHeader, NextUrl, Offset, PageNumber, Paginator
+from tap_rest_paginated.pagination.seen_rows import Identity
 from tap_rest_paginated.response import conventions
 from tap_rest_paginated.response.conventions import Found
 from tap_rest_paginated.response.pages import Page

@@ -1,36 +1,40 @@
 """Reads a stream's pages in turn, so that each row that is there throughout comes out once."""
 
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, Proof, Record
 from tap_rest_paginated.http.calls import Call, Source
 from tap_rest_paginated.pagination import completeness
 from tap_rest_paginated.pagination.cap import AtCapError, Cap
-from tap_rest_paginated.pagination.completeness import EndOfPaging, Verdict
+from tap_rest_paginated.pagination.completeness import EndOfPaging
 from tap_rest_paginated.pagination.course import Course
 from tap_rest_paginated.pagination.forecast import Forecast
-from tap_rest_paginated.pagination.ledger import Ledger
 from tap_rest_paginated.pagination.links import LinkParameters
 from tap_rest_paginated.pagination.paginators import Paginator, Request
 from tap_rest_paginated.pagination.readings import Reading, Readings
 from tap_rest_paginated.pagination.rereading import Rereader
+from tap_rest_paginated.pagination.result import PagingResult, Verdict
 from tap_rest_paginated.pagination.scrolling import ScrollRetries
+from tap_rest_paginated.pagination.seen_rows import SeenRows, SeenVersions
 from tap_rest_paginated.response.pages import Page, PageReader
 
 
-class Walk:
+class PageIterator:
     def __init__(
         self,
+        call: Call,
         source: Source,
         reader: PageReader,
         paginator: Paginator,
-        ledger: Ledger,
+        ledger: SeenRows,
         shape: Callable[[Page], list[Record]] = lambda page: page.records,
         *,
         cap: Cap | None = None,
         ahead: int = 0,
         is_window: bool = False,
+        rechecks: bool = True,
         on_recheck: Callable[[], None] = lambda: None,
     ) -> None:
         """`ahead` is how many pages may be asked for before their turn."""
@@ -46,26 +50,38 @@ class Walk:
         self._forecast = Forecast(source, paginator, ahead)
         self._readings = Readings(source, reader, self._course, shape)
         self.rereader = Rereader(self._readings, self._course, self.cap, self._forecast, on_recheck)
+        self.rereader.rechecks = rechecks
+        self._call = call
 
     @property
-    def pages(self) -> int:
-        return len(self._course.trail)
+    def result(self) -> PagingResult:
+        seen, trail, verdict = self._ledger, self._course.trail, self.verdict
+        is_counted = verdict is not None and verdict.proof is Proof.SOURCE_COUNT
+        return PagingResult(
+            rows=seen.rows,
+            pages=len(trail),
+            requests=self.cap.requests,
+            duplicates=seen.repeats,
+            updates=seen.rows - len(seen.versions) if isinstance(seen, SeenVersions) else 0,
+            source_rows=seen.total if verdict is None else seen.source_rows if is_counted else None,
+            is_capped=self.cap.has_cut,
+            exceeds_total=seen.has_too_many,
+            has_single_use_links=self.rereader.has_spent_links,
+            verdict=verdict,
+            total=seen.total,
+            least_total=seen.least_total,
+            is_short=seen.is_short,
+            pages_with_rows=self.pages_with_rows,
+            may_skip_rows=len(trail) > 1 and not trail[1].overlap and self._paginator.slides,
+        )
 
-    @property
-    def source_rows(self) -> int | None:
-        """The API's count, if it proves the read. A trial reports how many rows there would have been."""
-        if self.verdict is None:
-            return self._ledger.total
-        return self._ledger.source_rows if self.verdict.proof is Proof.SOURCE_COUNT else None
+    def skip_rechecks(self) -> None:
+        """For a caller that will read the whole list again."""
+        self.rereader.rechecks = False
 
-    @property
-    def checks_each_seam(self) -> bool:
-        """Whether the pages overlapped, so that no row can have slipped between two."""
-        return self.pages < 2 or self._course.trail[1].overlap > 0 or not self._paginator.slides
-
-    def blocks(self, call: Call) -> Iterator[list[Record]]:
+    def __iter__(self) -> Iterator[list[Record]]:
         try:
-            yield from self._blocks(self._paginator.first(call))
+            yield from self._blocks(self._paginator.first(self._call))
         except AtCapError:
             self.cap.has_cut = True
         finally:
@@ -137,5 +153,5 @@ class Walk:
                 raise ConnectorError(probe.problem)
         why_short = course.why_short(request, page) if ledger.is_short else None
         read_rows = self._readings.identities_at
-        end = EndOfPaging(paginator, ledger, self._reader, final, self.pages, read_rows, self._is_window)
+        end = EndOfPaging(paginator, ledger, self._reader, final, len(course.trail), read_rows, self._is_window)
         return end.verdict(why_short)

@@ -14,7 +14,7 @@ Versions = dict[Identity, Any]  # by key
 _encode = msgspec.json.Encoder(decimal_format="number", order="deterministic").encode
 
 
-class Ledger:
+class SeenRows:
     """A row is known by its keys. Without keys it is known by its content, and equal rows may both be real."""
 
     def __init__(self, keys: Sequence[str]) -> None:
@@ -30,18 +30,7 @@ class Ledger:
     def identify(self, records: list[Record]) -> list[Identity]:
         if not self.keys:
             return [digest(record) for record in records]
-        return self.keys_of(records)
-
-    def keys_of(self, records: list[Record]) -> list[Identity]:
-        columns = [[record.get(key) for record in records] for key in self.keys]
-        for key, column in zip(self.keys, columns, strict=True):
-            if None in column:
-                fields = excerpt(", ".join(records[column.index(None)]))
-                raise ConnectorError(
-                    f"a record has no value for the key {key!r}; it has {fields}.", "Check primary_keys."
-                )
-        values = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
-        return [value if type(value) is int else digest(value) for value in values]
+        return key_identities(records, self.keys)
 
     def knows(self, identity: Identity) -> bool:
         return identity in self._seen
@@ -132,29 +121,29 @@ class Ledger:
         return self.rows if self.rows in (*self._totals, self.vague_total) else None
 
 
-class VersionLedger(Ledger):
+class SeenVersions(SeenRows):
     """For an incremental read. A record that was updated is a new row, since the update may have moved it."""
 
     def __init__(self, keys: Sequence[str], version: Callable[[Record], Any], sent: Versions) -> None:
         """`sent` are the rows of the run's earlier walks, which are counted but not returned again."""
         super().__init__(keys)
-        self.records: Versions = {}
+        self.versions: Versions = {}
         self._version = version
         self._sent = sent
 
     def identify(self, records: list[Record]) -> list[Identity]:
-        return list(zip(self.keys_of(records), map(self._version, records), strict=True))
+        return list(zip(key_identities(records, self.keys), map(self._version, records), strict=True))
 
     def knows(self, identity: Any) -> bool:
         key, version = identity
-        return key in self.records and self.records[key] == version
+        return key in self.versions and self.versions[key] == version
 
     def admit(self, records: list[Record], identities: list[Any], overlap: int | None) -> list[Record]:
         self._unique(records, [key for key, _ in identities])
         fresh = []
         for at, (key, version) in enumerate(identities):
-            if _is_news(key, version, self.records):
-                self.records[key] = version
+            if _is_news(key, version, self.versions):
+                self.versions[key] = version
                 self.rows += 1
                 if _is_news(key, version, self._sent):
                     fresh.append(records[at])
@@ -165,11 +154,11 @@ class VersionLedger(Ledger):
     @property
     def source_rows(self) -> int | None:
         """A record that came in two versions is two rows, and so may stand in for one that the count includes."""
-        return super().source_rows if self.rows == len(self.records) else None
+        return super().source_rows if self.rows == len(self.versions) else None
 
     @property
     def has_moved(self) -> bool:
-        return bool(self.repeats) or self.rows > len(self.records)
+        return bool(self.repeats) or self.rows > len(self.versions)
 
     @property
     def is_short(self) -> bool:
@@ -187,3 +176,13 @@ def _is_news(key: Identity, version: Any, known: Versions) -> bool:
 
 def digest(value: object) -> bytes:
     return blake2b(_encode(value), digest_size=14).digest()
+
+
+def key_identities(records: list[Record], keys: Sequence[str]) -> list[Identity]:
+    columns = [[record.get(key) for record in records] for key in keys]
+    for key, column in zip(keys, columns, strict=True):
+        if None in column:
+            fields = excerpt(", ".join(records[column.index(None)]))
+            raise ConnectorError(f"a record has no value for the key {key!r}; it has {fields}.", "Check primary_keys.")
+    values = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
+    return [value if type(value) is int else digest(value) for value in values]
