@@ -24,7 +24,7 @@ test: setup
 	$(BIN)/python -m pytest
 
 test-onelake: setup
-	$(BIN)/python -m pytest -n0 tests/target_lakehouse_delta/test_onelake.py --real-lakehouse
+	$(BIN)/python -m pytest -n0 tests/target_lakehouse_delta/storage/test_onelake.py --real-lakehouse
 
 lint: setup
 	$(BIN)/ruff check .

@@ -127,7 +127,7 @@ class Lakehouse:
         for item in self.files.list(open_runs.FOLDER).collect():
             with suppress(FileNotFoundError, msgspec.DecodeError):  # it has just finished, or was emptied
                 note = msgspec.json.decode(self.files.get(item["path"]).bytes(), type=open_runs.OpenRun)
-                is_dead = note.is_orphaned(item["last_modified"])
+                is_dead = note.is_dead(item["last_modified"])
                 yield (note.owed(self._store) if is_dead else note.rows), not is_dead
 
     def recover_dead_runs(self) -> None:

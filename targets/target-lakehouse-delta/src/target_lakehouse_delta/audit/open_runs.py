@@ -39,7 +39,7 @@ class OpenRun(Owner, frozen=True, kw_only=True):
     rows: list[AuditRow] = []
     pending: PendingCommit | None = None
 
-    def is_orphaned(self, touched: datetime) -> bool:
+    def is_dead(self, touched: datetime) -> bool:
         return self.has_ended if self.is_local else datetime.now(UTC) - touched > SILENCE
 
     def owed(self, store: Store) -> list[AuditRow]:
@@ -126,7 +126,7 @@ def _settle(store: Store, path: str) -> None:
     meta, content = found.meta, found.bytes()
     note = msgspec.json.decode(content, type=OpenRun) if len(content) else None
     # A note that has changed since it was read waits for the next run.
-    if note and note.is_orphaned(meta["last_modified"]) and store.files.head(path)["e_tag"] == meta["e_tag"]:
+    if note and note.is_dead(meta["last_modified"]) and store.files.head(path)["e_tag"] == meta["e_tag"]:
         audit_log.append(Table(store, note.audit_table), note.owed(store), unless_present=True)
         store.discard(path, meta["e_tag"])
 
