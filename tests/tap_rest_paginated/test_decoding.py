@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from lakehouse_sandbox.server import Reply
 from tap_rest_paginated import Call, Response
 from tap_rest_paginated.http.calls import Download
-from tap_rest_paginated.http.http_errors import Parser, TransientError
+from tap_rest_paginated.http.http_errors import TransientError
 from tap_rest_paginated.http.memory import MemoryBudget
+from tap_rest_paginated.http.parsing import Parser
 from tests.support.apis import items, outcome, routed, says, scripted
 
 LINES = "application/x-ndjson"

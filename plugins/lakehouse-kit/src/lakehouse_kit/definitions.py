@@ -56,8 +56,9 @@ def leaves(schema: JsonSchema) -> dict[str, JsonSchema]:
             known["enum"] = list(dict.fromkeys([*known.get("enum", ()), *setting["enum"]]))
         if setting.get("secret"):
             known["secret"] = True
-    # The plugin's own settings come first.
-    return dict(sorted(found.items(), key=lambda item: item[0].partition(".")[0] in Settings.__struct_fields__))
+    # Required settings come first, and the standard ones last.
+    required, standard = schema.get("required", ()), Settings.__struct_fields__
+    return dict(sorted(found.items(), key=lambda item: (item[0] not in required, item[0].split(".")[0] in standard)))
 
 
 def _walk(schema: JsonSchema, prefix: str) -> Iterator[tuple[str, JsonSchema]]:

@@ -12,8 +12,8 @@ from lakehouse_kit import ConnectorError, Mode, Record, Stored, ThreadPool
 from lakehouse_kit.previous.stream import LakehouseStream
 from tap_rest_paginated.endpoint import Endpoint
 from tap_rest_paginated.http.calls import Source
-from tap_rest_paginated.http.http_errors import Parser
 from tap_rest_paginated.http.memory import MemoryBudget
+from tap_rest_paginated.http.parsing import Parser
 from tap_rest_paginated.http.prefetch import Prefetcher
 from tap_rest_paginated.http.transport import Transport
 from tap_rest_paginated.raw_pages.hidden_fields import HiddenFields
@@ -37,10 +37,10 @@ class Shared:
         self.streams: dict[str, LakehouseStream] = {}
         self.memory = MemoryBudget(settings.max_memory_mb)
         self.parser = Parser(settings.base_url, settings.max_response_mb, self.memory)
-        self.transport = Transport(settings, self.parser)
+        self.transport = Transport(settings, self.parser, settings.auth, settings.path_key)
         self.workers = ThreadPool(settings.max_concurrency)
         self.writers = ThreadPool(4)
-        self.masks = Masks(settings.guarded_headers, settings.guarded_params, self.run)
+        self.masks = Masks(settings.key_like_headers, settings.key_like_params, self.run)
         if settings.max_concurrency > 1:
             # A worker needs the interpreter after each read of its socket, and would wait up to 5 ms each time.
             sys.setswitchinterval(0.0005)

@@ -1,4 +1,4 @@
-"""A request and its response as plain values, with no connection in them. A call holds no credentials."""
+"""Defines a request and its response as plain values, with no connection in them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,19 +13,21 @@ Location = Literal["query", "header", "body"]
 
 @dataclass(frozen=True)
 class Call:
+    """One HTTP request, without credentials. Its fields are part of the `shape` hash in the state."""
+
     url: str
     method: str = "GET"
     headers: tuple[tuple[str, str], ...] = ()
     body: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.method} {response_secrets.mask_links(urls.shown(self.url))}"
+        return f"{self.method} {response_secrets.redact_links(urls.shown(self.url))}"
 
     def at(self, url: str) -> "Call":
         return replace(self, url=url)
 
     def with_values(self, location: Location, values: Mapping[str, Any]) -> "Call":
-        """The call with these values set. In the body, `variables.after` names a member of a member."""
+        """Return the call with these values set. In the body, `variables.after` names a nested member."""
         if location == "query":
             return self.at(urls.with_params(self.url, values))
         if location == "header":
@@ -41,7 +43,7 @@ class Call:
         return replace(self, body=json_encoder.encode(body).decode())
 
     def values(self) -> Iterator[tuple[str, Any]]:
-        """The query's parameters, and the body's members at any depth."""
+        """Yield the query's parameters, and the body's members at any depth."""
         yield from urls.params_of(self.url).items()
         body = self._json()
         if body is None and self.body:
@@ -77,11 +79,11 @@ class Response:
     headers: Mapping[str, str] = field(default_factory=dict)
     content: bytes = b""
     body: Any = None  # the content, parsed
-    time: float = 0  # when it came, in seconds since 1970
-    masked: bool = False  # it was kept, and a secret in it was left out
-    is_retry: bool = False  # an earlier attempt may have been served, and its answer lost
+    time: float = 0  # when it arrived, as Unix time
+    masked: bool = False  # it is a raw page from which a secret was redacted
+    is_retry: bool = False  # an earlier attempt may have been served, and its response lost
     transcoded: bytes | None = None  # the content in UTF-8, if it came in another charset
-    #: Its own secrets, such as its cookies, beside those that the whole run knows.
+    #: Secrets that only this response has, such as its cookies.
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
     memory: Reservation = field(default_factory=Reservation.unlimited, repr=False, compare=False)
 
@@ -95,13 +97,13 @@ class Response:
         return self.excerpt(self.utf8) or "(no body)"
 
     def excerpt(self, part: bytes) -> str:
-        """The start of a part of the content, with no secret in it."""
+        """Return the start of a part of the content, with secrets redacted."""
         text = part[:65536].decode(errors="replace").replace("\0", "")  # UTF-16 that could not be converted has those
-        return excerpt(redact(response_secrets.mask_links(text), also=self.secrets))
+        return excerpt(redact(response_secrets.redact_links(text), also=self.secrets))
 
     @property
     def is_blank(self) -> bool:
-        """Whether it says nothing at all, not even that this is the end."""
+        """Whether the response is empty, without even a sign that the list has ended."""
         return self.status == 204 or self.body == {}
 
 
@@ -114,10 +116,10 @@ class Download(NamedTuple):
 
 
 class Source(Protocol):
-    """Where responses come from: the API, or a kept run."""
+    """Where responses come from: the API, or the raw pages of an earlier run."""
 
     def get(self, call: Call, *, retry: bool = True) -> Response:
-        """The whole, parsed response."""
+        """Return the whole, parsed response."""
 
     def expect(self, calls: Sequence[Call]) -> None:
-        """These calls, and no others, are likely to come next."""
+        """Start these calls early, since they are likely to come next, and cancel any others."""

@@ -1,18 +1,14 @@
-"""What a response's status, headers and bytes mean: JSON, a fault that may pass, or a refusal."""
+"""Classifies a failed request as worth a retry or not, and reads how long a rate limit asks us to wait."""
 
 import time
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC
 from email.utils import parsedate_to_datetime
 from http.client import responses as reasons
 
 from lakehouse_kit import ConnectorError
-from tap_rest_paginated.http import decoding, urls
-from tap_rest_paginated.http.calls import Call, Download, Response
-from tap_rest_paginated.http.decoding import InvalidBodyError, TruncatedError
-from tap_rest_paginated.http.memory import MemoryBudget, Reservation
+from tap_rest_paginated.http import urls
+from tap_rest_paginated.http.calls import Call, Response
 
 TRANSIENT = {408, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524}
 _REMEDIES = {
@@ -24,102 +20,62 @@ _REMEDIES = {
 }
 
 
-class AnswerError(ConnectorError):
-    """A call gave no JSON. `response` is what came instead, if anything did."""
+class HttpError(ConnectorError):
+    """A call returned no JSON. `response` is what came instead, if anything did."""
 
-    def __init__(self, message: str, response: Response | None = None) -> None:
-        super().__init__(message)
-        self.response = response
-
-
-class TransientError(AnswerError):
-    """Another try may go better."""
+    def __init__(self, cause: str, remedy: str = "", response: Response | None = None) -> None:
+        super().__init__(cause, remedy)
+        self.response, self.status = response, response.status if response else 0
 
 
-class DeadlineError(AnswerError):
-    """The response was still coming when its time was up. It is never retried, since each try could take as long."""
+class TransientError(HttpError):
+    """A retry may succeed."""
 
 
-class RefusedError(AnswerError):
-    """The API answered with an error that a retry would not change."""
+class DeadlineError(HttpError):
+    """The response was still arriving at its deadline. It is never retried, since each try could take as long."""
 
-    def __init__(self, message: str, response: Response) -> None:
-        super().__init__(message, response)
-        self.status = response.status
+
+class RefusedError(HttpError):
+    """The API returned an error status that a retry would not change."""
 
 
 class NotSavedError(ConnectorError):
     """The run that is being replayed never made this request."""
 
 
-class Parser:
-    """Loads and parses responses within the run's limits, whether they come from the API or from raw pages."""
-
-    def __init__(self, base_url: str, max_response_mb: int, budget: MemoryBudget) -> None:
-        self._base_url = base_url
-        self._max_response_mb = max_response_mb
-        self._budget = budget
-
-    def parse(self, download: Download) -> Response:
-        """The response with its content and body."""
-        call = download.response.call
-        check_size(call, download.size, self._max_response_mb)
-        memory = Reservation(self._budget, call)
-        memory.need_scratch(2 * download.size)
-        memory.add(download.size)
-        response = replace(download.response, content=download.read(), memory=memory)
-        if not 200 <= response.status < 300:
-            with suppress(InvalidBodyError):
-                response = decoding.to_utf8(response)
-            raise self._refusal(response)
-        try:
-            response = decoding.to_utf8(response)
-            response = replace(response, body=[] if response.status == 204 else decoding.decode(response))
-        except TruncatedError:
-            raise TransientError(f"{call} answered with a cut-off body: {response.quote}", response) from None
-        except InvalidBodyError as error:
-            raise AnswerError(f"{call} answered {response.status} with {error}", response) from None
-        memory.add_envelope(response.body)
-        self._budget.hold(memory)
-        return response
-
-    def _refusal(self, response: Response) -> AnswerError:
-        status = response.status
-        problem = f"{response.call} answered {status} {reasons.get(status, '')}".rstrip() + f": {response.quote}"
-        if status in TRANSIENT or is_rate_limit(response):
-            return TransientError(problem, response)
-        remedy = _REMEDIES.get(status, "Check the stream's path, params and pagination.")
-        if not urls.may_see_credentials(response.url, self._base_url):
-            remedy = f"{urls.shown(response.url)} is on another origin, so it got no credentials. Check base_url."
-        return RefusedError(f"{problem}. {remedy}", response)
+def status_error(response: Response, base_url: str) -> HttpError:
+    status = response.status
+    cause = f"{response.call} answered {status} {reasons.get(status, '')}".rstrip() + f": {response.quote}"
+    if status in TRANSIENT or is_rate_limit(response):
+        return TransientError(cause, response=response)
+    remedy = _REMEDIES.get(status, "Check the stream's path, params and pagination.")
+    if not urls.may_see_credentials(response.url, base_url):
+        remedy = f"{urls.shown(response.url)} is on another origin, so it got no credentials. Check base_url."
+    return RefusedError(f"{cause}.", remedy, response)
 
 
-def check_size(
-    call: Call, size: int, limit_mb: int, remedy: str = "Ask for smaller pages, or raise max_response_mb."
-) -> None:
-    if size > limit_mb << 20:
-        raise ConnectorError(f"{call} answered with more than {limit_mb} MB.", remedy)
+def check_size(call: Call, size: int, max_mb: int, remedy: str = "") -> None:
+    if size > max_mb << 20:
+        remedy = remedy or "Ask for smaller pages, or raise max_response_mb."
+        raise ConnectorError(f"{call} answered with more than {max_mb} MB.", remedy)
 
 
 def is_rate_limit(response: Response) -> bool:
-    return response.status == 429 or (response.status == 403 and wait_asked(response) is not None)
+    return response.status == 429 or (response.status == 403 and retry_after(response) is not None)
 
 
-def wait_asked(response: Response) -> float | None:
-    """The seconds that the API wants to pass before the next request."""
+def retry_after(response: Response) -> float | None:
+    """Return the seconds to wait before the next request, from Retry-After or from a rate limit that is used up."""
     value = response.headers.get("Retry-After", "") if response.status >= 400 else ""
     with suppress(ValueError):
         return max(0.0, float(value))
     with suppress(ValueError):
-        moment = parsedate_to_datetime(value)
-        return max(0.0, (moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds())
-    return _until_reset(response.headers)
-
-
-def _until_reset(headers: Mapping[str, str]) -> float | None:
+        date = parsedate_to_datetime(value)
+        return max(0.0, date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time())
     for prefix in ("X-RateLimit-", "RateLimit-", "X-Rate-Limit-"):
         with suppress(ValueError):
-            if headers.get(prefix + "Remaining") == "0":
-                reset = float(headers.get(prefix + "Reset", ""))  # the seconds until then, or the moment in s or ms
+            if response.headers.get(prefix + "Remaining") == "0":
+                reset = float(response.headers.get(prefix + "Reset", ""))  # seconds from now, or Unix time in s or ms
                 return max(0.0, reset if reset < 1e9 else reset / (1 if reset < 1e11 else 1000) - time.time())
     return None

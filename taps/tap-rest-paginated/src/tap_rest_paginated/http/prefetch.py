@@ -1,4 +1,4 @@
-"""Requests that are made ahead of their turn. Whoever reads the responses still gets them in order."""
+"""Requests pages in parallel, ahead of the stream, which still receives them in order."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -12,22 +12,22 @@ from tap_rest_paginated.http.transport import Transport
 
 
 class Prefetcher:
-    """The API as one stream's source."""
+    """Gives one stream its responses from the live API."""
 
     def __init__(self, transport: Transport, workers: ThreadPool) -> None:
         self._transport = transport
         self._workers = workers
-        self._early: dict[Call, Future[Download]] = {}
+        self._pending: dict[Call, Future[Download]] = {}
 
     def get(self, call: Call, *, retry: bool = True) -> Response:
-        if future := self._early.pop(call, None):
+        if future := self._pending.pop(call, None):
             with suppress(TransientError):  # only a page that turns out to be needed is worth retries
-                return self._transport.parse(future.result())  # here, so that a worker only waits on the API
+                return self._transport.parse(future.result())  # not on the worker, which only downloads
         return self._transport.get(call, retry=retry)
 
     def expect(self, calls: Sequence[Call]) -> None:
-        for call in self._early.keys() - calls:
-            self._early.pop(call).cancel()
+        for call in self._pending.keys() - calls:
+            self._pending.pop(call).cancel()
         for call in calls:
-            if call not in self._early:
-                self._early[call] = self._workers.submit(partial(self._transport.fetch, call))
+            if call not in self._pending:
+                self._pending[call] = self._workers.submit(partial(self._transport.fetch, call))

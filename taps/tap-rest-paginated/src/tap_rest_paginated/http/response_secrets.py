@@ -18,7 +18,7 @@ from lakehouse_kit import ConnectorError, is_secret
 REDACTED = "__REDACTED"
 SHORTEST_COOKIE = 6  # anything shorter is a preference, such as a language
 
-# A parameter of a URL, also as JSON and HTML escape its signs.
+# A parameter of a URL, also as JSON and HTML escape its punctuation.
 _PARAMETER = re.compile(
     r"(?:[?&;]|\\u0026)(?P<name>[\w$%.\[\]-]{1,64}+)(?:=|\\u003[dD])"
     r"""(?P<value>(?:[^\s"'?&;#<>\\]++|\\/|\\u00(?:3[dD]|2[bB]))++)"""
@@ -31,15 +31,15 @@ _CURSOR_NAME = re.compile(
 
 
 def in_links(text: str) -> set[str]:
-    """The values of the secret parameters of the URLs in `text`."""
+    """Return the values of the secret parameters of the URLs in `text`."""
     return set(filter(None, map(_secret_of, _PARAMETER.finditer(text))))
 
 
-def mask_links(text: str, mask: Callable[[str], str | None] = lambda _: "***") -> str:
-    """Replace the value of each secret parameter in `text` with `mask(value)`, unless that is None."""
+def redact_links(text: str, placeholder: Callable[[str], str | None] = lambda _: "***") -> str:
+    """Replace the value of each secret parameter in `text` with `placeholder(value)`, unless that is None."""
     pieces, done = list[str](), 0
     for parameter in _PARAMETER.finditer(text):
-        if (secret := _secret_of(parameter)) and (replacement := mask(secret)):
+        if (secret := _secret_of(parameter)) and (replacement := placeholder(secret)):
             pieces += text[done : parameter.start("value")], replacement
             done = parameter.end()
     return "".join((*pieces, text[done:]))
@@ -59,14 +59,13 @@ def in_cookies(cookie_header: str, set_cookie_headers: Iterable[str]) -> Iterato
 
 
 def in_proxy(url: str, proxies: Mapping[str, str]) -> list[str]:
-    """The password of the proxy for `url`, alone and as `Proxy-Authorization` carries it."""
+    """Return the password of the proxy for `url`, alone and as `Proxy-Authorization` carries it."""
     proxy = select_proxy(url, proxies) or ""
     try:
         parts = urlsplit(proxy if "://" in proxy else f"//{proxy}")
         user, password, _ = unquote(parts.username or ""), unquote(parts.password or ""), parts.port
         basic = base64.b64encode(f"{user}:{password}".encode("latin-1")).decode()
-    except ValueError:  # whose text would quote the password
-        raise ConnectorError(
-            "the proxy's URL is invalid. In proxy_url, HTTPS_PROXY or HTTP_PROXY, percent-encode the password's signs."
-        ) from None
+    except ValueError:  # its text would quote the password
+        remedy = "In proxy_url, HTTPS_PROXY or HTTP_PROXY, percent-encode the password's special characters."
+        raise ConnectorError("the proxy's URL is invalid.", remedy) from None
     return [password or user, basic] if user else []  # with no password, the user name is the key

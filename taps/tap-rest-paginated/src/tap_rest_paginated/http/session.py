@@ -1,24 +1,63 @@
-"""A requests session in which a whole response has a deadline. The timeout of requests covers only one read."""
+"""Adapts the requests library: URLs are sent as they are, responses have a deadline, and bodies can wait on disk."""
 
 import functools
 import http.client
 import io
 import socket
+import tempfile
 import time
 from typing import Any
 
 import requests
 from requests.adapters import HTTPAdapter
+from requests.structures import CaseInsensitiveDict
+
+from lakehouse_kit import ConnectorError
+from tap_rest_paginated.http.calls import Call
+
+_HEADERS = {**requests.utils.default_headers(), "Accept": "application/json", "User-Agent": "tap-rest-paginated"}
 
 
 class Session(requests.Session):
+    """Gives each whole response a deadline. The timeout of requests covers only one read of the socket."""
+
     def __init__(self, deadline_seconds: float, connections: int = 1) -> None:
         super().__init__()
         for scheme in ("http://", "https://"):
             self.mount(scheme, _DeadlineAdapter(deadline_seconds, connections))
 
     def get_redirect_target(self, resp: requests.Response) -> None:
-        """Redirects are followed by the transport, which checks the origin of each."""
+        """The transport follows redirects itself, to check the origin of each."""
+
+    def prepare(self, call: Call) -> requests.PreparedRequest:
+        """The library's `prepare_request` takes twice as long, and would send what it finds in ~/.netrc."""
+        headers = CaseInsensitiveDict(_HEADERS | ({} if call.body is None else {"Content-Type": "application/json"}))
+        headers.update(call.headers)
+        for name, value in headers.items():
+            if not (value.isascii() and value.isprintable()) or value != value.lstrip():
+                raise ConnectorError(f"header {name} may hold printable ASCII only.", "Check headers and auth.")
+        request, data = requests.PreparedRequest(), None if call.body is None else call.body.encode()
+        request.prepare(call.method, call.url, headers, data=data, auth=lambda same: same, cookies=self.cookies)
+        if call.url.isascii() and " " not in call.url:  # requests re-encodes a URL, which breaks signed links
+            request.url = call.url
+        return request
+
+
+class Spool(tempfile.SpooledTemporaryFile[bytes]):
+    """Holds a downloaded body. A large one waits in a temporary file, so that downloads take little memory."""
+
+    def append(self, chunk: bytes) -> None:
+        try:
+            self.write(chunk)
+            self.flush()
+        except OSError as error:
+            cause = f"cannot hold a large response in the temporary folder: {error.strerror}."
+            raise ConnectorError(cause, "Set TMPDIR to one with room.") from None
+
+    def take(self) -> bytes:
+        with self:
+            self.seek(0)
+            return self.read()
 
 
 class _DeadlineAdapter(HTTPAdapter):
@@ -34,7 +73,7 @@ class _DeadlineAdapter(HTTPAdapter):
 
 @functools.cache
 def _with_deadline(connection_class: type, seconds: float) -> type:
-    """http.client reads the status line, the headers, the body and a proxy's reply through `response_class`."""
+    """http.client reads the status line, the headers, the body and a proxy's response through `response_class`."""
 
     class TimedResponse(http.client.HTTPResponse):
         def __init__(self, sock: socket.socket, *args: Any, **kwargs: Any) -> None:

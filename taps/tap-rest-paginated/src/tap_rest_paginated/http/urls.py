@@ -1,4 +1,4 @@
-"""URL edits that leave the rest of a URL exactly as the API wrote it."""
+"""Edits and compares URLs. An edit leaves the rest of a URL exactly as the API wrote it."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -27,7 +27,7 @@ def without_params(url: str, unwanted: Callable[[str, str], bool]) -> str:
 
 
 def with_params(url: str, params: Params) -> str:
-    """`url` with these parameters set, in place of any that have the same name."""
+    """Return `url` with these parameters set, in place of any that have the same name."""
     if not params:
         return url
     parts = urlsplit(without_params(url, lambda name, _: name in params))
@@ -47,13 +47,12 @@ def is_http(url: str) -> bool:
 
 
 def resolve(base: str, link: str) -> str:
-    """Where a link or a redirect leads."""
+    """Return the absolute URL of a link or a redirect."""
     with suppress(ValueError):
         if is_http(url := urljoin(base, link)):
             return with_https(url, base)
-    raise ConnectorError(
-        f"the API links to {excerpt(link.partition('?')[0])}, which is no HTTP URL.", "Check pagination."
-    )
+    target = excerpt(link.partition("?")[0])
+    raise ConnectorError(f"the API links to {target}, which is no HTTP URL.", "Check pagination.")
 
 
 def with_https(url: str, base: str) -> str:
@@ -61,20 +60,20 @@ def with_https(url: str, base: str) -> str:
 
     A link to any other port is left as it is, and so is another origin.
     """
-    (scheme, host, port), home = _origin(url), _origin(base)
-    if scheme == "http" and host and home[:2] == ("https", host) and port in (80, 443, home[2]):
+    (scheme, host, port), api = _origin(url), _origin(base)
+    if scheme == "http" and host and api[:2] == ("https", host) and port in (80, 443, api[2]):
         return urlsplit(url)._replace(scheme="https", netloc=urlsplit(base).netloc).geturl()
     return url
 
 
-def may_see_credentials(url: str, home: str) -> bool:
+def may_see_credentials(url: str, base: str) -> bool:
     """Whether `url` is on the configured origin, or is its upgrade from http to https."""
-    there, here = _origin(url), _origin(home)
-    return there == here or (here == ("http", there[1], 80) and there == ("https", here[1], 443))
+    target, api = _origin(url), _origin(base)
+    return target == api or (api == ("http", target[1], 80) and target == ("https", api[1], 443))
 
 
 def shown(url: str) -> str:
-    """`url` for a message: with no user or query, where keys and signed tokens travel."""
+    """Return `url` for a message, without the user and the query, which may hold keys and tokens."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 

@@ -40,7 +40,7 @@ class Masks:
 
         text = self.configured(text)
         if in_links is None or in_links:
-            text = response_secrets.mask_links(text, link_mark)
+            text = response_secrets.redact_links(text, link_mark)
         return self._without(text, secrets)
 
     def content(self, utf8: bytes, secrets: Collection[str], in_links: Collection[str] | None) -> bytes:

@@ -47,7 +47,7 @@ class PageSecrets:
         request = str(response.call.headers) + response.call.url + (response.call.body or "")
         echoed = {one for one in response.secrets if _is_in(one, envelope) and not _is_in(one, request)}
         # Those that also stand outside a link. Masking one that a record holds would only spoil the record.
-        bare = response_secrets.mask_links(envelope) if in_links else envelope
+        bare = response_secrets.redact_links(envelope) if in_links else envelope
         anywhere = {one for one in echoed | in_links | in_request if _is_in(one, bare)}
         if anywhere:
             data = json_encoder.encode(records).decode("latin-1")

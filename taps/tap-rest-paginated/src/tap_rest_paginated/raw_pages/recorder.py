@@ -16,7 +16,7 @@ import msgspec
 from lakehouse_kit import Record, ThreadPool
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Response, Source
-from tap_rest_paginated.http.http_errors import AnswerError
+from tap_rest_paginated.http.http_errors import HttpError
 from tap_rest_paginated.raw_pages.hidden_fields import HiddenFields
 from tap_rest_paginated.raw_pages.masking import Masks
 from tap_rest_paginated.raw_pages.page_secrets import PageSecrets
@@ -110,7 +110,7 @@ class Recorder:
     def get(self, call: Call, *, retry: bool = True) -> Response:
         try:
             response = self._source.get(call, retry=retry)
-        except AnswerError as error:
+        except HttpError as error:
             if error.response:
                 self._keep(error.response)
             raise

@@ -12,7 +12,8 @@ from requests.structures import CaseInsensitiveDict
 from lakehouse_kit import ConnectorError, is_secret
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Download, Response
-from tap_rest_paginated.http.http_errors import NotSavedError, Parser
+from tap_rest_paginated.http.http_errors import NotSavedError
+from tap_rest_paginated.http.parsing import Parser
 from tap_rest_paginated.http.response_secrets import REDACTED
 from tap_rest_paginated.raw_pages.masking import Masks
 from tap_rest_paginated.raw_pages.recorder import MANIFEST, MANIFEST_VERSION, Kept, Manifest, run_folder, stream_folder
@@ -42,7 +43,7 @@ class Replay:
         self._base_secrets = {
             name for name, value in urls.params_of(settings.base_url).items() if is_secret(name, value)
         }
-        self._masks = Masks(settings.guarded_headers, settings.guarded_params, run)
+        self._masks = Masks(settings.key_like_headers, settings.key_like_params, run)
         self._folder = run_folder(stream, run)
         self.manifest = self._read_manifest()
         self._waiting: dict[bytes, deque[Kept]] = defaultdict(deque)
