@@ -17,10 +17,11 @@ from tap_rest_paginated.http.parsing import Parser
 from tap_rest_paginated.http.prefetch import Prefetcher
 from tap_rest_paginated.http.transport import Transport
 from tap_rest_paginated.raw_pages.hidden_fields import HiddenFields
-from tap_rest_paginated.raw_pages.masking import Masks
-from tap_rest_paginated.raw_pages.recorder import Manifest, Recorder, Status, new_run_id, run_folder
-from tap_rest_paginated.raw_pages.replay import Replay, find_run
+from tap_rest_paginated.raw_pages.manifest import Manifest, Status, new_run_id
+from tap_rest_paginated.raw_pages.redaction import Redactor
+from tap_rest_paginated.raw_pages.replay import Replay, find_run, read_manifest
 from tap_rest_paginated.raw_pages.store import RawStore, open_store
+from tap_rest_paginated.raw_pages.writer import RawPageWriter
 from tap_rest_paginated.settings import TapSettings
 from tap_rest_paginated.stream_settings import StreamSettings
 
@@ -40,7 +41,6 @@ class Shared:
         self.transport = Transport(settings, self.parser, settings.auth, settings.path_key)
         self.workers = ThreadPool(settings.max_concurrency)
         self.writers = ThreadPool(4)
-        self.masks = Masks(settings.key_like_headers, settings.key_like_params, self.run)
         if settings.max_concurrency > 1:
             # A worker needs the interpreter after each read of its socket, and would wait up to 5 ms each time.
             sys.setswitchinterval(0.0005)
@@ -49,8 +49,8 @@ class Shared:
     def store(self) -> RawStore:
         return open_store(self.settings.raw_uri or "", self.settings.raw_storage_options)
 
-    def replay(self, stream: str, run: str) -> Replay:
-        return Replay(self.store, self.parser, self.settings, stream, run)
+    def redactor(self, run: str) -> Redactor:
+        return Redactor(self.settings.key_like_headers, self.settings.key_like_params, run)
 
 
 class Sources:
@@ -68,10 +68,10 @@ class Sources:
         self._mode = mode
         self._is_sample = is_sample
         self._replays: list[Replay] = []
-        self._recorders: dict[str, Recorder] = {}
+        self._recorders: dict[str, RawPageWriter] = {}
         shared.memory.latest = None  # the stream before this one has sent all its rows
         if wanted := shared.settings.replay:
-            self.replayed = shared.replay(root, find_run(shared.store, root, wanted)).manifest
+            self.replayed = read_manifest(shared.store, root, find_run(shared.store, root, wanted))
             self.started, self.bookmark = self.replayed.started, self.replayed.bookmark_before
             self.hides_nulls = self.replayed.hides_nulls
             if mode is Mode.SNAPSHOT and self.bookmark is not None:
@@ -81,8 +81,10 @@ class Sources:
         shared, call = self._shared, self._shared.settings.call_of(settings)
         if not self.replayed:
             return Endpoint(settings, call, self._live(settings), ahead)
-        self._replays.append(replay := shared.replay(settings.name, self.replayed.run))
-        if (kept := replay.manifest.recheck_pages) != settings.recheck_pages:
+        manifest = read_manifest(shared.store, settings.name, self.replayed.run)
+        replay = Replay(shared.store, shared.parser, shared.redactor(manifest.run), manifest, shared.settings.base_url)
+        self._replays.append(replay)
+        if (kept := manifest.recheck_pages) != settings.recheck_pages:
             told = "Stream %r: the run was kept with recheck_pages: %s, so its replay uses that, not the setting."
             _logger.info(told, settings.name, str(kept).lower())
         return Endpoint(replace(settings, recheck_pages=kept), call, replay, ahead, is_replay=True)
@@ -105,22 +107,21 @@ class Sources:
             hides_nulls=self.hides_nulls,
             recheck_pages=settings.recheck_pages,
         )
-        self._recorders[stream] = Recorder(
-            live, shared.store, shared.writers, shared.masks, manifest, records_path=records_path, hidden=hidden
+        self._recorders[stream] = RawPageWriter(
+            live, shared.store, shared.writers, shared.redactor(shared.run), manifest, records_path, hidden
         )
-        _logger.info("Stream %r: keeping its responses in %s under raw_uri.", stream, run_folder(stream, shared.run))
+        _logger.info("Stream %r: keeping its responses in %s under raw_uri.", stream, self._recorders[stream].folder)
         return self._recorders[stream]
 
     def note(self, stream: str, records: list[Record]) -> None:
         if recorder := self._recorders.get(stream):
-            recorder.note(records)
+            recorder.add_fields(records)
 
     def close(self, status: Status, bookmark: Stored | None = None) -> None:
         for replay in self._replays if status == "complete" and not self._is_sample else ():
-            replay.prove_used()
+            replay.check_all_read()
         for recorder in reversed(self._recorders.values()):  # the root's manifest vouches for all, so it is last
-            recorder.manifest.bookmark_after = bookmark
-            recorder.close(status)
+            recorder.close(status, bookmark)
 
     def fail(self) -> None:
         with suppress(ConnectorError):  # the first failure is the one to report, and `running` is incomplete too

@@ -19,7 +19,7 @@ from tap_rest_paginated.incremental.changes import Changes
 from tap_rest_paginated.incremental.watermark import Watermark, stored
 from tap_rest_paginated.pagination.result import PagingResult
 from tap_rest_paginated.pagination.seen_rows import digest
-from tap_rest_paginated.raw_pages.recorder import Manifest
+from tap_rest_paginated.raw_pages.manifest import Manifest
 from tap_rest_paginated.source_identity import child_identity, root_identity
 from tap_rest_paginated.sources import Shared, Sources
 from tap_rest_paginated.stream_settings import StreamSettings

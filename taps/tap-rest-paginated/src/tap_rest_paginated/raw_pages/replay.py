@@ -1,4 +1,4 @@
-"""A kept run as a stream's source. It makes no request."""
+"""Reads the raw pages of an earlier run in place of the API."""
 
 import hashlib
 import re
@@ -15,106 +15,101 @@ from tap_rest_paginated.http.calls import Call, Download, Response
 from tap_rest_paginated.http.http_errors import NotSavedError
 from tap_rest_paginated.http.parsing import Parser
 from tap_rest_paginated.http.response_secrets import REDACTED
-from tap_rest_paginated.raw_pages.masking import Masks
-from tap_rest_paginated.raw_pages.recorder import MANIFEST, MANIFEST_VERSION, Kept, Manifest, run_folder, stream_folder
+from tap_rest_paginated.raw_pages.manifest import MANIFEST, VERSION, Manifest, SavedResponse, run_folder, stream_folder
+from tap_rest_paginated.raw_pages.redaction import Redactor
 from tap_rest_paginated.raw_pages.store import RawStore, StoredFile
-from tap_rest_paginated.settings import TapSettings
 
-_RUN = re.compile(r"\d{8}T\d{12}Z-[0-9a-f]{6}")
+_RUN_ID = re.compile(r"\d{8}T\d{12}Z-[0-9a-f]{6}")
 
 
 def find_run(store: RawStore, stream: str, wanted: str) -> str:
-    """The id of the run that `replay` names: by its id, by its folder, or as `latest`."""
+    """Return the id of the run that `replay` names: by its id, by its folder, or as `latest`."""
     if wanted.strip().lower() != "latest":
-        if named := _RUN.search(wanted):
+        if named := _RUN_ID.search(wanted):
             return named[0]
         raise ConnectorError(f"replay names no run: {wanted!r}.", "Give the name of a run's folder, or latest.")
-    for day in sorted(store.folders(stream_folder(stream)), reverse=True):
-        if runs := list(filter(_RUN.fullmatch, store.folders(f"{stream_folder(stream)}/{day}"))):
+    for day in sorted(store.folders(folder := stream_folder(stream)), reverse=True):
+        if runs := list(filter(_RUN_ID.fullmatch, store.folders(f"{folder}/{day}"))):
             return max(runs)
     raise ConnectorError("raw_uri holds no run of this stream to replay.", "Check raw_uri.")
 
 
+def read_manifest(store: RawStore, stream: str, run: str) -> Manifest:
+    """Raise unless the run is complete."""
+    folder = run_folder(stream, run)
+    if (file := store.open(f"{folder}/{MANIFEST}")) is None:
+        raise _incomplete(folder, "it has no manifest")
+    try:
+        manifest = msgspec.json.decode(file.read(), type=Manifest)
+    except msgspec.DecodeError as error:
+        raise _incomplete(folder, f"its manifest is damaged: {error}") from None
+    if manifest.manifest_version > VERSION:
+        raise ConnectorError(f"a later release saved the run {folder}.", "Upgrade the tap to replay it.")
+    if manifest.status != "complete":
+        raise _incomplete(folder, f"its status is {manifest.status}")
+    return msgspec.structs.replace(manifest, stream=stream, run=run)  # the folder may have been renamed
+
+
 class Replay:
-    def __init__(self, store: RawStore, parser: Parser, settings: TapSettings, stream: str, run: str) -> None:
-        self._store = store
-        self._parser = parser
-        self._base_url = settings.base_url
-        self._base_secrets = {
-            name for name, value in urls.params_of(settings.base_url).items() if is_secret(name, value)
-        }
-        self._masks = Masks(settings.key_like_headers, settings.key_like_params, run)
-        self._folder = run_folder(stream, run)
-        self.manifest = self._read_manifest()
-        self._waiting: dict[bytes, deque[Kept]] = defaultdict(deque)
-        for kept in self.manifest.responses:
-            request = kept.request
+    """Returns the saved response to each call of one stream. It sends no request."""
+
+    def __init__(self, store: RawStore, parser: Parser, redactor: Redactor, manifest: Manifest, base_url: str) -> None:
+        self._store, self._parser, self._redactor, self._base_url = store, parser, redactor, base_url
+        self._secret_params = {name for name, value in urls.params_of(base_url).items() if is_secret(name, value)}
+        self._folder = run_folder(manifest.stream, manifest.run)
+        self._header_checks = manifest.header_checks
+        self._unread: dict[bytes, deque[SavedResponse]] = defaultdict(deque)
+        for saved in manifest.responses:
+            request = saved.request
             call = Call(request["url"], request["method"], tuple(request["headers"].items()), request["body"])
-            self._waiting[self._key(call)].append(kept)
-
-    def _key(self, call: Call) -> bytes:
-        """The same for a call and for what the manifest has of it, which may be masked already or still in clear."""
-        url = urls.without_params(urls.with_https(call.url, self._base_url), lambda name, _: name in self._base_secrets)
-        return msgspec.json.encode(
-            self._masks.request(call.method, url, call.headers, call.body), order="deterministic"
-        )
-
-    @cached_property
-    def _values(self) -> dict[str, str]:
-        return self._masks.unchanged(self.manifest.header_checks)
-
-    def _read_manifest(self) -> Manifest:
-        file = self._store.open(f"{self._folder}/{MANIFEST}")
-        if file is None:
-            raise self._incomplete("it has no manifest")
-        try:
-            manifest = msgspec.json.decode(file.read(), type=Manifest)
-        except msgspec.DecodeError as error:
-            raise self._incomplete(f"its manifest is damaged: {error}") from None
-        if manifest.manifest_version > MANIFEST_VERSION:
-            raise ConnectorError(f"a later release kept the run {self._folder}.", "Upgrade the tap to replay it.")
-        if manifest.status != "complete":
-            raise self._incomplete(f"its status is {manifest.status}")
-        return manifest
+            self._unread[self._key(call)].append(saved)
 
     def expect(self, calls: Sequence[Call]) -> None:
-        """Files need no head start."""
+        """Files are not worth prefetching."""
 
     def get(self, call: Call, *, retry: bool = True) -> Response:
-        waiting = self._waiting.get(self._key(call))
-        if not waiting:
-            raise NotSavedError(
-                f"the run {self._folder} holds no response to this {call}. "
-                "Replay it with the base_url, path, params, headers, body and paging that it was kept with."
-            )
-        kept = waiting.popleft()
-        file = self._store.open(f"{self._folder}/{kept.file}") if re.fullmatch(r"\d+\.\w+", kept.file) else None
+        if not (unread := self._unread.get(self._key(call))):
+            remedy = "Replay it with the base_url, path, params, headers, body and paging that it was saved with."
+            raise NotSavedError(f"the run {self._folder} holds no response to this {call}.", remedy)
+        saved = unread.popleft()
+        file = self._store.open(f"{self._folder}/{saved.file}") if re.fullmatch(r"\d+\.\w+", saved.file) else None
         if file is None:
-            raise self._incomplete(f"{kept.file} is missing")
+            raise _incomplete(self._folder, f"{saved.file} is missing")
         headers = CaseInsensitiveDict(
-            {name: self._restored(text.encode()).decode() for name, text in kept.headers.items()}
+            {name: self._restore(text.encode()).decode() for name, text in saved.headers.items()}
         )
-        url = kept.redirected_to or call.url
-        response = Response(call, url, kept.status, headers, masked=kept.masked, is_retry=kept.is_retry)
-        return self._parser.parse(Download(response, file.size, partial(self._content, kept, file)))
+        url = saved.redirected_to or call.url
+        response = Response(call, url, saved.status, headers, masked=saved.is_redacted, is_retry=saved.is_retry)
+        return self._parser.parse(Download(response, file.size, partial(self._content, saved, file)))
 
-    def _content(self, kept: Kept, file: StoredFile) -> bytes:
+    def check_all_read(self) -> None:
+        if file := min((saved.file for unread in self._unread.values() for saved in unread), default=None):
+            raise ConnectorError(
+                f"the replay of {self._folder} never asked for {file}, so it would lack rows.",
+                "Use the paging that it was saved with. Paging by a header that may hold a secret cannot be replayed.",
+            )
+
+    def _key(self, call: Call) -> bytes:
+        """The key is the same for a call and for its manifest entry, whether or not that entry is redacted."""
+        url = urls.with_https(call.url, self._base_url)
+        url = urls.without_params(url, lambda name, _: name in self._secret_params)
+        return msgspec.json.encode(self._redactor.request(call.at(url)), order="deterministic")
+
+    def _content(self, saved: SavedResponse, file: StoredFile) -> bytes:
         content = file.read()
-        if hashlib.sha256(content).hexdigest() != kept.sha256:
-            raise self._incomplete(f"{kept.file} is changed")
-        return self._restored(content) if kept.masked else content
+        if hashlib.sha256(content).hexdigest() != saved.sha256:
+            raise _incomplete(self._folder, f"{saved.file} is changed")
+        return self._restore(content) if saved.is_redacted else content
 
-    def _restored(self, content: bytes) -> bytes:
-        for mark, value in self._values.items() if REDACTED.encode() in content else ():
-            content = content.replace(mark.encode(), value.encode())
+    def _restore(self, content: bytes) -> bytes:
+        for placeholder, value in self._restorable.items() if REDACTED.encode() in content else ():
+            content = content.replace(placeholder.encode(), value.encode())
         return content
 
-    def prove_used(self) -> None:
-        if left := min((kept.file for waiting in self._waiting.values() for kept in waiting), default=None):
-            raise ConnectorError(
-                f"the replay of {self._folder} never asked for {left}, so it would lack rows. Replay it with the "
-                "paging that it was kept with. Paging by a header that may hold a secret cannot be replayed."
-            )
+    @cached_property
+    def _restorable(self) -> dict[str, str]:
+        return self._redactor.restorable(self._header_checks)
 
-    def _incomplete(self, why: str) -> ConnectorError:
-        return ConnectorError(f"the kept run {self._folder} is incomplete ({why}).", "Set replay to a complete one.")
+
+def _incomplete(folder: str, reason: str) -> ConnectorError:
+    return ConnectorError(f"the saved run {folder} is incomplete ({reason}).", "Set replay to a complete one.")

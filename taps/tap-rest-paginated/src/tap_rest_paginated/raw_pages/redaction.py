@@ -1,0 +1,87 @@
+"""Redacts secrets from raw pages and their manifest, and changes nothing else in them."""
+
+import hashlib
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from lakehouse_kit import redact, spellings
+from tap_rest_paginated.http.calls import Call
+from tap_rest_paginated.http.response_secrets import REDACTED, redact_links
+
+SHORTEST_SECRET = 4  # anything shorter is a filler, such as the X that stands for no password
+
+_PLACEHOLDER = re.compile(rf"{REDACTED}\w*__")
+_PRIVATE_HEADER = re.compile(r"cookie|auth|access.?token|refresh|secret|api.?key|jwt|[cx]srf|session|^location", re.I)
+
+
+class Redactor:
+    """Replaces secrets with the placeholders of one run.
+
+    A header's value may be a key, or only a tenant that the records name too, so its placeholder says which header.
+    A secret that the API issues gets a salted hash, so that two links which differ only in it still differ in a replay.
+    """
+
+    def __init__(self, headers: Mapping[str, str], params: Collection[str], run: str) -> None:
+        self._placeholders = {value: f"{REDACTED}_{header.encode().hex()}__" for value, header in headers.items()}
+        self._params = params
+        self._salt = run.encode()
+
+    def configured(self, text: str) -> str:
+        """Redact the secrets that come from the settings or from signing in."""
+        return self._without(redact(text, self._placeholder), self._params)
+
+    def text(self, text: str, secrets: Collection[str] = (), in_links: Collection[str] | None = None) -> str:
+        """Also redact `secrets`, and the secret parameters of URLs: all of them, or only those `in_links`."""
+
+        def in_link(secret: str) -> str | None:
+            is_wanted = in_links is None or secret in in_links
+            return self._hashed(secret) if is_wanted and not _PLACEHOLDER.fullmatch(secret) else None
+
+        text = self.configured(text)
+        return self._without(redact_links(text, in_link) if in_links is None or in_links else text, secrets)
+
+    def content(self, utf8: bytes, secrets: Collection[str], in_links: Collection[str] | None) -> bytes | None:
+        """Return the redacted body, or None if it holds no secret."""
+        # Latin-1 gives each byte a character, so the text is no larger than the body, and encodes to the same bytes.
+        redacted = self.text(utf8.decode("latin-1"), secrets, in_links).encode("latin-1")
+        return None if redacted == utf8 else redacted
+
+    def headers(self, headers: Mapping[str, str], secrets: Collection[str]) -> dict[str, str]:
+        return {name: self.text(value, secrets) for name, value in headers.items() if not _PRIVATE_HEADER.search(name)}
+
+    def request(self, call: Call, secrets: Collection[str] = ()) -> dict[str, Any]:
+        """The result is the same for a call and its replay, even if a configured secret has changed in between."""
+        headers = {name: self.text(value, secrets) for name, value in call.headers}
+        body = call.body and self.text(call.body, secrets)
+        return {"method": call.method, "url": self.text(call.url, secrets), "headers": headers, "body": body}
+
+    def placeholders_in(self, content: bytes) -> list[str]:
+        return [placeholder for placeholder in self._placeholders.values() if placeholder.encode() in content]
+
+    def header_checks(self, placeholders: Collection[str]) -> dict[str, str]:
+        """Hash these headers' values, for a replay to compare. The hash is slow, since they may be keys."""
+        return {
+            placeholder: hashlib.pbkdf2_hmac("sha256", value.encode(), self._salt, 200_000, 4).hex()
+            for value, placeholder in self._placeholders.items()
+            if placeholder in placeholders
+        }
+
+    def restorable(self, checks: Mapping[str, str]) -> dict[str, str]:
+        """Map placeholders to the values that are unchanged since the run. Any other would corrupt its records."""
+        unchanged = dict(self.header_checks(checks).items() & checks.items())
+        headers = {placeholder: value for value, placeholder in self._placeholders.items() if placeholder in unchanged}
+        return headers | {self._hashed(value): value for value in self._params}
+
+    def _placeholder(self, secret: re.Match[str]) -> str:
+        return secret[0] if len(secret[0]) < SHORTEST_SECRET else self._placeholders.get(secret[0], f"{REDACTED}__")
+
+    def _hashed(self, secret: str) -> str:
+        digest = hashlib.blake2b(secret.encode(errors="replace"), key=self._salt, digest_size=6)
+        return f"{REDACTED}_h{digest.hexdigest()}__"
+
+    def _without(self, text: str, secrets: Collection[str]) -> str:
+        for secret in sorted(secrets, key=lambda secret: (-len(secret), secret)):
+            for spelling in spellings(secret) if len(secret) >= SHORTEST_SECRET else ():
+                text = text.replace(spelling, self._hashed(secret))
+        return text

@@ -1,0 +1,115 @@
+"""Saves the responses that a stream reads, and then a manifest that lists them."""
+
+import hashlib
+import threading
+from collections import deque
+from concurrent.futures import Future
+from datetime import UTC, datetime
+from functools import partial
+
+import msgspec
+
+from lakehouse_kit import Record, Stored, ThreadPool
+from tap_rest_paginated.http import urls
+from tap_rest_paginated.http.calls import Call, Response, Source
+from tap_rest_paginated.http.http_errors import HttpError
+from tap_rest_paginated.raw_pages.hidden_fields import HiddenFields
+from tap_rest_paginated.raw_pages.manifest import MANIFEST, Manifest, SavedResponse, Status, run_folder
+from tap_rest_paginated.raw_pages.page_secrets import find_secrets
+from tap_rest_paginated.raw_pages.redaction import Redactor
+from tap_rest_paginated.raw_pages.store import RawStore
+
+#: A larger page is written at once, so that pages do not pile up in memory.
+MAX_QUEUED_BYTES = 1 << 20
+
+
+class RawPageWriter:
+    """Passes on the responses of `source`, and saves each one. Token requests never come this way."""
+
+    def __init__(
+        self,
+        source: Source,
+        store: RawStore,
+        threads: ThreadPool,
+        redactor: Redactor,
+        manifest: Manifest,
+        records_path: str | None,
+        hidden: HiddenFields | None,
+    ) -> None:
+        self.folder = run_folder(manifest.stream, manifest.run)
+        self.expect, self._get = source.expect, source.get
+        self._store, self._threads, self._redactor = store, threads, redactor
+        self._manifest, self._records_path, self._hidden = manifest, records_path, hidden
+        self._responses: list[SavedResponse] = []
+        self._fields: set[str] = set()
+        self._placeholders: set[str] = set()
+        self._secrets: set[str] = set()  # those that were redacted from earlier pages
+        self._lock = threading.Lock()
+        self._writes: deque[Future[None]] = deque()
+        self._failure: BaseException | None = None
+        self._write_manifest()
+
+    def get(self, call: Call, *, retry: bool = True) -> Response:
+        try:
+            response = self._get(call, retry=retry)
+        except HttpError as error:
+            if error.response:
+                self._save(error.response)
+            raise
+        self._save(response)
+        return response
+
+    def add_fields(self, records: list[Record]) -> None:
+        self._fields.update(*records)
+
+    def close(self, status: Status, bookmark: Stored | None) -> None:
+        with self._lock:
+            self._await_writes(0)
+            fields = sorted(map(self._redactor.text, self._fields))
+            self._write_manifest(
+                status=status,
+                bookmark_after=bookmark,
+                header_checks=self._redactor.header_checks(self._placeholders),
+                schema_version=hashlib.sha256(msgspec.json.encode(fields)).hexdigest()[:12],
+                fields=fields,
+                responses=self._responses,
+            )
+
+    def _save(self, response: Response) -> None:
+        redactor, call = self._redactor, response.call
+        if self._hidden:
+            self._hidden.check(response.utf8)
+        response.memory.need_scratch(3 * len(response.utf8))
+        in_request = self._secrets & response.secrets
+        secrets, in_links = find_secrets(response, in_request, redactor, self._records_path)
+        if in_links is not None:
+            self._secrets |= secrets | in_links
+        redacted = redactor.content(response.utf8, secrets, in_links)
+        content = redacted or response.content
+        with self._lock:
+            saved = SavedResponse(
+                file=f"{len(self._responses) + 1:06}.{'txt' if response.body is None else 'json'}",
+                request=redactor.request(call, in_request),
+                redirected_to=None if response.url == call.url else redactor.text(urls.shown(response.url), secrets),
+                status=response.status,
+                time=datetime.fromtimestamp(response.time, UTC),
+                headers=redactor.headers(response.headers, secrets),
+                sha256=hashlib.sha256(content).hexdigest(),
+                is_redacted=bool(redacted),
+                is_retry=response.is_retry,
+            )
+            self._responses.append(saved)
+            self._placeholders.update(redactor.placeholders_in(redacted or b""))
+            self._writes.append(self._threads.submit(partial(self._store.put, f"{self.folder}/{saved.file}", content)))
+            self._await_writes(2 * self._threads.count if len(content) <= MAX_QUEUED_BYTES else 0)
+
+    def _await_writes(self, leave: int) -> None:
+        """A failed write fails all that follows, so that no manifest says complete while a file is missing."""
+        while len(self._writes) > leave and not self._failure:
+            self._failure = self._writes.popleft().exception()
+        if self._failure:
+            raise self._failure
+
+    def _write_manifest(self, **results: object) -> None:
+        manifest = msgspec.json.encode(msgspec.structs.replace(self._manifest, **results))
+        self._store.put(f"{self.folder}/{MANIFEST}", msgspec.json.format(manifest))
