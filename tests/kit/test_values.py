@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from singer_sdk import plugin_base
 
 from lakehouse_kit import ConnectorError, secrets
+from lakehouse_kit.bookmarks import HighWatermark
 from lakehouse_kit.errors import describe, excerpt
-from lakehouse_kit.previous.bookmarks import advance
 from lakehouse_kit.protocol.messages import json_encoder
 from lakehouse_kit.protocol.schema_inference import Inference, decode_json
 
@@ -24,6 +24,12 @@ VALUES = st.recursive(
 )
 
 
+def advance(bookmark, values, started):
+    watermark = HighWatermark(started, bookmark)
+    watermark.observe(values)
+    return watermark.highest
+
+
 @given(st.lists(st.integers(0), min_size=1))
 def test_numeric_text_bookmarks_order_as_numbers(numbers):
     assert advance(None, map(str, numbers), NOW) == str(max(numbers))
@@ -32,7 +38,8 @@ def test_numeric_text_bookmarks_order_as_numbers(numbers):
 @given(st.lists(st.datetimes(datetime(2000, 1, 1), datetime(2040, 1, 1), timezones=ZONES), min_size=1))  # noqa: DTZ001
 def test_timestamp_bookmarks_order_as_moments_and_never_pass_the_run(moments):
     bookmark = advance(None, [moment.isoformat() for moment in moments], NOW)
-    assert datetime.fromisoformat(bookmark) == min(max(moments), NOW)
+    past = [moment for moment in moments if moment <= NOW]
+    assert (bookmark and datetime.fromisoformat(bookmark)) == max(past, default=None)
 
 
 def test_fraction_is_stored_as_text_and_mixed_kinds_are_refused():

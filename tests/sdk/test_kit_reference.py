@@ -4,17 +4,17 @@ import re
 import sys
 
 import lakehouse_kit
-from lakehouse_kit import LakehouseStream
+from lakehouse_kit import LakehouseStream, LogStream
 from tests.support.programs import PROJECT, json_file, run
 
 README = (PROJECT / "plugins/lakehouse-kit/README.md").read_text()
 #: These serve the kit and the SDK.
-INTERNAL = {"get_starting_replication_key_value", "infers_schema", "lineage", "metadata", "stream_maps"}
+INTERNAL = {"get_starting_replication_key_value", "infers_schema", "metadata", "partial", "stream_maps"}
 
 
 def test_it_names_all_that_is_public():
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", README))))
-    members = {name for name in vars(LakehouseStream) if not name.startswith("_")} - INTERNAL
+    members = {name for name in vars(LakehouseStream) | vars(LogStream) if not name.startswith("_")} - INTERNAL
     assert {*lakehouse_kit.__all__, *members} - named == set()
 
 

@@ -248,7 +248,7 @@ class LakehouseTap(Plugin[T], Tap):
         for feed in feeds:
             refuse_failed(feed.stream)
         read = 0
-        with self.interrupts.noted(when=leader.follows), closing(_generator(leader.get_blocks())) as blocks:
+        with self.interrupts.polled(when=leader.follows), closing(_generator(leader.get_blocks())) as blocks:
             for block in blocks:
                 leader.send(block)
                 read += len(block)

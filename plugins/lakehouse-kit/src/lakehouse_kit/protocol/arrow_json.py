@@ -5,9 +5,9 @@ import pyarrow.compute as pc
 
 from lakehouse_kit.config.settings import JsonSchema
 from lakehouse_kit.protocol.messages import Record, json_encoder
+from lakehouse_kit.protocol.non_finite import may_hold_non_finite, spell_non_finite
 
 _ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
-_NON_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
 def json_schema(schema: pa.Schema) -> JsonSchema:
@@ -61,7 +61,7 @@ def _tokens(array: pa.Array) -> tuple[pa.Array, str]:
     """The JSON text of each value, and the quote that is still to be put round it."""
     kind = array.type
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
-        return _moments(array), '"'
+        return _iso_text(array), '"'
     if pa.types.is_string(kind) and not _holds(array, r"[\x00-\x08\x0b\x0c\x0e-\x1f]"):
         for character, escape in _ESCAPES.items() if _holds(array, r'["\\\n\r\t]') else ():
             array = pc.replace_substring(array, character, escape)
@@ -74,14 +74,15 @@ def _tokens(array: pa.Array) -> tuple[pa.Array, str]:
 
 def _values(array: pa.Array) -> list[object]:
     if pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
-        array = _moments(array)
+        array = _iso_text(array)
     if pa.types.is_float32(array.type):  # 0.1 stays 0.1
         array = array.cast(pa.string()).cast(pa.float64())
     values: list[object] = array.to_pylist(maps_as_pydicts="strict")
-    return [_NON_FINITE.get(str(value), value) for value in values] if _has_non_finite(array) else values
+    is_suspect = _has_non_finite(array) or (pa.types.is_nested(array.type) and may_hold_non_finite(values))
+    return list(map(spell_non_finite, values)) if is_suspect else values
 
 
-def _moments(array: pa.Array) -> pa.Array:
+def _iso_text(array: pa.Array) -> pa.Array:
     if pa.types.is_date(array.type):
         return array.cast(pa.string())
     text = array.cast(pa.timestamp(array.type.unit)).cast(pa.string())

@@ -1,16 +1,15 @@
 """The two forms in which a stream hands over its rows: a list of records, or an Arrow batch."""
 
-import math
-from itertools import chain
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, Union
 
 from lakehouse_kit.errors import ConnectorError
 from lakehouse_kit.protocol.messages import Record, json_encoder
+from lakehouse_kit.protocol.non_finite import may_hold_non_finite, spell_non_finite
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-Block: TypeAlias = "list[Record] | pa.RecordBatch"
+Block: TypeAlias = Union[list[Record], "pa.RecordBatch"]
 
 
 def as_records(block: Block) -> list[Record]:
@@ -25,7 +24,7 @@ def rendered(block: Block, before: str = "", after: str = "") -> bytes | memoryv
     """Each row of a block that is not empty as one line: its JSON, between `before` and `after`."""
     if isinstance(block, list):
         start, end, data = before.encode(), after.encode() + b"\n", json_encoder.encode_lines(block)
-        if b":null" in data:
+        if b"null" in data:
             _refuse_non_finite(block)
         data = data.replace(b"\n", end + start)  # at most two copies of the block exist at a time
         return start + memoryview(data)[: len(data) - len(start)]
@@ -34,11 +33,17 @@ def rendered(block: Block, before: str = "", after: str = "") -> bytes | memoryv
     return arrow_json.lines(block, before, after + "\n")
 
 
+def column_values(block: Block, name: str) -> list[object]:
+    """A column's values in the order of the rows. Repeats may be left out."""
+    if isinstance(block, list):
+        return [record.get(name) for record in block]
+    return list(block[name].unique().to_pylist())
+
+
 def _refuse_non_finite(records: list[Record]) -> None:
-    """JSON has no NaN or infinity, and the encoder would write null."""
-    if float in set(map(type, chain.from_iterable(map(dict.values, records)))):
-        for name, value in chain.from_iterable(map(dict.items, records)):
-            if type(value) is float and not math.isfinite(value):
+    for record in records if may_hold_non_finite(records) else ():
+        for name, value in record.items():
+            if json_encoder.encode(spell_non_finite(value)) != json_encoder.encode(value):
                 raise ConnectorError(
-                    f"field {name!r} holds {value}, which JSON cannot.", "Send it as text, or as None."
+                    f"field {name!r} holds nan or an infinity, which JSON cannot.", "Send it as text, or as None."
                 )

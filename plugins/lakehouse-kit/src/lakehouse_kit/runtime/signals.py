@@ -20,7 +20,7 @@ class Interrupted(BaseException):
 class Interrupts:
     def __init__(self) -> None:
         self._held = False
-        self._noted = False
+        self._polled = False
         self.stopping = False
         self._waiting: Interrupted | None = None
 
@@ -34,7 +34,7 @@ class Interrupts:
         timer = threading.Timer(GRACE_SECONDS, os._exit, [stop.exit_code])
         timer.daemon = True
         timer.start()
-        if self._noted:
+        if self._polled:
             return
         if not self._held:
             raise stop
@@ -53,10 +53,10 @@ class Interrupts:
             raise stop
 
     @contextmanager
-    def noted(self, *, when: bool) -> Iterator[None]:
+    def polled(self, *, when: bool) -> Iterator[None]:
         """Let an interrupt only set `stopping`, for a reader that then ends by itself."""
-        self._noted = when
+        self._polled = when
         try:
             yield
         finally:
-            self._noted = False
+            self._polled = False

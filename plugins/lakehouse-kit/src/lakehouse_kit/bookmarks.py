@@ -1,0 +1,83 @@
+"""Compares the values of a replication key as what they are: "10" is after "9", and a timestamp's offset counts."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from itertools import pairwise
+from typing import Any
+
+from lakehouse_kit.errors import ConnectorError
+
+Stored = int | str
+
+_NUMBER = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d{1,4})?", re.ASCII)
+
+
+class UnsortedError(ConnectorError):
+    """A stream that claims to be sorted by its replication key is not."""
+
+
+def ordered(value: object) -> Decimal | datetime | str:
+    """The value to compare in place of `value`. A timestamp with no offset counts as UTC."""
+    text = str(stored(value))
+    if _NUMBER.fullmatch(text):
+        return Decimal(text)
+    with suppress(ValueError):
+        timestamp = datetime.fromisoformat(text)
+        return timestamp if timestamp.tzinfo else timestamp.replace(tzinfo=UTC)
+    return text
+
+
+def stored(value: object) -> Stored:
+    """The form kept in STATE. Fractions are text, because a float there crashes SDK targets."""
+    if isinstance(value, date):
+        return value.isoformat()
+    return value if type(value) is int else str(value)
+
+
+class HighWatermark:
+    """The highest value of a replication key so far.
+
+    It passes over timestamps after `not_after`, or one row dated in the future would hide every change until then.
+    """
+
+    def __init__(
+        self,
+        not_after: datetime,
+        start: Stored | None = None,
+        *,
+        order: Callable[[Stored], Any] = ordered,
+        is_sorted: bool = False,
+        mixed_remedy: str = "Choose another key, or clear the state if the key has changed.",
+    ) -> None:
+        self.highest = start
+        self._not_after, self._order, self._is_sorted, self._mixed_remedy = not_after, order, is_sorted, mixed_remedy
+        self._last: list[Any] = []  # the position of the latest row, if there has been one
+
+    def observe(self, values: Iterable[object]) -> None:
+        """Take the key's values in the order of their rows. Nulls do not count."""
+        candidates = [stored(value) for value in values if value is not None]
+        positions = list(map(self._order, candidates))
+        try:
+            if self._is_sorted:
+                self._check_sorted(positions)
+            pairs = zip(positions, candidates, strict=True)
+            past = {at: value for at, value in pairs if not isinstance(at, datetime) or at <= self._not_after}
+            if self.highest is not None:
+                past[self._order(self.highest)] = self.highest
+            self.highest = past[max(past)] if past else None
+        except TypeError:
+            raise ConnectorError(
+                "the replication key mixes numbers, times or text, which have no common order.", self._mixed_remedy
+            ) from None
+
+    def _check_sorted(self, positions: list[Any]) -> None:
+        if any(later < earlier for earlier, later in pairwise([*self._last, *positions])):
+            raise UnsortedError(
+                "it sets is_sorted, but a row's replication key is lower than that of the row before it, so a "
+                "checkpoint could skip rows.",
+                "Have the source sort by that key, or unset is_sorted.",
+            )
+        self._last = positions[-1:] or self._last

@@ -1,0 +1,53 @@
+"""What Meltano tells a tap through the environment."""
+
+import json
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+
+@dataclass(frozen=True)
+class SelectRules:
+    """The field patterns that Meltano's `select` has for one stream.
+
+    Meltano applies them only to the fields that discovery saw, so the tap applies them to the others.
+    """
+
+    included: tuple[str, ...] = ("*",)
+    excluded: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, stream: str) -> "SelectRules":
+        included, excluded = (
+            [fields for streams, fields in _select(negated=negated) if fnmatchcase(stream, streams)]
+            for negated in (False, True)
+        )
+        return cls(tuple(fields or "*" for fields in included) or ("*",), tuple(filter(None, excluded)))
+
+
+def is_under_meltano() -> bool:
+    return "MELTANO_PROJECT_ROOT" in os.environ
+
+
+def meltano_streams() -> list[str]:
+    """The stream names and patterns that `select` asks for."""
+    return list(dict.fromkeys(stream for stream, _ in _select(negated=False)))
+
+
+def unused_exclusions(streams: Collection[str]) -> list[str]:
+    """The rules of `select` that exclude fields of a stream which does not exist."""
+    return [
+        f"!{pattern}.{fields}"
+        for pattern, fields in _select(negated=True)
+        if fields and not any(fnmatchcase(name, pattern) for name in streams)
+    ]
+
+
+def _select(*, negated: bool) -> list[tuple[str, str | None]]:
+    """Each rule as a stream pattern and a field pattern."""
+    rules = json.loads(os.environ.get("MELTANO_EXTRACT__SELECT", "[]"))
+    chosen = (rule.removeprefix("!") for rule in rules if rule.startswith("!") == negated)
+    parts = (re.split(r"(?<!\\)\.", rule, maxsplit=1) for rule in chosen)
+    return [(stream.replace("\\.", "."), fields[0] if fields else None) for stream, *fields in parts]

@@ -1,0 +1,61 @@
+"""Infers schemas from the first rows of streams, and carries a failed discovery through the catalog to the run."""
+
+from collections.abc import Sequence
+from contextlib import closing
+
+from singer_sdk.singerlib import Catalog
+
+from lakehouse_kit.config.settings import JsonSchema
+from lakehouse_kit.protocol.blocks import Block
+from lakehouse_kit.protocol.schema_inference import nested_schema
+from lakehouse_kit.stream import LakehouseStream
+from lakehouse_kit.stream_events import Failure, Rows, Schema
+from lakehouse_kit.sync import events_of
+
+SAMPLE_ROWS = 1000
+_FAILED = "Discovery failed: "
+_CACHED = " (Seen in an earlier discovery: refresh the catalog once it is fixed.)"
+_FRESH_SECONDS = 60
+
+
+def sample(root: LakehouseStream, group: Sequence[LakehouseStream]) -> dict[str, JsonSchema]:
+    """Read up to the root's first rows, and return a schema for each stream of its group that declares none."""
+    undeclared = [stream for stream in group if stream.infers_schema]
+    if not undeclared:
+        return {}
+    first_blocks: dict[str, Block] = {}
+    declared: dict[str, JsonSchema] = {}
+    with closing(events_of(root)) as events:
+        for event in events:
+            match event:
+                case Failure(error):
+                    raise error
+                case Schema(stream, schema, keys):
+                    declared[stream.name] = schema
+                    stream.primary_keys = stream.primary_keys if keys is None else keys
+                case Rows(stream, block) if len(block):
+                    first_blocks.setdefault(stream.name, block)
+                    if stream is root:
+                        break
+    return {one.name: _schema_of(first_blocks.get(one.name, []), one.primary_keys) for one in undeclared} | declared
+
+
+def _schema_of(block: Block, keys: Sequence[str]) -> JsonSchema:
+    if isinstance(block, list):
+        return nested_schema(block, keys)
+    from lakehouse_kit.protocol import arrow_json
+
+    return arrow_json.json_schema(block.schema)
+
+
+def failed_schema(stream: LakehouseStream, reason: str) -> JsonSchema:
+    """The schema with which a catalog tells the run that the stream's discovery failed."""
+    return stream.schema | {"description": _FAILED + reason}
+
+
+def errors_in(catalog: Catalog | None, age_seconds: float) -> dict[str, str]:
+    """Why the discovery that made the catalog failed, by stream."""
+    descriptions = {name: entry.schema.description or "" for name, entry in (catalog or {}).items()}
+    advice = _CACHED if age_seconds > _FRESH_SECONDS else ""
+    failed = {name: text for name, text in descriptions.items() if text.startswith(_FAILED)}
+    return {name: text.removeprefix(_FAILED) + advice for name, text in failed.items()}

@@ -1,0 +1,91 @@
+"""Singer state: what a run starts from, and what it hands to the next one."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import msgspec
+
+from lakehouse_kit.bookmarks import Stored, stored
+from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.protocol.messages import write_state
+from lakehouse_kit.protocol.receipts import RECEIPT_KEY, Receipt, Stamp, next_stamp, stamp_in
+
+
+class StreamState(msgspec.Struct, frozen=True, kw_only=True):
+    """One stream's entry under `bookmarks`. Subclass it to keep more, with a default for each field, and no floats.
+
+    The kit writes these two fields, whatever a `State` event has in them.
+    """
+
+    replication_key: str | None = None
+    replication_key_value: Stored | None = None
+
+
+StateT = TypeVar("StateT", bound=StreamState)
+
+
+@dataclass(frozen=True)
+class InputState:
+    """The state that the run was given, less its receipts."""
+
+    streams: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    stamps: Mapping[str, Stamp | None] = field(default_factory=dict)
+    #: False if the user wrote it by hand. Such a bookmark promises no earlier load.
+    is_from_a_run: bool = False
+
+    @classmethod
+    def parse(cls, state: dict[str, Any]) -> "InputState":
+        entries = state.get("bookmarks", {})
+        if not isinstance(entries, dict) or not all(isinstance(entry, dict) for entry in entries.values()):
+            raise ConnectorError("The state is not Singer state.", "Pass the last line that the target printed.")
+        return cls(
+            {name: {key: entry[key] for key in entry if key != RECEIPT_KEY} for name, entry in entries.items()},
+            {name: stamp_in(entry) for name, entry in entries.items()},
+            any(RECEIPT_KEY in entry for entry in entries.values()),
+        )
+
+    def of(self, stream: str, state_class: type[StateT]) -> StateT:
+        entry = self.streams.get(stream, {})
+        if (value := entry.get("replication_key_value")) is not None:
+            entry = entry | {"replication_key_value": stored(value)}
+        try:
+            return msgspec.convert(entry, state_class)
+        except msgspec.ValidationError as error:
+            raise ConnectorError(
+                f"its bookmark cannot be read ({error}).", "Correct the state, or clear it.", stream=stream
+            ) from None
+
+
+class OutputState:
+    """The state that the next STATE message will carry: the input state, with what the run has saved since."""
+
+    def __init__(self, given: InputState) -> None:
+        self._streams = copy.deepcopy(dict(given.streams))
+        self.stamps = dict(given.stamps)
+
+    def save(self, stream: str, state: StreamState) -> None:
+        values = msgspec.to_builtins(state)
+        own_fields = (one.encode_name for one in msgspec.structs.fields(state))
+        self._update(stream, {key: values.get(key) for key in own_fields if key not in StreamState.__struct_fields__})
+
+    def save_bookmark(self, stream: str, key: str | None, value: Stored | None) -> None:
+        self._update(stream, {"replication_key": None if value is None else key, "replication_key_value": value})
+
+    def save_receipt(self, stream: str, receipt: Receipt) -> None:
+        self._update(stream, {RECEIPT_KEY: receipt.to_state()})
+
+    def advance_stamp(self, stream: str) -> None:
+        self.stamps[stream] = next_stamp(self.stamps.get(stream))
+
+    def write(self) -> None:
+        write_state({"bookmarks": self._streams})
+
+    def _update(self, stream: str, values: dict[str, Any]) -> None:
+        """None removes a key."""
+        merged = self._streams.get(stream, {}) | values
+        if entry := {key: value for key, value in merged.items() if value is not None}:
+            self._streams[stream] = entry
+        else:
+            self._streams.pop(stream, None)

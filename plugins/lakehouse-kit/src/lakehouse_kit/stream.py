@@ -1,0 +1,238 @@
+"""The stream contract. A stream describes itself and yields rows and events. It writes nothing, and calls nobody."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+from typing import Any, ClassVar, Protocol, cast
+
+from singer_sdk import Stream, Tap
+from singer_sdk.mapper import SameRecordTransform, StreamMap
+from singer_sdk.singerlib import Catalog, Metadata, MetadataMapping
+
+from lakehouse_kit.bookmarks import Stored, ordered
+from lakehouse_kit.config.meltano import SelectRules
+from lakehouse_kit.config.settings import JsonSchema
+from lakehouse_kit.fields.policy import FieldPolicy
+from lakehouse_kit.hosts import canonical_host
+from lakehouse_kit.protocol.blocks import Block
+from lakehouse_kit.protocol.messages import Record
+from lakehouse_kit.protocol.receipts import Mode
+from lakehouse_kit.protocol.schema_inference import Inference, with_fields
+from lakehouse_kit.runtime.signals import Interrupts
+from lakehouse_kit.state import InputState, StreamState
+from lakehouse_kit.stream_events import Event, Report
+
+BLOCK_ROWS = 1000
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """What the streams may know of the run that they are part of."""
+
+    state: InputState = field(default_factory=InputState)
+    limit: int | None = None
+    #: The streams that are selected and have not failed.
+    active: set[Stream] = field(default_factory=set)
+    interrupts: Interrupts = field(default_factory=Interrupts)
+    #: The schemas that discovery has inferred, by stream.
+    sampled: dict[str, JsonSchema] = field(default_factory=dict)
+
+
+class TapInterface(Protocol):
+    """What a stream needs of its tap."""
+
+    settings: Any
+    run_context: RunContext
+
+    @property
+    def streams(self) -> dict[str, Stream]: ...
+    @property
+    def input_catalog(self) -> Catalog | None: ...
+    def sample_schemas(self) -> None: ...
+
+
+class LakehouseStream(Stream):
+    """Implement `get_blocks`, or the SDK's `get_records`. Without a `schema`, one is inferred."""
+
+    #: The host, and the database or hub, with no port or credential.
+    origin: str | None = None
+    #: The source's own count, where it has one. Set it early, and the progress lines tell the time left.
+    source_rows: int | None = None
+    #: The stream whose `get_blocks` yields this one's rows. They checkpoint, close and fail together.
+    parent: "LakehouseStream | None" = None
+    #: An error in sending a child's rows fails that child alone. For children that do not depend on each other.
+    isolates_children: ClassVar[bool] = False
+    #: The type of `saved_state`.
+    state_class: ClassVar[type[StreamState]] = StreamState
+    #: Columns that neither the selection nor a stream map can remove.
+    kept_columns: Sequence[str] = ()
+    #: Where the schema is inferred: the fields that always have the given one.
+    field_schemas: Mapping[str, JsonSchema] = {}
+    #: Unset it, and an extract with no rows makes no table.
+    lands_when_empty: bool = True
+    # That is a `Report`. An assignment must fail, since a capped read would otherwise pass for a whole one.
+    partial = property()
+
+    def __init__(self, tap: TapInterface, schema: JsonSchema | None = None, name: str | None = None) -> None:
+        super().__init__(cast("Tap", tap), schema, name)
+        self.tap = tap
+        self._declared_schema = schema
+
+    # What a stream may override
+
+    def get_blocks(self) -> Iterator[Block | Event]:
+        """Yield the rows a block at a time. Raise if the source cannot be read whole."""
+        results, skipped = (self.post_process(record) for record in self.get_records(None)), 0
+        while block := list(islice(results, BLOCK_ROWS)):
+            records = [record for record in block if record is not None]
+            if len(records) < len(block):
+                skipped += len(block) - len(records)
+                yield Report(self, skipped_rows=skipped)
+            yield records
+
+    def get_records(self, context: Mapping[str, Any] | None) -> Iterable[Record]:
+        raise NotImplementedError(f"{type(self).__name__} must implement get_blocks or get_records")
+
+    @property
+    def mode(self) -> Mode:
+        """Only the changed parents' children come under an incremental parent, so they must not replace the table."""
+        has_incremental_parent = self.parent is not None and self.parent.mode is not Mode.SNAPSHOT
+        return Mode.CHANGES if has_incremental_parent or self.replication_method != "FULL_TABLE" else Mode.SNAPSHOT
+
+    @property
+    def source(self) -> str:
+        """The name of what is read, as the source knows it."""
+        return self.name
+
+    @property
+    def source_identities(self) -> Sequence[object]:
+        """What tells this source from others, as JSON values. A table takes the rows if any one is its own.
+
+        Only digests leave the tap. It must do no I/O.
+        """
+        return [[canonical_host(self.origin or ""), self.source]]
+
+    def next_bookmark(self, highest: Stored | None) -> Stored | None:
+        """Where the next run resumes, given the replication key's highest value so far. None keeps the bookmark."""
+        return highest
+
+    def bookmark_order(self, value: Stored) -> Any:
+        """What a value of the replication key is compared as."""
+        return ordered(value)
+
+    # What a stream may read
+
+    @cached_property
+    def saved_state(self) -> StreamState:
+        """What the run's input state holds for this stream. Override it to discard a state that no longer applies."""
+        return self.tap.run_context.state.of(self.name, self.state_class)
+
+    @property
+    def bookmark(self) -> Stored | None:
+        """The replication key's value to resume from. Read the rows at or after it, since it may have ties.
+
+        Each selected child keeps a copy, and the earliest counts. So all parents are read for a child that is new.
+        """
+        if self.mode is Mode.SNAPSHOT or not self.replication_key:
+            return None
+        states = [stream.saved_state for stream in self._bookmark_holders() if stream.is_active] or [self.saved_state]
+        values = [one.replication_key_value if one.replication_key == self.replication_key else None for one in states]
+        return None if None in values else min(cast("list[Stored]", values), key=self.bookmark_order)
+
+    @property
+    def fields(self) -> FieldPolicy:
+        """Which fields may land. The kit applies it to all rows, so a stream need only ask in order to read less."""
+        if self.tap.input_catalog:
+            catalog = {breadcrumb[1::2]: selected for breadcrumb, selected in self.mask.items() if breadcrumb}
+        else:
+            catalog = {(name,): True for name in self.schema.get("properties", {})}
+        return FieldPolicy(
+            stream=self.name,
+            settings=self.tap.settings,
+            catalog=catalog,
+            rules=SelectRules.of(self.name),
+            infers_schema=self.infers_schema,
+            primary_keys=self.primary_keys,
+            replication_key=self.replication_key,
+            kept_columns=self.kept_columns,
+        )
+
+    @property
+    def limit(self) -> int | None:
+        """The most rows that are wanted, under `--test` and in discovery. The kit stops there."""
+        return self.tap.run_context.limit
+
+    @property
+    def is_active(self) -> bool:
+        """Whether it is selected and has not failed. The rows of a stream that is not active are dropped."""
+        return self in self.tap.run_context.active
+
+    @property
+    def children(self) -> list["LakehouseStream"]:
+        return [one for one in self.tap.streams.values() if isinstance(one, LakehouseStream) and one.parent is self]
+
+    @property
+    def ancestors(self) -> list["LakehouseStream"]:
+        """Its parent, that one's parent, and so on."""
+        return [self.parent, *self.parent.ancestors] if self.parent else []
+
+    # The rest serves the kit and the SDK
+
+    @property
+    def schema(self) -> JsonSchema:
+        inferred = self.tap.run_context.sampled.get(self.name) or Inference().schema(self.primary_keys)
+        return self._declared_schema or with_fields(inferred, self.field_schemas)
+
+    @property
+    def infers_schema(self) -> bool:
+        # A subclass may also declare its schema as a class attribute, as the SDK's streams do.
+        return self._declared_schema is None and type(self).schema is LakehouseStream.schema
+
+    @property
+    def metadata(self) -> MetadataMapping:
+        metadata = super().metadata
+        for name in () if self.tap.input_catalog else self.kept_columns:
+            if ("properties", name) in metadata:
+                metadata["properties", name].inclusion = Metadata.InclusionType.AUTOMATIC
+        return metadata
+
+    @property
+    def stream_maps(self) -> list[StreamMap]:
+        """Only the SDK's test suite asks, for the fields that discovery would list."""
+        if self.infers_schema and self.name not in self.tap.run_context.sampled:
+            self.tap.sample_schemas()
+        return [SameRecordTransform(self.name, self.schema, self.primary_keys, flattening_options=None)]
+
+    def get_starting_replication_key_value(self, context: Mapping[str, Any] | None) -> Any:
+        return self.bookmark
+
+    def _bookmark_holders(self) -> list["LakehouseStream"]:
+        copies = (child._bookmark_holders() for child in self.children if not child.replication_key)
+        return [self, *(holder for holders in copies for holder in holders)]
+
+
+class LogStream(LakehouseStream):
+    """A stream of events that each have a position. The target appends them, and skips positions that it has stored."""
+
+    #: The columns that hold an event's position.
+    partition_column: str
+    sequence_column: str
+    #: It runs until it is stopped. A signal then only sets `stopping`, and a return from `get_blocks` is a success.
+    follows: bool = False
+
+    @property
+    def mode(self) -> Mode:
+        return Mode.LOG
+
+    @property
+    def stopping(self) -> bool:
+        return self.tap.run_context.interrupts.stopping
+
+
+def group_by_root(streams: Iterable[LakehouseStream]) -> dict[LakehouseStream, list[LakehouseStream]]:
+    """The streams by the one whose `get_blocks` yields their rows. Roots that are in no catalog come last."""
+    groups: dict[LakehouseStream, list[LakehouseStream]] = {}
+    for stream in streams:
+        groups.setdefault([stream, *stream.ancestors][-1], []).append(stream)
+    return dict(sorted(groups.items(), key=lambda group: group[0].name not in group[0].tap.streams))

@@ -1,0 +1,286 @@
+"""One stream during a run: it takes the stream's rows and events, and keeps its counts, bookmark and receipts."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
+
+from msgspec import structs
+
+from lakehouse_kit.bookmarks import HighWatermark, stored
+from lakehouse_kit.config.settings import JsonSchema
+from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.fields.stream_maps import MappedStream
+from lakehouse_kit.protocol.blocks import Block, column_values
+from lakehouse_kit.protocol.messages import Record, json_encoder
+from lakehouse_kit.protocol.receipts import Mode, Proof, Receipt, Status, digest, refuse_miscount
+from lakehouse_kit.runtime.metrics import StreamMetrics
+from lakehouse_kit.secrets import redact
+from lakehouse_kit.state import OutputState, StreamState
+from lakehouse_kit.stream import LakehouseStream, LogStream
+from lakehouse_kit.stream_events import Bookmark, LogPositions, Report, Rows, Schema, State, StreamEvent
+from lakehouse_kit.stream_writer import StreamWriter
+
+
+@dataclass(frozen=True)
+class _Facts:
+    """The fields of `Report`, each with its latest value."""
+
+    source_rows: int | None
+    source_identities: Sequence[object] | None = None
+    skipped_rows: int = 0
+    proof: Proof = Proof.END_SIGNAL
+    partial: bool = False
+    note: str | None = None
+    resumes: bool = True
+
+
+class StreamSync:
+    """A parent that is not selected has one too, with no writers, since its bookmark and proof are its children's."""
+
+    def __init__(self, stream: LakehouseStream, parent: "StreamSync | None", state: OutputState) -> None:
+        self.stream = stream
+        self._ancestors: list[StreamSync] = [parent, *parent._ancestors] if parent else []
+        self._state = state
+        self._context = stream.tap.run_context
+        self._started = datetime.now(UTC)
+        self._fields = stream.fields
+        self._infers_schema = stream.infers_schema
+        self._schema = None if stream.infers_schema else stream.schema
+        self._withheld = set[str]()
+        self._reported: dict[str, Any] = {}
+        self._positions = LogPositions(stream, None)
+        self._unsaved_state: StreamState | None = None
+        self._bookmark: Bookmark | None = None
+        self._yields_bookmarks = False
+        self.open(stream.mode)
+
+    def open(self, mode: Mode) -> None:
+        """Start an extract, and put its opening receipt into the state. This does no source I/O."""
+        stream = self.stream
+        self.mode, self.is_open, self.rows_read = mode, stream.is_active, 0
+        self._id = uuid.uuid4().hex
+        self._stamped_rows: dict[str, int] = {}
+        self._metrics: StreamMetrics | None = None
+        fixed = list(filter(self._fields.selection.keeps, stream.field_schemas)) if self._schema is None else None
+        self._writers = [StreamWriter(one, stream.tap.settings.batch_config, fixed) for one in self._mapped_streams()]
+        self._save_receipts(Status.RUNNING)
+
+    def restart(self, mode: Mode) -> None:
+        self._reported |= {"source_rows": None, "skipped_rows": 0}
+        self.open(mode)
+
+    def start_reading(self) -> None:
+        self._metrics = StreamMetrics(self.stream.name, self.stream.logger)
+
+    def take(self, event: StreamEvent) -> None:
+        """Handle an event that concerns no other stream."""
+        match event:
+            case Rows(_, block):
+                self._send(block)
+            case Schema():
+                self._declare(event)
+            case State(_, state):
+                self._unsaved_state = state
+            case Bookmark():
+                self._bookmark, self._yields_bookmarks = event, True
+            case Report():
+                self._reported |= event.facts()
+            case LogPositions():
+                self._positions = event
+
+    # Rows
+
+    def _send(self, block: Block) -> None:
+        if self._context.limit is not None:
+            block = block[: self._context.limit - self.rows_read]
+        if (key := self._followed_key) and len(block):
+            self._watermark.observe(column_values(block, key))
+        if not self.is_open:
+            self.rows_read += len(block)
+            return
+        if not isinstance(block, list):
+            self._declare_columns(block)
+        block, withheld = self._fields.apply(block)
+        self._withheld |= withheld
+        with self._context.interrupts.held():
+            for writer in self._writers:
+                writer.write(block)
+            self.rows_read += len(block)
+        if self._metrics:
+            self._metrics.add(len(block), self._facts.source_rows)
+
+    def _declare(self, event: Schema) -> None:
+        fields = self._fields
+        if event.primary_keys is not None:
+            fields = replace(fields, primary_keys=event.primary_keys)
+        if event.source_fields not in (None, fields.source_fields):
+            fields = replace(fields, source_fields=event.source_fields)
+            for name in fields.unknown_fields:
+                self._warn(f"it has no field {name!r} to hide. Check that the field was not renamed.")
+        self._infers_schema = False
+        if (fields, event.schema) != (self._fields, self._schema):
+            self._fields = fields
+            self._set_schema(event.schema)
+
+    def _declare_columns(self, batch: Any) -> None:
+        from lakehouse_kit.protocol import arrow_json
+
+        schema = arrow_json.json_schema(batch.schema) if self._infers_schema or not self._schema else self._schema
+        if (schema := arrow_json.admitting_non_finite(schema, batch)) != self._schema:
+            self._set_schema(schema)
+
+    def _set_schema(self, schema: JsonSchema) -> None:
+        self._schema = schema
+        for writer, mapped in zip(self._writers, self._mapped_streams(), strict=True):
+            writer.declare(mapped)
+
+    def _mapped_streams(self) -> list[MappedStream]:
+        if not self.is_open:
+            return []
+        selected = self.stream.schema if self._schema is None else self._fields.selection.apply_to_schema(self._schema)
+        return self._fields.mapped_streams(selected)
+
+    def replace_children(self, parents: Sequence[Record]) -> None:
+        """Send the parents in a STATE of their own, ahead of their children. A snapshot replaces all rows anyway."""
+        if self.is_open and parents and self.mode is Mode.CHANGES and not self._is_partial:
+            for writer in self._writers:
+                writer.flush()
+            self._save_receipts(Status.RUNNING, parents=parents)
+            self._state.write()
+            self._save_receipts(Status.RUNNING)
+
+    # Checkpoints
+
+    def prepare(self, *, closing: bool, is_last: bool) -> None:
+        """Do all of a checkpoint that can fail, so that no stream's bookmark moves unless the whole group's do."""
+        stream, facts = self.stream, self._facts
+        is_skipped = facts.partial and not self.rows_read
+        for writer in self._writers if self.is_open else ():
+            if is_last and stream.lands_when_empty and not is_skipped:  # with a SCHEMA, no rows give an empty table
+                writer.write_schema()
+            writer.flush()
+        if closing and self.is_open and self.mode is Mode.SNAPSHOT and not self._is_partial:
+            try:
+                refuse_miscount(facts.source_rows, self.rows_read + facts.skipped_rows)
+            except ConnectorError as error:
+                error.stream = stream.name
+                raise
+        can_move = self._followed_key and (closing or stream.is_sorted)
+        if can_move and (value := stream.next_bookmark(self._watermark.highest)) is not None:
+            self._bookmark = Bookmark(stream, stored(value))
+
+    def checkpoint(self, *, closing: bool) -> None:
+        """Put the stream's state, its bookmark and its counts into the next STATE."""
+        if not self.is_open:
+            return
+        if not self._is_partial:
+            self._save_state(closing=closing)
+        if not closing:
+            self._save_receipts(Status.RUNNING)
+            return
+        self._close(Status.PARTIAL if self._is_partial else Status.COMPLETE)
+        if self._withheld:
+            names = sorted(self._withheld)
+            self._warn(f"Withheld {names}: the catalog deselects other fields and does not list these.")
+        self.stream.logger.info("Stream %r: read %s records.", self.stream.name, f"{self.rows_read:,}")
+
+    def fail(self, reason: str) -> None:
+        if self.is_open:
+            self._close(Status.FAILED, reason)
+
+    def _save_state(self, *, closing: bool) -> None:
+        name = self.stream.name
+        if self._unsaved_state is not None:
+            self._state.save(name, self._unsaved_state)
+            self._unsaved_state = None
+        owner = next((one for one in (self, *self._ancestors) if one.stream.replication_key), self)
+        if self.mode is not Mode.SNAPSHOT and owner._bookmark:
+            self._state.save_bookmark(name, owner.stream.replication_key, owner._bookmark.value)
+        elif self.mode is Mode.SNAPSHOT and closing:  # an older bookmark does not describe the new table
+            self._state.save_bookmark(name, None, None)
+        # Later runs build on the rows so far. A snapshot counts only when it is whole, but also if it is empty.
+        for writer in self._writers:
+            if closing if self.mode is Mode.SNAPSHOT else writer.rows > self._stamped_rows.get(writer.mapped.name, 0):
+                self._stamped_rows[writer.mapped.name] = writer.rows
+                self._state.advance_stamp(writer.mapped.name)
+
+    @property
+    def _followed_key(self) -> str | None:
+        """The replication key, if the kit is to take the bookmark from the rows."""
+        return self.stream.replication_key if self.mode is Mode.CHANGES and not self._yields_bookmarks else None
+
+    @cached_property
+    def _watermark(self) -> HighWatermark:
+        stream = self.stream
+        return HighWatermark(self._started, stream.bookmark, order=stream.bookmark_order, is_sorted=stream.is_sorted)
+
+    # Receipts
+
+    def _close(self, status: Status, error: str | None = None) -> None:
+        self._save_receipts(status, error=error)
+        self.is_open = False
+        if self._metrics:
+            self._metrics.close(succeeded=status is not Status.FAILED)
+
+    def _save_receipts(self, status: Status, *, error: str | None = None, parents: Sequence[Record] = ()) -> None:
+        """A receipt is kept under the name that the stream maps give, and counts the rows after their filters."""
+        for writer in self._writers:
+            mapped = writer.mapped
+            masks = self._fields.masks(mapped, self._schema, is_open=self._infers_schema)
+            receipt = structs.replace(
+                self._receipt(status),
+                error=error,
+                rows=writer.rows,
+                filtered=self._facts.skipped_rows + writer.filtered,
+                stamp=self._state.stamps.get(mapped.name),
+                masks=None if self.mode is Mode.LOG else masks,
+                parents=self._fields.mapped_parents(mapped, parents) if parents else [],
+            )
+            self._state.save_receipt(mapped.name, receipt)
+
+    def _receipt(self, status: Status) -> Receipt:
+        stream, facts, positions, given = self.stream, self._facts, self._positions, self._context.state
+        has_state = given.is_from_a_run and bool(given.streams.get(stream.name))
+        identities = stream.source_identities if facts.source_identities is None else facts.source_identities
+        return Receipt(
+            id=self._id,
+            mode=self.mode,
+            status=status,
+            source=redact(stream.source),
+            origin=stream.origin,
+            source_ids=[digest(json_encoder.encode(identity).decode()) for identity in identities],
+            proof=self._proof if status in (Status.COMPLETE, Status.PARTIAL) else None,
+            source_rows=None if status is Status.FAILED else facts.source_rows,
+            resumes=self.mode is not Mode.SNAPSHOT and has_state and facts.resumes,
+            nested_masks=self._fields.nested_masks,
+            separator=stream.tap.settings.separator,
+            note=facts.note and redact(facts.note),
+            partition_column=stream.partition_column if isinstance(stream, LogStream) else None,
+            sequence_column=stream.sequence_column if isinstance(stream, LogStream) else None,
+            epoch=positions.epoch,
+            starts=dict(positions.starts or {}),
+            ends=dict(positions.ends or {}),
+            reached=dict(positions.reached or {}),
+        )
+
+    @property
+    def _facts(self) -> _Facts:
+        return replace(_Facts(self.stream.source_rows), **self._reported)
+
+    @property
+    def _is_partial(self) -> bool:
+        return self._context.limit is not None or any(one._facts.partial for one in (self, *self._ancestors))
+
+    @property
+    def _proof(self) -> Proof:
+        """A child's count covers only the parents that were read, so it proves no more than theirs."""
+        facts, ancestors = self._facts, (one._facts for one in self._ancestors)
+        if self._is_partial or any(one.proof is Proof.NONE and one.source_rows is None for one in ancestors):
+            return Proof.NONE
+        return Proof.SOURCE_COUNT if facts.source_rows == self.rows_read + facts.skipped_rows else facts.proof
+
+    def _warn(self, message: str) -> None:
+        self.stream.logger.warning("Stream %r: %s", self.stream.name, message)

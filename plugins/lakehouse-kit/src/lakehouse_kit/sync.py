@@ -1,0 +1,152 @@
+"""Runs the selected streams, and acts on what they yield. A stream that fails does not stop the others."""
+
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+
+from singer_sdk import Stream
+
+from lakehouse_kit.bookmarks import UnsortedError
+from lakehouse_kit.errors import ConnectorError, ReportedError, report
+from lakehouse_kit.protocol.blocks import Block
+from lakehouse_kit.protocol.messages import TargetGoneError
+from lakehouse_kit.protocol.receipts import Mode
+from lakehouse_kit.runtime.signals import Interrupted
+from lakehouse_kit.state import OutputState
+from lakehouse_kit.stream import LakehouseStream, LogStream, RunContext, group_by_root
+from lakehouse_kit.stream_events import (
+    Bookmark,
+    Checkpoint,
+    Event,
+    Failure,
+    ReplaceChildren,
+    Restart,
+    Rows,
+    StreamEvent,
+)
+from lakehouse_kit.stream_sync import StreamSync
+
+
+def sync(streams: Sequence[LakehouseStream], context: RunContext, discovery_errors: Mapping[str, str]) -> None:
+    """Open every stream's extract before any source I/O, so that the target can audit each of them, and then read."""
+    state = OutputState(context.state)
+    groups = [GroupSync(root, members, context, state) for root, members in group_by_root(streams).items()]
+    try:
+        with context.interrupts.held():
+            state.write()
+        for group in groups:
+            group.run(discovery_errors)
+    except Interrupted as stop:
+        with context.interrupts.held():
+            for group in groups:
+                for member in group.members.values():
+                    member.fail(str(stop))
+            state.write()
+        raise
+    if any(not stream.is_active for stream in streams):
+        raise ReportedError("A stream failed.")
+
+
+def events_of(root: LakehouseStream) -> Generator[Event, None, None]:
+    """What `get_blocks` yields, with a bare block as `Rows`. Closing it lets the stream clean up."""
+    items: Iterable[Block | Event] = root.get_blocks()
+    try:
+        for item in items:
+            yield item if isinstance(item, Event) else Rows(root, item)
+    finally:
+        if isinstance(items, Generator):
+            items.close()
+
+
+class GroupSync:
+    """A stream with no parent and its descendants, which are read by one `get_blocks` and share their checkpoints."""
+
+    def __init__(
+        self, root: LakehouseStream, selected: Sequence[LakehouseStream], context: RunContext, state: OutputState
+    ) -> None:
+        self._root, self._context, self._state = root, context, state
+        self.members: dict[Stream, StreamSync] = {}
+        for stream in selected:
+            for one in reversed([stream, *stream.ancestors]):
+                if one not in self.members:
+                    parent = self.members[one.parent] if one.parent else None
+                    self.members[one] = StreamSync(one, parent, state)
+
+    def run(self, discovery_errors: Mapping[str, str]) -> None:
+        try:
+            for member in self.members.values():
+                member.start_reading()
+                # Such a catalog lists no fields, so running on would send the ones that the user deselects.
+                if member.is_open and member.stream.name in discovery_errors:
+                    raise ConnectorError(discovery_errors[member.stream.name])
+            self._read()
+        except TargetGoneError:
+            raise
+        except Exception as error:
+            self._fail([self._root], error)
+
+    def _read(self) -> None:
+        root, limit = self._root, self._context.limit
+        root_sync, follows = self.members[root], isinstance(root, LogStream) and root.follows
+        with self._context.interrupts.polled(when=follows), closing(events_of(root)) as events:
+            for event in events:
+                self._handle(event)
+                if isinstance(event, Rows) and event.stream is root:
+                    if limit is not None and root_sync.rows_read >= limit:
+                        break
+                    if root.is_sorted and root.replication_key and root_sync.mode is Mode.CHANGES:
+                        self._checkpoint()
+            self._checkpoint(closing=list(self.members.values()), is_last=True)
+
+    def _handle(self, event: Event) -> None:
+        if isinstance(event, Checkpoint):
+            self._checkpoint()
+        elif isinstance(event, Failure):
+            self._fail(event.streams, event.error)
+        elif member := self.members.get(event.stream):
+            try:
+                self._handle_for(member, event)
+            except Exception as error:
+                if isinstance(error, TargetGoneError) or member.stream is self._root:
+                    raise
+                if isinstance(error, ConnectorError):
+                    error.stream = error.stream or member.stream.name
+                if not self._root.isolates_children:
+                    raise
+                self._fail([member.stream], error)
+
+    def _handle_for(self, member: StreamSync, event: StreamEvent) -> None:
+        if isinstance(event, ReplaceChildren):
+            with self._context.interrupts.held():
+                member.replace_children(event.parents)
+        elif isinstance(event, Restart) and member.is_open:
+            with self._context.interrupts.held():
+                self._checkpoint(closing=[member])
+                member.restart(event.mode)
+                self._state.write()
+        else:
+            try:
+                member.take(event)
+            except UnsortedError:
+                # The checkpoints so far have moved the bookmark past rows that had not come yet.
+                member.take(Bookmark(member.stream, member.stream.bookmark))
+                self._checkpoint()
+                raise
+
+    def _checkpoint(self, closing: Sequence[StreamSync] = (), *, is_last: bool = False) -> None:
+        """Write one STATE for the whole group."""
+        with self._context.interrupts.held():
+            for member in self.members.values():
+                member.prepare(closing=member in closing, is_last=is_last)
+            for member in self.members.values():
+                member.checkpoint(closing=member in closing)
+            self._state.write()
+
+    def _fail(self, streams: Sequence[Stream], error: Exception) -> None:
+        """Close the extracts of these streams, and of their descendants, as failed."""
+        reason = report(self._root.logger, error, (streams[0] if len(streams) == 1 else self._root).name)
+        with self._context.interrupts.held():
+            for member in self.members.values():
+                if any(one in streams for one in (member.stream, *member.stream.ancestors)):
+                    member.fail(reason)
+                    self._context.active.discard(member.stream)
+            self._state.write()

@@ -1,0 +1,207 @@
+"""The base tap: the Singer command line around discovery and the sync."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any, ClassVar, cast
+
+import click
+from msgspec import structs
+from singer_sdk import Stream, Tap
+from singer_sdk.helpers.capabilities import CapabilitiesEnum, PluginCapabilities, TapCapabilities
+
+from lakehouse_kit import discovery
+from lakehouse_kit.config.meltano import is_under_meltano, meltano_streams, unused_exclusions
+from lakehouse_kit.config.settings import Settings, T, nearest
+from lakehouse_kit.errors import ConnectorError, describe
+from lakehouse_kit.fields.stream_maps import unused_maps
+from lakehouse_kit.protocol import batch_files, messages
+from lakehouse_kit.protocol.blocks import Block
+from lakehouse_kit.runtime.command import check_catalog, read_json_object
+from lakehouse_kit.runtime.plugin import Plugin
+from lakehouse_kit.state import InputState
+from lakehouse_kit.stream import LakehouseStream, RunContext, group_by_root
+from lakehouse_kit.sync import sync
+
+_TEST = "lakehouse_kit.test"
+_TEST_HELP = "Check that each stream can be read, without printing its rows. With --test=schema, print the schemas."
+
+
+class LakehouseTap(Plugin[T], Tap):
+    """Set `name` and `settings_class`, and return `LakehouseStream`s from `discover_streams`."""
+
+    settings_class: type[Settings] = Settings
+    capabilities: ClassVar[list[CapabilitiesEnum]] = [
+        TapCapabilities.CATALOG,
+        TapCapabilities.DISCOVER,
+        TapCapabilities.STATE,
+        PluginCapabilities.ABOUT,
+        PluginCapabilities.BATCH,
+        PluginCapabilities.STREAM_MAPS,
+        PluginCapabilities.FLATTENING,
+        PluginCapabilities.STRUCTURED_LOGGING,
+    ]
+
+    def __init__(self, *, catalog_age: float = 0, **kwargs: Any) -> None:
+        self.run_context = RunContext()
+        self._catalog_age = catalog_age
+        super().__init__(**kwargs)
+
+    def close(self) -> None:
+        """Called when a run or a discovery is over. Override it to release what the streams share."""
+
+    # The command line
+
+    @classmethod
+    def start(cls, arguments: dict[str, Any], **files: IO[str] | None) -> None:
+        documents = {name: read_json_object(file.name) for name, file in files.items() if file}
+        if catalog := files.get("catalog"):
+            check_catalog(documents["catalog"])
+            arguments = arguments | {"catalog_age": time.time() - Path(catalog.name).stat().st_mtime}
+        tap = cls._create(arguments, documents)
+        actions = {"all": tap.run_connection_test, "schema": tap.write_schemas}
+        actions.get(click.get_current_context().meta.get(_TEST, ""), tap.sync_all)()
+
+    @classmethod
+    def _create(cls, arguments: dict[str, Any], documents: dict[str, Any]) -> "LakehouseTap[Any]":
+        """Under Meltano, wrong settings fail each stream of a run, since that is what reaches the audit log."""
+        try:
+            return cls(**arguments, **documents)
+        except ConnectorError as error:
+            if not is_under_meltano() or click.get_current_context().meta.get(_TEST) in ("all", "schema"):
+                raise
+            problem = f"{cls.name} could not start: {describe(error)}"
+            stand_in = type(cls.__name__, (_MisconfiguredTap,), {"name": cls.name, "problem": problem})
+            return cast("LakehouseTap[Any]", stand_in(config={}, **documents))
+
+    @classmethod
+    def cb_discover(cls, ctx: click.Context, param: click.Option, value: bool) -> None:
+        if value:
+            config = ctx.params.get("config")
+            arguments = {"config": config.config, "parse_env_config": config.parse_env} if config else {}
+            cls._create(arguments, {}).run_discovery()
+            ctx.exit()
+
+    @classmethod
+    def cb_test(cls, ctx: click.Context, param: click.Option, value: str) -> None:
+        """The SDK's would run at once, without the catalog, and print the fields that it deselects."""
+        ctx.meta[_TEST] = value
+
+    @classmethod
+    def get_singer_command(cls) -> click.Command:
+        command = super().get_singer_command()
+        for option in command.params:
+            if isinstance(option, click.Option) and "--test" in option.opts:
+                option.help = _TEST_HELP
+        return command
+
+    def on_signal(self, signum: int) -> None:
+        self.run_context.interrupts.receive(signum)
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.run_context = replace(self.run_context, state=InputState.parse(state))
+
+    # Discovery
+
+    def run_discovery(self) -> str:
+        """Meltano starts no target after a failed discovery, so there the failure waits for the run to audit it."""
+        defers_errors = is_under_meltano()
+        try:
+            streams = _kit_streams(self.streams.values())
+        except Exception as error:
+            if not defers_errors:
+                raise
+            streams = [LakehouseStream(self, name=name) for name in meltano_streams() or [self.name]]
+            self.replace_streams(streams)
+            self._defer(describe(error), streams)
+        else:
+            self.sample_schemas(defers_errors=defers_errors)
+        self.close()
+        return super().run_discovery()
+
+    def sample_schemas(self, *, defers_errors: bool = False) -> None:
+        """Infer the schema of each stream that declares none."""
+        for root, group in group_by_root(_kit_streams(self.streams.values())).items():
+            self.run_context = replace(self.run_context, limit=discovery.SAMPLE_ROWS, active=set(group))
+            try:
+                self.run_context.sampled.update(discovery.sample(root, group))
+            except Exception as error:
+                if not defers_errors:
+                    raise ConnectorError(describe(error), stream=root.name) from error
+                self._defer(describe(error), group)
+
+    def _defer(self, reason: str, streams: Sequence[LakehouseStream]) -> None:
+        self.logger.warning("Discovery of %s failed: %s", ", ".join(repr(stream.name) for stream in streams), reason)
+        self.run_context.sampled.update({stream.name: discovery.failed_schema(stream, reason) for stream in streams})
+
+    # The sync. The SDK marks these four as final, but its own record loop is what drops and changes values.
+
+    def sync_all(self) -> None:  # type: ignore[misc]
+        selected = [stream for stream in _kit_streams(self.streams.values()) if stream.selected]
+        if not selected:
+            raise ConnectorError("No stream is selected.", "Select one in the catalog, or refresh the catalog.")
+        self._sync(selected, limit=None)
+
+    def run_connection_test(self) -> bool:  # type: ignore[misc]
+        """`--test` reads a row of each stream and discards it. People paste this output into tickets and chats."""
+        self.settings = structs.replace(self.settings, batch_config=None)
+        with Path(os.devnull).open("w", encoding="utf-8") as nowhere, redirect_stdout(nowhere):
+            return self.run_sync_dry_run(1)
+
+    def run_sync_dry_run(  # type: ignore[misc]
+        self, dry_run_record_limit: int | None = 1, streams: Iterable[Stream] | None = None
+    ) -> bool:
+        given = _kit_streams(self.streams.values() if streams is None else streams)
+        self._sync([stream for stream in given if stream.selected or not self.input_catalog], dry_run_record_limit)
+        return True
+
+    def write_schemas(self) -> None:  # type: ignore[misc]
+        self.sample_schemas()
+        for stream in self.streams.values():
+            messages.write_schema(stream.name, stream.schema, stream.primary_keys)
+
+    def _sync(self, streams: list[LakehouseStream], limit: int | None) -> None:
+        errors = discovery.errors_in(self.input_catalog, self._catalog_age)
+        if not any(stream.name in errors for stream in streams):
+            for name in unused_maps(self.settings, list(self.streams)):  # a map with a typo would mask nothing
+                raise ConnectorError(
+                    f"stream_maps names no stream: {name!r}.", f"Did you mean {nearest(name, self.streams)!r}?"
+                )
+        for rule in unused_exclusions(self.streams):
+            self.logger.warning("select has %r, which names no stream, and so hides nothing.", rule)
+        if self.settings.batch_config:
+            batch_files.sweep()
+        self.run_context = replace(self.run_context, limit=limit, active=set(streams))
+        with closing(self):
+            sync(streams, self.run_context, errors)
+
+
+class _MisconfiguredStream(LakehouseStream):
+    def get_blocks(self) -> Iterator[Block]:
+        raise ConnectorError(cast("_MisconfiguredTap", self.tap).problem)
+
+
+class _MisconfiguredTap(LakehouseTap[Settings]):
+    """Stands in for a tap whose settings cannot be read. Each of its streams fails with that problem."""
+
+    problem: str
+
+    def discover_streams(self) -> list[Stream]:
+        names = list(self.input_catalog or ()) or meltano_streams() or [self.name]
+        return [_MisconfiguredStream(self, name=name) for name in names]
+
+
+def _kit_streams(streams: Iterable[Stream]) -> list[LakehouseStream]:
+    checked = []
+    for stream in streams:
+        if not isinstance(stream, LakehouseStream) or stream.parent_stream_type or stream.partitions:
+            raise ConnectorError(
+                "it must be a LakehouseStream with no parent_stream_type and no partitions.",
+                "Loop over those inside get_blocks, or set its parent.",
+                stream=stream.name,
+            )
+        checked.append(stream)
+    return checked
