@@ -8,6 +8,7 @@ from lakehouse_sandbox.postgres import postgres
 from lakehouse_sandbox.server import serve
 from tests.support import stores
 from tests.support.database import Database
+from tests.support.entra import new_certificate, serving_entra
 from tests.support.programs import Lakehouse, Tap
 
 settings.register_profile(
@@ -22,7 +23,7 @@ settings.load_profile("seeded")
 
 # Nothing of the developer's own set-up may steer a test, least of all to a real cloud.
 for name in list(os.environ):
-    if name.startswith(("AWS_", "AZURE_", "MELTANO_", "TAP_", "TARGET_", "IDENTITY_", "PG")):
+    if name.startswith(("AWS_", "AZURE_", "MELTANO_", "TAP_", "TARGET_", "IDENTITY_", "MSI_", "PG")):
         del os.environ[name]
 os.environ.update(
     NO_PROXY="127.0.0.1,localhost",
@@ -41,6 +42,17 @@ def host():
     """Serves an app on loopback for the length of the test, and returns its URL."""
     with ExitStack() as stack:
         yield lambda app: stack.enter_context(serve(app))
+
+
+@pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    return new_certificate(tmp_path_factory.mktemp("tls"))
+
+
+@pytest.fixture
+def entra(certificate, tmp_path):
+    with serving_entra(certificate, tmp_path) as stand_in:
+        yield stand_in
 
 
 @pytest.fixture(scope="session")

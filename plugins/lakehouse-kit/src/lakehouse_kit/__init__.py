@@ -44,6 +44,8 @@ from lakehouse_kit.stream_events import (
 )
 
 if TYPE_CHECKING:
+    from lakehouse_kit.cloud.entra import EntraAuth, TransientSignInError
+    from lakehouse_kit.cloud.token_cache import TokenCache
     from lakehouse_kit.stream import LakehouseStream, LogStream
     from lakehouse_kit.tap import LakehouseTap
 
@@ -55,6 +57,7 @@ __all__ = [
     "Bookmark",
     "Checkpoint",
     "ConnectorError",
+    "EntraAuth",
     "Event",
     "Failure",
     "FieldPolicy",
@@ -80,6 +83,8 @@ __all__ = [
     "Stored",
     "StreamState",
     "ThreadPool",
+    "TokenCache",
+    "TransientSignInError",
     "add_if_secret",
     "add_secret",
     "canonical_host",
@@ -104,6 +109,7 @@ __all__ = [
 
 # These import singer-sdk, which is slow, so they load on first use.
 _LAZY = {"LakehouseStream": "stream", "LogStream": "stream", "LakehouseTap": "tap"}
+_LAZY |= {"EntraAuth": "cloud.entra", "TransientSignInError": "cloud.entra", "TokenCache": "cloud.token_cache"}
 
 
 def __getattr__(name: str) -> Any:

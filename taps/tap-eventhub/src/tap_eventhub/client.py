@@ -18,22 +18,22 @@ from azure.eventhub._pyamqp.management_link import ManagementLink
 from azure.eventhub._pyamqp.message import Header, Message, Properties
 from azure.eventhub.exceptions import EventHubError
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, TokenCache, TransientSignInError
 from tap_eventhub.amqp_types import extend_decoders
 from tap_eventhub.errors import TransientError, hub_error
 from tap_eventhub.events import Event, Extent
 from tap_eventhub.messages import DECODE_ERROR, ENCODED, to_event
 from tap_eventhub.settings import TapSettings
-from tap_eventhub.tokens import TokenCache
 
 _PREFETCH = 2000
+_SCOPE = "https://eventhubs.azure.net/.default"
 # A message's sections, in the order of their codes and of the fields of `Message`.
 _FIRST_SECTION_CODE = 0x70
 _HEADER, _ANNOTATIONS, _PROPERTIES, _DATA, _SEQUENCE = 0, 2, 3, 5, 6
 
 
 class Client:
-    def __init__(self, settings: TapSettings, logger: logging.Logger | None = None) -> None:
+    def __init__(self, settings: TapSettings) -> None:
         _patch_library()
         self._settings, self._address = settings, settings.address
         self._websockets = settings.websockets or settings.custom_endpoint is not None
@@ -47,8 +47,7 @@ class Client:
             "custom_endpoint_address": settings.custom_endpoint,
         }
         if settings.auth:
-            tokens = TokenCache(settings.auth.credential(), logger or logging.getLogger(__name__))
-            options |= {"credential": tokens, "use_tls": not self._address.is_emulator}
+            options |= {"credential": TokenCache(settings.auth, _SCOPE), "use_tls": not self._address.is_emulator}
             self._client = EventHubConsumerClient(self._address.host, **options)
         else:
             self._client = EventHubConsumerClient.from_connection_string(settings.clean_connection_string, **options)
@@ -116,12 +115,17 @@ class Client:
 
     def _token_expiry(self) -> int:
         """When the token expires that a new connection will sign in with."""
-        return self._client._credential.get_token(self._address.host).expires_on
+        try:
+            return self._client._credential.get_token(self._address.host).expires_on
+        except TransientSignInError as error:
+            raise self._explained(error, None, 0) from None
 
     def _explained(self, error: BaseException, opening: tuple[str, str] | None, expires: int) -> Exception:
         while isinstance(error, EventHubError) and error.__context__:  # a wrapper that drops the condition
             error = error.__context__
-        if isinstance(error, ConnectorError | TransientError):  # from the token cache
+        if isinstance(error, TransientSignInError):
+            return TransientError(error.cause, error.remedy)
+        if isinstance(error, ConnectorError):  # from the token cache
             return error
         text = str(error) or type(error).__name__
         if isinstance(error, AMQPException) and error.description:

@@ -42,7 +42,7 @@ class Receiver:
     ) -> None:
         self._settings, self._positions, self._lag, self._logger = settings, positions, lag, logger
         self._stopping = stopping
-        self._client = Client(settings, logger)
+        self._client = Client(settings)
         self._inbox = Inbox(_BLOCKS_WAITING)
         self._links: dict[str, Link] = {}
         self._failures = Counter[str]()

@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from msgspec import Meta
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError, Positive, Seconds, Secret, Settings, add_secret, canonical_host
-from tap_eventhub.auth import Auth
+from lakehouse_kit import ConnectorError, EntraAuth, Positive, Seconds, Secret, Settings, add_secret, canonical_host
 
 Name = Annotated[str, Meta(min_length=1)]
 Start = Literal["earliest", "latest"] | datetime
@@ -36,7 +35,7 @@ class TapSettings(Settings, frozen=True, kw_only=True):
         Secret | None, Meta(description="Of a hub, its namespace, an IoT Hub's built-in endpoint or an Eventstream")
     ] = None
     namespace: Annotated[Name | None, Meta(description="With auth, such as shop.servicebus.windows.net")] = None
-    auth: Annotated[Auth | None, Meta(description="How to sign in with Entra ID")] = None
+    auth: Annotated[EntraAuth | None, Meta(description="How to sign in with Entra ID")] = None
     eventhub_name: Annotated[Name | None, Meta(description="Needed if the connection string has no EntityPath")] = None
     consumer_group: Annotated[Name, Meta(description="The consumer group to read in")] = "$Default"
     stream_name: Annotated[Name | None, Meta(description="The hub's name if unset")] = None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from tap_rest_paginated.auth.authenticators import ApiKey, Authenticator, Basic, Bearer
-from tap_rest_paginated.auth.entra import AzureCli, ServicePrincipal
+from tap_rest_paginated.auth.entra import ENTRA_AUTHENTICATORS
 from tap_rest_paginated.auth.oauth import ClientCredentials, RefreshToken
 from tap_rest_paginated.pagination.paginators import (
     Cursor,
@@ -22,7 +22,7 @@ from tap_rest_paginated.pagination.paginators import (
 )
 
 PAGINATORS = (NextUrl, LinkHeader, Offset, PageNumber, Cursor, SinglePage)
-AUTHENTICATORS = (Bearer, Basic, ApiKey, ClientCredentials, RefreshToken, ServicePrincipal, AzureCli)
+AUTHENTICATORS = (Bearer, Basic, ApiKey, ClientCredentials, RefreshToken, *ENTRA_AUTHENTICATORS)
 
 _installed = functools.cache(entry_points)
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from lakehouse_kit import CLOUDS, ConnectorError, excerpt
-from tap_rest_paginated.extras import needs_extra
+from lakehouse_kit.cloud.extras import import_extra
 
 
 class StoredFile(NamedTuple):
@@ -72,8 +72,7 @@ class _Local:
 class _Remote:
     def __init__(self, uri: str, options: Mapping[str, Any]) -> None:
         checked = CLOUDS[urlsplit(uri).scheme].check(options, "raw_storage_options")
-        with needs_extra("stores", "A remote raw_uri"):
-            from obstore.store import from_url
+        from_url = import_extra("obstore.store", "A remote raw_uri").from_url
         retries = {"max_retries": 5, "retry_timeout": timedelta(minutes=3)}
         settings: dict[str, Any] = {"config": checked.store, "client_options": checked.client, "retry_config": retries}
         with _explained():

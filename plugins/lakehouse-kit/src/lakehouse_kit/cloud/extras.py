@@ -1,0 +1,19 @@
+"""Imports the libraries that only some settings need."""
+
+from importlib import import_module
+from typing import Any
+
+from lakehouse_kit.errors import ConnectorError
+
+_EXTRAS = {"azure.identity": ("azure", "azure-identity"), "obstore.store": ("stores", "obstore")}
+
+
+def import_extra(module: str, purpose: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError:
+        extra, package = _EXTRAS[module]
+        raise ConnectorError(
+            f"{purpose} needs the extra {extra!r}.",
+            f"Install {package} into the connector's environment; under Meltano, add it to the plugin's pip_url.",
+        ) from None
