@@ -9,8 +9,8 @@ from lakehouse_sandbox.server import Reply
 from tap_rest_paginated import Call
 from tap_rest_paginated.endpoint import Endpoint
 from tap_rest_paginated.incremental import timestamps
-from tap_rest_paginated.incremental.changes import Changes
-from tap_rest_paginated.incremental.watermark import Watermark
+from tap_rest_paginated.incremental.reader import IncrementalReader
+from tap_rest_paginated.incremental.replication_key import ReplicationKey, RequestFilter
 from tap_rest_paginated.stream_settings import TIME_FORMATS, StreamSettings
 from tests.support.apis import Api, Direct, outcome, outcomes, routed, says, scripted
 from tests.support.programs import json_file
@@ -48,13 +48,13 @@ class Shop(Api):
         return Reply(reply.body | ({"count": len(found)} if self.total else {}))
 
 
-def read(api, bookmark=None, ahead=0, **settings):
+def read(api, bookmark=None, ahead=0, started=None, **settings):
     """One run, in this process. Returns its records and its bookmark."""
 
     stream = msgspec.convert({"name": "items"} | STREAM | api.stream() | settings, StreamSettings)
-    mark = Watermark(stream, bookmark, datetime.now(UTC))
-    blocks = Changes(Endpoint(stream, Call("http://api/items"), Direct(api), ahead), mark).blocks(lambda: None)
-    return [record for block in blocks for record in block], mark.bookmark
+    endpoint = Endpoint(stream, Call("http://api/items"), Direct(api), ahead)
+    reader = IncrementalReader(endpoint, bookmark, started or datetime.now(UTC), hides_nulls=False)
+    return [record for block in reader if isinstance(block, list) for record in block], reader.bookmark
 
 
 ORDERS = [lambda row: row["id"], lambda row: (row["at"], row["id"])]
@@ -116,21 +116,21 @@ def test_windows_get_every_row_of_an_api_that_caps_its_results(ages, total, days
 
 @pytest.mark.parametrize("offset", [-9, 0, 9])
 def test_bookmark_stays_before_the_runs_start_on_the_sources_own_clock(offset):
-    started = datetime.now(UTC).replace(microsecond=0)
+    started = datetime.now(UTC).replace(microsecond=0) - timedelta(hours=1)  # so the read takes an hour
     there = (started + timedelta(hours=offset)).replace(tzinfo=None)
-    mark = Watermark(StreamSettings(name="items", **STREAM), None, started)
-    mark.note([{"at": str(there + timedelta(minutes=50))}, {"at": "2999-01-01 00:00:00"}, {"at": None}])
-    mark.advance(mark.highest, timedelta(hours=1))
-    assert str(there - timedelta(hours=10)) < mark.bookmark <= str(there)
+    values = [str(there + timedelta(minutes=50)), "2999-01-01 00:00:00", None]
+    _, bookmark = read(Shop("page", [{"id": n, "at": at} for n, at in enumerate(values)], cap=2), started=started)
+    assert str(there - timedelta(hours=10)) < bookmark <= str(there)
 
 
 @pytest.mark.parametrize("offset", [-8, 9])
 def test_filter_with_no_zone_stays_in_the_zone_that_the_key_is_written_in(offset):
     started = datetime.now(timezone(timedelta(hours=offset))).replace(microsecond=0)
     settings = StreamSettings(name="items", **STREAM, replication_format="%Y-%m-%d %H:%M", lookback_seconds=0)
-    mark = Watermark(settings, None, started.astimezone(UTC))
-    mark.advance(started.isoformat(), timedelta(minutes=1))
-    asked = mark.filtered(Call("http://api"), mark.start())
+    key = ReplicationKey(settings)
+    bookmark = key.safe_bookmark(started.isoformat(), started.astimezone(UTC), timedelta(minutes=1), None)
+    request_filter = RequestFilter(settings, key, bookmark)
+    asked = request_filter.apply(Call("http://api"), request_filter.start)
     assert dict(asked.values()) == {"since": f"{started - timedelta(minutes=1):%Y-%m-%d %H:%M}"}
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from lakehouse_sandbox.server import Reply
 from tap_rest_paginated.settings import TapSettings
-from tap_rest_paginated.source_identity import root_identity
+from tap_rest_paginated.source_identity import source_identity
 from tap_rest_paginated.tap import TapRestPaginated
 from tests.support.apis import items, scripted
 from tests.support.programs import json_file
@@ -16,7 +16,7 @@ INCREMENTAL = {"primary_keys": ["id"], "replication_key": "at", "replication_par
 def identity(base_url="https://api.test/v1", stream=None, **settings):
     config = {"base_url": base_url, "streams": [{"name": "orders", **(stream or {})}], **settings}
     api = msgspec.convert(config, TapSettings)
-    return root_identity(api, api.streams[0])
+    return source_identity(api, api.streams[0])
 
 
 def basic(username, password):

@@ -1,18 +1,24 @@
-"""A tap that is only a stream file on top of this one."""
+"""Builds a new tap from a YAML file of default settings."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
-import yaml
 
 from lakehouse_kit import ConnectorError
-from tap_rest_paginated.settings import TapSettings
-from tap_rest_paginated.tap import TapRestPaginated
+
+if TYPE_CHECKING:
+    from tap_rest_paginated.tap import TapRestPaginated
 
 
-def declarative_tap(name: str, path: str | Path) -> type[TapRestPaginated]:
-    """A tap class whose default settings are in a YAML file. Its `cli` is the command."""
+def declarative_tap(name: str, path: str | Path) -> type["TapRestPaginated"]:
+    """Return a tap class whose default settings are in a YAML file. Its `cli` is the command."""
+    import yaml
+
+    # The settings load the plugins, which import this package, so they cannot be imported with it.
+    from tap_rest_paginated.settings import TapSettings
+    from tap_rest_paginated.tap import TapRestPaginated
+
     try:
         defaults = msgspec.to_builtins(yaml.safe_load(Path(path).read_bytes()))
     except (OSError, yaml.YAMLError) as error:
@@ -23,7 +29,7 @@ def declarative_tap(name: str, path: str | Path) -> type[TapRestPaginated]:
     class Declared(TapSettings, frozen=True, kw_only=True):
         @classmethod
         def prepare(cls, config: dict[str, Any]) -> dict[str, Any]:
-            return dict(_over(TapSettings.prepare(defaults), TapSettings.prepare(config)))
+            return dict(_merge(TapSettings.prepare(defaults), TapSettings.prepare(config)))
 
     tap: Any = type("DeclaredTap", (TapRestPaginated,), {"name": name, "settings_class": Declared})
     tap.__doc__ = f"Reads every page of {defaults.get('base_url', 'a JSON API')}, or fails."
@@ -32,10 +38,10 @@ def declarative_tap(name: str, path: str | Path) -> type[TapRestPaginated]:
     return tap  # type: ignore[no-any-return]
 
 
-def _over(default: Any, given: Any) -> Any:
-    """Meltano sends null for what is not set. Another `type` of auth shares nothing with the file's."""
+def _merge(default: Any, given: Any) -> Any:
+    """Meltano sends null for what is not set. Another `type` of auth inherits nothing from the file's."""
     if not (isinstance(default, dict) and isinstance(given, dict)):
         return default if given is None else given
     if given.get("type") not in (None, default.get("type")):
         return given
-    return default | {name: _over(default.get(name), value) for name, value in given.items()}
+    return default | {name: _merge(default.get(name), value) for name, value in given.items()}

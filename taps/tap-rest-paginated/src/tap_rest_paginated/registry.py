@@ -1,4 +1,4 @@
-"""Every paginator and authenticator: ours, and those that other packages add by entry point."""
+"""Lists every paginator and authenticator: ours, and those that other packages add by entry point."""
 
 import functools
 import logging
@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tap_rest_paginated.auth.authenticators import ApiKey, Authenticator, Basic, Bearer
+from tap_rest_paginated.auth.authenticators import ApiKey, Basic, Bearer
 from tap_rest_paginated.auth.entra import ENTRA_AUTHENTICATORS
 from tap_rest_paginated.auth.oauth import ClientCredentials, RefreshToken
+from tap_rest_paginated.http.signing import Authenticator
 from tap_rest_paginated.pagination.paginators import (
     Cursor,
     LinkHeader,
@@ -28,7 +29,7 @@ _installed = functools.cache(entry_points)
 
 
 def _union(group: str, base: type[msgspec.Struct], ours: tuple[type[msgspec.Struct], ...]) -> Any:
-    """The type of a setting that any of them may fill. A broken plugin must not stop the runs that do not use it."""
+    """Return the union of our classes and the plugins'. A broken plugin must not stop the runs that do not use it."""
     classes = {member.__struct_config__.tag: member for member in ours}
     for entry in _installed().select(group=group):
         try:

@@ -15,10 +15,11 @@ from lakehouse_kit import (
     nearest,
     rejoin_dotted,
 )
-from tap_rest_paginated.auth.authenticators import KEY_PLACEHOLDER, KEY_VARIABLE, ApiKey
+from tap_rest_paginated.auth.authenticators import ApiKey
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call
 from tap_rest_paginated.http.settings import HttpSettings
+from tap_rest_paginated.http.signing import KEY_PLACEHOLDER, KEY_VARIABLE
 from tap_rest_paginated.registry import Auth
 from tap_rest_paginated.stream_settings import StreamSettings, check_header_names
 

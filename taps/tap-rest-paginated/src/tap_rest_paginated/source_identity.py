@@ -1,4 +1,4 @@
-"""What tells one stream's source from another's: the server, the path, and whatever selects a tenant.
+"""Hashes what tells one stream's source from another's: the server, the path, and whatever selects a tenant.
 
 Credentials, filters and page sizes are left out, since they change while the source stays the same.
 """
@@ -13,8 +13,9 @@ from urllib.parse import unquote, urlsplit
 import msgspec
 
 from lakehouse_kit import canonical_host, json_encoder
-from tap_rest_paginated.auth.authenticators import Authenticator, Basic
+from tap_rest_paginated.auth.authenticators import Basic
 from tap_rest_paginated.http import urls
+from tap_rest_paginated.http.signing import Authenticator
 from tap_rest_paginated.pagination.seen_rows import digest
 from tap_rest_paginated.response import conventions
 from tap_rest_paginated.settings import TapSettings
@@ -36,23 +37,12 @@ _VARIABLE = re.compile(r"\{[^{}]*\}")
 _SHORTEST_KEY = 20
 
 
-def root_identity(api: TapSettings, stream: StreamSettings) -> str:
+def source_identity(api: TapSettings, stream: StreamSettings, parent_identity: str | None = None) -> str:
+    """A parent's identity already covers the server, the shared headers and the account."""
     url = urlsplit(api.base_url)
     port = None if url.port == {"http": 80, "https": 443}[url.scheme] else url.port
-    return _identity([canonical_host(url.hostname or ""), port], api, stream, api.headers, _sign_in(api.auth))
-
-
-def child_identity(api: TapSettings, stream: StreamSettings, parent_identity: str) -> str:
-    return _identity(parent_identity, api, stream, {}, ())
-
-
-def _identity(
-    server: object,
-    api: TapSettings,
-    stream: StreamSettings,
-    shared_headers: dict[str, Any],
-    sign_in: Iterable[tuple[str, str]],
-) -> str:
+    server = parent_identity or [canonical_host(url.hostname or ""), port]
+    shared_headers, account = ({}, ()) if parent_identity else (api.headers, _account(api.auth))
     call = api.call_of(stream)  # a declared key in its path is only a placeholder
     path = [unquote(part) for part in _VARIABLE.sub("{}", urlsplit(call.url).path).split("/") if part]
     headers = {conventions.words(name): value for name, value in (shared_headers | stream.headers).items()}
@@ -60,7 +50,7 @@ def _identity(
     selectors += _tenant_values(call.values())
     # A paging variable or a parent's field is no fixed value.
     fixed = {(name, urls.text(value).strip()) for name, value in selectors if not _VARIABLE.fullmatch(str(value))}
-    return digest([server, path, _slow_hash(tuple(sorted({*fixed, *sign_in})))]).hex()
+    return digest([server, path, _slow_hash(tuple(sorted({*fixed, *account})))]).hex()
 
 
 def _may_select_a_tenant(header: str) -> bool:
@@ -79,7 +69,7 @@ def _tenant_values(values: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, str
             yield words, str(value).strip()
 
 
-def _sign_in(auth: Authenticator | None) -> Iterator[tuple[str, str]]:
+def _account(auth: Authenticator | None) -> Iterator[tuple[str, str]]:
     settings = msgspec.structs.asdict(auth) if auth else {}
     yield from _tenant_values((settings | settings.get("token_params", {})).items())
     if token_url := settings.get("token_url"):  # many issuers have a host or a path for each tenant

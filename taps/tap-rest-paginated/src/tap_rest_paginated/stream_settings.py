@@ -1,4 +1,4 @@
-"""One entry of `streams`."""
+"""The settings of one entry of `streams`, and the checks that they fit together."""
 
 import re
 from collections.abc import Iterator
@@ -86,7 +86,7 @@ class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
             parse_rules(self.pagination_rules or {})
             _ = self.columns
         except ConnectorError as error:
-            raise ConnectorError(f"{error}", stream=self.name) from None
+            raise ConnectorError(error.cause, error.remedy, stream=self.name) from None
 
     @property
     def verb(self) -> str:
@@ -108,8 +108,8 @@ class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def _has_body(self) -> bool:
-        places = (getattr(self.pagination, "location", None), self.replication_location)
-        return self.body not in (None, "") or "body" in places
+        paging = msgspec.structs.asdict(self.pagination) if self.pagination else {}
+        return self.body not in (None, "") or "body" in (paging.get("location"), self.replication_location)
 
     def _check_request(self) -> None:
         if self.verb not in ("GET", "POST"):
@@ -134,9 +134,8 @@ class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
         if "{start}" not in template:
             raise ConnectorError("replication_template has no {start}.", "Put it where the bookmark goes.")
         if bool(self.window_days) != bool(self.replication_end_param or "{end}" in template):
-            raise ConnectorError(
-                "window_days goes with replication_end_param, or with an {end} in replication_template.", "Set both."
-            )
+            cause = "window_days goes with replication_end_param, or with an {end} in replication_template."
+            raise ConnectorError(cause, "Set both.")
 
     def _check_paths(self) -> None:
         for group in filter(None, (self, self.pagination)):
@@ -147,7 +146,7 @@ class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
                     elif value is not None and name.endswith("_path"):
                         check_selector(value)
                 except ConnectorError as error:
-                    raise ConnectorError(f"{name} {error}") from None
+                    raise ConnectorError(f"{name} {error.cause}", error.remedy) from None
         for field in (*self.required_fields, *(self.parent_fields or {}).values(), self.replication_key or ""):
             field_getter(field)
 

@@ -1,8 +1,8 @@
-"""The tap."""
+"""The tap, which makes a stream of each entry of `streams`."""
 
-from lakehouse_kit.previous.tap import LakehouseTap
+from lakehouse_kit import LakehouseTap
 from tap_rest_paginated.settings import TapSettings
-from tap_rest_paginated.sources import Shared
+from tap_rest_paginated.sources import Client
 from tap_rest_paginated.stream import RestStream
 
 
@@ -13,11 +13,8 @@ class TapRestPaginated(LakehouseTap[TapSettings]):
     settings_class = TapSettings
 
     def discover_streams(self) -> list[RestStream]:
-        shared = Shared(self.settings)
-        streams = {settings.name: RestStream(self, shared, settings) for settings in self.settings.streams}
-        shared.streams.update(streams)
+        client = Client(self.settings)
+        streams = {settings.name: RestStream(self, client, settings) for settings in self.settings.streams}
         for stream in streams.values():
-            if stream.settings.parent:
-                stream.leader = parent = streams[stream.settings.parent]
-                parent.offspring.append(stream)
+            stream.parent = streams.get(stream.settings.parent or "")
         return list(streams.values())

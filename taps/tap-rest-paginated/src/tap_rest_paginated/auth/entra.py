@@ -8,9 +8,10 @@ import msgspec
 from msgspec import Meta
 
 from lakehouse_kit.cloud import entra
-from tap_rest_paginated.auth.authenticators import Authenticator, Credentials, SignIn, bearer
+from tap_rest_paginated.auth.authenticators import bearer
 from tap_rest_paginated.http import response_secrets
 from tap_rest_paginated.http.http_errors import DeadlineError, TransientError
+from tap_rest_paginated.http.signing import Authenticator, Credentials, SignIn
 
 PUBLIC_CLOUD = "https://login.microsoftonline.com"
 Resource = Annotated[str, Meta(min_length=1, description="What the Entra token is for; Fabric's aadResourceId")]

@@ -12,9 +12,10 @@ from urllib.parse import quote_plus, urlencode
 from msgspec import Meta
 
 from lakehouse_kit import SENSITIVE, ConnectorError, Secret, add_secret, decode_json
-from tap_rest_paginated.auth.authenticators import Authenticator, Credentials, SignIn, basic, bearer
+from tap_rest_paginated.auth.authenticators import basic, bearer
 from tap_rest_paginated.http import http_errors, urls
 from tap_rest_paginated.http.calls import Call
+from tap_rest_paginated.http.signing import Authenticator, Credentials, SignIn
 
 ClientId = Annotated[str, Meta(min_length=1, description="The application's id")]
 ClientSecret = Annotated[Secret | None, SENSITIVE, Meta(description="The application's secret")]

@@ -1,4 +1,4 @@
-"""The columns that a child row takes from its parent, and which of them name the set of rows that is read together.
+"""Chooses the columns that a child row takes from its parent, and those that name its set: the rows read together.
 
 An incremental run replaces each set that it reads again. The columns must name exactly that set: any coarser ones
 would have the target delete the children of parents that were not read.
@@ -7,7 +7,7 @@ would have the target delete the children of parents that were not read.
 from collections.abc import Sequence
 
 from lakehouse_kit import Record
-from tap_rest_paginated.child_streams.requests import field_of
+from tap_rest_paginated.child_streams.call_template import field_of
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.pagination.seen_rows import digest
 from tap_rest_paginated.stream_settings import StreamSettings
@@ -17,13 +17,13 @@ PARENT_KEY = "_parent_key"
 
 
 def copied_fields(settings: StreamSettings, request_fields: Sequence[str]) -> dict[str, str]:
-    """The parent's fields, by the child's column."""
+    """Map each column that the child copies to the parent's field."""
     usual = {f"{settings.parent}_{field}".replace(".", "_"): field for field in request_fields}
     return usual if settings.parent_fields is None else settings.parent_fields
 
 
 class ChildSets:
-    """How the rows of a child stream under an incremental parent fall into sets."""
+    """Divides the rows of a child stream under an incremental parent into sets."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class ChildSets:
         parent_sets: "ChildSets | None",
     ) -> None:
         """`parent_sets` is given if the parent is a child stream too."""
-        copied = copied_fields(settings, request_fields)
+        self.parent_keys, copied = parent_keys, copied_fields(settings, request_fields)
         column_of = {field.removeprefix("$."): name for name, field in copied.items()}
         inherited = parent_sets.columns if parent_sets else []
         has_one_parent = bool(parent_keys) and set(parent_keys) <= {*request_fields, *column_of}
@@ -53,7 +53,7 @@ class ChildSets:
         self.columns: list[str] = [PARENT_KEY] if self.is_hashed else [column_of[field] for field in self._fields]
 
     def of(self, parent: Record) -> Record | None:
-        """The values of the set's columns. If it `follows_parent`, the parent's own set gives the same."""
+        """Return the values of the set's columns. If it `follows_parent`, the parent's own set gives the same."""
         values = [field_of(parent, field, required=False) for field in self._fields]
         if None in values:
             return None

@@ -1,14 +1,15 @@
-"""A child stream: one list for each parent, several at a time, and the rows in the parents' order."""
+"""Reads one list of children for each parent, several at a time, and yields the rows in the parents' order."""
 
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
-from lakehouse_kit import ConnectorError, Record, ThreadPool
+from lakehouse_kit import ConnectorError, LakehouseStream, Record, ReplaceChildren, Rows, ThreadPool
+from tap_rest_paginated.child_streams.call_template import CallTemplate, field_of
 from tap_rest_paginated.child_streams.parent_columns import ChildSets, copied_fields
-from tap_rest_paginated.child_streams.requests import CallTemplate, field_of
 from tap_rest_paginated.endpoint import Endpoint
 from tap_rest_paginated.http.calls import Call
 from tap_rest_paginated.http.http_errors import RefusedError
@@ -17,152 +18,176 @@ from tap_rest_paginated.pagination.iterator import PageIterator
 from tap_rest_paginated.pagination.result import PagingResult
 from tap_rest_paginated.pagination.seen_rows import Identity, digest, key_identities
 
-HEAD_ROWS = 5000  # of one parent, that may wait for their turn
+SAMPLE_PARENTS = 20  # that discovery and --test try, in search of a child
+PREFETCH_ROWS = 5000  # of one parent, that a worker may read ahead
 BLOCK_ROWS = 1000
-BLOCK_BYTES = 16 << 20  # of memory, which ends a head or a block of fewer rows
+BLOCK_BYTES = 16 << 20  # of memory, which ends a prefetch or a block that has fewer rows
 
-
-@dataclass
-class ChildBlock:
-    #: The sets that are read whole from here on, so that their earlier rows are to be replaced.
-    replaced: list[Record] = field(default_factory=list)
-    records: list[Record] = field(default_factory=list)
-    size: int = 0  # of memory
+#: The sets of rows that are replaced from here on, the rows, and the memory that they take.
+_Piece = tuple[list[Record], list[Record], int]
 
 
 @dataclass(frozen=True)
-class _Begun:
-    pages: PageIterator
-    head: list[Record]
+class _Prefetched:
+    """One parent's children, of which a worker has read the first."""
+
+    pages: PageIterator | None  # None after a 404 that `skip_missing` allows
+    first: list[Record]
     rest: Iterator[list[Record]]
-    is_again: bool  # the parent has changed since these children were read
-    is_missing: bool = False
-    size: int = 0  # of the head, in memory
+    size: int
 
 
-class Children:
+class ChildReader:
+    """Reads one child stream, and through `children` its descendants. `sets` is given in an incremental run."""
+
     def __init__(
-        self, endpoint: Endpoint, workers: ThreadPool, parent_keys: Sequence[str], sets: ChildSets | None
+        self,
+        stream: LakehouseStream,
+        endpoint: Endpoint,
+        workers: ThreadPool,
+        sets: ChildSets | None,
+        children: Sequence["ChildReader"],
     ) -> None:
-        """`parent_keys` and `sets` are given in an incremental run, where a parent may come again."""
-        settings = endpoint.settings
-        self.endpoint = endpoint
-        self._workers = workers
-        self._template = CallTemplate(endpoint.call, settings)
+        self.stream, self.endpoint = stream, endpoint
+        self._workers, self._sets, self._children = workers, sets, children
+        self._template = CallTemplate(endpoint.call, endpoint.settings)
         if not self._template.fields:
-            raise ConnectorError(
-                f"Stream {settings.name!r} has a parent, but uses none of its fields.", "Write a path like orders/{id}."
-            )
-        self._copied = copied_fields(settings, self._template.fields)
-        self._parent_keys = parent_keys
-        self._sets = sets
+            cause = "it has a parent, but uses none of its fields."
+            raise ConnectorError(cause, "Write a path like orders/{id}.", stream=stream.name)
+        self._copied = copied_fields(endpoint.settings, self._template.fields)
         self._times_replaced = Counter[Identity]()  # by set, if they follow the parent's
-        self._parents: set[Identity] = set()
-        self._asked: set[Identity] = set()
-        self._keys: set[Identity] = set()
+        self._seen_parents: set[Identity] = set()
+        self._seen_requests: set[Identity] = set()
+        self._seen_keys: set[Identity] = set()
         self._result = PagingResult(source_rows=0)
-        self._missing_parents = 0
-
-    def blocks(self, parents: list[Record]) -> Iterator[ChildBlock]:
-        """Most parents have few children, and each block that is sent has its cost, so their rows are joined."""
-        joined = ChildBlock()
-        for block in self._blocks(parents):
-            joined.replaced += block.replaced
-            joined.records += block.records
-            joined.size += block.size
-            if len(joined.records) >= BLOCK_ROWS or joined.size >= BLOCK_BYTES:
-                yield joined
-                joined = ChildBlock()
-        yield joined
-
-    def replace_along_with(self, parent_sets: list[Record]) -> list[Record]:
-        """The sets of this stream that go with these of its parent. Their rows will all be read anew."""
-        sets = list(filter(None, map(self._sets.of, parent_sets))) if self._sets and self._sets.follows_parent else []
-        self._times_replaced.update(set(map(digest, sets)))
-        return sets
+        self._skipped_parents = 0
 
     @property
     def result(self) -> PagingResult:
         """The sum over the parents so far."""
-        return self._result if self._asked else PagingResult()
+        return self._result if self._seen_requests else PagingResult()
 
     @property
     def remarks(self) -> list[str]:
-        skipped = self._missing_parents
+        skipped = self._skipped_parents
         return [f"Skipped {skipped:,} parents with a null value or a 404."] if skipped else []
 
-    def _blocks(self, parents: list[Record]) -> Iterator[ChildBlock]:
-        begun: deque[tuple[Future[_Begun], list[Record]]] = deque()
+    def with_descendants(self) -> list["ChildReader"]:
+        return [self, *(reader for child in self._children for reader in child.with_descendants())]
+
+    def read(self, parents: list[Record]) -> Iterator[Rows | ReplaceChildren]:
+        """Most parents have few children, and each block has a cost, so their rows are joined into larger blocks."""
+        sets, records, size = list[Record](), list[Record](), 0
+        with naming_errors(self.stream):
+            for more_sets, more, more_size in self._pieces(parents[:SAMPLE_PARENTS] if self.stream.limit else parents):
+                sets += more_sets
+                records += more
+                size += more_size
+                if len(records) >= BLOCK_ROWS or size >= BLOCK_BYTES:
+                    yield from self._events(sets, records)
+                    sets, records, size = [], [], 0
+            yield from self._events(sets, records)
+
+    def _events(self, sets: list[Record], records: list[Record]) -> Iterator[Rows | ReplaceChildren]:
+        yield from self._replace(sets)
+        for child in self._children:
+            yield from child.read(records)
+        yield Rows(self.stream, records)
+
+    def _replace(self, sets: list[Record]) -> Iterator[ReplaceChildren]:
+        """Have the target replace these sets of rows, and the descendants' rows that belong to them."""
+        yield ReplaceChildren(self.stream, sets)
+        for child in self._children:
+            yield from child._replace_along_with(sets)
+
+    def _replace_along_with(self, parent_sets: list[Record]) -> Iterator[ReplaceChildren]:
+        if self._sets and self._sets.follows_parent:
+            sets = list(filter(None, map(self._sets.of, parent_sets)))
+            self._times_replaced.update(set(map(digest, sets)))
+            yield from self._replace(sets)
+
+    def _pieces(self, parents: list[Record]) -> Iterator[_Piece]:
+        pending: deque[tuple[Future[_Prefetched], list[Record], bool]] = deque()
         try:
             for parent in parents:
                 its_set = self._sets.of(parent) if self._sets else None
                 replaced = [its_set] if its_set and self._sets and not self._sets.follows_parent else []
                 values = {name: field_of(parent, name, required=True) for name in self._template.fields}
                 if None in values.values():
-                    self._missing_parents += 1
-                    yield ChildBlock(replaced)
-                elif arguments := self._request(parent, values, its_set):
-                    begun.append((self._workers.submit(partial(self._begin, *arguments)), replaced))
-                if len(begun) >= 2 * self._workers.count:
-                    yield from self._finish(*begun.popleft())
-            while begun:
-                yield from self._finish(*begun.popleft())
+                    self._skipped_parents += 1
+                    yield replaced, [], 0
+                    continue
+                inherited = {name: field_of(parent, field, required=False) for name, field in self._copied.items()}
+                inherited |= its_set or {}
+                times = self._times_replaced[digest(its_set)] if self._times_replaced else 0
+                is_new = _add(self._seen_requests, (values, inherited, times))  # two parents may share their children
+                # In an incremental run, a parent that is updated meanwhile comes again.
+                keys = self._sets.parent_keys if self._sets else ()
+                is_updated = bool(keys) and not _add(self._seen_parents, [parent[key] for key in keys])
+                if is_new or is_updated:
+                    prefetch = partial(self._prefetch, self._template.fill(values.__getitem__), inherited)
+                    pending.append((self._workers.submit(prefetch), replaced, is_updated or times > 1))
+                if len(pending) >= 2 * self._workers.count:
+                    yield from self._finish(*pending.popleft())
+            while pending:
+                yield from self._finish(*pending.popleft())
         finally:
-            for future, _ in begun:
+            for future, *_ in pending:
                 future.cancel()
 
-    def _request(self, parent: Record, values: Record, its_set: Record | None) -> tuple[Call, Record, bool] | None:
-        """None if these children have been read, and nothing has changed since."""
-        inherited = {name: field_of(parent, field, required=False) for name, field in self._copied.items()}
-        inherited |= its_set or {}
-        times = self._times_replaced[digest(its_set)] if self._times_replaced else 0
-        is_new = _add(self._asked, (values, inherited, times))  # two parents may lead to the same children
-        is_again = bool(self._parent_keys) and not _add(self._parents, [parent[key] for key in self._parent_keys])
-        if not (is_new or is_again):
-            return None
-        return self._template.fill(values.__getitem__), inherited, is_again or times > 1
-
-    def _begin(self, call: Call, inherited: Record, is_again: bool) -> _Begun:
+    def _prefetch(self, call: Call, inherited: Record) -> _Prefetched:
         """Runs on a worker, and so changes nothing that is shared."""
-        pages = self.endpoint.pages(call, inherited=inherited)
-        head, blocks = list[Record](), iter(pages)
+        settings, pages = self.endpoint.settings, self.endpoint.pages(call, inherited=inherited)
+        first, blocks = list[Record](), iter(pages)
         try:
             for block in blocks:
-                head += block
-                is_full = len(head) >= HEAD_ROWS or held_by_task() >= BLOCK_BYTES
-                if is_full and not self.endpoint.settings.cap:  # a cut must be known beforehand
+                first += block
+                # Under a cap, read to the end: children that it cuts short must replace none.
+                if (len(first) >= PREFETCH_ROWS or held_by_task() >= BLOCK_BYTES) and not settings.cap:
                     break
         except RefusedError as error:
             if error.status != 404 or pages.result.pages:
                 raise
-            if not self.endpoint.settings.skip_missing:
-                raise ConnectorError(f"{error} If a 404 means that there are none, set skip_missing.") from None
-            return _Begun(pages, head, blocks, is_again, is_missing=True)
-        return _Begun(pages, head, blocks, is_again, size=held_by_task())
+            if not settings.skip_missing:
+                remedy = f"{error.remedy} If a 404 means that there are none, set skip_missing."
+                raise ConnectorError(error.cause, remedy) from None
+            return _Prefetched(None, first, blocks, 0)
+        return _Prefetched(pages, first, blocks, held_by_task())
 
-    def _finish(self, future: Future[_Begun], replaced: list[Record]) -> Iterator[ChildBlock]:
-        begun = future.result()
-        yield ChildBlock([] if begun.pages.result.is_capped else replaced, self._unique(begun.head, begun), begun.size)
-        for block in begun.rest:
-            yield ChildBlock(records=self._unique(block, begun), size=BLOCK_BYTES)
-        if begun.is_missing:
-            self._missing_parents += 1
+    def _finish(self, future: Future[_Prefetched], replaced: list[Record], is_reread: bool) -> Iterator[_Piece]:
+        read = future.result()
+        is_capped = read.pages and read.pages.result.is_capped
+        yield [] if is_capped else replaced, self._check_keys(read.first, is_reread), read.size
+        for block in read.rest:
+            yield [], self._check_keys(block, is_reread), BLOCK_BYTES
+        if read.pages:
+            self._result += read.pages.result
         else:
-            self._result += begun.pages.result
+            self._skipped_parents += 1
 
-    def _unique(self, records: list[Record], begun: _Begun) -> list[Record]:
+    def _check_keys(self, records: list[Record], is_reread: bool) -> list[Record]:
         """An upsert would merge the children of two parents that share a key."""
         if primary_keys := self.endpoint.settings.primary_keys:
             keys = key_identities(records, primary_keys)
-            if not (begun.is_again or self._keys.isdisjoint(keys)):
+            if not (is_reread or self._seen_keys.isdisjoint(keys)):
                 column = next(iter(self._copied), "a column from parent_fields")
                 raise ConnectorError("two parents have a child with the same key.", f"Add {column} to primary_keys.")
-            self._keys.update(keys)
+            self._seen_keys.update(keys)
         return records
 
 
+@contextmanager
+def naming_errors(stream: LakehouseStream) -> Iterator[None]:
+    """Name the stream in an error. Without that, the kit would name the top-level stream."""
+    try:
+        yield
+    except ConnectorError as error:
+        error.stream = error.stream or stream.name
+        raise
+
+
 def _add(seen: set[Identity], value: object) -> bool:
-    """Whether `value` is new."""
+    """Return whether `value` is new."""
     before = len(seen)
     seen.add(digest(value))
     return len(seen) > before

@@ -32,13 +32,13 @@ _CACHED_KEY = re.compile(rb'"([ !#-~]{0,32})"\s?:')  # msgspec shares short ASCI
 
 
 class MemoryBudget:
-    """Shared by all streams and threads. A reservation ends when the response that holds it is freed."""
+    """Counts the memory of all streams and threads. A reservation ends when the response that holds it is freed."""
 
     def __init__(self, max_memory_mb: int) -> None:
         self.max_memory_mb = max_memory_mb
         self.limit = (max_memory_mb - BASE_MB) << 20
         #: The rows of the latest response outlive it, until the next one's rows replace them.
-        self.latest: Reservation | None = None
+        self._latest: Reservation | None = None
         #: The sizes of ended reservations. They take no lock, since the collector may end one while it is held.
         self.released = deque[int]()
         self._used = 0
@@ -49,10 +49,13 @@ class MemoryBudget:
         if task := current_task.get():
             task.reservations.append(reservation)
         if not (task and task.is_ahead):
-            self.latest = reservation
+            self._latest = reservation
+
+    def release_latest(self) -> None:
+        self._latest = None
 
     def blocks(self, records: list[Record]) -> Iterator[list[Record]]:
-        """A page's records, in smaller blocks if memory is short, since sending a block copies it."""
+        """Return a page's records, in smaller blocks if memory is short, since sending a block copies it."""
         is_short = len(records) > BLOCK_ROWS and not self.try_take(0, self.limit * SOFT_LIMIT)
         return _in_blocks(records) if is_short else iter([records])
 
@@ -66,7 +69,7 @@ class MemoryBudget:
 
 
 class Reservation:
-    """The memory of one response."""
+    """Estimates and reserves the memory of one response."""
 
     def __init__(self, budget: MemoryBudget, call: object) -> None:
         self.size = 0
@@ -109,7 +112,7 @@ class Reservation:
         return budget.try_take(size, budget.limit - self._scratch)
 
     def need_scratch(self, size: int) -> None:
-        """Leave room for what the next step needs only for a moment, such as writing the records out."""
+        """Leave room for what the next step needs only briefly, such as writing the records out."""
         self._scratch = size
         self.add(0)
 
@@ -173,7 +176,7 @@ class Reservation:
 
 
 def held_by_task() -> int:
-    """The memory of the responses that this worker's task has read."""
+    """Return the memory of the responses that this worker's task has read."""
     task = current_task.get()
     return sum(reservation.size for reservation in task.reservations) if task else 0
 
@@ -183,7 +186,7 @@ def _in_blocks(values: list[T]) -> Iterator[list[T]]:
 
 
 def _syntax_cost(syntax: bytes) -> int:
-    return sum(syntax.count(sign) * cost for sign, cost in _SYNTAX_COSTS.items())
+    return sum(syntax.count(byte) * cost for byte, cost in _SYNTAX_COSTS.items())
 
 
 def _character_width(text: bytes) -> int:

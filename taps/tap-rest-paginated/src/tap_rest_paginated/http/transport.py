@@ -11,13 +11,13 @@ from urllib.parse import unquote, urlsplit
 import requests
 
 from lakehouse_kit import ConnectorError, excerpt, redact
-from tap_rest_paginated.auth.authenticators import Authenticator, Credentials, Signer, SignIn
 from tap_rest_paginated.http import response_secrets, urls
 from tap_rest_paginated.http.calls import Call, Download, Response
 from tap_rest_paginated.http.http_errors import DeadlineError, TransientError, check_size, is_rate_limit, retry_after
 from tap_rest_paginated.http.parsing import Parser
 from tap_rest_paginated.http.session import Session, Spool
 from tap_rest_paginated.http.settings import HttpSettings
+from tap_rest_paginated.http.signing import Authenticator, Credentials, Signer, SignIn
 from tap_rest_paginated.http.throttle import Throttle
 
 MAX_REDIRECTS = 10

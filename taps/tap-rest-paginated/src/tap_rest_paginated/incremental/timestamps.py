@@ -1,4 +1,4 @@
-"""Reads a replication key's values as moments, and writes moments as the API wants them."""
+"""Parses a replication key's values as timestamps, and formats timestamps as the API wants them."""
 
 import re
 from contextlib import suppress
@@ -11,11 +11,11 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def read(value: object, format: str | None) -> datetime | None:
-    """The moment that `value` stands for, if it does. One with no offset counts as UTC."""
+    """Return the time that `value` stands for, if any. One with no offset counts as UTC."""
     if format and "%" in format:
         with suppress(ValueError):
-            moment = datetime.strptime(str(value), format)  # noqa: DTZ007
-            return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+            time = datetime.strptime(str(value), format)  # noqa: DTZ007
+            return time if time.tzinfo else time.replace(tzinfo=UTC)
     position = ordered(value)
     if isinstance(position, Decimal) and (format or 10**9 <= position < 5 * 10**9 or 10**12 <= position < 5 * 10**12):
         with suppress(OverflowError):
@@ -23,19 +23,19 @@ def read(value: object, format: str | None) -> datetime | None:
     return position if isinstance(position, datetime) else None
 
 
-def write(moment: datetime, format: str | None, like: object) -> Stored:
-    """`moment`, rounded down. With no `format`, it is written the way that `like` is."""
-    format = format or format_of(like, None)
+def write(time: datetime, format: str | None, example: object) -> Stored:
+    """Format `time`, rounded down. With no `format`, it is written the way that `example` is."""
+    format = format or format_of(example, None)
     if format.startswith("epoch"):
-        return max(0, (moment - _EPOCH) // unit(format))
+        return max(0, (time - _EPOCH) // unit(format))
     if format == "date":
-        return moment.date().isoformat()
+        return time.date().isoformat()
     if format != "iso":
-        return (moment.astimezone(UTC) if re.search("(?<!%)Z$", format) else moment).strftime(format)
-    text = moment.astimezone(UTC).replace(tzinfo=None).isoformat(timespec="seconds")
+        return (time.astimezone(UTC) if re.search("(?<!%)Z$", format) else time).strftime(format)
+    text = time.astimezone(UTC).replace(tzinfo=None).isoformat(timespec="seconds")
     with suppress(ValueError):
-        if format_of(like, None) == "iso" and not datetime.fromisoformat(str(like)).tzinfo:
-            return text.replace("T", str(like)[10:11] or "T")
+        if format_of(example, None) == "iso" and not datetime.fromisoformat(str(example)).tzinfo:
+            return text.replace("T", str(example)[10:11] or "T")
     return f"{text}Z"
 
 
@@ -44,7 +44,7 @@ def names_zone(format: str, written: Stored) -> bool:
 
 
 def format_of(value: object, format: str | None) -> str:
-    """The format that `value` is written in. `format` is the one that the user has set."""
+    """Return the format that `value` is written in. `format` is the one that the user has set."""
     if format and "%" in format:
         with suppress(ValueError):
             datetime.strptime(str(value), format)  # noqa: DTZ007
@@ -55,7 +55,7 @@ def format_of(value: object, format: str | None) -> str:
 
 
 def unit(format: str) -> timedelta:
-    """The smallest step that shows in `format`."""
+    """Return the smallest step that shows in `format`."""
     if format == "epoch_milliseconds":
         return timedelta(milliseconds=1)
     if format in ("iso", "epoch_seconds") or "%S" in format or "%T" in format:

@@ -1,4 +1,4 @@
-"""A child stream's request, with the places in it that a parent's fields fill."""
+"""Fills a parent's fields into the placeholders of a child stream's request, such as `orders/{id}/lines`."""
 
 import re
 from collections.abc import Callable
@@ -30,43 +30,40 @@ class CallTemplate:
         self.fields = list(used)
 
     def fill(self, value_of: Callable[[str], Any]) -> Call:
-        """The stream's call for one parent. Each value stays text: it cannot leave its segment or its string."""
+        """Return the call for one parent. Each value stays text: it cannot leave its segment or its string."""
 
-        def in_url(place: re.Match[str]) -> str:
-            field = place[1] or place[2]
-            if field == self._range_variable and "parent." not in place[0]:
-                return place[0]
-            if (text := urls.text(value_of(field))) in ("", ".", "..") and "?" not in call.url[: place.start()]:
-                raise ConnectorError(
-                    f"a parent's {field} is {text!r}, which would lead to another path. Filter it out."
-                )
+        def in_url(match: re.Match[str]) -> str:
+            field = match[1] or match[2]
+            if field == self._range_variable and "parent." not in match[0]:
+                return match[0]
+            if (text := urls.text(value_of(field))) in ("", ".", "..") and "?" not in call.url[: match.start()]:
+                cause = f"a parent's {field} is {text!r}, which would lead to another path."
+                raise ConnectorError(cause, "Filter it out.")
             return quote(text, safe="")
 
-        def in_body(place: re.Match[str]) -> str:
-            if place[1]:
-                return json_encoder.encode(value_of(place[1])).decode()
-            text = urls.text(value_of(place[2]))
+        def in_body(match: re.Match[str]) -> str:
+            if match[1]:
+                return json_encoder.encode(value_of(match[1])).decode()
+            text = urls.text(value_of(match[2]))
             return json_encoder.encode(text).decode()[1:-1] if is_json else quote(text, safe="")
 
         call = self._call
         is_json = (call.body or "").lstrip().startswith(("{", "["))
         headers = tuple(
-            (name, _IN_TEXT.sub(lambda place: urls.text(value_of(place[1])), text)) for name, text in call.headers
+            (name, _IN_TEXT.sub(lambda match: urls.text(value_of(match[1])), text)) for name, text in call.headers
         )
         body = call.body and _IN_BODY.sub(in_body, call.body)
         return replace(call, url=_IN_URL.sub(in_url, call.url), headers=headers, body=body)
 
 
 def field_of(parent: Record, field: str, *, required: bool) -> Any:
-    """A field by its name, or a nested one by `a.b` or its JSONPath."""
+    """Return a field by its name, or a nested one by `a.b` or its JSONPath."""
     value = parent.get(field, ABSENT)
     if value is ABSENT and "." in field:
         value = getter(field if field.startswith("$") else f"$.{field}", ABSENT)(parent)
         if value is ABSENT and parent.get(field.partition(".")[0], ABSENT) is None:
             value = None
     if required and (value is ABSENT or isinstance(value, dict | list)):
-        raise ConnectorError(
-            f"a parent has no single value for {field!r}; it has {excerpt(', '.join(parent))}.",
-            "Check the child's path.",
-        )
+        cause = f"a parent has no single value for {field!r}; it has {excerpt(', '.join(parent))}."
+        raise ConnectorError(cause, "Check the child's path.")
     return None if value is ABSENT else value
