@@ -38,7 +38,6 @@ def test_api_that_takes_two_requests_at_once_is_read_whole(tap):
             return refused.set() or Reply({}, 429)
         if request.params["page"] != "1":
             refused.wait(60)
-        time.sleep(0.005)
         seats.release()
         return api(request)
 
@@ -46,8 +45,10 @@ def test_api_that_takes_two_requests_at_once_is_read_whole(tap):
     assert refused.is_set()
 
 
-def test_rate_limit_halves_the_requests_in_flight():
-    throttle, entered = Throttle(2, None, 10), threading.Event()
+def test_rate_limit_halves_the_requests_in_flight(monkeypatch):
+    throttle, entered, blocked = Throttle(2, None, 10), threading.Event(), threading.Event()
+    wait = throttle._changed.wait
+    monkeypatch.setattr(throttle._changed, "wait", lambda timeout: blocked.set() or wait(timeout))
     for status in (429, 200, 200, 200):  # a few that pass do not undo it
         throttle.observe(Response(Call(""), "", status))
 
@@ -57,7 +58,8 @@ def test_rate_limit_halves_the_requests_in_flight():
 
     with throttle.slot():
         threading.Thread(target=second).start()
-        assert not entered.wait(0.1)
+        assert blocked.wait(30)
+        assert not entered.is_set()
     assert entered.wait(30)
 
 

@@ -63,7 +63,7 @@ def test_body_is_read_in_its_charset(tap, host, tmp_path):
     assert next(tmp_path.glob("raw/latin/*/*/000001.json")).read_bytes() == latin + b"\n"
 
 
-def test_secret_is_masked_in_any_charset(tap, host, tmp_path):
+def test_secret_is_redacted_in_any_charset(tap, host, tmp_path):
     def wide(body, status=200):
         return Reply(json.dumps(body, ensure_ascii=False).encode("utf-16"), status)
 

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lakehouse_kit import Checkpoint
 from lakehouse_sandbox.server import Reply
 from tap_rest_paginated import Call
 from tap_rest_paginated.endpoint import Endpoint
@@ -12,6 +13,7 @@ from tap_rest_paginated.incremental import timestamps
 from tap_rest_paginated.incremental.reader import IncrementalReader
 from tap_rest_paginated.incremental.replication_key import ReplicationKey, RequestFilter
 from tap_rest_paginated.stream_settings import TIME_FORMATS, StreamSettings
+from tap_rest_paginated.tap import TapRestPaginated
 from tests.support.apis import Api, Direct, outcome, outcomes, routed, says, scripted
 from tests.support.programs import json_file
 
@@ -112,6 +114,36 @@ def test_windows_get_every_row_of_an_api_that_caps_its_results(ages, total, days
     records, bookmark = read(Shop("offset", rows, most=6, cap=4, total=total), **settings, **cap)
     assert sorted(records, key=lambda row: row["id"]) == rows
     assert bookmark <= max(row["at"] for row in rows)
+
+
+@given(st.lists(st.integers(1, 10**6), min_size=1, max_size=20, unique=True), st.sampled_from([0.7, 3]))
+def test_bookmark_at_a_checkpoint_passes_no_row_that_is_still_to_come(ages, days):
+    start = datetime.now(UTC).replace(microsecond=0) - 12 * DAY
+    api = Shop("offset", [{"id": n, "at": iso(start + timedelta(seconds=age))} for n, age in enumerate(ages)], cap=4)
+    windows = {"name": "items", "start_value": iso(start), "window_days": days, "replication_end_param": "until"}
+    stream = msgspec.convert(api.stream(**STREAM, **windows), StreamSettings)
+    endpoint = Endpoint(stream, Call("http://api/items"), Direct(api))
+    reader = IncrementalReader(endpoint, None, datetime.now(UTC), hides_nulls=False)
+    unsent, checkpoints = list(api.table), 0
+    for item in reader:
+        if isinstance(item, Checkpoint):
+            checkpoints += 1
+            assert all(row["at"] >= (reader.bookmark or "") for row in unsent)
+        else:
+            unsent = [row for row in unsent if row not in item]
+    assert (unsent, checkpoints >= 12 / days) == ([], True)
+
+
+@pytest.mark.parametrize(("method", "bookmark"), [("INCREMENTAL", 5), ("FULL_TABLE", None)])
+@pytest.mark.parametrize("key", [None, "at", "other"])
+def test_catalog_chooses_the_mode_but_not_the_key_of_the_filter(key, method, bookmark):
+    entry = {"tap_stream_id": "items", "schema": {}, "replication_key": key, "replication_method": method}
+    tap = TapRestPaginated(
+        config={"base_url": "http://api", "streams": [STREAM | {"name": "items"}]},
+        catalog={"streams": [entry]},
+        state={"bookmarks": {"items": {"replication_key": "at", "replication_key_value": 5}}},
+    )
+    assert tap.streams["items"].bookmark == bookmark
 
 
 @pytest.mark.parametrize("offset", [-9, 0, 9])
