@@ -1,0 +1,21 @@
+"""The opening examples of the reference pages that need no source."""
+
+import re
+
+from tests.support.programs import BIN, PROJECT, Lakehouse, run
+
+
+def run_first_example(page, folder):
+    (folder / ".venv").symlink_to(BIN.parent)
+    script = re.search(r"```sh\n(.*?)```", (PROJECT / page).read_text(encoding="utf-8"), re.S).group(1)
+    return run(["bash", "-ec", script], cwd=folder).ok()
+
+
+def test_the_targets_example_loads_a_record_and_reads_it_back(tmp_path):
+    assert run_first_example("docs/target-lakehouse-delta.md", tmp_path).out.split() == [b"id", b"1"]
+
+
+def test_the_receipt_example_is_a_proven_load(tmp_path):
+    run_first_example("docs/receipts.md", tmp_path)
+    lakehouse = Lakehouse(tmp_path, str(tmp_path / "output/receipts"))
+    assert (lakehouse.ids("orders"), lakehouse.last_audit("proof")) == ([1], "source_count")
