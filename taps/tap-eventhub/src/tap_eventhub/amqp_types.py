@@ -9,8 +9,7 @@ from decimal import Decimal
 from functools import lru_cache, partial
 from typing import Any
 
-from tap_eventhub.events import EPOCH, field_name, plain
-from tap_eventhub.formats import MAX_NESTING
+from tap_eventhub.events import EPOCH, MAX_NESTING, field_name, json_safe
 
 #: Gives the rest of the buffer, and the value.
 Decoder = Callable[[memoryview], tuple[memoryview, Any]]
@@ -35,7 +34,7 @@ def from_amqp(value: Any, depth: int = 0, floats_as_decimal: bool = False) -> An
         try:
             return value.decode()
         except UnicodeDecodeError:
-            return plain(value)
+            return json_safe(value)
     if kind is int or kind is bool or value is None:
         return value
     if kind is dict or kind is list:
@@ -48,7 +47,7 @@ def from_amqp(value: Any, depth: int = 0, floats_as_decimal: bool = False) -> An
         return _since(EPOCH, 1000 * value) or int(value)
     if kind is float and floats_as_decimal and math.isfinite(value):
         return Decimal(repr(value))
-    return str(value) if kind is uuid.UUID else plain(value)
+    return str(value) if kind is uuid.UUID else json_safe(value)
 
 
 @lru_cache(256, typed=True)  # most events repeat the same few keys

@@ -10,7 +10,7 @@ import fastavro
 
 from lakehouse_kit import Record
 from tap_eventhub.formats import BodyFormat, UndecodableError
-from tap_eventhub.packing import Allowance
+from tap_eventhub.packing import Decompressor
 
 _MAGIC = b"Obj\x01"
 _SYNC_BYTES = 16
@@ -24,7 +24,7 @@ class Avro(BodyFormat):
     def decode(self, body: bytes) -> Iterator[Record]:
         if not body.startswith(_MAGIC):
             raise UndecodableError("it is not an Avro container, which starts with its schema.")
-        file, allowance = io.BytesIO(body[len(_MAGIC) :]), Allowance(self.settings.max_body_mb)
+        file, decompressor = io.BytesIO(body[len(_MAGIC) :]), Decompressor(self.settings.max_body_mb)
         metadata, sync = _read(file, _METADATA), file.read(_SYNC_BYTES)
         schema, codec = _parsed(metadata["avro.schema"]), metadata.get("avro.codec", b"null")
         if codec not in (b"null", b"deflate"):
@@ -33,7 +33,7 @@ class Avro(BodyFormat):
             count, data = _read(file, "long"), _read(file, "bytes")
             if file.read(_SYNC_BYTES) != sync:
                 raise UndecodableError("an Avro block is cut short or damaged.")
-            block = io.BytesIO(data if codec == b"null" else allowance.inflate(data))
+            block = io.BytesIO(data if codec == b"null" else decompressor.inflate(data))
             for _ in range(count):
                 yield _read(block, schema)
 
@@ -46,22 +46,22 @@ def _read(file: io.BytesIO, schema: Any) -> Any:
 def _parsed(schema: bytes) -> Any:
     named: dict[str, Any] = {}
     parsed = fastavro.parse_schema(json.loads(schema), named)
-    _refuse_endless(parsed, named)
+    _refuse_empty_items(parsed, named)
     return parsed
 
 
-def _refuse_endless(schema: Any, named: dict[str, Any]) -> None:
+def _refuse_empty_items(schema: Any, named: dict[str, Any]) -> None:
     """A few bytes can claim billions of array items that take no bytes themselves."""
-    if isinstance(schema, dict) and schema.get("type") == "array" and _is_weightless(schema["items"], named):
+    if isinstance(schema, dict) and schema.get("type") == "array" and _takes_no_bytes(schema["items"], named):
         raise UndecodableError("its Avro schema has an array of items that hold nothing.")
     for inner in schema if isinstance(schema, list) else map(schema.get, _INNER) if isinstance(schema, dict) else ():
-        _refuse_endless(inner, named)
+        _refuse_empty_items(inner, named)
 
 
-def _is_weightless(schema: Any, named: dict[str, Any]) -> bool:
+def _takes_no_bytes(schema: Any, named: dict[str, Any]) -> bool:
     schema = named.get(schema, schema) if isinstance(schema, str) else schema
     if not isinstance(schema, dict):
         return bool(schema == "null")
     if "fields" in schema:
-        return all(_is_weightless(field["type"], named) for field in schema["fields"])
+        return all(_takes_no_bytes(field["type"], named) for field in schema["fields"])
     return bool(schema["type"] == "null" or schema.get("size") == 0)

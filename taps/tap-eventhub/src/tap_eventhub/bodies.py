@@ -1,13 +1,13 @@
-"""An event's body as rows, in the format that the settings name and within the limits."""
+"""Decodes an event's body in the configured format, and enforces the limits on its size."""
 
 from importlib.metadata import EntryPoint, entry_points
 from itertools import islice
 from typing import Any
 
 from lakehouse_kit import ConnectorError, Record, describe, json_encoder, nearest
-from tap_eventhub.events import plain
+from tap_eventhub.events import json_safe
 from tap_eventhub.formats import BodyFormat, UndecodableError, check_nesting
-from tap_eventhub.packing import GZIP_MAGIC, Allowance
+from tap_eventhub.packing import GZIP_MAGIC, Decompressor
 from tap_eventhub.settings import TapSettings
 
 ENTRY_POINTS = "lakehouse.body_formats"
@@ -22,7 +22,7 @@ MAX_ROWS = 100_000
 MAX_FIELDS = 1000
 
 
-class Bodies:
+class BodyDecoder:
     def __init__(self, settings: TapSettings) -> None:
         name = settings.body_format.strip().lower()
         if settings.records_path and name != "json" and name in FORMATS:
@@ -38,7 +38,7 @@ class Bodies:
             return [{}]
         try:
             if self._format.unpacks and body.startswith(GZIP_MAGIC):
-                body = Allowance(self._megabytes).gunzip(body)
+                body = Decompressor(self._megabytes).gunzip(body)
             self.bytes_read += len(body)
             decoded = self._format.decode(body) if value is None else self._format.decode_value(value, body)
             rows = list(islice(decoded, MAX_ROWS + 1))
@@ -51,7 +51,7 @@ class Bodies:
 
     def _storable(self, rows: list[Record]) -> list[Record]:
         """A row that failed further on would stop the stream at this event for good."""
-        converted: list[Record] = plain(rows)
+        converted: list[Record] = json_safe(rows)
         text = json_encoder.encode(converted).decode()
         check_nesting(text)
         self.bytes_read += len(text)
@@ -79,7 +79,9 @@ def _format_named(name: str) -> type[BodyFormat]:
     try:
         loaded = known[name].load()
     except Exception as error:
-        raise ConnectorError(f"The body format {name!r} cannot be loaded ({describe(error)}). Reinstall it.") from None
+        raise ConnectorError(
+            f"The body format {name!r} cannot be loaded ({describe(error)}).", "Reinstall it."
+        ) from None
     if not (isinstance(loaded, type) and issubclass(loaded, BodyFormat)):
         raise ConnectorError(f"The body format {name!r} is not a tap_eventhub.BodyFormat.", "Correct its package.")
     return loaded

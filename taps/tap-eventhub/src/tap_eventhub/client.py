@@ -1,4 +1,4 @@
-"""azure-eventhub, with its retries off. Only this module uses it, or its private names."""
+"""Wraps azure-eventhub, with its retries off. No other module uses that library or its private names."""
 
 import logging
 import math
@@ -21,7 +21,7 @@ from azure.eventhub.exceptions import EventHubError
 from lakehouse_kit import ConnectorError, TokenCache, TransientSignInError
 from tap_eventhub.amqp_types import extend_decoders
 from tap_eventhub.errors import TransientError, hub_error
-from tap_eventhub.events import Event, Extent
+from tap_eventhub.events import Event, PartitionRange
 from tap_eventhub.messages import DECODE_ERROR, ENCODED, to_event
 from tap_eventhub.settings import TapSettings
 
@@ -55,18 +55,18 @@ class Client:
     def describe(self) -> tuple[str, list[str]]:
         """When the hub was created, and its partitions."""
         entity = f"the hub {self._address.hub!r}"
-        hub = self._ask(
+        hub = self._request(
             self._client.get_eventhub_properties, entity, "eventhub_name, or connection_string's EntityPath"
         )
         return hub["created_at"].isoformat(timespec="milliseconds"), hub["partition_ids"]
 
-    def extent(self, partition: str) -> Extent:
-        facts = self._ask(
+    def partition_range(self, partition: str) -> PartitionRange:
+        properties = self._request(
             partial(self._client.get_partition_properties, partition), f"partition {partition}", "partitions"
         )
-        last = facts["last_enqueued_sequence_number"]
-        first = last + 1 if facts["is_empty"] else max(0, facts["beginning_sequence_number"])
-        return Extent(first, last, facts["last_enqueued_time_utc"])
+        last = properties["last_enqueued_sequence_number"]
+        first = last + 1 if properties["is_empty"] else max(0, properties["beginning_sequence_number"])
+        return PartitionRange(first, last, properties["last_enqueued_time_utc"])
 
     def read(self, partition: str, position: int | datetime | None, closed: threading.Event) -> Iterator[list[Event]]:
         """The events after a sequence number, from a time, or from the start, on one connection until it is `closed`.
@@ -96,7 +96,7 @@ class Client:
                 try:
                     receive()
                 except Exception as error:
-                    raise self._explained(error, opening, expires) from None
+                    raise self._classified(error, opening, expires) from None
                 consumer._prefetch = frames
                 if consumer.handler_ready:
                     opening = None
@@ -106,12 +106,12 @@ class Client:
             with suppress(Exception):
                 consumer.close()
 
-    def _ask(self, call: Callable[[], dict[str, Any]], entity: str, setting: str) -> dict[str, Any]:
+    def _request(self, call: Callable[[], dict[str, Any]], entity: str, setting: str) -> dict[str, Any]:
         expires = self._token_expiry()
         try:
             return call()
         except Exception as error:
-            raise self._explained(error, (entity, setting), expires) from None
+            raise self._classified(error, (entity, setting), expires) from None
 
     def _token_expiry(self) -> int:
         """When the token expires that a new connection will sign in with."""
@@ -120,7 +120,7 @@ class Client:
         except TransientSignInError as error:
             raise self._explained(error, None, 0) from None
 
-    def _explained(self, error: BaseException, opening: tuple[str, str] | None, expires: int) -> Exception:
+    def _classified(self, error: BaseException, opening: tuple[str, str] | None, expires: int) -> Exception:
         while isinstance(error, EventHubError) and error.__context__:  # a wrapper that drops the condition
             error = error.__context__
         if isinstance(error, TransientSignInError):

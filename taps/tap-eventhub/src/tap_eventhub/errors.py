@@ -1,4 +1,4 @@
-"""Tells a refusal, which ends the run, from a transient failure, which is retried. Each gets its own remedy."""
+"""Classifies the hub's errors as fatal or transient, and gives each its remedy."""
 
 import re
 
@@ -26,7 +26,7 @@ def hub_error(
     """Classify the hub's error, whose `text` has its status code or its AMQP condition.
 
     `opening` names the entity that was being opened, and the setting for it. It is None for a link that was open,
-    since the hub also detaches those for passing reasons. The next connection shows whether the refusal lasts.
+    since the hub also detaches those for temporary reasons. The next connection shows whether the refusal lasts.
     """
     host, cause = settings.address.host, excerpt(text.partition(" TrackingId:")[0], 300)
     if "amqp:link:stolen" in text:
@@ -40,7 +40,7 @@ def hub_error(
         return TransientError(cause, "Close other connections to the namespace, or raise its quota.")
     if token_has_expired or "ExpiredToken" in text:
         if settings.has_sas_token:
-            return ConnectorError("the SharedAccessSignature in connection_string has expired. Generate a new one.")
+            return ConnectorError("the SharedAccessSignature in connection_string has expired.", "Generate a new one.")
         return TransientError(cause, "Check this machine's clock.")
     if opening and _NOT_FOUND.search(text):
         return ConnectorError(f"{host} does not have {opening[0]}.", f"Check {opening[1]}.")

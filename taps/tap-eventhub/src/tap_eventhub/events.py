@@ -1,4 +1,4 @@
-"""What the tap knows of a hub and its events, apart from the client's own types."""
+"""The tap's own types for a hub and its events, so that only the client module knows the Azure library's."""
 
 import base64
 import math
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from lakehouse_kit import json_encoder
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+MAX_NESTING = 100
 
 
 class Event(NamedTuple):
@@ -24,8 +25,15 @@ class Event(NamedTuple):
     error: str | None = None  # why the AMQP message cannot be read. `body` is then the whole message
 
 
+class EventBatch(NamedTuple):
+    """A partition's next events. There are none when only time has passed."""
+
+    partition: str
+    events: list[Event]
+
+
 @dataclass(frozen=True)
-class Extent:
+class PartitionRange:
     """The sequence numbers that a partition holds. In an empty one, `first` is `last + 1`."""
 
     first: int
@@ -34,18 +42,20 @@ class Extent:
 
 
 @dataclass(frozen=True)
-class Survey:
-    created: str
+class HubProperties:
+    """What the hub said of itself at one time."""
+
+    created_at: str
     partition_ids: list[str]
-    extents: dict[str, Extent]  # of this run's share
+    ranges: dict[str, PartitionRange]  # of the partitions that this run reads
 
 
-def plain(value: Any) -> Any:
+def json_safe(value: Any) -> Any:
     """`value` with nothing in it that JSON would lose."""
     if isinstance(value, dict):
-        return {field_name(key): plain(item) for key, item in value.items()}
+        return {field_name(key): json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [json_safe(item) for item in value]
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     if (isinstance(value, float) and not math.isfinite(value)) or (
@@ -60,4 +70,4 @@ def field_name(key: Any) -> str:
     if isinstance(key, bytes):
         with suppress(UnicodeDecodeError):
             return key.decode()
-    return key if isinstance(key, str) else json_encoder.encode(plain(key)).decode().strip('"')
+    return key if isinstance(key, str) else json_encoder.encode(json_safe(key)).decode().strip('"')

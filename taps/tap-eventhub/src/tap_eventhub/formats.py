@@ -1,4 +1,4 @@
-"""What a body format is, and the ones for bodies that are text or plain bytes."""
+"""The base class of body formats, and the formats for JSON, CSV, text and bytes."""
 
 import csv
 import io
@@ -10,11 +10,10 @@ from typing import Any, ClassVar
 import msgspec
 
 from lakehouse_kit import ConnectorError, Record, decode_json
-from tap_eventhub.events import plain
+from tap_eventhub.events import MAX_NESTING, json_safe
 from tap_eventhub.paths import RowsPath
 from tap_eventhub.settings import TapSettings
 
-MAX_NESTING = 100
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.?)*+"?')
 
 
@@ -46,7 +45,7 @@ class Binary(BodyFormat):
     unpacks, is_plain = False, True
 
     def decode(self, body: bytes) -> Iterable[Record]:
-        return [{"body": plain(body)}]
+        return [{"body": json_safe(body)}]
 
 
 class Text(BodyFormat):

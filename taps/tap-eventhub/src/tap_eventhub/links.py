@@ -1,4 +1,4 @@
-"""The threads that talk to the hub. Any call of the client can hang for ever, so nothing waits for one to end."""
+"""Calls the hub from background threads. Any call of the client can hang for ever, so nothing joins them."""
 
 import queue
 import threading
@@ -28,52 +28,52 @@ class StoppedError(Exception):
     """A follower was told to stop."""
 
 
-class Turns:
-    """Busy links read one at a time. Side by side they would trade the GIL at each frame, at a third of the speed."""
+class ReadLock:
+    """Busy links read one at a time. In parallel they would trade the GIL at each frame, at a third of the speed."""
 
     def __init__(self) -> None:
-        self._door = threading.Lock()
+        self._lock = threading.Lock()
         self._holder: object = None
-        self._moved = 0.0
+        self._last_read_at = 0.0
 
-    def take(self, link: object) -> None:
-        """Call it before each read. A holder that is waiting for the network loses its turn."""
+    def acquire(self, link: object) -> None:
+        """Call it before each read. A holder that is waiting for the network loses the lock."""
         if self._holder is not link:
-            with self._door:
-                while self._holder is not None and time.monotonic() < self._moved + _STALL_SECONDS:
+            with self._lock:
+                while self._holder is not None and time.monotonic() < self._last_read_at + _STALL_SECONDS:
                     time.sleep(_STALL_SECONDS / 5)
-                self._holder, self._moved = link, time.monotonic()
-        self._moved = time.monotonic()
+                self._holder, self._last_read_at = link, time.monotonic()
+        self._last_read_at = time.monotonic()
 
-    def leave(self, link: object) -> None:
+    def release(self, link: object) -> None:
         if self._holder is link:
             self._holder = None
 
 
-_TURNS = Turns()  # there is one GIL
+_READ_LOCK = ReadLock()  # there is one GIL
 
 
 class Link:
-    """One connection to one partition. It reads no more while the inbox is full, which bounds the memory."""
+    """One connection to one partition. It pauses while the inbox is full, which bounds the memory."""
 
     def __init__(self, client: Client, partition: str, position: int | datetime | None, inbox: Inbox) -> None:
         self.partition = partition
         self.is_attached = False
         self._reached = position if isinstance(position, int) else -1
         self._inbox = inbox
-        self._heard = time.monotonic()
-        self._is_held_up = False
+        self._last_event_at = time.monotonic()
+        self._is_blocked = False
         self._closed = threading.Event()
         threading.Thread(target=self._run, args=(client, position), daemon=True).start()
 
     def has_reached(self, last: int) -> bool:
         return self.is_attached and self._reached >= last
 
-    def silence(self, last: int) -> float:
+    def stalled_seconds(self, last: int) -> float:
         """For how many seconds it has brought nothing, though the partition goes on to `last`."""
-        if self._is_held_up or self.has_reached(last):
-            self._heard = time.monotonic()
-        return time.monotonic() - self._heard
+        if self._is_blocked or self.has_reached(last):
+            self._last_event_at = time.monotonic()
+        return time.monotonic() - self._last_event_at
 
     def close(self) -> None:
         self._closed.set()
@@ -87,29 +87,29 @@ class Link:
                     due = due if block else now + 2 * TICK_SECONDS
                     block += events
                     size += sum(len(event.body) for event in events)
-                    self._heard, self._reached = now, events[-1].sequence
+                    self._last_event_at, self._reached = now, events[-1].sequence
                 if block and (len(block) >= _BLOCK_EVENTS or size >= _BLOCK_BYTES or now >= due or not events):
-                    self._hand_over(block)
+                    self._enqueue(block)
                     block, size = [], 0
                 if events:
-                    _TURNS.take(self)
+                    _READ_LOCK.acquire(self)
         except Exception as error:
             if block:
-                self._hand_over(block)
-            self._hand_over(error)
+                self._enqueue(block)
+            self._enqueue(error)
 
-    def _hand_over(self, item: list[Event] | Exception) -> None:
-        _TURNS.leave(self)
-        self._is_held_up = True
+    def _enqueue(self, item: list[Event] | Exception) -> None:
+        _READ_LOCK.release(self)
+        self._is_blocked = True
         while not self._closed.is_set():
             with suppress(queue.Full):
                 self._inbox.put((self, item), timeout=TICK_SECONDS)
                 break
-        self._heard, self._is_held_up = time.monotonic(), False
+        self._last_event_at, self._is_blocked = time.monotonic(), False
 
 
-def side_by_side(calls: Sequence[Callable[[], T]], timeout: float, stopping: Callable[[], bool]) -> list[T]:
-    """The calls' results. Each takes half a second, nearly all of it in waiting.
+def call_concurrently(calls: Sequence[Callable[[], T]], timeout: float, stopping: Callable[[], bool]) -> list[T]:
+    """The calls' results. Each call takes half a second, nearly all of it in waiting.
 
     A call that fails is made again while others succeed. A service that refuses one call in ten would otherwise
     hardly ever answer for all of 32 partitions.

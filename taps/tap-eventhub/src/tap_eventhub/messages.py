@@ -6,8 +6,7 @@ from typing import Any
 
 from lakehouse_kit import json_encoder
 from tap_eventhub.amqp_types import from_amqp
-from tap_eventhub.events import EPOCH, Event
-from tap_eventhub.formats import MAX_NESTING
+from tap_eventhub.events import EPOCH, MAX_NESTING, Event
 
 #: The keys under which `client` adds to a message's annotations: its bytes, and why they could not be decoded.
 ENCODED, DECODE_ERROR = object(), object()

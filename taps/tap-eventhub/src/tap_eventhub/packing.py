@@ -1,4 +1,4 @@
-"""Unpacks compressed bodies, up to a size."""
+"""Decompresses gzip and deflate, up to a size."""
 
 import gzip
 import io
@@ -9,8 +9,8 @@ from tap_eventhub.formats import UndecodableError
 GZIP_MAGIC = b"\x1f\x8b"
 
 
-class Allowance:
-    """What one body may still unpack to."""
+class Decompressor:
+    """Decompresses the parts of one body, and refuses it once they pass `max_body_mb` together."""
 
     def __init__(self, megabytes: int) -> None:
         self._megabytes, self._left = megabytes, megabytes << 20

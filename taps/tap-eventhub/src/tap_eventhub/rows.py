@@ -1,12 +1,12 @@
-"""The rows of an event: its position, what it came with, its own time, and the fields of its body."""
+"""Builds the rows of an event: its position, its properties, its event time, and the fields of its body."""
 
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
 from lakehouse_kit import JsonSchema, Record
-from tap_eventhub.bodies import Bodies
-from tap_eventhub.events import EPOCH, Event, plain
+from tap_eventhub.bodies import BodyDecoder
+from tap_eventhub.events import EPOCH, Event, json_safe
 from tap_eventhub.formats import UndecodableError
 from tap_eventhub.paths import finder
 from tap_eventhub.settings import TapSettings
@@ -31,32 +31,33 @@ TIME_COLUMNS: dict[str, JsonSchema] = {EVENT_TIME: _TIME, LATENESS: {"type": ["n
 UNDECODABLE_COLUMNS = EVENT_COLUMNS | {"reason": _TEXT, "body": _TEXT | {"contentEncoding": "base64"}}
 
 
-class Rows:
+class RowBuilder:
+    """Decodes an event's body, and puts the `_eh_` columns in front of each of its rows."""
+
     def __init__(self, settings: TapSettings) -> None:
-        self.bodies = Bodies(settings)
+        self.bodies = BodyDecoder(settings)
         self._find_time = finder(settings.event_time_path, "event_time_path") if settings.event_time_path else None
         self.columns = EVENT_COLUMNS | (TIME_COLUMNS if self._find_time else {})
-        #: How many rows had no time at `event_time_path`.
-        self.timeless = 0
+        self.rows_without_time = 0
 
     def of(self, partition: str, event: Event) -> list[Record]:
         if event.error:
             raise UndecodableError(event.error)
         rows = []
         for index, fields in enumerate(self.bodies.rows(event.body, event.value)):
-            ours = _envelope(partition, event, index)
+            envelope = _envelope(partition, event, index)
             if self._find_time:
-                moment = as_time(next(iter(self._find_time(fields)), None))
-                self.timeless += moment is None
-                ours[EVENT_TIME] = moment
-                ours[LATENESS] = moment and (event.enqueued - moment).total_seconds()
-            row = ours | fields
-            rows.append(row if len(row) == len(ours) + len(fields) else _apart(ours, fields))
+                timestamp = as_time(next(iter(self._find_time(fields)), None))
+                self.rows_without_time += timestamp is None
+                envelope[EVENT_TIME] = timestamp
+                envelope[LATENESS] = timestamp and (event.enqueued - timestamp).total_seconds()
+            row = envelope | fields
+            rows.append(row if len(row) == len(envelope) + len(fields) else _without_clashes(envelope, fields))
         return rows
 
 
 def undecodable(partition: str, event: Event, reason: str) -> Record:
-    return _envelope(partition, event, 0) | {"reason": reason, "body": plain(event.body)}
+    return _envelope(partition, event, 0) | {"reason": reason, "body": json_safe(event.body)}
 
 
 def _envelope(partition: str, event: Event, index: int) -> Record:
@@ -71,9 +72,9 @@ def _envelope(partition: str, event: Event, index: int) -> Record:
     }
 
 
-def _apart(ours: Record, fields: Record) -> Record:
-    """A forwarded event can have fields with our names. They get `body` in front."""
-    row = dict(ours)
+def _without_clashes(envelope: Record, fields: Record) -> Record:
+    """A forwarded event can have fields with the names of the `_eh_` columns. They get `body` in front."""
+    row = dict(envelope)
     for name, value in fields.items():
         free = name
         while free in row or (free != name and free in fields):

@@ -41,7 +41,7 @@ class TapSettings(Settings, frozen=True, kw_only=True):
     stream_name: Annotated[Name | None, Meta(description="The hub's name if unset")] = None
     start: Annotated[Name, Meta(description="With no bookmark: earliest, latest or an ISO 8601 time")] = "earliest"
     follow: Annotated[bool, Meta(description="Run until stopped")] = False
-    partitions: Annotated[list[int | str], Meta(description="The ids of this run's share; all if unset")] = []
+    partitions: Annotated[list[int | str], Meta(description="The partitions that this run reads; all if unset")] = []
     accept_gaps: Annotated[bool, Meta(description="Go on after events were lost, and note it in the audit row")] = False
     compacted: Annotated[bool, Meta(description="The hub is compacted, so no missing event counts as lost")] = False
     body_format: Annotated[Name, Meta(description="json, avro, csv, text, binary, or a package's own")] = "json"
@@ -123,13 +123,13 @@ class TapSettings(Settings, frozen=True, kw_only=True):
         if text in ("earliest", "latest"):
             return "latest" if text == "latest" else "earliest"
         try:
-            moment = datetime.fromisoformat(text.upper())
+            timestamp = datetime.fromisoformat(text.upper())
         except ValueError:
             raise ConnectorError("Setting 'start' must be earliest, latest, or like 2026-05-01T08:00:00Z.") from None
-        moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-        if moment > datetime.now(UTC):
+        timestamp = timestamp if timestamp.tzinfo else timestamp.replace(tzinfo=UTC)
+        if timestamp > datetime.now(UTC):
             raise ConnectorError("Setting 'start' is in the future.", "Check its offset: a time without one is UTC.")
-        return moment
+        return timestamp
 
     @property
     def group(self) -> str:
@@ -137,5 +137,5 @@ class TapSettings(Settings, frozen=True, kw_only=True):
         return "$Default" if name == "efault" else name  # Meltano takes its `$D` for a variable
 
     @property
-    def share(self) -> list[str]:
+    def partition_ids(self) -> list[str]:
         return list(dict.fromkeys(str(partition).strip() for partition in self.partitions))

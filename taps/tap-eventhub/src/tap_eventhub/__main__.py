@@ -1,0 +1,7 @@
+"""The `tap-eventhub` command."""
+
+from lakehouse_kit import launch
+
+
+def main() -> None:
+    launch("tap_eventhub.tap:TapEventhub")
