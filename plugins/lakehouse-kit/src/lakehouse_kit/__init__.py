@@ -1,4 +1,8 @@
-"""Base classes for Singer taps whose extracts are proven whole. A tap needs only the names listed here."""
+"""Base classes for Singer taps whose extracts are proven whole. A tap needs only the names listed here.
+
+`tap` is the command line. It has `sync` run each `stream`, which yields rows and `stream_events`. A `stream_sync`
+selects the fields and keeps the `state`, and its `stream_writer` writes the Singer messages.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

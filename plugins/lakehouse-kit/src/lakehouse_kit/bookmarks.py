@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
 from lakehouse_kit.errors import ConnectorError
@@ -64,10 +65,9 @@ class HighWatermark:
             if self._is_sorted:
                 self._check_sorted(positions)
             pairs = zip(positions, candidates, strict=True)
-            past = {at: value for at, value in pairs if not isinstance(at, datetime) or at <= self._not_after}
-            if self.highest is not None:
-                past[self._order(self.highest)] = self.highest
-            self.highest = past[max(past)] if past else None
+            past = [pair for pair in pairs if not isinstance(pair[0], datetime) or pair[0] <= self._not_after]
+            so_far = [] if self.highest is None else [(self._order(self.highest), self.highest)]
+            self.highest = max([*so_far, *past], key=itemgetter(0), default=(None, None))[1]
         except TypeError:
             raise ConnectorError(
                 "the replication key mixes numbers, times or text, which have no common order.", self._mixed_remedy

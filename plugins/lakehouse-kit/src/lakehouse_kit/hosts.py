@@ -1,4 +1,4 @@
-"""Host names, as sources are told apart by them."""
+"""Normalizes host names, so that two spellings of one host count as the same source."""
 
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 

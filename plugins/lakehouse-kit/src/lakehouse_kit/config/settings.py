@@ -122,7 +122,7 @@ def parse_settings(settings_class: type[S], config: Mapping[str, Any]) -> S:
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """The known name that `name` is most likely a slip for."""
+    """The known name that `name` is most likely a typo of."""
     return difflib.get_close_matches(name.strip().lower(), list(known), n=1, cutoff=0)[0]
 
 

@@ -1,4 +1,4 @@
-"""The columns that name a child row's parent, as a stream map leaves them."""
+"""Follows the columns that name a child row's parent through a stream map, which may rename or hash them."""
 
 import ast
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Arrow batches as JSON, a column at a time. Only taps that yield them load this module, and need pyarrow."""
+"""Renders Arrow batches as JSON, a column at a time. Only taps that yield them load this module and need pyarrow."""
 
 import pyarrow as pa
 import pyarrow.compute as pc

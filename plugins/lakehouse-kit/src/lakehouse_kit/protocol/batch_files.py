@@ -19,7 +19,7 @@ _MAX_BYTES = 32 << 20
 
 
 class BatchWriter:
-    """Only Arrow batches are written as Parquet. Records have no fixed columns, so they always go as JSONL."""
+    """Buffers rows and writes them to files. Records have no fixed columns, so only Arrow batches become Parquet."""
 
     def __init__(self, config: BatchConfig, stream: str) -> None:
         self._config = config

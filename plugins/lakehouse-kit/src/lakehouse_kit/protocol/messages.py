@@ -1,4 +1,4 @@
-"""Singer messages to standard output, one write for a whole block of records."""
+"""Writes Singer messages to standard output, with one write for a whole block of records."""
 
 import sys
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The receipt with which a tap opens and closes each extract, inside its STATE messages."""
+"""A tap opens and closes each extract with a receipt inside a STATE message, so the target can tell if it is whole."""
 
 import hashlib
 import random
@@ -17,9 +17,9 @@ DELETED_AT = "_sdc_deleted_at"  # in `changes`, a row that has it is a delete
 
 
 class Mode(StrEnum):
-    SNAPSHOT = "snapshot"
-    CHANGES = "changes"
-    LOG = "log"
+    SNAPSHOT = "snapshot"  # all rows, which replace the table
+    CHANGES = "changes"  # rows to upsert or delete by key
+    LOG = "log"  # events to append, each with a position
 
 
 class Status(StrEnum):
@@ -43,9 +43,9 @@ class Proof(StrEnum):
 
 
 class Stamp(msgspec.Struct, frozen=True):
-    """When a stream last sent rows. The table stores it too, so one that lacks those rows can be told."""
+    """When a stream last sent rows. The table stores it too, so the target can see if a table lacks those rows."""
 
-    chain: int  # the runs that hand on one state. A table can have several, and with few names its marks stay few
+    chain: int  # names the runs that hand on one state. There are only 256, so that a table stores few of them
     at: int  # microseconds since 1970
 
 
@@ -60,6 +60,8 @@ def digest(text: str) -> str:
 
 
 class Receipt(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a tap says of one extract, which is one read of one stream. docs/receipts.md has the protocol."""
+
     id: str
     mode: Mode
     source: str | None = None
@@ -108,7 +110,7 @@ def refuse_miscount(source_rows: int | None, rows: int) -> None:
 
 
 def stamp_in(bookmark: dict[str, Any]) -> Stamp | None:
-    """The one fact that a run takes over from the receipt in its incoming state."""
+    """Return the stamp of a bookmark's receipt, which is all that the next run keeps of it."""
     try:
         return msgspec.convert(bookmark.get(RECEIPT_KEY), Receipt).stamp
     except msgspec.ValidationError:

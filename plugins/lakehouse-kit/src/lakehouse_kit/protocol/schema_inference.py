@@ -1,4 +1,4 @@
-"""A JSON Schema for records that come without one. It only ever grows, and values are never touched."""
+"""Infers a JSON Schema for records that come without one. The schema only widens, and no value is changed."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, datetime

@@ -35,13 +35,13 @@ def one_line_errors(logger: logging.Logger) -> Iterator[None]:
         sys.exit(1)
 
 
-class _Marks(msgspec.Struct):
+class _Selected(msgspec.Struct):
     selected: bool | None = None  # the SDK would take "false" for true
 
 
 class _Metadata(msgspec.Struct):
     breadcrumb: list[str]
-    metadata: _Marks
+    metadata: _Selected
 
 
 class _Entry(msgspec.Struct):
@@ -55,7 +55,7 @@ def check_catalog(catalog: dict[str, Any]) -> None:
         msgspec.convert(catalog.get("streams"), list[_Entry])
     except msgspec.ValidationError as error:
         raise ConnectorError(
-            f"The catalog's streams cannot be read ({error}).", "Correct it, or discover anew."
+            f"The catalog's streams cannot be read ({error}).", "Correct it, or run discovery again."
         ) from None
 
 

@@ -18,6 +18,8 @@ class Interrupted(BaseException):
 
 
 class Interrupts:
+    """Raises `Interrupted` for a signal, at once or when the code that must not be cut short has ended."""
+
     def __init__(self) -> None:
         self._held = False
         self._polled = False

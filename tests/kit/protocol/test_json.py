@@ -1,4 +1,5 @@
 import json
+import math
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -8,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lakehouse_kit import ConnectorError, decode_json, json_encoder
-from lakehouse_kit.previous.progress import Progress
 from lakehouse_kit.protocol import arrow_json
 from lakehouse_kit.protocol.blocks import rendered
 
@@ -53,10 +53,14 @@ def test_record_with_a_nan_is_refused_rather_than_sent_as_null():
         rendered([{"b": float("nan")}])
 
 
-def test_progress_tells_rows_rate_and_time_left(monkeypatch):
-    clock = iter([0, 1, 10, 20])
-    monkeypatch.setattr("lakehouse_kit.previous.progress.time.monotonic", lambda: next(clock))
-    progress = Progress()
-    lines = [progress.line(100, 8000), progress.line(1000, 8000), progress.line(4000, None)]
-    monkeypatch.undo()
-    assert lines == [None, "1,000 of 8,000 rows (12%), 100 a second, 0:01:10 left.", "4,000 rows, 200 a second."]
+@given(st.floats(), st.integers(0, 3), st.sampled_from([0, 2**70]))
+def test_non_finite_number_never_becomes_null_at_any_depth(number, depth, other):
+    value = number
+    for level in range(depth):
+        value = {"x": value} if level % 2 else [value]
+    if math.isfinite(number):
+        assert json.loads(rendered([{"a": other, "b": value, "c": None}]))["b"] == value
+    else:
+        with pytest.raises(ConnectorError, match="'b' holds nan"):
+            rendered([{"a": other, "b": value}])
+    assert b"null" not in bytes(rendered(pa.RecordBatch.from_pylist([{"b": value}])))
