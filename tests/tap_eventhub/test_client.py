@@ -24,9 +24,9 @@ def test_wait_for_a_slow_target_is_not_taken_for_silence(hub):
     link = Link(client_of(hub), "0", None, inbox)
     assert asked.wait(60)
     since = time.monotonic()
-    assert link.silence(last=1) <= time.monotonic() - since
+    assert link.stalled_seconds(last=1) <= time.monotonic() - since
     since = time.monotonic()
     link.close()
     may_put.set()
     wait_for(lambda: not hub.readers, "the link to go on, and end")
-    assert link.silence(last=1) <= time.monotonic() - since
+    assert link.stalled_seconds(last=1) <= time.monotonic() - since

@@ -13,7 +13,7 @@ from lakehouse_kit import ConnectorError
 from lakehouse_sandbox.hub import errors
 from lakehouse_sandbox.hub.log import MAX_READERS, Reader
 from tap_eventhub.errors import TransientError
-from tap_eventhub.links import side_by_side
+from tap_eventhub.links import call_concurrently
 from tests.support.programs import PIPES, finish, wait_for
 from tests.tap_eventhub.pipeline import client_of, numbered
 
@@ -102,7 +102,7 @@ def test_calls_that_fail_are_made_again_only_while_others_succeed():
         return number
 
     def results(failures):
-        return side_by_side(
+        return call_concurrently(
             [partial(call, number, iter(own)) for number, own in enumerate(failures)], 60, lambda: False
         )
 

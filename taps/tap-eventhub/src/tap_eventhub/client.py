@@ -118,7 +118,7 @@ class Client:
         try:
             return self._client._credential.get_token(self._address.host).expires_on
         except TransientSignInError as error:
-            raise self._explained(error, None, 0) from None
+            raise self._classified(error, None, 0) from None
 
     def _classified(self, error: BaseException, opening: tuple[str, str] | None, expires: int) -> Exception:
         while isinstance(error, EventHubError) and error.__context__:  # a wrapper that drops the condition
