@@ -12,7 +12,7 @@ from pathlib import Path
 from azure.eventhub import EventHubProducerClient
 
 from lakehouse_kit.config.settings import parse_settings
-from tap_eventhub.client import Client
+from tap_eventhub.hub.client import Client
 from tap_eventhub.settings import TapSettings
 from tests.support.programs import BIN, Result, json_file, run, wait_for
 

@@ -5,9 +5,9 @@ from decimal import Decimal
 from typing import Any
 
 from lakehouse_kit import JsonSchema, Record
-from tap_eventhub.bodies import BodyDecoder
+from tap_eventhub.bodies.decoder import BodyDecoder
+from tap_eventhub.bodies.formats import UndecodableError
 from tap_eventhub.events import EPOCH, Event, json_safe
-from tap_eventhub.formats import UndecodableError
 from tap_eventhub.paths import finder
 from tap_eventhub.settings import TapSettings
 

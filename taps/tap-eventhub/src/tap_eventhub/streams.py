@@ -23,10 +23,10 @@ from lakehouse_kit import (
 )
 from lakehouse_kit import Event as Message
 from tap_eventhub import rows
+from tap_eventhub.bodies.formats import UndecodableError
 from tap_eventhub.events import Event, EventBatch
-from tap_eventhub.formats import UndecodableError
-from tap_eventhub.positions import HubState, Positions
-from tap_eventhub.receiver import Receiver
+from tap_eventhub.hub.positions import HubState, Positions
+from tap_eventhub.hub.receiver import Receiver
 from tap_eventhub.settings import TapSettings
 
 _CHECKPOINT_SECONDS = 0.5

@@ -4,7 +4,7 @@ import threading
 import time
 from types import SimpleNamespace
 
-from tap_eventhub.links import Link
+from tap_eventhub.hub.links import Link
 from tests.support.programs import wait_for
 from tests.tap_eventhub.pipeline import client_of, numbered
 

@@ -5,18 +5,18 @@ from itertools import islice
 from typing import Any
 
 from lakehouse_kit import ConnectorError, Record, describe, json_encoder, nearest
+from tap_eventhub.bodies.compression import GZIP_MAGIC, Decompressor
+from tap_eventhub.bodies.formats import BodyFormat, UndecodableError, check_nesting
 from tap_eventhub.events import json_safe
-from tap_eventhub.formats import BodyFormat, UndecodableError, check_nesting
-from tap_eventhub.packing import GZIP_MAGIC, Decompressor
 from tap_eventhub.settings import TapSettings
 
 ENTRY_POINTS = "lakehouse.body_formats"
 FORMATS = {
-    "json": "tap_eventhub.formats:Json",
-    "avro": "tap_eventhub.avro:Avro",
-    "csv": "tap_eventhub.formats:Csv",
-    "text": "tap_eventhub.formats:Text",
-    "binary": "tap_eventhub.formats:Binary",
+    "json": "tap_eventhub.bodies.formats:Json",
+    "avro": "tap_eventhub.bodies.avro:Avro",
+    "csv": "tap_eventhub.bodies.formats:Csv",
+    "text": "tap_eventhub.bodies.formats:Text",
+    "binary": "tap_eventhub.bodies.formats:Binary",
 }
 MAX_ROWS = 100_000
 MAX_FIELDS = 1000

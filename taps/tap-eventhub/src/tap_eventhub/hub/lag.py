@@ -7,7 +7,7 @@ from singer_sdk.metrics import get_metrics_logger
 
 from lakehouse_kit import json_encoder
 from tap_eventhub.events import Event, HubProperties
-from tap_eventhub.positions import Positions
+from tap_eventhub.hub.positions import Positions
 
 
 class LagReporter:

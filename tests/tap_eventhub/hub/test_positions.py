@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from lakehouse_kit import ConnectorError
 from tap_eventhub.events import EPOCH, HubProperties, PartitionRange
-from tap_eventhub.positions import HubState, Positions
+from tap_eventhub.hub.positions import HubState, Positions
 
 
 @given(st.integers(-1, 6), st.integers(0, 6), st.integers(0, 3), st.booleans())

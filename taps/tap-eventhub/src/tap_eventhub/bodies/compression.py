@@ -4,7 +4,7 @@ import gzip
 import io
 import zlib
 
-from tap_eventhub.formats import UndecodableError
+from tap_eventhub.bodies.formats import UndecodableError
 
 GZIP_MAGIC = b"\x1f\x8b"
 

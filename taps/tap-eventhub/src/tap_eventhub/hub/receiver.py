@@ -11,12 +11,12 @@ from itertools import groupby
 from typing import TypeVar
 
 from lakehouse_kit import ConnectorError
-from tap_eventhub.client import Client
-from tap_eventhub.errors import TransientError
 from tap_eventhub.events import Event, EventBatch, HubProperties
-from tap_eventhub.lag import LagReporter
-from tap_eventhub.links import TICK_SECONDS, Inbox, Link, StoppedError, call_concurrently
-from tap_eventhub.positions import Positions
+from tap_eventhub.hub.client import Client
+from tap_eventhub.hub.errors import TransientError
+from tap_eventhub.hub.lag import LagReporter
+from tap_eventhub.hub.links import TICK_SECONDS, Inbox, Link, StoppedError, call_concurrently
+from tap_eventhub.hub.positions import Positions
 from tap_eventhub.settings import TapSettings
 
 _BLOCKS_WAITING = 4

@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lakehouse_sandbox.hub.amqp import Code, Described, Encoded, Long, Symbol, Timestamp, encode
-from tap_eventhub.amqp_types import from_amqp
-from tap_eventhub.client import _decode_message, _patch_library
 from tap_eventhub.events import EPOCH
+from tap_eventhub.hub.amqp_types import from_amqp
+from tap_eventhub.hub.client import _decode_message, _patch_library
 from tests.tap_eventhub.pipeline import client_of, numbered, produce
 
 AT, AT_TEXT = datetime(2026, 5, 1, 8, 0, 0, 123000, UTC), "2026-05-01T08:00:00.123000Z"

@@ -10,9 +10,9 @@ from datetime import datetime
 from typing import TypeVar
 
 from lakehouse_kit import in_background
-from tap_eventhub.client import Client
-from tap_eventhub.errors import TransientError
 from tap_eventhub.events import Event
+from tap_eventhub.hub.client import Client
+from tap_eventhub.hub.errors import TransientError
 
 TICK_SECONDS = 0.1
 _BLOCK_EVENTS = 1000

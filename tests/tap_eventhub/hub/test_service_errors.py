@@ -12,8 +12,8 @@ from azure.eventhub._pyamqp.utils import generate_sas_token
 from lakehouse_kit import ConnectorError
 from lakehouse_sandbox.hub import errors
 from lakehouse_sandbox.hub.log import MAX_READERS, Reader
-from tap_eventhub.errors import TransientError
-from tap_eventhub.links import call_concurrently
+from tap_eventhub.hub.errors import TransientError
+from tap_eventhub.hub.links import call_concurrently
 from tests.support.programs import PIPES, finish, wait_for
 from tests.tap_eventhub.pipeline import client_of, numbered
 

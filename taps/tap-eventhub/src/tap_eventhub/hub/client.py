@@ -19,10 +19,10 @@ from azure.eventhub._pyamqp.message import Header, Message, Properties
 from azure.eventhub.exceptions import EventHubError
 
 from lakehouse_kit import ConnectorError, TokenCache, TransientSignInError
-from tap_eventhub.amqp_types import extend_decoders
-from tap_eventhub.errors import TransientError, hub_error
 from tap_eventhub.events import Event, PartitionRange
-from tap_eventhub.messages import DECODE_ERROR, ENCODED, to_event
+from tap_eventhub.hub.amqp_messages import DECODE_ERROR, ENCODED, to_event
+from tap_eventhub.hub.amqp_types import extend_decoders
+from tap_eventhub.hub.errors import TransientError, hub_error
 from tap_eventhub.settings import TapSettings
 
 _PREFETCH = 2000

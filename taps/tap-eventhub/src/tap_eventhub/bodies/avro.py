@@ -9,8 +9,8 @@ from typing import Any
 import fastavro
 
 from lakehouse_kit import Record
-from tap_eventhub.formats import BodyFormat, UndecodableError
-from tap_eventhub.packing import Decompressor
+from tap_eventhub.bodies.compression import Decompressor
+from tap_eventhub.bodies.formats import BodyFormat, UndecodableError
 
 _MAGIC = b"Obj\x01"
 _SYNC_BYTES = 16

@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import Any
 
 from lakehouse_kit import json_encoder
-from tap_eventhub.amqp_types import from_amqp
 from tap_eventhub.events import EPOCH, MAX_NESTING, Event
+from tap_eventhub.hub.amqp_types import from_amqp
 
 #: The keys under which `client` adds to a message's annotations: its bytes, and why they could not be decoded.
 ENCODED, DECODE_ERROR = object(), object()
