@@ -94,6 +94,13 @@ class Entra:
             "default": {"type": "default"},
         }[way]
 
+    def storage_options(self, way, keyed):
+        """The options of a store, with one of the WAYS in place of its account key."""
+        auth = self.auth(way)
+        switch = {"managed_identity": "use_managed_identity", "default": "use_default_credential"}.get(auth.pop("type"))
+        address = {name: value for name, value in keyed.items() if not name.endswith("key")}
+        return address | {f"azure_{name}": value for name, value in (auth | ({switch: True} if switch else {})).items()}
+
     @property
     def env(self):
         """Points every address that azure-identity knows at the stand-in, and cuts its default chain to one link."""

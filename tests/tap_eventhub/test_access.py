@@ -1,6 +1,4 @@
-import os
 import socket
-import sys
 import threading
 
 import pytest
@@ -10,6 +8,7 @@ from lakehouse_kit import ConnectorError
 from lakehouse_kit.config.settings import parse_settings
 from tap_eventhub.rows import Rows
 from tap_eventhub.settings import Address, TapSettings
+from tests.support.entra import stand_in_az
 from tests.tap_eventhub.pipeline import numbered
 
 KEYED = "Endpoint=sb://shop.example/;SharedAccessKeyName=listen;SharedAccessKey=c2VjcmV0="
@@ -45,9 +44,7 @@ def test_stolen_link_ends_a_follower(hub, pipeline):
 
 
 def test_entra_id_over_websockets(hub, pipeline, tmp_path):
-    az = tmp_path / "az"
-    az.write_text(f"""#!{sys.executable}\nprint('{{"accessToken": "t0ken", "expires_on": 4000000000}}')\n""")
-    az.chmod(0o755)
+    env = stand_in_az(tmp_path, """echo '{"accessToken": "t0ken", "expires_on": 4000000000}'""")
     hub.add(1, numbered(range(3)))
     settings = {
         "connection_string": f"Endpoint=sb://127.0.0.1:{hub.port};UseDevelopmentEmulator=true",
@@ -55,12 +52,12 @@ def test_entra_id_over_websockets(hub, pipeline, tmp_path):
         "auth": {"type": "azure_cli"},
         "websockets": True,
         "custom_endpoint": f"127.0.0.1:{hub.port}",
-        "env": {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"},
+        "env": env,
     }
     pipeline.tap(**settings).failed("refused the credentials", "Data Receiver")
     hub.tokens.add("t0ken")
     assert [record["id"] for record in pipeline.tap(**settings).ok().records] == [0, 1, 2]
-    az.write_text("#!/bin/sh\necho \"Please run 'az login'\" >&2; exit 1\n")
+    stand_in_az(tmp_path, """echo "Please run 'az login'" >&2; exit 1""")
     pipeline.tap(**settings).failed("Entra ID gave no token", "az login")
 
 

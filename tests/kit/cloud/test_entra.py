@@ -26,7 +26,7 @@ def test_each_way_gets_a_new_token_that_is_then_redacted(entra, request_token, w
 @pytest.mark.parametrize("name", ["object_id", "msi_resource_id"])
 def test_managed_identity_is_chosen_by_any_of_its_ids_and_bypasses_the_proxy(entra, request_token, host, name):
     proxied = []
-    request_token({"type": "managed_identity", name: "chosen"}, proxies={"http": host(proxied.append)})
+    request_token({"type": "managed_identity", name: "chosen"}, proxy=host(proxied.append))
     assert ("chosen" in entra.requests[0].values(), proxied) == (True, [])
 
 

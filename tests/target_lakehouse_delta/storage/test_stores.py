@@ -1,14 +1,12 @@
 import json
-import os
 import sys
-import time
-from urllib.parse import parse_qs
 
 import pytest
 from deltalake import write_deltalake
 
 from lakehouse_sandbox.server import Reply
 from target_lakehouse_delta.storage.store import Store
+from tests.support.entra import SECRET, stand_in_az
 from tests.support.peers import peer
 from tests.support.programs import PROJECT, Lakehouse, run
 from tests.support.singer import TEXT, record, records, schema, snapshot, state
@@ -35,43 +33,31 @@ def test_each_load_method_on_a_schema_enabled_lakehouse(remote, kind):
     assert [row["table_version"] for row in lakehouse.audit("dbo/pipeline_audit_log")] == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("way", ["service principal", "managed identity", "azure cli"])
-def test_entra_sign_ins_refresh_their_tokens(remote, host, tmp_path, way):
+@pytest.mark.parametrize("way", ["secret", "pfx", "managed identity", "workload identity"])
+def test_entra_sign_ins_refresh_their_tokens(remote, entra, tmp_path, way):
     reader, gateway = remote("onelake")
-    asked = []
+    entra.expires_in = 1
+    options = entra.storage_options(way, reader.storage_options) | {"azure_msi_endpoint": entra.plain_url}
+    if way != "pfx":  # the storage clients sign in by themselves, and do not trust the stand-in's certificate
+        options["azure_authority_host"] = entra.plain_url
+    result = Lakehouse(tmp_path, reader.uri, options).load(commits(3), env=entra.env, batch_size_rows=1).ok()
+    assert reader.ids() == [0, 1, 2]
+    assert set(gateway.tokens) <= set(entra.tokens)
+    assert gateway.tokens[0] != gateway.tokens[-1] or way == "pfx"  # the tests of the kit wait for that renewal
+    assert {request.get("client_secret") for request in entra.requests} == {SECRET if way == "secret" else None}
+    assert (set(entra.scopes), SECRET in result.log) == ({"https://storage.azure.com/.default"}, False)
 
-    def issuer(request):
-        asked.append(request.params | {name: value[0] for name, value in parse_qs(request.body.decode()).items()})
-        return Reply({"access_token": f"token-{len(asked)}", "expires_in": 1, "expires_on": str(int(time.time()) + 1)})
 
-    az = tmp_path / "az"
-    az.write_text(
-        f'#!/bin/sh\nexec "{sys.executable}" - <<"END"\n'
-        "import datetime, json, uuid\n"
-        "soon = datetime.datetime.now() + datetime.timedelta(seconds=2)\n"
-        'print(json.dumps({"accessToken": uuid.uuid4().hex, "tokenType": "Bearer", '
-        '"expiresOn": soon.strftime("%Y-%m-%d %H:%M:%S.%f")}))\nEND\n'
-    )
-    az.chmod(0o755)
-    url = host(issuer)
+def test_azure_cli_refreshes_its_tokens(remote, tmp_path):
+    reader, gateway = remote("onelake")
+    soon = "import time; print(time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(time.time() + 3)))"
+    token = '{"accessToken": "%s", "tokenType": "Bearer", "expiresOn": "%s.000000"}'
+    env = stand_in_az(tmp_path, f"""printf '{token}' $$ "$('{sys.executable}' -Sc "{soon}")" """)
     options = {name: value for name, value in reader.storage_options.items() if not name.endswith("key")}
-    options |= {"azure_msi_endpoint": url} | {
-        "service principal": {
-            "azure_tenant_id": "tenant",
-            "azure_client_id": "client",
-            "azure_client_secret": "s3cr3t",
-            "azure_authority_host": url,
-        },
-        "managed identity": {"azure_use_managed_identity": True},
-        "azure cli": {"azure_use_azure_cli": True},
-    }[way]
-    env = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    options |= {"azure_use_azure_cli": True, "azure_msi_endpoint": options["azure_storage_endpoint"]}
     Lakehouse(tmp_path, reader.uri, options).load(commits(3), env=env, batch_size_rows=1).ok()
     assert reader.ids() == [0, 1, 2]
     assert gateway.tokens[0] != gateway.tokens[-1]
-    expected = {"service principal": {"s3cr3t"}, "managed identity": {None}, "azure cli": set()}[way]
-    assert {request.get("client_secret") for request in asked} == expected
-    assert all("storage.azure.com" in (request.get("scope") or request["resource"]) for request in asked)
 
 
 @pytest.mark.parametrize(
@@ -155,3 +141,14 @@ def test_second_delta_implementation_reads_our_tables(lakehouse):
     items, audit = run([peer("sail") / "python", "-P", PROJECT / "tests/support/sail_reader.py", *tables]).ok().messages
     assert sorted(items, key=lambda row: row["id"]) == json.loads(json.dumps(lakehouse.rows(), default=str))
     assert (len(items), [row["execution_status"] for row in audit]) == (25, ["Succeeded"] * 2)
+
+
+def test_certificate_signs_the_single_deletes(remote, entra, monkeypatch):
+    lakehouse, gateway = remote("onelake")
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", entra.certificate.pem)
+    store = Store(lakehouse.uri, entra.storage_options("pem", lakehouse.storage_options))
+    gateway.hook = lambda request, _: request.params.get("comp") == "batch" and Reply(b"UnsupportedQueryParameter", 400)
+    for name in "abc":
+        store.put(name, b"1")
+    store.delete(["a", "b"])
+    assert ([name for name in "abc" if store.open(name)], set(gateway.tokens)) == (["c"], set(entra.tokens))

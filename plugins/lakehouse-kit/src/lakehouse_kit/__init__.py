@@ -8,7 +8,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lakehouse_kit.bookmarks import HighWatermark, Stored, ordered, stored
-from lakehouse_kit.cloud.object_store import CLOUDS
 from lakehouse_kit.config.meltano import meltano_streams
 from lakehouse_kit.config.settings import (
     SENSITIVE,
@@ -49,6 +48,8 @@ from lakehouse_kit.stream_events import (
 
 if TYPE_CHECKING:
     from lakehouse_kit.cloud.entra import EntraAuth, TransientSignInError
+    from lakehouse_kit.cloud.object_store import ObjectStore, StoredFile
+    from lakehouse_kit.cloud.storage_options import CLOUDS
     from lakehouse_kit.cloud.token_cache import TokenCache
     from lakehouse_kit.stream import LakehouseStream, LogStream
     from lakehouse_kit.tap import LakehouseTap
@@ -72,6 +73,7 @@ __all__ = [
     "LogPositions",
     "LogStream",
     "Mode",
+    "ObjectStore",
     "Positive",
     "Proof",
     "Record",
@@ -85,6 +87,7 @@ __all__ = [
     "Settings",
     "State",
     "Stored",
+    "StoredFile",
     "StreamState",
     "ThreadPool",
     "TokenCache",
@@ -114,6 +117,7 @@ __all__ = [
 # These import singer-sdk, which is slow, so they load on first use.
 _LAZY = {"LakehouseStream": "stream", "LogStream": "stream", "LakehouseTap": "tap"}
 _LAZY |= {"EntraAuth": "cloud.entra", "TransientSignInError": "cloud.entra", "TokenCache": "cloud.token_cache"}
+_LAZY |= {"ObjectStore": "cloud.object_store", "StoredFile": "cloud.object_store", "CLOUDS": "cloud.storage_options"}
 
 
 def __getattr__(name: str) -> Any:

@@ -17,7 +17,7 @@ from tap_rest_paginated.raw_pages.hidden_fields import HiddenFields
 from tap_rest_paginated.raw_pages.manifest import Manifest, Status, new_run_id
 from tap_rest_paginated.raw_pages.redaction import Redactor
 from tap_rest_paginated.raw_pages.replay import Replay, read_manifest
-from tap_rest_paginated.raw_pages.store import RawStore, open_store
+from tap_rest_paginated.raw_pages.store import RawStore
 from tap_rest_paginated.raw_pages.writer import RawPageWriter
 from tap_rest_paginated.settings import TapSettings
 from tap_rest_paginated.stream_settings import StreamSettings
@@ -40,7 +40,7 @@ class Client:
 
     @cached_property
     def store(self) -> RawStore:
-        return open_store(self.settings.raw_uri or "", self.settings.raw_storage_options)
+        return RawStore(self.settings.raw_uri or "", self.settings.raw_storage_options)
 
 
 class Sources:

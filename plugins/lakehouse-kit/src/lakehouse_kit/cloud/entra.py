@@ -45,11 +45,15 @@ class TransientSignInError(ConnectorError):
 class EntraSignIn(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
     """One way to sign in. Its tag is `auth.type`, and its fields are the other settings under `auth`."""
 
-    def request_token(self, scope: str, *, setting: str = "auth", secrets: Iterable[str] = (), **http: Any) -> Token:
+    def request_token(
+        self, scope: str, *, setting: str = "auth", proxy: str | None = None, secrets: Iterable[str] = (), **http: Any
+    ) -> Token:
         """Request a new token. `http` holds azure-core's transport options, and errors quote none of `secrets`."""
         identity = import_extra("azure.identity", "Entra ID")
         for name in ("azure", "msal"):  # they log each request, and each failure that is reported below
             logging.getLogger(name).setLevel(logging.CRITICAL)
+        # Entra ID is on HTTPS. A managed identity's endpoint is on plain HTTP, where no proxy can reach it.
+        http["proxies"] = {"https": proxy} if proxy else None
         try:
             # A new credential has an empty cache, so it cannot return a token that a server has just refused.
             token = self._credential(identity, setting, http).get_token(scope)
@@ -122,10 +126,9 @@ class ManagedIdentity(EntraSignIn, frozen=True, kw_only=True, tag="managed_ident
 
     def _credential(self, identity: Any, setting: str, http: dict[str, Any]) -> Any:
         ids = {"client_id": self.client_id, "object_id": self.object_id, "resource_id": self.msi_resource_id}
-        direct = http | {"proxies": None}  # the token comes from this machine's own host, which no proxy can reach
         config = {name: value.strip() for name, value in ids.items() if value}
         return identity.ManagedIdentityCredential(
-            client_id=config.pop("client_id", None), identity_config=config, **direct
+            client_id=config.pop("client_id", None), identity_config=config, **http
         )
 
 

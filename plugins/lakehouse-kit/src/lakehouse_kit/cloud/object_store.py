@@ -1,101 +1,120 @@
-"""Checks `storage_options`. The clients ignore a mistyped option, and then ask a cloud metadata address."""
+"""Reads and writes the files under an address: a local folder, or one in OneLake, ADLS or S3."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
-from lakehouse_kit.config.settings import nearest
+from lakehouse_kit.cloud import entra
+from lakehouse_kit.cloud.extras import import_extra
+from lakehouse_kit.cloud.storage_options import CLOUDS, Options
+from lakehouse_kit.cloud.token_cache import TokenCache
 from lakehouse_kit.errors import ConnectorError
 
-_CLIENT_OPTIONS = {
-    "allow_http",
-    "timeout",
-    "connect_timeout",
-    "proxy_url",
-    "proxy_ca_certificate",
-    "proxy_excludes",
-}
+if TYPE_CHECKING:
+    import obstore.store
+
+_RETRIES = 5
+_SCOPE = "https://storage.azure.com/.default"
+_ADDRESS_OPTIONS = ("account_name", "storage_endpoint", "use_emulator", "use_fabric_endpoint")
 
 
-@dataclass(frozen=True)
-class Options:
-    store: dict[str, str]
-    client: dict[str, str]
+class StoredFile(NamedTuple):
+    """Its size is known before it is read, so that a caller can refuse one that is too large."""
+
+    size: int
+    read: Callable[[], bytes]
 
 
-@dataclass(frozen=True)
-class Cloud:
-    prefixes: tuple[str, ...]  # an option may be written with any of these, or none; the first is ours
-    aliases: dict[str, str]
-    plain: set[str]
-    sign_ins: tuple[set[str], ...]  # the options that make up each way to sign in
-    ambient: str  # the sign-in that the client falls back to, so it has no option of its own
-    needs: tuple[str, ...] = ()
+class ObjectStore:
+    """One folder, with paths relative to it. Errors name `setting` as the place of the `options`."""
 
-    def check(self, given: Mapping[str, object], setting: str) -> Options:
-        known = self.plain.union(*self.sign_ins)
-        options: dict[str, str] = {}
-        for written, value in given.items():
-            name = written.strip().lower()
-            for prefix in self.prefixes:
-                name = name.removeprefix(prefix)
-            name = self.aliases.get(name, name)
-            if name not in known | _CLIENT_OPTIONS:
-                guess = nearest(name, known | _CLIENT_OPTIONS)
-                spelled = guess if guess in _CLIENT_OPTIONS else self._spelled(guess)
-                raise ConnectorError(f"Unknown setting '{setting}.{written}'.", f"Did you mean '{spelled}'?")
-            if value is not None and (text := str(value).strip()).lower() not in ("", "false"):
-                options[name] = text.lower() if isinstance(value, bool) else text
-        if sum(way <= options.keys() for way in self.sign_ins) != 1:
-            ways = "; ".join(" + ".join(map(self._spelled, sorted(way))) for way in self.sign_ins)
-            raise ConnectorError(f"Setting '{setting}' must choose exactly one way to sign in: {ways}.")
-        for name in self.needs:
-            if name not in options:
-                raise ConnectorError(f"Setting '{setting}' lacks {self._spelled(name)}.", "Add it.")
-        options.pop(self.ambient, None)
-        return Options(
-            {self._spelled(name): value for name, value in options.items() if name not in _CLIENT_OPTIONS},
-            {name: value for name, value in options.items() if name in _CLIENT_OPTIONS},
-        )
+    def __init__(self, uri: str, options: Mapping[str, object], setting: str = "storage_options") -> None:
+        uri = uri.strip()
+        parts = urlsplit(uri) if "://" in uri else None
+        self.is_local = parts is None or parts.scheme == "file"
+        #: Both are set if the store signs in with Entra ID. The cache requests no token until it is asked for one.
+        self.sign_in: entra.EntraSignIn | None = None
+        self.tokens: TokenCache | None = None
+        #: For the Delta library.
+        self.options: dict[str, str] = {}
+        if parts is None or self.is_local:
+            self.uri = str(Path(url2pathname(parts.netloc + parts.path) if parts else uri).expanduser().resolve())
+            return
+        if parts.scheme not in CLOUDS or parts.query or parts.password:
+            raise ConnectorError(
+                f"An address that starts with {parts.scheme}:// or holds credentials cannot be used.",
+                f"Give a folder, or an abfss://, az:// or s3:// address, with credentials in {setting}.",
+            )
+        checked = CLOUDS[parts.scheme].check(options, setting)
+        self.sign_in = checked.sign_in
+        if self.sign_in:
+            self.tokens = _token_cache(self.sign_in, setting, checked.client.get("proxy_url"))
+            if not _clients_support(self.sign_in):
+                checked = _with_our_tokens(checked, self.tokens)
+        self.uri = uri.rstrip("/")
+        self.options = checked.store | checked.client | {"max_retries": str(_RETRIES)}
+        retries = {"max_retries": _RETRIES, "retry_timeout": timedelta(minutes=3)}
+        from_url = import_extra("obstore.store", "An object store").from_url
+        self.files = from_url(self.uri, config=checked.store, client_options=checked.client, retry_config=retries)
 
-    def _spelled(self, name: str) -> str:
-        if name in _AZURE_SHORT and self.prefixes[0].startswith("azure"):
-            return f"azure_{name}"
-        return self.prefixes[0] + name
+    @functools.cached_property
+    def files(self) -> "obstore.store.ObjectStore":
+        """obstore's client. That of a local folder is made on first use."""
+        from obstore.store import LocalStore
+
+        return LocalStore(self.uri)
+
+    def address(self, path: str) -> str:
+        return f"{self.uri}/{path}"
+
+    def folders(self, path: str) -> list[str]:
+        if self.is_local:
+            return sorted(folder.name for folder in Path(self.uri, path).glob("*/"))
+        return [name.rpartition("/")[2] for name in self.files.list_with_delimiter(path)["common_prefixes"]]
+
+    def open(self, path: str) -> StoredFile | None:
+        try:
+            if self.is_local:
+                return StoredFile((file := Path(self.uri, path)).stat().st_size, file.read_bytes)
+            response = self.files.get(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return StoredFile(response.meta["size"], lambda: bytes(response.bytes()))
+
+    def put(self, path: str, content: bytes) -> None:
+        """Write a file, which appears whole or not at all."""
+        if not self.is_local:
+            self.files.put(path, content)
+            return
+        draft = Path(self.uri, f"{path}.part")
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(content)
+        draft.replace(Path(self.uri, path))
 
 
-_AZURE_SHORT = {"use_azure_cli", "use_managed_identity", "msi_endpoint", "object_id", "msi_resource_id"}
-_AZURE_SHORT |= {"federated_token_file", "use_fabric_endpoint"}
+@functools.cache
+def _token_cache(sign_in: entra.EntraSignIn, setting: str, proxy: str | None) -> TokenCache:
+    """Stores with the same sign-in share their tokens, such as the store of each BATCH file."""
+    return TokenCache(sign_in, _SCOPE, setting=setting, proxy=proxy)
 
-AZURE = Cloud(
-    prefixes=("azure_storage_", "azure_"),
-    aliases={
-        "access_key": "account_key",
-        "master_key": "account_key",
-        "sas_token": "sas_key",
-        "bearer_token": "token",
-        "authority_id": "tenant_id",
-        "identity_endpoint": "msi_endpoint",
-    },
-    plain={"account_name", "endpoint", "use_emulator", "use_fabric_endpoint", "authority_host"}
-    | {"msi_endpoint", "object_id", "msi_resource_id"},
-    sign_ins=(
-        {"tenant_id", "client_id", "client_secret"},
-        {"use_managed_identity"},
-        {"use_azure_cli"},
-        {"account_key"},
-        {"tenant_id", "client_id", "federated_token_file"},
-        {"sas_key"},
-        {"token"},
-    ),
-    ambient="use_managed_identity",
-)
-S3 = Cloud(
-    prefixes=("aws_",),
-    aliases={"endpoint_url": "endpoint", "default_region": "region"},
-    plain={"region", "endpoint", "session_token", "virtual_hosted_style_request", "server_side_encryption"}
-    | {"sse_kms_key_id"},
-    sign_ins=({"access_key_id", "secret_access_key"}, {"use_instance_role"}),
-    ambient="use_instance_role",
-    needs=("region",),
-)
-CLOUDS = {"abfss": AZURE, "abfs": AZURE, "az": AZURE, "s3": S3, "s3a": S3}
+
+def _clients_support(sign_in: entra.EntraSignIn) -> bool:
+    """Whether obstore and the Delta library can sign in this way themselves, with no need for azure-identity."""
+    has_certificate = isinstance(sign_in, entra.ServicePrincipal) and sign_in.certificate_path
+    return not (has_certificate or isinstance(sign_in, entra.DefaultChain))
+
+
+def _with_our_tokens(options: Options, tokens: TokenCache) -> Options:
+    from lakehouse_kit.cloud.token_endpoint import serve_tokens
+
+    store = {name: value for name, value in options.store.items() if name.endswith(_ADDRESS_OPTIONS)}
+    store["azure_msi_endpoint"] = serve_tokens(tokens)
+    # Each of these keeps one of the clients from preferring credentials that it finds in the environment.
+    store |= {"azure_credential_type": "managed_identity", "azure_use_azure_cli": "false"}
+    direct = ",".join(filter(None, (options.client.get("proxy_excludes"), "127.0.0.1")))
+    return replace(options, store=store, client=options.client | {"proxy_excludes": direct})

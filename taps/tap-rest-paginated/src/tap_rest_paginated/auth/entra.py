@@ -29,7 +29,7 @@ class _Entra(Authenticator, entra.EntraSignIn, frozen=True):
                 settings["resource"].strip().removesuffix("/.default").rstrip("/") + "/.default",
                 secrets=response_secrets.in_proxy(authority, route["proxies"]),
                 session=sign_in.new_session(),
-                proxies=dict(route["proxies"]),
+                proxy=route["proxies"].get("https"),
                 connection_verify=route["verify"],
                 connection_timeout=sign_in.timeout,
                 read_timeout=sign_in.timeout,
@@ -37,7 +37,7 @@ class _Entra(Authenticator, entra.EntraSignIn, frozen=True):
             )
         except entra.TransientSignInError as error:
             if time.monotonic() - started >= sign_in.deadline:
-                raise DeadlineError(f"{error.cause} Run again, or raise max_response_seconds.") from None
+                raise DeadlineError(error.cause, "Run again, or raise max_response_seconds.") from None
             raise TransientError(error.cause.rstrip(".")) from None
         return bearer(token.token, token.expires_on - time.time())
 

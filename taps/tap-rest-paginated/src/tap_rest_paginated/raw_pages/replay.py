@@ -9,7 +9,7 @@ from functools import cached_property, partial
 import msgspec
 from requests.structures import CaseInsensitiveDict
 
-from lakehouse_kit import ConnectorError, is_secret
+from lakehouse_kit import ConnectorError, StoredFile, is_secret
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Download, Response
 from tap_rest_paginated.http.http_errors import NotSavedError
@@ -17,7 +17,7 @@ from tap_rest_paginated.http.parsing import Parser
 from tap_rest_paginated.http.response_secrets import REDACTED
 from tap_rest_paginated.raw_pages.manifest import MANIFEST, VERSION, Manifest, SavedResponse, run_folder, stream_folder
 from tap_rest_paginated.raw_pages.redaction import Redactor
-from tap_rest_paginated.raw_pages.store import RawStore, StoredFile
+from tap_rest_paginated.raw_pages.store import RawStore
 
 _RUN_ID = re.compile(r"\d{8}T\d{12}Z-[0-9a-f]{6}")
 

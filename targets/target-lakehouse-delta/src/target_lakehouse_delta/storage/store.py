@@ -1,67 +1,40 @@
-"""A folder on disk or in an object store."""
+"""The folder that holds a lakehouse or BATCH files, on disk or in an object store."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from datetime import timedelta
 from pathlib import Path
-from typing import Any
-from urllib.parse import unquote, urlsplit
-from urllib.request import url2pathname
+from urllib.parse import unquote
 
 from obstore.exceptions import BaseError
-from obstore.store import AzureStore, LocalStore, ObjectStore, from_url
+from obstore.store import AzureStore
 
-from lakehouse_kit import ConnectorError
-from lakehouse_kit.cloud.object_store import CLOUDS
+from lakehouse_kit import ConnectorError, ObjectStore
 
-_RETRIES = 5
 _DELETE_BATCH = 256
 
 
-class Store:
+class Store(ObjectStore):
+    """The kit's store, with the durable writes and the deletes that a lakehouse needs."""
+
     def __init__(self, uri: str, options: Mapping[str, object], setting: str = "storage_options") -> None:
-        uri = uri.strip()
-        parts = urlsplit(uri) if "://" in uri else None
-        #: The options for the Delta library.
-        self.options: dict[str, str] = {}
-        self.files: ObjectStore
-        if parts is None or parts.scheme == "file":
-            folder = Path(url2pathname(parts.netloc + parts.path) if parts else uri).expanduser().resolve()
-            if unquote(str(folder)) != str(folder):
-                raise ConnectorError(f"The Delta library misreads the % in {folder}.", "Set uri to another folder.")
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise ConnectorError(f"Cannot use the folder {folder}: {error.strerror}.", "Check uri.") from None
-            self.uri, self.files = str(folder), LocalStore(folder)
+        super().__init__(uri, options, setting)
+        if not self.is_local:
             return
-        if parts.scheme not in CLOUDS or parts.query or parts.password:
-            raise ConnectorError(
-                f"An address that starts with {parts.scheme}:// or holds credentials cannot be used.",
-                f"Give a folder, or an abfss://, az:// or s3:// address, with credentials in {setting}.",
-            )
-        checked = CLOUDS[parts.scheme].check(options, setting)
-        self.uri = uri.rstrip("/")
-        self.options = checked.store | checked.client | {"max_retries": str(_RETRIES)}
-        settings: dict[str, Any] = {"config": checked.store, "client_options": checked.client}
-        retries: Any = {"max_retries": _RETRIES, "retry_timeout": timedelta(minutes=3)}
-        self.files = from_url(self.uri, retry_config=retries, **settings)
-
-    @property
-    def is_local(self) -> bool:
-        return isinstance(self.files, LocalStore)
-
-    def folders(self, path: str) -> list[str]:
-        return [name.rpartition("/")[2] for name in self.files.list_with_delimiter(path)["common_prefixes"]]
+        if unquote(self.uri) != self.uri:
+            raise ConnectorError(f"The Delta library misreads the % in {self.uri}.", "Set uri to another folder.")
+        try:
+            Path(self.uri).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConnectorError(f"Cannot use the folder {self.uri}: {error.strerror}.", "Check uri.") from None
 
     def put(self, path: str, content: bytes | Path) -> None:
-        """Write a file so that it outlasts a power cut."""
+        """Write a file so that it survives a power cut."""
         self.files.put(path, content)
         self.sync([path])
 
     def sync(self, paths: Iterable[str]) -> None:
-        """Flush local files to the disk, and then their folders. An object store has done so when it answers."""
+        """Flush local files to the disk, and then their folders. An object store has done so before it responds."""
         if not self.is_local:
             return
         root, files = Path(self.uri), [Path(self.address(path)) for path in paths]
@@ -85,7 +58,7 @@ class Store:
                 raise
             from target_lakehouse_delta.storage.azure_deletes import delete_each
 
-            delete_each(self.uri, self.options, paths)
+            delete_each(self, paths)
 
     def discard(self, path: str, e_tag: str | None = None) -> None:
         """Delete a file that is harmless when empty, or else empty it, which spares a run a second sign-in.
@@ -98,6 +71,3 @@ class Store:
             pass
         except BaseError:
             self.files.put(path, b"", mode={"e_tag": e_tag} if e_tag else "overwrite")
-
-    def address(self, path: str) -> str:
-        return f"{self.uri}/{path}"
