@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lakehouse_kit.bookmarks import HighWatermark, Stored, ordered, stored
 from lakehouse_kit.config.meltano import meltano_streams
+from lakehouse_kit.config.private_files import private_folder
 from lakehouse_kit.config.settings import (
     SENSITIVE,
     JsonSchema,
@@ -26,7 +27,7 @@ from lakehouse_kit.fields.selection import withhold_renamed
 from lakehouse_kit.hosts import canonical_host
 from lakehouse_kit.protocol.blocks import Block
 from lakehouse_kit.protocol.messages import Record, json_encoder
-from lakehouse_kit.protocol.receipts import DELETED_AT, Mode, Proof
+from lakehouse_kit.protocol.receipts import DELETED_AT, Mode, Proof, digest
 from lakehouse_kit.protocol.schema_inference import decode_json
 from lakehouse_kit.runtime.launch import launch
 from lakehouse_kit.runtime.threads import ThreadPool, current_task, in_background
@@ -98,6 +99,7 @@ __all__ = [
     "current_task",
     "decode_json",
     "describe",
+    "digest",
     "excerpt",
     "in_background",
     "is_secret",
@@ -106,6 +108,7 @@ __all__ = [
     "meltano_streams",
     "nearest",
     "ordered",
+    "private_folder",
     "redact",
     "rejoin_dotted",
     "rejoin_streams",

@@ -71,7 +71,7 @@ class OutputState:
         self._update(stream, {key: values.get(key) for key in own_fields if key not in StreamState.__struct_fields__})
 
     def save_bookmark(self, stream: str, key: str | None, value: Stored | None) -> None:
-        self._update(stream, {"replication_key": None if value is None else key, "replication_key_value": value})
+        self._update(stream, {"replication_key": key, "replication_key_value": value})
 
     def save_receipt(self, stream: str, receipt: Receipt) -> None:
         self._update(stream, {RECEIPT_KEY: receipt.to_state()})
