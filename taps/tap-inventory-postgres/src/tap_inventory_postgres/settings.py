@@ -61,7 +61,7 @@ class TapSettings(Settings, frozen=True, kw_only=True):
     streams: Annotated[dict[str, StreamSettings], Meta(description="Filters, keys and queries, by stream")] = {}
     stream_options: Annotated[dict[str, StreamOptions], Meta(description="meltanolabs's form of `where`")] = {}
     default_replication_method: Annotated[Method, Meta(description="For streams that name none")] = "FULL_TABLE"
-    max_record_count: Annotated[Positive | None, Meta(description="The most rows a stream, for a trial")] = None
+    max_record_count: Annotated[Positive | None, Meta(description="Caps the rows of each stream")] = None
     source_timezone: Annotated[Text, Meta(description="The zone of timestamps that have none")] = "UTC"
     allow_row_security: Annotated[bool, Meta(description="Load the rows that a policy lets the role see")] = False
     replication_slot_name: Annotated[SlotName, Meta(description="For LOG_BASED; one per pipeline")] = "lakehouse"

@@ -1,133 +1,95 @@
-"""A table, a view or a query as a stream."""
+"""The streams. Each describes itself to the kit, and hands a frozen request to a reader."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
-import pyarrow as pa
+from lakehouse_kit import DELETED_AT, LakehouseStream, LakehouseTap, Mode
+from tap_inventory_postgres.catalog import options
+from tap_inventory_postgres.catalog.plan import Events, Request
+from tap_inventory_postgres.catalog.relations import Relation
+from tap_inventory_postgres.change_log.reader import LogRequest, read_change_log
+from tap_inventory_postgres.connection.factory import SessionFactory
+from tap_inventory_postgres.settings import TapSettings
+from tap_inventory_postgres.snapshot.shared import SharedSnapshot
+from tap_inventory_postgres.state import TableState
+from tap_inventory_postgres.types.converter import Converter
 
-from lakehouse_kit import DELETED_AT, ConnectorError, Mode
-from lakehouse_kit.previous.stream import LakehouseStream
-from tap_inventory_postgres.catalog import Relation
-from tap_inventory_postgres.choices import Choices, metadata
-from tap_inventory_postgres.columns import Converter
-from tap_inventory_postgres.plan import Plan
 
-if TYPE_CHECKING:
-    from tap_inventory_postgres.tap import TapInventoryPostgres
+class ChangeLog(LakehouseStream):
+    """The parent of the LOG_BASED streams. It has no rows of its own, and is in no catalog."""
 
-_MARKS = ("replication_key", "replication_key_value", "pending", "xmin", "checksum", "lsn", "shape", "server")
+    isolates_children = True
+
+    def __init__(self, tap: LakehouseTap[TapSettings], sessions: SessionFactory) -> None:
+        super().__init__(tap, name="change log")
+        self._sessions, self.origin = sessions, sessions.origin
+
+    def get_blocks(self) -> Events:
+        run = self.tap.run_context
+        tables = [one.request() for one in self.children if isinstance(one, TableStream) and one.is_active]
+        states = {name: run.state.of(name, TableState) for name, saved in run.state.streams.items() if "lsn" in saved}
+        log = LogRequest(tables, states, run.active, is_test=self.limit is not None)
+        return read_change_log(self._sessions, self.tap.settings, log)
 
 
 class TableStream(LakehouseStream):
-    tap: "TapInventoryPostgres"
-    selects_fields = True
-    tracks_bookmark = False
-    reads_all = False
-    #: Set once the server has been reached.
-    source_identities: Sequence[object] = ()
+    """A table, a view or a query. `relation` comes from discovery, and `entry` from a catalog."""
+
+    state_class = TableState
+    saved_state: TableState
+    source_identities = ()  # reported once the server has been reached
 
     def __init__(
-        self, tap: "TapInventoryPostgres", name: str, relation: Relation | None, entry: dict[str, Any]
+        self,
+        tap: LakehouseTap[TapSettings],
+        name: str,
+        relation: Relation | None,
+        entry: dict[str, Any],
+        snapshot: SharedSnapshot,
+        change_log: ChangeLog,
     ) -> None:
-        """`relation` comes from discovery, and `entry` from a catalog. A run reads the columns anew."""
-        self.choices = Choices.of(name, tap.settings, entry)
-        self.relation = relation
         schema = Converter(relation.columns).schema if relation else entry.get("schema")
         super().__init__(tap, {"type": "object", "properties": {}} | (schema or {}), name)
-        self.origin = tap.gateway.origin
-        self._schema_name = (
-            relation.schema if relation else metadata(entry).get("schema-name") or name.partition("-")[0]
-        )
-        if self.choices.method == "LOG_BASED" and not self.choices.max_record_count:
-            self.leader, self.kept_columns = tap.change_log, [DELETED_AT]
-        self._choose()
+        self.relation, self._entry, self._snapshot, self.origin = relation, entry, snapshot, change_log.origin
+        self._options = options.resolve(name, tap.settings, entry)
+        if self._options.replication_method == "LOG_BASED" and not self._options.max_record_count:
+            self.parent, self.kept_columns = change_log, [DELETED_AT]
+        self._set_keys()
 
     def apply_catalog(self, catalog: Any) -> None:
         super().apply_catalog(catalog)
-        self._choose()
+        self._set_keys()
 
-    def _choose(self) -> None:
-        self.primary_keys = self.choices.key(self.relation.key if self.relation else (), ())
-        self.replication_key = self.choices.replication_key
+    def _set_keys(self) -> None:
+        self.primary_keys = options.primary_key(self._options, self._entry, self.relation.key if self.relation else ())
+        self.replication_key = self._options.replication_key
 
-    @property
+    @cached_property
     def source(self) -> str:
-        if self.choices.own.query:
-            return self.name
-        return f"{self._schema_name}.{self.name.removeprefix(self._schema_name + '-')}"
+        schema = self.relation.schema if self.relation else options.stream_metadata(self._entry).get("schema-name")
+        schema = schema or self.name.partition("-")[0]
+        return self.name if self._options.query else f"{schema}.{self.name.removeprefix(schema + '-')}"
 
     @property
     def mode(self) -> Mode:
-        resumes_log = self.leader is not None and "lsn" in self.saved
-        return Mode.CHANGES if self.choices.method == "INCREMENTAL" or resumes_log else Mode.SNAPSHOT
+        resumes_log = self.parent and "lsn" in self.tap.run_context.state.streams.get(self.name, {})
+        return Mode.CHANGES if resumes_log or self._options.replication_method == "INCREMENTAL" else Mode.SNAPSHOT
 
-    @property
-    def resumes(self) -> bool:
-        return super().resumes and not self.reads_all
-
-    def plan(self, relation: Relation) -> Plan:
-        settings, is_snapshot = self.tap.settings, self.choices.method == "FULL_TABLE"
-        chosen = self._choose_columns(relation)
-        key = self.choices.key(relation.key, chosen.keys())
-        wanted = [name for name in chosen if chosen[name]]
-        self.primary_keys = key = key or (() if is_snapshot else relation.unique_key_among(wanted))
-        columns = [one for one in relation.columns if one.name in (*wanted, *key, self.replication_key)]
-        if not columns:
-            raise ConnectorError("none of its columns is selected.", "Select one, or deselect the stream.")
-        if not is_snapshot and any(column.name == DELETED_AT for column in columns):
-            raise ConnectorError(f"its own column {DELETED_AT} would delete rows.", "Deselect it, or use FULL_TABLE.")
-        plan = Plan(
-            relation=relation,
-            columns=columns,
-            method=self.choices.method,
-            key=key,
-            is_key_declared=bool(self.choices.own.primary_keys) or list(key) != list(relation.key),
-            where=settings.where(self.name),
-            zone=settings.source_timezone,
-            encoding=self.tap.gateway.legacy_encoding,
-            maps=self.map_rules,
+    def request(self) -> Request:
+        return Request(
+            stream=self,
+            name=self.name,
+            method=self._options.replication_method,
+            options=self._options,
+            entry=self._entry,
+            where=self.tap.settings.where(self.name),
+            zone=self.tap.settings.source_timezone,
+            limit=self.limit or self._options.max_record_count,
+            fields=self.fields,
+            state=self.saved_state,
+            bookmark=self.bookmark,
         )
-        for column in key:
-            plan.column(column, "its key")
-        return plan
 
-    def _choose_columns(self, relation: Relation) -> dict[str, bool]:
-        grant = relation.grant(self.tap.gateway.role)
-        if relation.forbidden and not relation.columns:
-            raise ConnectorError("the role may not read it.", f"Ask the administrator for: {grant}")
-        for column in relation.forbidden:
-            if self.mask.get(("properties", column)):  # it was readable when the catalog was made
-                raise ConnectorError(f"the role may not read {column!r}.", f"Deselect it, or ask for: {grant}")
-        selected = self.selected_fields([*(column.name for column in relation.columns), *relation.forbidden])
-        # The state remembers deselected columns by their number, which a renaming keeps.
-        before, withheld = self.saved.get("withheld", {}), {}
-        for one in relation.columns:
-            number = f"{relation.oid}.{one.number}"
-            if one.name not in selected:
-                withheld[number] = before.get(number, one.name)
-            elif before.get(number, one.name) != one.name:
-                withheld[number] = before[number]
-                selected.remove(one.name)
-                self.warn_once(f"{one.name!r} is withheld until the state is cleared: it was {before[number]!r}.")
-        self.save(withheld=withheld if relation.oid and withheld else None)
-        return {column.name: column.name in selected for column in relation.columns}
-
-    def fall_back_to_snapshot(self) -> None:
-        """For a LOG_BASED stream whose changes the server does not log."""
-        self.logger.info("Stream %r: the change log does not cover it, so it is read as a snapshot.", self.name)
-        if self.mode is Mode.CHANGES:
-            self.restart(Mode.SNAPSHOT)
-        self.choices, self.kept_columns = replace(self.choices, method="FULL_TABLE"), ()
-
-    def skip(self, reason: str) -> None:
-        """Close as partial, with no schema and no rows, which leaves the table and the state as they are."""
-        self.warn_once(reason)
-        self.partial, self.lands_when_empty, self.note = True, False, reason
-
-    def mark(self, **marks: Any) -> None:
-        """Save this method's marks, and drop those of the others, which no longer describe the table."""
-        self.save(**dict.fromkeys(_MARKS) | marks)
-
-    def get_blocks(self) -> Iterator[pa.RecordBatch]:
-        return self.tap.reading.blocks(self)
+    def get_blocks(self) -> Events:
+        tables = (one for one in self.tap.streams.values() if isinstance(one, TableStream) and not one.parent)
+        return self._snapshot.read(self.name, (table.request() for table in tables if table.is_active))

@@ -1,17 +1,15 @@
-"""The tap."""
+"""The tap, which lists the streams and checks the prerequisites."""
 
 from functools import cached_property
 from typing import Any
 
-from lakehouse_kit import ConnectorError, nearest
-from lakehouse_kit.previous.tap import LakehouseTap
-from tap_inventory_postgres import discovery, failures
-from tap_inventory_postgres.changes import ChangeLog
-from tap_inventory_postgres.gateway import Gateway
-from tap_inventory_postgres.prerequisites import failed_grants, failed_link
-from tap_inventory_postgres.reading import Reading
+from lakehouse_kit import ConnectorError, LakehouseTap, nearest
+from tap_inventory_postgres.catalog import discovery
+from tap_inventory_postgres.connection.errors import STEPS, ConnectError
+from tap_inventory_postgres.connection.factory import SessionFactory
 from tap_inventory_postgres.settings import TapSettings
-from tap_inventory_postgres.streams import TableStream
+from tap_inventory_postgres.snapshot.shared import SharedSnapshot
+from tap_inventory_postgres.streams import ChangeLog, TableStream
 
 
 class TapInventoryPostgres(LakehouseTap[TapSettings]):
@@ -28,62 +26,52 @@ class TapInventoryPostgres(LakehouseTap[TapSettings]):
         super().__init__(**kwargs)
 
     @cached_property
-    def gateway(self) -> Gateway:
-        return Gateway(self.settings)
-
-    @cached_property
-    def change_log(self) -> ChangeLog:
-        return ChangeLog(self, name="change log")
-
-    @cached_property
-    def reading(self) -> Reading:
-        return Reading(self.gateway, self.settings, [stream for stream in self.running if not stream.leader])
-
-    @property
-    def running(self) -> list[TableStream]:
-        return [stream for stream in self.streams.values() if isinstance(stream, TableStream) and stream.is_sending]
+    def _sessions(self) -> SessionFactory:
+        return SessionFactory(self.settings)
 
     def discover_streams(self) -> list[TableStream]:
+        readers = SharedSnapshot(self._sessions), ChangeLog(self, self._sessions)
         if self._entries is not None:  # no source I/O may come before the opening receipts
-            streams = [TableStream(self, entry["tap_stream_id"], None, entry) for entry in self._entries]
+            streams = [TableStream(self, entry["tap_stream_id"], None, entry, *readers) for entry in self._entries]
             names = [stream.name for stream in streams]
             is_discovered = any(stream.schema["properties"] for stream in streams)
             for name in set(self.settings.named_streams).difference(names) if is_discovered else ():
-                # A filter with a slip in it would filter nothing.
-                raise ConnectorError(
-                    f"The settings name the stream {name!r}, which the catalog lacks.",
-                    f"Did you mean {nearest(name, names)!r}? If it is new, refresh the catalog.",
-                )
+                # A filter with a typo in its stream's name would filter nothing.
+                remedy = f"Did you mean {nearest(name, names)!r}? If it is new, refresh the catalog."
+                raise ConnectorError(f"The settings name the stream {name!r}, which the catalog lacks.", remedy)
             return streams
-        session = self.gateway.session()
+        session = self._sessions.session()
         for problem in () if self._is_test else discovery.unknown_schemas(session, self.settings):
-            raise ConnectorError(problem)
-        relations = discovery.discover(session, self.settings, self.logger)
+            raise problem
+        relations = discovery.discover(session, self.settings)
         session.close()
-        return [TableStream(self, name, relation, {}) for name, relation in relations.items()]
+        return [TableStream(self, name, relation, {}, *readers) for name, relation in relations.items()]
 
     @property
     def catalog_dict(self) -> dict[str, Any]:
         catalog = super().catalog_dict
         for entry in catalog["streams"]:
             if isinstance(stream := self.streams[entry["tap_stream_id"]], TableStream):
-                discovery.enrich(entry, stream)
+                discovery.complete_entry(entry, stream.relation, stream.schema)
         return catalog
 
     def run_connection_test(self) -> bool:  # type: ignore[misc]
-        self._is_test = True
+        """Report every failed prerequisite at once."""
+        self._is_test, unchecked = True, None
         try:
-            problems, unchecked = failed_grants(self.gateway, self.settings), None
-        except failures.ConnectError as error:
-            problems, unchecked = failed_link(self.gateway, self.settings, error)
-        for problem in problems:
-            self.logger.error("%s", problem)
+            session, settings = self._sessions.session(), self.settings
+            problems = discovery.unknown_schemas(session, settings) + discovery.missing_grants(session, settings)
+        except ConnectError as error:
+            problems = [*(found := self._sessions.diagnose(error))]
+            unchecked = [step for step in STEPS[min(STEPS.index(one.step) for one in found) + 1 :] if step != "SSH"]
+        for line in (lines := dict.fromkeys(map(str, problems))):
+            self.logger.error("%s", line)
         if unchecked is None:
             super().run_connection_test()
-        if problems:
+        if lines:
             rest = f" Not checked yet: {', '.join(unchecked)}." if unchecked else ""
-            raise ConnectorError(f"{len(problems)} prerequisite(s) failed.{rest}")
+            raise ConnectorError(f"{len(lines)} prerequisite(s) failed.{rest}")
         return True
 
     def close(self) -> None:
-        self.gateway.close()
+        self._sessions.close()

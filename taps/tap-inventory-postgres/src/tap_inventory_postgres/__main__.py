@@ -1,0 +1,7 @@
+"""The `tap-inventory-postgres` command."""
+
+from lakehouse_kit import launch
+
+
+def main() -> None:
+    launch("tap_inventory_postgres.tap:TapInventoryPostgres")

@@ -1,0 +1,66 @@
+"""Identifies the server, so that a table and a state are never carried over to another one unnoticed."""
+
+import json
+from dataclasses import dataclass
+
+from lakehouse_kit import ConnectorError, digest
+from tap_inventory_postgres.catalog.relations import Relation
+from tap_inventory_postgres.connection.session import Session
+from tap_inventory_postgres.state import TableState
+
+# The control file has a new timeline only after the next checkpoint. A primary's current WAL file has it at once.
+_CLUSTER = """
+SELECT current_database(), system_identifier::text, CASE WHEN pg_is_in_recovery() THEN timeline_id
+    ELSE ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int END
+FROM pg_control_system(), pg_control_checkpoint()
+"""
+_LOCKED_RELATIONS = """
+SELECT DISTINCT n.nspname, c.relname
+FROM pg_locks l JOIN pg_class c ON c.oid = l.relation JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE l.pid = pg_backend_pid() AND c.oid >= 16384 AND c.relkind IN ('r', 'p', 'v', 'm', 'f') AND NOT c.relispartition
+ORDER BY 1, 2
+"""
+
+
+@dataclass(frozen=True)
+class Server:
+    """A database on a server has two identities, and is the same source if either one is.
+
+    - System identifier and timeline: the same under any host name, through a pooler, and on a standby.
+    - System identifier and address: the same after a failover, which starts a new timeline.
+
+    A point-in-time clone elsewhere has neither. Where the role may not read the first, the address stands alone.
+    """
+
+    identities: list[list[object]]
+
+    @classmethod
+    def of(cls, session: Session, address: list[str]) -> "Server":
+        try:
+            ((database, system, timeline),) = session.rows(_CLUSTER)
+        except ConnectorError:  # the functions are revoked, or the service lacks them. A lost link fails again here
+            return cls([[address, session.value("SELECT current_database()")]])
+        return cls([[system, timeline, database], [system, address, database]])
+
+    @property
+    def digests(self) -> list[str]:
+        return [digest(json.dumps(identity)) for identity in self.identities]
+
+    def owns(self, state: TableState) -> bool:
+        """Whether a stream's state is from this source. One that names no server, such as the user's own, is."""
+        return state.server is None or any(one in self.digests for one in state.server)
+
+    def has_timeline_of(self, state: TableState) -> bool:
+        """Whether it is also from this timeline. A recovery or a failover may undo commits, and reuse their numbers."""
+        return state.server is None or self.digests[0] in state.server
+
+    def source_identities(self, session: Session, relation: Relation) -> list[object]:
+        """A query is known by each table and view that it reads, so an edit keeps it the same source."""
+        names = [(relation.schema, relation.table)] if relation.table else _read_by(session, relation)
+        return [[*identity, *name] for name in names or [("", relation.stream)] for identity in self.identities]
+
+
+def _read_by(session: Session, query: Relation) -> list[tuple[str, str]]:
+    with session.transaction():
+        session.execute(f"SELECT FROM {query.sql} LIMIT 0")
+        return session.rows(_LOCKED_RELATIONS)

@@ -1,0 +1,140 @@
+"""Checks that a stream's key identifies a row in the lakehouse, as it does in the database."""
+
+import re
+from collections import Counter
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakehouse_kit import ConnectorError
+from tap_inventory_postgres.catalog.plan import Plan
+from tap_inventory_postgres.connection.session import Session, identifier
+from tap_inventory_postgres.types.columns import CITEXT, MAX_DIGITS, UNCONSTRAINED_NUMERIC, Column, Family
+
+# The target compares these by value, and citext without regard to case. All else it compares as printed.
+_MATCHED_BY_TARGET = (Family.FLOAT, Family.NUMERIC, Family.CITEXT)
+_OTHER_KEY = "Name another key in primary_keys, under streams, or use FULL_TABLE."
+_NONDETERMINISTIC = """
+SELECT collname FROM pg_collation WHERE NOT collisdeterministic AND (
+    CASE WHEN pg_collation_is_visible(oid) THEN '' ELSE collnamespace::regnamespace::text || '.' END
+    || quote_ident(collname)) COLLATE "C" = (
+    SELECT pg_collation_for(key::text) FROM (SELECT) AS one LEFT JOIN ({keys} LIMIT 0) AS keys(key) ON true)
+"""
+
+
+def check_values(session: Session, plan: Plan, among: str | None = None) -> None:
+    """Raise if the keys of the rows `among` are null or not unique. What the database enforces costs no query."""
+    is_upserted = plan.method != "FULL_TABLE"
+    is_declared = plan.options.primary_keys or list(plan.key) != list(plan.relation.key)
+    if not plan.key or not (is_upserted or is_declared):
+        return
+    _refuse_nulls_and_duplicates(session, plan, among, is_upserted=is_upserted)
+    if is_upserted and any(one.type is CITEXT for one in plan.key_columns):
+        _refuse_case_clashes(session, plan)
+
+
+def check_block(plan: Plan, block: pa.RecordBatch) -> None:
+    """Raise if an unconstrained numeric key has fractions but fits no decimal: as text, 1.0 and 1.00 would differ."""
+    for column in plan.key_columns if plan.method != "FULL_TABLE" else ():
+        values = block[column.name]
+        if column.type is UNCONSTRAINED_NUMERIC and pc.any(pc.match_substring(values, ".")).as_py():
+            whole, fraction = (pc.replace_substring_regex(values, rest, "") for rest in (r"^-?0?|\..*", r"^[^.]*\.?"))
+            digits = sum(pc.max(pc.binary_length(part)).as_py() for part in (whole, fraction))
+            if digits > MAX_DIGITS or pc.any(pc.match_substring_regex(values, "NaN|Infinity")).as_py():
+                raise ConnectorError(
+                    f"its numeric key {column.name!r} has fractions, and also NaN, an infinity or over "
+                    f"{MAX_DIGITS} digits, so an upsert cannot match equal keys.",
+                    _OTHER_KEY,
+                )
+
+
+def check_spelling(session: Session, plan: Plan) -> None:
+    """For INCREMENTAL: raise if an update can leave a key equal but printed otherwise, which would add a row.
+
+    The change log reports such an update as a delete and an insert, and a snapshot replaces all rows.
+    """
+    for column in plan.key_columns:
+        collation_sql = _NONDETERMINISTIC.format(keys=plan.select(identifier(column.name)))
+        if not (column.type.is_canonical or column.type.family in _MATCHED_BY_TARGET):
+            cause = f"is {column.sql_type}"
+        elif column.type.family is Family.TEXT and (collation := session.value(collation_sql)):
+            cause = f"has the nondeterministic collation {collation!r}"
+        else:
+            continue
+        raise ConnectorError(
+            f"its key column {column.name!r} {cause}, so equal keys can be spelled differently, and INCREMENTAL would "
+            "store one row twice.",
+            "Name another key in primary_keys, under streams, or use LOG_BASED or FULL_TABLE.",
+        )
+    for column in plan.key_columns:
+        if column.type is CITEXT:
+            _refuse_case_sensitive_maps(plan, column.name)
+
+
+def _refuse_nulls_and_duplicates(session: Session, plan: Plan, among: str | None, *, is_upserted: bool) -> None:
+    key = ", ".join(_as_compared(plan, column) for column in plan.key_columns)
+    is_null = " OR ".join(f"{identifier(one.name)} IS NULL" for one in plan.key_columns if not one.is_not_null)
+    may_repeat = not plan.relation.proves_unique(plan.key) or (
+        is_upserted and any(_is_zoned(plan, column) for column in plan.key_columns)
+    )
+    if may_repeat and not among:  # one scan finds both faults
+        has_null = f"bool_or({is_null or 'false'})"
+        found = session.value(f"{plan.select(has_null)} GROUP BY {key} HAVING count(*) > 1 OR {has_null} LIMIT 1")
+    else:
+        found = session.value(f"{plan.select('true', among, is_null)} LIMIT 1") if is_null else None
+        if may_repeat and found is None:
+            sharing = plan.select("false", f"({key}) IN ({plan.select(key, among)})")
+            found = session.value(f"{sharing} GROUP BY {key} HAVING count(*) > 1 LIMIT 1")
+    if found is None:
+        return
+    fault = "a row has NULL in" if found else "several rows share one value of"
+    otherwise = "use FULL_TABLE with no primary_keys" if is_upserted else "set it to [] to load the rows with no key"
+    raise ConnectorError(
+        f"{fault} its key {list(plan.key)}, which therefore does not identify a row.",
+        f"Name a key that is unique and never null in primary_keys, under streams, or {otherwise}.",
+    )
+
+
+def _is_zoned(plan: Plan, column: Column) -> bool:
+    """In an hour that the zone skips, two naive timestamps mean one instant."""
+    return plan.zone != "UTC" and column.type.family is Family.TIMESTAMP
+
+
+def _as_compared(plan: Plan, column: Column) -> str:
+    if column.type is CITEXT:  # its own `=` may be in a schema off the search path
+        return f"lower({identifier(column.name)}::text)"
+    return identifier(column.name) + ("::timestamptz" if _is_zoned(plan, column) else "")
+
+
+def _refuse_case_clashes(session: Session, plan: Plan) -> None:
+    """citext follows the database's locale. In the C locale, É and é are two keys, which the target would merge."""
+    if session.server_encoding == "UTF8" and session.value("SELECT lower('É') = 'é'"):
+        return
+    folded = [column.type is CITEXT for column in plan.key_columns]
+    texts = [f"{identifier(column)}::text" for column in plan.key]
+    tests = (rf"{text} ~ E'[^\\x01-\\x7f]'" for text, is_folded in zip(texts, folded, strict=True) if is_folded)
+    counts = Counter(
+        tuple(value.lower() if is_folded else value for value, is_folded in zip(row, folded, strict=True))
+        for row in session.rows(plan.select(", ".join(texts), " OR ".join(tests)))
+    )
+    if any(count > 1 for count in counts.values()):
+        raise ConnectorError(
+            f"two values of its citext key {list(plan.key)} differ only in the case of a letter outside ASCII. The "
+            "database's locale keeps them apart, but an upsert would keep only one.",
+            _OTHER_KEY,
+        )
+
+
+def _refuse_case_sensitive_maps(plan: Plan, column: str) -> None:
+    """The target cannot tell that the hashes of `Ann` and `ann` are one key."""
+    for rule in plan.fields.map_rules:
+        for field in rule.get("__key_properties__") or plan.key:
+            expression, own = rule.get(field), {column, "self" if field == column else column}
+            if not isinstance(expression, str) or expression in own or re.search(r"\.(lower|upper)\(\)", expression):
+                continue
+            if any(re.search(rf"(?<!\w){re.escape(word)}(?!\w)", expression) for word in own):
+                raise ConnectorError(
+                    f"stream_maps computes its key from the citext column {column!r}, so a change of case would store "
+                    "one row twice.",
+                    f"Compute it from {column}.lower(), and load once with FULL_TABLE.",
+                )

@@ -1,0 +1,168 @@
+"""Reads the system catalog: tables and views, with their columns and keys."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+from lakehouse_kit import ConnectorError, nearest
+from tap_inventory_postgres.connection.session import Session, array, identifier
+from tap_inventory_postgres.types import columns
+from tap_inventory_postgres.types.columns import Column, ColumnType
+
+_MONEY, _CHAR, _TIMESTAMP, _INTERVAL, _NUMERIC, _RECORD, _JSONB = 790, 1042, 1114, 1186, 1700, 2249, 3802
+_BY_OID = {16: columns.BOOLEAN, 700: columns.FLOAT, 701: columns.FLOAT, 1082: columns.DATE}
+_BY_OID |= {1184: columns.timestamp(None)} | dict.fromkeys((20, 21, 23, 26), columns.INTEGER)
+
+_RELATIONS = """
+SELECT n.nspname, c.relname, c.relkind, c.oid::int8, c.relfilenode::int8,
+    EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary), c.relispartition,
+    c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid), c.relispopulated,
+    (SELECT json_agg(json_build_array(attname, atttypid::int8, atttypmod, format_type(atttypid, atttypmod), attnum,
+            attgenerated <> '', attnotnull,
+            has_schema_privilege(n.oid, 'USAGE') AND has_column_privilege(c.oid, attnum, 'SELECT')) ORDER BY attnum)
+        FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
+    (SELECT json_agg(key.names ORDER BY i.indisprimary DESC, i.indisreplident DESC, i.indexrelid)
+        FROM pg_index i, LATERAL (
+            SELECT json_agg(a.attname ORDER BY k.nth) AS names, bool_and(a.attnotnull) AS filled
+            FROM unnest(i.indkey) WITH ORDINALITY k(attnum, nth)
+            JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = k.attnum WHERE k.nth <= i.indnkeyatts) key
+        WHERE i.indrelid = c.oid AND i.indisunique AND i.indisvalid AND i.indpred IS NULL AND i.indexprs IS NULL
+            AND key.filled)
+FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND n.nspname !~ '^pg_' AND n.nspname <> 'information_schema'
+    AND ({wanted})
+ORDER BY 2, 3
+"""
+_DOMAINS_AND_ARRAYS = """
+SELECT t.oid::int8, t.typbasetype::int8, t.typtypmod, t.typelem::int8, e.typdelim
+FROM pg_type t LEFT JOIN pg_type e ON e.oid = t.typelem
+WHERE t.typtype = 'd' OR t.typoutput = 'array_out'::regproc
+"""
+# citext, and the types that may hold an unconstrained numeric or an interval: composites, and ranges of those two.
+_LOOSELY_COMPARED_TYPES = f"""
+SELECT t.oid::int8, t.typname = 'citext' FROM pg_type t
+LEFT JOIN pg_class c ON c.oid = t.typrelid LEFT JOIN pg_range r ON r.rngtypid = t.oid
+WHERE t.typname = 'citext' AND t.typtype = 'b' OR c.relkind = 'c' OR r.rngsubtype IN ({_NUMERIC}, {_INTERVAL})
+"""
+
+
+@dataclass(frozen=True)
+class Relation:
+    """A table, a view, or a query that the user has named."""
+
+    stream: str
+    sql: str  # what follows FROM
+    columns: tuple[Column, ...]  # those that the role may read
+    forbidden: tuple[str, ...] = ()  # the others
+    unique_keys: tuple[tuple[str, ...], ...] = ()  # the primary key first
+    schema: str = ""
+    table: str = ""
+    kind: str = "query"  # or pg_class.relkind
+    oid: int = 0
+    file: int = 0  # changes when it is truncated or rewritten
+    has_primary_key: bool = False
+    is_partition: bool = False
+    has_child_tables: bool = False  # by inheritance
+    is_populated: bool = True  # a materialized view is not until its first REFRESH
+
+    @property
+    def column_names(self) -> list[str]:
+        return [*(column.name for column in self.columns), *self.forbidden]
+
+    @property
+    def is_hidden(self) -> bool:
+        return bool(self.forbidden) and not self.columns
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        is_readable = self.has_primary_key and not set(self.unique_keys[0]) & set(self.forbidden)
+        return self.unique_keys[0] if is_readable else ()
+
+    def unique_key_among(self, names: Collection[str]) -> tuple[str, ...]:
+        return next((key for key in self.unique_keys if set(key) <= set(names) - set(self.forbidden)), ())
+
+    def proves_unique(self, key: Collection[str]) -> bool:
+        return not self.has_child_tables and any(set(unique) <= set(key) for unique in self.unique_keys)
+
+    @property
+    def unpopulated_warning(self) -> str:
+        return f"skipped, as it has not been populated. To load it, first run: REFRESH MATERIALIZED VIEW {self.sql};"
+
+    def grant(self, role: str) -> str:
+        to = f"TO {identifier(role)};"
+        return f"GRANT USAGE ON SCHEMA {identifier(self.schema)} {to} GRANT SELECT ON {self.sql} {to}"
+
+
+class SystemCatalog:
+    """Describes the relations named in `streams`, and all in `schemas` (in any schema if that is empty)."""
+
+    def __init__(self, session: Session, zone: str, streams: Collection[str], schemas: list[str] | None = None) -> None:
+        self._session, self._zone = session, zone
+        wanted = f"n.nspname || '-' || c.relname = ANY({array(streams)})"
+        if schemas is not None:  # a partition's rows come with its parent's
+            wanted += " OR NOT c.relispartition" + (f" AND n.nspname = ANY({array(schemas)})" if schemas else "")
+        self.relations = []
+        for schema, table, *facts, fields, keys in session.rows(_RELATIONS.format(wanted=wanted)):
+            readable = tuple(Column(one[0], self._type(*one[1:3]), *one[1:-1]) for one in fields or () if one[-1])
+            forbidden = tuple(one[0] for one in fields or () if not one[-1])
+            names, keys = (f"{schema}-{table}", identifier(schema, table)), tuple(map(tuple, keys or ()))
+            self.relations.append(Relation(*names, readable, forbidden, keys, schema, table, *facts))
+
+    def relation(self, stream: str, query: str | None) -> Relation:
+        if query:
+            return self._query(stream, f"({query.strip().rstrip(';')}\n) AS query")  # the line break ends a comment
+        found = [relation for relation in self.relations if relation.stream == stream]
+        if len(found) > 1:
+            raise ConnectorError(f"it names both {found[0].sql} and {found[1].sql}.", "Read each with a named query.")
+        if not found:
+            known = [relation.stream for relation in SystemCatalog(self._session, self._zone, [], []).relations]
+            remedy = f"Did you mean {nearest(stream, known)!r}?" if known else "Check database."
+            raise ConnectorError("the database has no such table or view.", remedy)
+        return found[0]
+
+    def _query(self, stream: str, sql: str) -> Relation:
+        found = []
+        for field in self._session.execute(f"SELECT * FROM {sql} LIMIT 0").description or ():
+            is_sized = field.type_code == _NUMERIC and field.precision not in (None, 0xFFFF)
+            modifier = (field.precision << 16 | field.scale) + 4 if is_sized else -1
+            sql_type = self._session.value(f"SELECT format_type({field.type_code}, nullif({modifier}, -1))")
+            column_type = self._type(field.type_code, field.internal_size if field.type_code == _CHAR else modifier)
+            found.append(Column(field.name, column_type, field.type_code, modifier, sql_type))
+        for column, count in Counter(column.name for column in found).items():
+            if count > 1:
+                raise ConnectorError(f"its query has {count} columns named {column!r}.", "Rename them with AS.")
+        return Relation(stream, sql, tuple(found))
+
+    def _type(self, type_id: int, modifier: int) -> ColumnType:
+        if type_id in _BY_OID:
+            return _BY_OID[type_id]
+        if type_id == _TIMESTAMP:
+            return columns.timestamp(self._zone)
+        if type_id == _NUMERIC:
+            return columns.numeric(modifier)
+        if type_id == _MONEY:
+            return columns.money(self._session.value("SELECT scale(0::money::numeric)"))
+        if type_id in self._labels:
+            return columns.enum(self._labels[type_id])
+        if type_id in self._loosely_compared:
+            return columns.CITEXT if self._loosely_compared[type_id] else columns.VARIABLE_TEXT
+        if type_id in (_INTERVAL, _RECORD, _JSONB) or (type_id == _CHAR and modifier < 0):  # char(n) is always padded
+            return columns.VARIABLE_TEXT
+        if type_id not in self._domains_and_arrays:
+            return columns.TEXT
+        base, base_modifier, element, delimiter = self._domains_and_arrays[type_id]
+        return self._type(base, base_modifier) if base else columns.array(self._type(element, -1), delimiter)
+
+    @cached_property
+    def _labels(self) -> dict[int, list[str]]:
+        sql = "SELECT enumtypid::int8, array_agg(enumlabel::text ORDER BY oid) FROM pg_enum GROUP BY 1"
+        return dict(self._session.rows(sql))
+
+    @cached_property
+    def _loosely_compared(self) -> dict[int, bool]:
+        return dict(self._session.rows(_LOOSELY_COMPARED_TYPES))
+
+    @cached_property
+    def _domains_and_arrays(self) -> dict[int, tuple[int, int, int, str]]:
+        return {row[0]: row[1:] for row in self._session.rows(_DOMAINS_AND_ARRAYS)}

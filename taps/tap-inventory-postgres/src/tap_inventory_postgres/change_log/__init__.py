@@ -1,0 +1,1 @@
+"""Replicates LOG_BASED streams. Read `reader`, then `publication`, `resume`, `slot`, `pgoutput` and `buffer`."""

@@ -1,0 +1,1 @@
+"""Connects to the server. Read `factory`, then `parameters`, `tunnel`, `session` and `errors`."""

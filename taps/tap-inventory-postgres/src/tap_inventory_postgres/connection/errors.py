@@ -1,0 +1,65 @@
+"""Translates the server's errors, and gives each its remedy."""
+
+import re
+
+import psycopg2
+from psycopg2 import errorcodes
+
+from lakehouse_kit import ConnectorError
+
+STEPS = ("Network", "SSH", "TLS", "Password", "Grants")
+ASK_ADMINISTRATOR = "Ask the administrator for:"
+ENCODING = "If the database is SQL_ASCII, name its text's encoding in sqlalchemy_url, as in ?client_encoding=LATIN1."
+
+_CONNECTING = (
+    ("Password", "(password|SASL) authentication|no password supplied|role .* (does not exist|is not permitted)",
+     "Check user and password."),
+    ("Password", "pg_hba.conf", "Ask the administrator for a line in pg_hba.conf, or set ssl_mode to match one."),
+    ("Grants", "permission denied for database", "Ask the administrator for: GRANT CONNECT ON DATABASE."),
+    ("Grants", "database .* does not exist|no such database", "Check database."),
+    ("Network", "client_encoding|unsupported startup parameter", "Correct or remove it in sqlalchemy_url."),
+    ("Grants", "replication role|REPLICATION attribute", "Ask the administrator for: ALTER ROLE … REPLICATION."),
+    ("TLS", "SSL|certificate|private key", "Check ssl_mode, ssl_certificate_authority, and host against its names."),
+)  # fmt: skip
+_REMEDIES = {
+    errorcodes.INSUFFICIENT_PRIVILEGE: "Ask the administrator to grant it.",
+    errorcodes.LOCK_NOT_AVAILABLE: "Run again when the table is free, or raise lock_timeout_seconds.",
+    errorcodes.QUERY_CANCELED: "Run again, or ask the administrator what cancels long queries.",
+    errorcodes.CHARACTER_NOT_IN_REPERTOIRE: ENCODING,
+    errorcodes.SERIALIZATION_FAILURE: "Set the standby's hot_standby_feedback, or its max_standby_streaming_delay.",
+    errorcodes.READ_ONLY_SQL_TRANSACTION: "The tap only reads: correct the stream's query or where.",
+    errorcodes.CONFIGURATION_LIMIT_EXCEEDED: "LOG_BASED needs one more slot while it runs. Raise that limit.",
+}
+
+
+class ConnectError(ConnectorError):
+    """A failure to connect, at one of `STEPS`."""
+
+    def __init__(self, step: str, cause: str, remedy: str) -> None:
+        super().__init__(f"{step}: {cause}", remedy)
+        self.step = step
+
+
+def connect_error(error: psycopg2.Error) -> ConnectError:
+    text = " ".join(str(error).split()).rstrip(".")
+    for step, pattern, remedy in _CONNECTING:
+        if re.search(pattern, text):
+            return ConnectError(step, f"{text}.", remedy)
+    cause = text.partition(" Is the server running")[0].rstrip("?")
+    return ConnectError("Network", f"{cause}.", "Check host, port and the firewall, or set ssh_tunnel.")
+
+
+def query_error(error: psycopg2.Error, *, is_lost: bool, is_pooled: bool) -> ConnectorError:
+    text, code = (error.diag.message_primary or " ".join(str(error).split())).rstrip("."), error.pgcode or ""
+    if is_lost or not code or code.startswith(("08", "57P")):
+        hint = " Behind a pooler, check that it has a free connection and is not in statement mode." * is_pooled
+        return ConnectorError(f"the connection to the server was lost ({text}).", f"Run again.{hint}")
+    if "row-level security" in text:
+        remedy = "Give the role BYPASSRLS, or set allow_row_security: true."
+        return ConnectorError(f"{text}, so rows may be hidden.", remedy)
+    remedy = "Check the stream's settings." if code.startswith(("42", "22")) else "See the server's log."
+    return ConnectorError(f"PostgreSQL says: {text}.", _REMEDIES.get(code, remedy))
+
+
+def sqlstate(error: ConnectorError) -> str | None:
+    return error.__cause__.pgcode if isinstance(error.__cause__, psycopg2.Error) else None

@@ -1,0 +1,117 @@
+"""Opens sessions, and gives them the settings on which the readers rely."""
+
+import os
+import re
+from contextlib import ExitStack
+from functools import cached_property, partial
+from typing import Any
+
+import psycopg2
+from psycopg2.extensions import connection as Connection
+from psycopg2.extras import LogicalReplicationConnection
+
+from lakehouse_kit import canonical_host, in_background
+from tap_inventory_postgres.connection import parameters
+from tap_inventory_postgres.connection.errors import ConnectError, connect_error
+from tap_inventory_postgres.connection.session import Session
+from tap_inventory_postgres.settings import TapSettings
+
+# The parsers in `types` rely on them.
+_OUTPUT_FORMATS = {"DateStyle": "ISO", "IntervalStyle": "iso_8601", "extra_float_digits": "3", "bytea_output": "hex"}
+
+
+class SessionFactory:
+    """Connects to the server, directly or through the SSH server in front of it. Closing it closes its sessions."""
+
+    def __init__(self, settings: TapSettings) -> None:
+        self._settings, self._stack, self._encoding = settings, ExitStack(), "UTF8"
+        self._parameters = given = parameters.from_settings(settings)
+        ssh, host = settings.tunnel, given.get("host", "localhost")
+        machine = ssh.host if ssh and host in ("localhost", "127.0.0.1", "::1") else host
+        self.origin = f"{machine}/{given.get('dbname') or given.get('user')}"
+        jump = [canonical_host(ssh.host or ""), str(ssh.port)] if ssh else []
+        host = canonical_host(given.get("host") or given.get("hostaddr", "localhost"))
+        #: Any SSH server's host and port, and then the server's own, in canonical form.
+        self.address = [*jump, host, given.get("port", "5432")]
+
+    def session(self) -> Session:
+        session = self._open(Connection)
+        if not session.is_pooled:
+            session.set_for_session(_between_transactions(session.version))
+        session.set_for_each_transaction(self._session_settings(session.version))
+        return session
+
+    def replication_session(self) -> Session:
+        """Its commands run outside transactions, and it is never shared, so its settings are the session's."""
+        session = self._open(LogicalReplicationConnection)
+        session.execute("IDENTIFY_SYSTEM")  # fails if a pooler has given us an ordinary connection instead
+        lifted = {"wal_sender_timeout": "0"} | _between_transactions(session.version)
+        session.set_for_session(self._session_settings(session.version) | lifted)
+        return session
+
+    def diagnose(self, error: ConnectError) -> list[ConnectError]:
+        """After `error`, find the other problems that show without signing in: no password goes over a failed link."""
+        found = [error, *parameters.unusable_files(self._settings)]
+        if ssh := self._settings.tunnel:
+            from tap_inventory_postgres.connection.tunnel import unusable_keys
+
+            found += unusable_keys(ssh)
+        elif error.step == "TLS":  # perhaps of a file, before the server was tried
+            # With no authority to trust, libpq stops before it signs in.
+            distrust = {"sslmode": "verify-full", "sslrootcert": os.devnull, "gssencmode": "disable"}
+            arguments: dict[str, Any] = self._parameters | distrust
+            try:
+                in_background(lambda: psycopg2.connect(**arguments)).result().close()
+            except psycopg2.Error as failure:
+                found += [one for one in [connect_error(failure)] if one.step == "Network"]
+        return found
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _open(self, factory: type[Connection]) -> Session:
+        arguments: dict[str, Any] = self._parameters | self._route | {"client_encoding": self._encoding}
+        try:
+            session = Session(partial(psycopg2.connect, **arguments), factory)
+        except psycopg2.Error as error:
+            raise connect_error(error) from error
+        self._stack.callback(session.close)
+        # Any other database converts its text to UTF-8. This one does not know what its bytes mean, but the user does.
+        declared = self._parameters.get("client_encoding", "UTF8")
+        is_utf8 = re.sub(r"[\W_]", "", declared).upper() in ("SQLASCII", "AUTO", "UNICODE", "UTF8")
+        if session.server_encoding == "SQL_ASCII" and not is_utf8 and self._encoding != declared:
+            session.close()
+            self._encoding = declared
+            return self._open(factory)
+        return session
+
+    @cached_property
+    def _route(self) -> dict[str, str]:
+        """The parameters that need a tunnel or temporary files, which the first connection sets up."""
+        route = {}
+        if ssh := self._settings.tunnel:
+            from tap_inventory_postgres.connection.tunnel import tunnel  # paramiko is slow to import
+
+            host, port = self._parameters.get("host", "localhost"), int(self._parameters.get("port", 5432))
+            local = self._stack.enter_context(tunnel(ssh, host, port, self._settings.connect_timeout_seconds))
+            # `host` stays, so that the certificate is checked against the server's real name.
+            route = {"host": host, "hostaddr": "127.0.0.1", "port": str(local)}
+        return route | parameters.tls_files(self._settings, self._parameters, self._stack)
+
+    def _session_settings(self, version: int) -> dict[str, str]:
+        """Like pg_dump, the tap lifts the timeouts that a server or a role sets for the application's queries."""
+        timeouts = ["statement_timeout", "idle_in_transaction_session_timeout"]
+        timeouts += ["transaction_timeout"] if version >= 17 else []
+        return {
+            **dict.fromkeys(timeouts, "0"),
+            **_OUTPUT_FORMATS,
+            "TimeZone": self._settings.source_timezone,
+            "row_security": "on" if self._settings.allow_row_security else "off",  # off refuses, and hides nothing
+            "lock_timeout": f"{self._settings.lock_timeout_seconds}s",
+            "jit": "off",
+        }
+
+
+def _between_transactions(version: int) -> dict[str, str]:
+    """Lift the timeout that SET LOCAL cannot. Behind a pooler it ends only the pooler's own idle connections."""
+    return {"idle_session_timeout": "0"} if version >= 14 else {}

@@ -1,0 +1,151 @@
+"""Finds where a run resumes, and the facts from which `bookmark` decides where the next one will.
+
+A run calls `measure`, then `wait_for_transactions`, then takes its snapshot, and calls `resume` in it.
+"""
+
+import time
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from lakehouse_kit import ConnectorError, Stored
+from tap_inventory_postgres.catalog import keys
+from tap_inventory_postgres.catalog.identity import Server
+from tap_inventory_postgres.catalog.plan import Plan, inform, warn
+from tap_inventory_postgres.connection.session import APPLICATION, Session, identifier, literal
+from tap_inventory_postgres.incremental.bookmark import PREPARED, advance, still_open
+from tap_inventory_postgres.incremental.late_rows import find_late_rows
+from tap_inventory_postgres.state import TableState
+from tap_inventory_postgres.types.columns import Column, Family
+
+WAIT_SECONDS = 1.0
+_TIMES = (Family.DATE, Family.TIMESTAMP, Family.TIMESTAMPTZ)
+
+# Any role may read pg_locks. Autovacuum has no user. It, pg_dump and this tap write no rows.
+_RUNNING = f"""
+SELECT l.virtualxid, l.pid FROM pg_locks l JOIN pg_stat_activity a USING (pid)
+WHERE l.locktype = 'virtualxid' AND l.mode = 'ExclusiveLock' AND a.datname = current_database()
+    AND a.usesysid IS NOT NULL AND split_part(a.application_name, ' ', 1) NOT IN ({literal(APPLICATION)}, 'pg_dump')
+    AND l.pid <> pg_backend_pid()
+"""
+_PREPARED = f"SELECT '{PREPARED}' || transaction, 0 FROM pg_prepared_xacts WHERE database = current_database()"
+_SEQUENCE = """
+SELECT s.seqrelid::regclass::text, has_sequence_privilege(s.seqrelid, 'SELECT, USAGE')
+FROM pg_sequence s WHERE s.seqrelid IN (
+    SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND deptype = 'i'
+        AND refobjid = {table} AND refobjsubid = {column}
+    UNION SELECT d.refobjid FROM pg_attrdef a JOIN pg_depend d ON d.classid = 'pg_attrdef'::regclass AND d.objid = a.oid
+    WHERE a.adrelid = {table} AND a.adnum = {column})
+"""
+
+
+@dataclass(frozen=True)
+class Watermark:
+    plan: Plan
+    column: Column  # the replication key
+    server: Server
+    saved: TableState  # empty if the last run's no longer applies
+    start: Stored | None
+    highest: Stored | None  # the value that the source had reached before the snapshot
+
+
+@dataclass(frozen=True)
+class OpenTransactions:
+    processes: dict[str, int]  # by transaction
+    blocking: list[str]  # those that were already open when the watermarks were measured
+
+
+def measure(session: Session, server: Server, plan: Plan) -> Watermark:
+    column, saved, start = _key_column(plan), plan.state, plan.bookmark
+    if saved.replication_key != column.name:
+        saved = TableState()
+    elif not server.has_timeline_of(saved):
+        origin = "another server, or from before a failover or a recovery"
+        warn(plan.name, f"its bookmark is from {origin}, so all rows are read.")
+        saved, start = TableState(), None
+    elif saved.shape not in (None, plan.shape()):
+        inform(plan.name, "its table or settings have changed, so all rows are read.")
+        saved, start = TableState(), None
+    key, is_time = identifier(column.name), column.type.family in _TIMES
+    with session.transaction():
+        keys.check_spelling(session, plan)
+        cap = _clock_cap(session, plan, column) if is_time else _sequence_cap(session, plan, column)
+        query = plan.select(f"to_json(max({key})) #>> '{{}}'", f"{key} <= {cap}")
+        highest = session.value(query if start is None else f"{query} AND {key} >= {literal(start)}")
+        if highest is None and start is not None and not is_time:  # the numbers may have started again
+            saved, start, highest = TableState(), None, session.value(query)
+    highest = int(highest) if highest and column.type.family is Family.INTEGER else highest
+    return Watermark(plan, column, server, saved, start, highest)
+
+
+def wait_for_transactions(session: Session) -> OpenTransactions:
+    """Give the open transactions a short time to end."""
+    deadline, blocking = time.monotonic() + WAIT_SECONDS, None
+    while True:
+        processes = dict(session.rows(_RUNNING) + session.rows(_PREPARED))
+        blocking = still_open(processes if blocking is None else blocking, processes)
+        if not blocking or time.monotonic() >= deadline:
+            return OpenTransactions(processes, blocking)
+        time.sleep(0.02)
+
+
+def resume(session: Session, found: Watermark, now: OpenTransactions) -> tuple[str | None, Stored | None, TableState]:
+    """Return the condition for the rows to read (None for all), and the bookmark and the state after them."""
+    plan, column, saved, lookback = found.plan, found.column, found.saved, found.plan.options.lookback
+    bookmark, pending = advance(found.start, saved.pending, found.highest, now.blocking, now.processes)
+    if found.highest is not None and now.blocking:
+        pids = sorted(now.processes[one] for one in now.blocking)
+        warn(plan.name, f"open transactions (processes {pids}) hold its bookmark back, so rows will be read again.")
+    state = TableState(server=found.server.digests, shape=plan.shape(), pending=pending)
+    start, end = ("NULL" if one is None else f"{literal(one)}::{column.sql_type}" for one in (found.start, bookmark))
+    if lookback:
+        start += f" - interval '{lookback} seconds'" if column.type.family in _TIMES else f" - {lookback}::int8"
+    # Rows that tie with the bookmark are read again, and so are all whose key is NULL.
+    key = identifier(column.name)
+    since = None if found.start is None else f"{key} >= {start} OR {key} IS NULL"
+    if lookback is not None:  # the user vouches that no row is later than that
+        return since, bookmark, state
+    late = find_late_rows(session, plan, saved, key, [start, end])
+    if since and saved.shape:  # else the user wrote the bookmark, and wants nothing behind it
+        since = late.condition and f"{since} OR {late.condition}"
+        if not since:
+            advice = "If you know how late a row can be, set lookback, under streams, to read fewer."
+            inform(plan.name, f"rows may have changed behind its bookmark, so all are read. {advice}")
+    return since, bookmark, replace(state, xmin=late.xmin, checksum=late.checksum)
+
+
+def _clock_cap(session: Session, plan: Plan, column: Column) -> str:
+    """A row dated in the future must not move the bookmark, nor one in an hour that the clock will repeat."""
+    if column.type.family is Family.TIMESTAMPTZ:
+        return "now()"
+    times = (
+        f"(now() + interval '{hours} h') AT TIME ZONE {literal(zone)} - interval '{hours} h'"
+        for zone in {plan.zone, session.server_timezone}
+        for hours in (0, 2)
+    )
+    return f"least({', '.join(times)})"
+
+
+def _sequence_cap(session: Session, plan: Plan, column: Column) -> str:
+    """A number that was set by hand, ahead of its sequence, must not move the bookmark."""
+    for sequence, readable in session.rows(_SEQUENCE.format(table=plan.relation.oid, column=column.number)):
+        if readable:
+            return f"pg_sequence_last_value({literal(sequence)})"
+        if plan.options.lookback is not None:
+            risk = "a key that is set by hand, ahead of its sequence, would hide later rows."
+            grant = f"GRANT SELECT ON SEQUENCE {sequence} TO {identifier(session.role)};"
+            warn(plan.name, f"{risk} To rule that out, ask the administrator for: {grant}")
+    return "9223372036854775807" if column.type.family is Family.INTEGER else "1e100"
+
+
+def _key_column(plan: Plan) -> Column:
+    if not plan.options.replication_key:
+        raise ConnectorError("INCREMENTAL needs a replication key.", "Set replication_key for it, under streams.")
+    if not plan.key:
+        remedy = "Name the columns that identify a row in primary_keys, under streams, or use FULL_TABLE."
+        raise ConnectorError("it has no primary key, so reruns would repeat rows.", remedy)
+    column = plan.column(plan.options.replication_key, "its replication key")
+    if column.type.family not in (Family.INTEGER, Family.NUMERIC, *_TIMES):
+        cause = f"its replication key {column.name!r} is {column.sql_type}, which does not rise as rows change."
+        raise ConnectorError(cause, "Choose a timestamp, a date or a number.")
+    return column
