@@ -11,7 +11,6 @@ from lakehouse_kit import ConnectorError
 from lakehouse_sandbox.server import Reply
 from tap_rest_paginated.fabric.column_types import type_of
 from tap_rest_paginated.fabric.rules import parse_rules
-from tap_rest_paginated.response.paths import find_all, getter, path_to
 from tap_rest_paginated.stream_settings import StreamSettings
 from tests.support.apis import items, outcome, records_of, routed, run_streams, scripted
 from tests.support.meltano import Meltano
@@ -199,16 +198,6 @@ def test_any_rules_are_understood_or_refused_in_one_line(rules):
         assert str(error).startswith("pagination_rules")
     else:
         assert parsed.range or parsed.selectors or parsed.ends or list(rules) == ["MaxRequestNumber"]
-
-
-NAMES = st.text("ab'.\\ 0", max_size=2)
-JSON = st.recursive(st.none() | NAMES, lambda inner: st.lists(inner) | st.dictionaries(NAMES, inner), max_leaves=8)
-
-
-@given(JSON, st.lists(NAMES | st.integers(-2, 2), max_size=3))
-def test_simple_path_finds_what_jsonpath_does(value, steps):
-    path = "$" + "".join(f"[{step}]" if isinstance(step, int) else path_to(step)[1:] for step in steps)
-    assert getter(path, "absent")(value) == next(iter(find_all(path, value)), "absent")
 
 
 def test_column_mappings(tap):

@@ -5,11 +5,11 @@ from decimal import Decimal
 from typing import Any
 
 from lakehouse_kit import JsonSchema, Record
+from lakehouse_kit.jsonpath import finder
 from tap_eventhub.bodies.decoder import BodyDecoder
 from tap_eventhub.bodies.formats import UndecodableError
 from tap_eventhub.events import EPOCH, Event, json_safe
-from tap_eventhub.paths import finder
-from tap_eventhub.settings import TapSettings
+from tap_eventhub.settings import TapSettings, json_path
 
 PARTITION, SEQUENCE, ROW, ENQUEUED = "_eh_partition_id", "_eh_sequence_number", "_eh_row", "_eh_enqueued_time"
 EVENT_TIME, LATENESS = "_eh_event_time", "_eh_lateness_seconds"
@@ -36,7 +36,8 @@ class RowBuilder:
 
     def __init__(self, settings: TapSettings) -> None:
         self.bodies = BodyDecoder(settings)
-        self._find_time = finder(settings.event_time_path, "event_time_path") if settings.event_time_path else None
+        path = settings.event_time_path
+        self._find_time = finder(json_path(path, "event_time_path")) if path else None
         self.columns = EVENT_COLUMNS | (TIME_COLUMNS if self._find_time else {})
         self.rows_without_time = 0
 

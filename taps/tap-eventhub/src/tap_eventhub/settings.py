@@ -9,6 +9,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, EntraAuth, Positive, Seconds, Secret, Settings, add_secret, canonical_host
+from lakehouse_kit.jsonpath import finder
 
 Name = Annotated[str, Meta(min_length=1)]
 Start = Literal["earliest", "latest"] | datetime
@@ -139,3 +140,13 @@ class TapSettings(Settings, frozen=True, kw_only=True):
     @property
     def partition_ids(self) -> list[str]:
         return list(dict.fromkeys(str(partition).strip() for partition in self.partitions))
+
+
+def json_path(path: str, setting: str) -> str:
+    """Check a setting's JSONPath, and add the `$.` that it may leave out."""
+    path = path.strip() if path.strip().startswith("$") else f"$.{path.strip()}"
+    try:
+        finder(path)
+    except ConnectorError as error:
+        raise ConnectorError(f"Setting {setting!r}: {error.cause}", error.remedy) from None
+    return path

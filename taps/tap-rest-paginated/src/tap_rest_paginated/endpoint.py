@@ -5,6 +5,7 @@ import threading
 from functools import partial
 
 from lakehouse_kit import ConnectorError, Record, excerpt, json_encoder
+from lakehouse_kit.jsonpath import ABSENT, field_getter
 from tap_rest_paginated.fabric.paging import paginator_for, with_variable
 from tap_rest_paginated.fabric.rules import parse_rules
 from tap_rest_paginated.http.calls import Call, Source
@@ -15,7 +16,6 @@ from tap_rest_paginated.pagination.paginators import Automatic
 from tap_rest_paginated.pagination.result import PagingResult
 from tap_rest_paginated.pagination.seen_rows import SeenRows
 from tap_rest_paginated.response.pages import Page, PageReader, Success
-from tap_rest_paginated.response.paths import ABSENT, field_getter
 from tap_rest_paginated.stream_settings import StreamSettings
 
 _logger = logging.getLogger("tap-rest-paginated")

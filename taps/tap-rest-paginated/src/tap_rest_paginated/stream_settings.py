@@ -8,12 +8,13 @@ import msgspec
 from msgspec import Meta
 
 from lakehouse_kit import ConnectorError, JsonSchema, Positive
+from lakehouse_kit.jsonpath import compile_path, field_getter
 from tap_rest_paginated.fabric.column_mappings import Columns, Mappings
 from tap_rest_paginated.fabric.rules import parse_rules, refuse_expression
 from tap_rest_paginated.http.calls import Location
 from tap_rest_paginated.http.urls import Scalar
 from tap_rest_paginated.registry import Pagination
-from tap_rest_paginated.response.paths import check_selector, compile_path, field_getter
+from tap_rest_paginated.response.selectors import check_selector
 
 Headers = dict[str, Scalar]
 

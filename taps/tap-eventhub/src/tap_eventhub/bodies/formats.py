@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 import msgspec
 
 from lakehouse_kit import ConnectorError, Record, decode_json
+from lakehouse_kit.jsonpath import finder, is_empty_at
 from tap_eventhub.events import MAX_NESTING, json_safe
-from tap_eventhub.paths import RowsPath
-from tap_eventhub.settings import TapSettings
+from tap_eventhub.settings import TapSettings, json_path
 
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.?)*+"?')
 
@@ -75,7 +75,7 @@ class Json(Text):
 
     def __init__(self, settings: TapSettings) -> None:
         super().__init__(settings)
-        self._path = RowsPath(settings.records_path) if settings.records_path else None
+        self._path = json_path(settings.records_path, "records_path") if settings.records_path else None
 
     def decode(self, body: bytes) -> Iterable[Record]:
         text = self._text(body)
@@ -89,11 +89,14 @@ class Json(Text):
         if self._path is None and len(values) == 1 and type(values[0]) is dict:
             return values
         if self._path:
-            matches = [self._path.find(value) for value in values]
-            if None in matches:
-                raise UndecodableError("records_path matches nothing in it.")
-            values = [value for found in matches for value in found or ()]
+            values = [match for value in values for match in _matches(self._path, value)]
         return [row for value in values for row in (value if isinstance(value, list) else (value,))]
+
+
+def _matches(path: str, document: Any) -> list[Any]:
+    if (matches := finder(path)(document)) or is_empty_at(path, document, ([], {})):
+        return matches
+    raise UndecodableError("records_path matches nothing in it.")
 
 
 def _documents(text: str) -> list[Any]:

@@ -7,10 +7,10 @@ from typing import Any
 from urllib.parse import quote
 
 from lakehouse_kit import ConnectorError, Record, excerpt, json_encoder
+from lakehouse_kit.jsonpath import ABSENT, getter
 from tap_rest_paginated.fabric.rules import parse_rules
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call
-from tap_rest_paginated.response.paths import ABSENT, getter
 from tap_rest_paginated.stream_settings import StreamSettings
 
 _IN_URL = re.compile(r"\{(?:parent\.)?([^{}/?&]+)\}|%7Bparent\.(.+?)%7D")

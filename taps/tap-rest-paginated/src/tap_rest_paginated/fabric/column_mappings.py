@@ -4,9 +4,9 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from lakehouse_kit import ConnectorError, JsonSchema, Record, excerpt, rejoin_dotted
+from lakehouse_kit.jsonpath import ABSENT, getter, is_empty_at, path_to
 from tap_rest_paginated.fabric.column_types import ColumnType, type_of
 from tap_rest_paginated.fabric.rules import refuse_expression
-from tap_rest_paginated.response.paths import ABSENT, getter, is_empty_at, path_to
 
 Mappings = list[dict[str, Any]] | dict[str, Any]
 

@@ -4,13 +4,14 @@ import re
 from dataclasses import replace
 
 from lakehouse_kit import ConnectorError
+from lakehouse_kit.jsonpath import ABSENT
 from tap_rest_paginated.fabric.rules import Range, Rules
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Response
 from tap_rest_paginated.pagination.paginators import Paginator, Probe, Request, follow, is_nothing
 from tap_rest_paginated.response import conventions
 from tap_rest_paginated.response.pages import Page
-from tap_rest_paginated.response.paths import ABSENT, select
+from tap_rest_paginated.response.selectors import select
 
 
 class _ByRules(Paginator, frozen=True):

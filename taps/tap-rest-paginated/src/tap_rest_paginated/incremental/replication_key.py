@@ -8,9 +8,9 @@ from math import ceil
 from typing import Any
 
 from lakehouse_kit import ConnectorError, Record, Stored, excerpt, ordered, stored
+from lakehouse_kit.jsonpath import field_getter
 from tap_rest_paginated.http.calls import Call
 from tap_rest_paginated.incremental import timestamps
-from tap_rest_paginated.response.paths import field_getter
 from tap_rest_paginated.stream_settings import StreamSettings
 
 DEFAULT_LOOKBACK = 300

@@ -6,11 +6,12 @@ from typing import Annotated, ClassVar, NamedTuple
 import msgspec
 
 from lakehouse_kit import ConnectorError, Positive
+from lakehouse_kit.jsonpath import ABSENT
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Location, Response
 from tap_rest_paginated.response import conventions
 from tap_rest_paginated.response.pages import Page
-from tap_rest_paginated.response.paths import ABSENT, select
+from tap_rest_paginated.response.selectors import select
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 

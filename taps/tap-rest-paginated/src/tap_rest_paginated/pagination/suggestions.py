@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from lakehouse_kit import ConnectorError
+from lakehouse_kit.jsonpath import path_to
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Location
 from tap_rest_paginated.http.http_errors import DeadlineError, TransientError
@@ -24,7 +25,6 @@ from tap_rest_paginated.response import conventions
 from tap_rest_paginated.response.conventions import Found
 from tap_rest_paginated.response.pages import Page
 from tap_rest_paginated.response.paging_signals import read_signals
-from tap_rest_paginated.response.paths import path_to
 
 MAX_PROBES = 12
 

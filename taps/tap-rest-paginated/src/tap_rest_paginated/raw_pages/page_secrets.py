@@ -8,10 +8,10 @@ import re
 from typing import Any, NamedTuple
 
 from lakehouse_kit import json_encoder, spellings
+from lakehouse_kit.jsonpath import finder
 from tap_rest_paginated.http import response_secrets
 from tap_rest_paginated.http.calls import Response
 from tap_rest_paginated.raw_pages.redaction import Redactor
-from tap_rest_paginated.response.paths import find_all
 
 _ENVELOPE_ARRAY = re.compile(r"link|error|warning", re.IGNORECASE)
 
@@ -42,7 +42,7 @@ def find_secrets(response: Response, in_request: set[str], redactor: Redactor, r
 def _split(body: Any, records_path: str | None) -> tuple[list[str], list[Any]]:
     """Return the strings of the envelope, and the values that hold the records."""
     array_path = records_path and re.sub(r"(?<!\.)(\[\*\]|\.\*)$", "", records_path.strip())
-    at_path = set(map(id, find_all(array_path, body))) if array_path else None
+    at_path = set(map(id, finder(array_path)(body))) if array_path else None
     texts, records, nodes = [], [], [("", body)]
     while nodes:
         name, node = nodes.pop()

@@ -9,7 +9,7 @@ from typing import Any
 
 from requests.utils import parse_header_links
 
-from tap_rest_paginated.response.paths import path_to
+from lakehouse_kit.jsonpath import path_to
 
 # Names are compared in lower case, with letters and digits only. The likeliest comes first.
 # fmt: off

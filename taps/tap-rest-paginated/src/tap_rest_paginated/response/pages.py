@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from lakehouse_kit import ConnectorError, Record
+from lakehouse_kit.jsonpath import leading_names
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Response
 from tap_rest_paginated.response import conventions
 from tap_rest_paginated.response.conventions import Envelope
-from tap_rest_paginated.response.paths import leading_names, select
 from tap_rest_paginated.response.records import NoRecordsError, RecordFinder, describe_answer, has_id
+from tap_rest_paginated.response.selectors import select
 
 
 @dataclass(frozen=True)

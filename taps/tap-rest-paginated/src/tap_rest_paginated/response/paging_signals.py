@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
 from lakehouse_kit import redact
+from lakehouse_kit.jsonpath import path_to
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.response_secrets import REDACTED
 from tap_rest_paginated.response import conventions
 from tap_rest_paginated.response.conventions import Found
-from tap_rest_paginated.response.paths import path_to
 
 if TYPE_CHECKING:
     from tap_rest_paginated.response.pages import Page

@@ -7,10 +7,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from lakehouse_kit import ConnectorError, Record
+from lakehouse_kit.jsonpath import find_keyed, is_empty_at, is_singular, path_to
 from tap_rest_paginated.http.calls import Response
 from tap_rest_paginated.response import conventions
 from tap_rest_paginated.response.paging_signals import is_about_response
-from tap_rest_paginated.response.paths import find_keyed, is_empty_at, is_singular, path_to
 
 #: The column of a record that is a plain value, such as each of `[1, 2, 3]`.
 VALUE_COLUMN = "value"
