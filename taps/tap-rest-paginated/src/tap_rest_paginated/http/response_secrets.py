@@ -30,7 +30,7 @@ _CURSOR_NAME = re.compile(
 )
 
 
-def in_links(text: str) -> set[str]:
+def secrets_in_links(text: str) -> set[str]:
     """Return the values of the secret parameters of the URLs in `text`."""
     return set(filter(None, map(_secret_of, _PARAMETER.finditer(text))))
 

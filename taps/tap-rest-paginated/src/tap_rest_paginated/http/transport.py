@@ -113,7 +113,7 @@ class Transport:
 
     def _send(self, session: Session, call: Call) -> Download:
         settings, request, options = self._settings, session.prepare(call), self._route(call.url)
-        secrets = self._secrets | response_secrets.in_links(call.url)
+        secrets = self._secrets | response_secrets.secrets_in_links(call.url)
         secrets.update(response_secrets.in_cookies(request.headers.get("Cookie", ""), ()))
         started, spool = time.monotonic(), Spool(SPOOL_BYTES // (2 * settings.max_concurrency))
         try:

@@ -5,12 +5,17 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from lakehouse_kit import redact, spellings
-from tap_rest_paginated.http.calls import Call
-from tap_rest_paginated.http.response_secrets import REDACTED, redact_links
+from lakehouse_kit import json_encoder, redact, spellings
+from lakehouse_kit.jsonpath import finder
+from tap_rest_paginated.http.calls import Call, Response
+from tap_rest_paginated.http.response_secrets import REDACTED, redact_links, secrets_in_links
 
 SHORTEST_SECRET = 4  # anything shorter is a filler, such as the X that stands for no password
 
+#: The secrets to redact anywhere, and those to redact in the body's URLs, where None means every secret parameter.
+PageSecrets = tuple[set[str], set[str] | None]
+
+_ENVELOPE_ARRAY = re.compile(r"link|error|warning", re.IGNORECASE)
 _PLACEHOLDER = re.compile(rf"{REDACTED}\w*__")
 _PRIVATE_HEADER = re.compile(r"cookie|auth|access.?token|refresh|secret|api.?key|jwt|[cx]srf|session|^location", re.I)
 
@@ -27,18 +32,35 @@ class Redactor:
         self._params = params
         self._salt = run.encode()
 
-    def configured(self, text: str) -> str:
-        """Redact the secrets that come from the settings or from signing in."""
-        return self._without(redact(text, self._placeholder), self._params)
+    def find(self, response: Response, in_request: set[str], records_path: str | None) -> PageSecrets:
+        """Decide which of a response's own secrets to redact. `in_request` has those that came from an earlier page.
+
+        The records are data, and may hold signed URLs that a replay has to return unchanged. So only the headers and
+        the envelope around the records are searched.
+        """
+        if response.body is None:  # an error has no records, and a replay takes nothing from it
+            return set(response.secrets), None
+        texts, records = _split(response.body, records_path)
+        headers = (value for name, value in response.headers.items() if name.lower() != "set-cookie")
+        envelope = "\n".join((*texts, *headers))
+        in_links = secrets_in_links(self._configured(envelope))
+        # A cookie that repeats a part of the request, such as a tenant's name, is no secret.
+        request = str(response.call.headers) + response.call.url + (response.call.body or "")
+        echoed = {secret for secret in response.secrets if _occurs(secret, envelope) and not _occurs(secret, request)}
+        outside_links = redact_links(envelope) if in_links else envelope
+        anywhere = {secret for secret in echoed | in_links | in_request if _occurs(secret, outside_links)}
+        # Redacting a value that a record holds too would only corrupt the record.
+        data = json_encoder.encode(records).decode("latin-1") if anywhere else ""
+        return {secret for secret in anywhere if not _occurs(secret, data)}, in_links
 
     def text(self, text: str, secrets: Collection[str] = (), in_links: Collection[str] | None = None) -> str:
-        """Also redact `secrets`, and the secret parameters of URLs: all of them, or only those `in_links`."""
+        """Redact the configured secrets, `secrets`, and the secret parameters of URLs: all, or those `in_links`."""
 
         def in_link(secret: str) -> str | None:
             is_wanted = in_links is None or secret in in_links
             return self._hashed(secret) if is_wanted and not _PLACEHOLDER.fullmatch(secret) else None
 
-        text = self.configured(text)
+        text = self._configured(text)
         return self._without(redact_links(text, in_link) if in_links is None or in_links else text, secrets)
 
     def content(self, utf8: bytes, secrets: Collection[str], in_links: Collection[str] | None) -> bytes | None:
@@ -73,6 +95,10 @@ class Redactor:
         headers = {placeholder: value for value, placeholder in self._placeholders.items() if placeholder in unchanged}
         return headers | {self._hashed(value): value for value in self._params}
 
+    def _configured(self, text: str) -> str:
+        """Redact the secrets that come from the settings or from signing in."""
+        return self._without(redact(text, self._placeholder), self._params)
+
     def _placeholder(self, secret: re.Match[str]) -> str:
         return secret[0] if len(secret[0]) < SHORTEST_SECRET else self._placeholders.get(secret[0], f"{REDACTED}__")
 
@@ -85,3 +111,26 @@ class Redactor:
             for spelling in spellings(secret) if len(secret) >= SHORTEST_SECRET else ():
                 text = text.replace(spelling, self._hashed(secret))
         return text
+
+
+def _split(body: Any, records_path: str | None) -> tuple[list[str], list[Any]]:
+    """Return the strings of the envelope, and the values that hold the records."""
+    array_path = records_path and re.sub(r"(?<!\.)(\[\*\]|\.\*)$", "", records_path.strip())
+    at_path = set(map(id, finder(array_path)(body))) if array_path else None
+    texts, records, nodes = [], [], [("", body)]
+    while nodes:
+        name, node = nodes.pop()
+        if isinstance(node, str):
+            texts.append(node)
+        elif id(node) in at_path if at_path else isinstance(node, list) and not _ENVELOPE_ARRAY.search(name):
+            records.append(node)
+        elif isinstance(node, dict):
+            nodes += node.items()
+        elif isinstance(node, list):
+            texts += (item for item in node if isinstance(item, str))
+            nodes += ((name, item) for item in node if item and isinstance(item, dict | list))
+    return texts, records
+
+
+def _occurs(secret: str, text: str) -> bool:
+    return any(spelling in text for spelling in spellings(secret))

@@ -15,7 +15,6 @@ from tap_rest_paginated.http.calls import Call, Response, Source
 from tap_rest_paginated.http.http_errors import HttpError
 from tap_rest_paginated.raw_pages.hidden_fields import HiddenFields
 from tap_rest_paginated.raw_pages.manifest import MANIFEST, Manifest, SavedResponse, Status, run_folder
-from tap_rest_paginated.raw_pages.page_secrets import find_secrets
 from tap_rest_paginated.raw_pages.redaction import Redactor
 from tap_rest_paginated.raw_pages.store import RawStore
 
@@ -81,7 +80,7 @@ class RawPageWriter:
             self._hidden.check(response.utf8)
         response.memory.need_scratch(3 * len(response.utf8))
         in_request = self._secrets & response.secrets
-        secrets, in_links = find_secrets(response, in_request, redactor, self._records_path)
+        secrets, in_links = redactor.find(response, in_request, self._records_path)
         if in_links is not None:
             self._secrets |= secrets | in_links
         redacted = redactor.content(response.utf8, secrets, in_links)
