@@ -9,8 +9,8 @@ from lakehouse_sandbox.server import Reply
 from tap_rest_paginated import Call, Response
 from tap_rest_paginated.http.calls import Download
 from tap_rest_paginated.http.http_errors import TransientError
-from tap_rest_paginated.http.memory import MemoryBudget
 from tap_rest_paginated.http.parsing import Parser
+from tap_rest_paginated.http.settings import HttpSettings
 from tests.support.apis import items, outcome, routed, says, scripted
 
 LINES = "application/x-ndjson"
@@ -130,7 +130,7 @@ VALUES = st.none() | st.booleans() | st.integers() | st.text(max_size=5) | st.sa
 @given(st.lists(st.fixed_dictionaries({"a": VALUES}), min_size=1, max_size=3), st.sampled_from(["utf-8", "utf-16"]))
 def test_json_lines_that_are_cut_anywhere_give_whole_lines_or_a_retry(rows, charset):
     text = as_lines(rows).decode()
-    body, parser, call = text.encode(charset), Parser("http://api", 1, MemoryBudget(500)), Call("http://api")
+    body, parser, call = text.encode(charset), Parser(HttpSettings(base_url="http://api")), Call("http://api")
     line_ends = {
         len(text[: at + more].encode(charset)) for at in range(len(text)) if text[at] == "\n" for more in (0, 1)
     }

@@ -9,10 +9,7 @@ from msgspec.structs import replace
 from lakehouse_kit import LakehouseStream, Record, Stored, ThreadPool
 from tap_rest_paginated.endpoint import Endpoint
 from tap_rest_paginated.http.calls import Source
-from tap_rest_paginated.http.memory import MemoryBudget
-from tap_rest_paginated.http.parsing import Parser
-from tap_rest_paginated.http.prefetch import Prefetcher
-from tap_rest_paginated.http.transport import Transport
+from tap_rest_paginated.http.transport import Prefetcher, Transport
 from tap_rest_paginated.raw_pages.hidden_fields import HiddenFields
 from tap_rest_paginated.raw_pages.manifest import Manifest, Status, new_run_id
 from tap_rest_paginated.raw_pages.redaction import Redactor
@@ -30,9 +27,8 @@ class Client:
 
     def __init__(self, settings: TapSettings) -> None:
         self.settings, self.run = settings, new_run_id()
-        self.memory = MemoryBudget(settings.max_memory_mb)
-        self.parser = Parser(settings.base_url, settings.max_response_mb, self.memory)
-        self.transport = Transport(settings, self.parser, settings.auth, settings.path_key)
+        self.transport = Transport(settings, settings.auth, settings.path_key)
+        self.memory = self.transport.parser.budget
         self.workers, self.store_threads = ThreadPool(settings.max_concurrency), ThreadPool(4)
         if settings.max_concurrency > 1:
             # A worker needs the GIL after each read of its socket, and would wait up to 5 ms each time.
@@ -58,7 +54,7 @@ class Sources:
         if not api.replay:
             return Endpoint(settings, api.call_of(settings), self._live(stream, settings), prefetch)
         manifest = read_manifest(client.store, stream.name, self._start.run)
-        replay = Replay(client.store, client.parser, self._redactor, manifest, api.base_url)
+        replay = Replay(client.store, client.transport.parser, self._redactor, manifest)
         if not stream.limit:
             self._replays.append(replay)
         if manifest.recheck_pages != settings.recheck_pages:

@@ -12,6 +12,7 @@ from lakehouse_kit import decode_json, excerpt
 from tap_rest_paginated.http.calls import Download, Response
 from tap_rest_paginated.http.http_errors import HttpError, TransientError, check_size, status_error
 from tap_rest_paginated.http.memory import MemoryBudget, Reservation
+from tap_rest_paginated.http.settings import HttpSettings
 
 _CHARSET = re.compile(r"""charset\s*=\s*["']?([\w.:-]+)""", re.IGNORECASE)
 _JSON_LINES_TYPE = re.compile(r"[^;]*(nd-?json|json-?l(ines)?\b|ldjson|stream\+json)", re.IGNORECASE)
@@ -26,26 +27,24 @@ _REPORT_IT = "Report it to the API's owner, or leave the field out in params."
 class Parser:
     """Loads and parses responses within the run's limits, whether they come from the API or from raw pages."""
 
-    def __init__(self, base_url: str, max_response_mb: int, budget: MemoryBudget) -> None:
-        self._base_url = base_url
-        self._max_response_mb = max_response_mb
-        self._budget = budget
+    def __init__(self, settings: HttpSettings) -> None:
+        self.settings, self.budget = settings, MemoryBudget(settings.max_memory_mb)
 
     def parse(self, download: Download) -> Response:
         """Return the response with its content and body. Raise if its status is an error."""
-        check_size(download.response.call, download.size, self._max_response_mb)
-        memory = Reservation(self._budget, download.response.call)
+        check_size(download.response.call, download.size, self.settings.max_response_mb)
+        memory = Reservation(self.budget, download.response.call)
         memory.need_scratch(2 * download.size)
         memory.add(download.size)
         response = replace(download.response, content=download.read(), memory=memory)
         if not 200 <= response.status < 300:
             with suppress(HttpError):
                 response = _to_utf8(response)
-            raise status_error(response, self._base_url)
+            raise status_error(response, self.settings.base_url)
         response = _to_utf8(response)
         response = replace(response, body=[] if response.status == 204 else _decode(response))
         memory.add_envelope(response.body)
-        self._budget.hold(memory)
+        self.budget.hold(memory)
         return response
 
 

@@ -7,7 +7,7 @@ host that it is for.
 import base64
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from urllib.parse import unquote, urlsplit
 
 from requests.utils import select_proxy
@@ -52,10 +52,9 @@ def _secret_of(parameter: re.Match[str]) -> str | None:
     return unquote(json.loads(f'"{value}"', strict=False))
 
 
-def in_cookies(cookie_header: str, set_cookie_headers: Iterable[str]) -> Iterator[str]:
-    for cookie in (*cookie_header.split(";"), *(header.partition(";")[0] for header in set_cookie_headers)):
-        if len(value := cookie.partition("=")[2].strip(' "')) >= SHORTEST_COOKIE:
-            yield from {value, unquote(value)}
+def in_cookies(cookies: Iterable[str]) -> set[str]:
+    values = (cookie.partition(";")[0].partition("=")[2].strip(' "') for cookie in cookies)
+    return {form for value in values if len(value) >= SHORTEST_COOKIE for form in (value, unquote(value))}
 
 
 def in_proxy(url: str, proxies: Mapping[str, str]) -> list[str]:

@@ -3,6 +3,9 @@
 import logging
 import random
 import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,11 +13,12 @@ from urllib.parse import unquote, urlsplit
 
 import requests
 
-from lakehouse_kit import ConnectorError, excerpt, redact
-from tap_rest_paginated.http import response_secrets, urls
+from lakehouse_kit import ConnectorError, ThreadPool, excerpt, redact
+from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Download, Response
 from tap_rest_paginated.http.http_errors import DeadlineError, TransientError, check_size, is_rate_limit, retry_after
 from tap_rest_paginated.http.parsing import Parser
+from tap_rest_paginated.http.response_secrets import in_cookies, in_proxy, secrets_in_links
 from tap_rest_paginated.http.session import Session, Spool
 from tap_rest_paginated.http.settings import HttpSettings
 from tap_rest_paginated.http.signing import Authenticator, Credentials, Signer, SignIn
@@ -32,8 +36,8 @@ _logger = logging.getLogger("tap-rest-paginated")
 class Transport:
     """The run's HTTP client, which all streams and threads share."""
 
-    def __init__(self, settings: HttpSettings, parser: Parser, auth: Authenticator | None, path_key: str) -> None:
-        self.parse = parser.parse
+    def __init__(self, settings: HttpSettings, auth: Authenticator | None, path_key: str) -> None:
+        self.parser = Parser(settings)
         self._settings = settings
         self._path_key = path_key
         self._headers = {name: urls.text(value).strip() for name, value in settings.headers.items()}
@@ -49,7 +53,7 @@ class Transport:
         while True:
             attempt += 1
             try:
-                return self.parse(self.fetch(call, is_retry=is_retry))
+                return self.parser.parse(self.fetch(call, is_retry=is_retry))
             except TransientError as error:
                 is_retry |= not (error.response and is_rate_limit(error.response))
                 wait = self._backoff(error, attempt, retry=retry)
@@ -113,8 +117,7 @@ class Transport:
 
     def _send(self, session: Session, call: Call) -> Download:
         settings, request, options = self._settings, session.prepare(call), self._route(call.url)
-        secrets = self._secrets | response_secrets.secrets_in_links(call.url)
-        secrets.update(response_secrets.in_cookies(request.headers.get("Cookie", ""), ()))
+        secrets = self._secrets | secrets_in_links(call.url) | in_cookies(request.headers.get("Cookie", "").split(";"))
         started, spool = time.monotonic(), Spool(SPOOL_BYTES // (2 * settings.max_concurrency))
         try:
             with session.send(request, timeout=settings.timeout_seconds, allow_redirects=False, **options) as raw:
@@ -128,7 +131,7 @@ class Transport:
                 remedy = "Run again when the API is well, ask for smaller pages, or raise max_response_seconds."
                 raise DeadlineError(cause, remedy) from None
             raise _connection_error(call, error, secrets) from None
-        secrets.update(response_secrets.in_cookies("", raw.raw.headers.getlist("Set-Cookie")))
+        secrets |= in_cookies(raw.raw.headers.getlist("Set-Cookie"))
         response = Response(call, call.url, raw.status_code, raw.headers, time=time.time(), secrets=frozenset(secrets))
         return Download(response, spool.tell(), spool.take)
 
@@ -139,9 +142,31 @@ class Transport:
             proxy, bundle = self._settings.proxy_url, self._settings.ca_bundle
             proxies = {"http": proxy, "https": proxy} if proxy else {}
             options: dict[str, Any] = dict(self._session.merge_environment_settings(url, proxies, True, bundle, None))
-            self._secrets.update(response_secrets.in_proxy(url, options["proxies"]))
+            self._secrets.update(in_proxy(url, options["proxies"]))
             self._routes[origin] = options
         return self._routes[origin]
+
+
+class Prefetcher:
+    """Gives one stream its responses from the API, in order, although it requests expected pages in parallel."""
+
+    def __init__(self, transport: Transport, workers: ThreadPool) -> None:
+        self._transport = transport
+        self._workers = workers
+        self._pending: dict[Call, Future[Download]] = {}
+
+    def get(self, call: Call, *, retry: bool = True) -> Response:
+        if future := self._pending.pop(call, None):
+            with suppress(TransientError):  # only a page that turns out to be needed is worth retries
+                return self._transport.parser.parse(future.result())  # not on the worker, which only downloads
+        return self._transport.get(call, retry=retry)
+
+    def expect(self, calls: Sequence[Call]) -> None:
+        for call in self._pending.keys() - calls:
+            self._pending.pop(call).cancel()
+        for call in calls:
+            if call not in self._pending:
+                self._pending[call] = self._workers.submit(partial(self._transport.fetch, call))
 
 
 def _connection_error(call: Call, error: BaseException, secrets: set[str]) -> ConnectorError:

@@ -53,9 +53,9 @@ def read_manifest(store: RawStore, stream: str, run: str) -> Manifest:
 class Replay:
     """Returns the saved response to each call of one stream. It sends no request."""
 
-    def __init__(self, store: RawStore, parser: Parser, redactor: Redactor, manifest: Manifest, base_url: str) -> None:
-        self._store, self._parser, self._redactor, self._base_url = store, parser, redactor, base_url
-        self._secret_params = {name for name, value in urls.params_of(base_url).items() if is_secret(name, value)}
+    def __init__(self, store: RawStore, parser: Parser, redactor: Redactor, manifest: Manifest) -> None:
+        self._store, self._parser, self._redactor, self._base_url = store, parser, redactor, parser.settings.base_url
+        self._secret_params = {name for name, value in urls.params_of(self._base_url).items() if is_secret(name, value)}
         self._folder = run_folder(manifest.stream, manifest.run)
         self._header_checks = manifest.header_checks
         self._unread: dict[bytes, deque[SavedResponse]] = defaultdict(deque)
