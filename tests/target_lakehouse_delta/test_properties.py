@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from target_lakehouse_delta.arrow.blocks import BlockParser, Records
 from target_lakehouse_delta.arrow.schemas import columns_of
-from target_lakehouse_delta.delta import layout
+from target_lakehouse_delta.delta.schema_evolution import NO_COLUMNS, plan_schema
 from target_lakehouse_delta.singer.chunks import whole_lines
 from target_lakehouse_delta.singer.messages import MessageReader, RecordBlock
 from target_lakehouse_delta.storage.spool import Spool
@@ -32,7 +32,7 @@ def landed(field, blocks):
         parsed = parser.parse(Records("\n".join(f'{{"v":{token}}}' for token in tokens).encode(), range(len(tokens))))
         assert not parsed.invalid
         kept.append(spool.put(pa.record_batch(parsed.columns)))
-    plan = layout.plan(kept, layout.NO_COLUMNS)
+    plan = plan_schema(kept, NO_COLUMNS)
     batches = [plan.conform(block.load()) for block in kept]
     for batch in batches:
         batch.validate(full=True)

@@ -4,10 +4,9 @@ import pyarrow as pa
 import pytest
 from deltalake import write_deltalake
 
-from target_lakehouse_delta.delta import writer
-from target_lakehouse_delta.delta.load_methods import load
+from target_lakehouse_delta.delta.destination import TableDestination
 from target_lakehouse_delta.delta.request import CommitRequest
-from target_lakehouse_delta.delta.table import Table
+from target_lakehouse_delta.delta.writers import large_rows
 from target_lakehouse_delta.settings import StreamSettings
 from target_lakehouse_delta.storage.spool import Spool
 from tests.support.foreign_tables import create_table, spark_sql
@@ -17,17 +16,16 @@ from tests.support.singer import TEXT, records, schema
 @pytest.fixture
 def deliver(monkeypatch):
     """Loads rows of 10 KB in this process, in parts of a few rows."""
-    monkeypatch.setattr(writer, "PART_BYTES", 50_000)
+    monkeypatch.setattr(large_rows, "PART_BYTES", 50_000)
 
     def deliver(lakehouse, method, ids, letter, partition_by=None, **more):
         rows = [{"id": number, "day": f"a b%é/{number % 2}", "body": letter * 10_000, **more} for number in ids]
-        batch, table, spool = pa.RecordBatch.from_pylist(rows), Table(lakehouse.store, "Tables/items"), Spool()
-        table.refresh()
+        batch, spool = pa.RecordBatch.from_pylist(rows), Spool()
         keys, settings = ("id",) if method == "upsert" else (), StreamSettings(partition_by=partition_by)
         request = CommitRequest(
             method=method, blocks=[spool.put(batch)], declared=batch.schema, keys=keys, settings=settings
         )
-        outcome = load(table, request, spool)
+        outcome = TableDestination(lakehouse.store, "Tables/items", spool).commit(request)
         return outcome.inserted, outcome.updated, outcome.deleted
 
     return deliver

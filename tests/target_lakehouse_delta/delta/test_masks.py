@@ -3,7 +3,6 @@ from deltalake import CommitProperties, Transaction, write_deltalake
 
 from lakehouse_kit.fields.masks import nested_masks
 from lakehouse_kit.protocol.receipts import digest
-from target_lakehouse_delta.delta.table import digest_mark
 from tests.support.programs import finish, send, wait_for
 from tests.support.singer import TEXT, extract, receipt, record, schema
 
@@ -52,8 +51,9 @@ def test_a_job_is_told_that_another_jobs_mask_has_cleared_its_rows(lakehouse):
 
 def test_table_of_format_1_adopts_newer_kinds_of_mask_and_loses_a_hidden_objects_flattened_columns(lakehouse):
     hidden = {digest("person"): digest("left out")}
-    marks = {"masks": 2, f"mask.{digest('person')}": 1 + digest_mark(digest("left out"))}
-    stored = CommitProperties(app_transactions=[Transaction(f"lakehouse.{name}", marks[name]) for name in marks])
+    # The release stored this number for a field that is left out.
+    numbers = {"masks": 2, f"mask.{digest('person')}": 42653660290101430}
+    stored = CommitProperties(app_transactions=[Transaction(f"lakehouse.{name}", numbers[name]) for name in numbers])
     rows = pa.table({"id": [1], "person__ssn": ["secret"], "address": ['{"town": "Oslo"}']})
     write_deltalake(lakehouse.path / "Tables/items", rows, commit_properties=stored)
     declared, nested = schema(keys=["id"], address=TEXT), nested_masks(["address.street"])

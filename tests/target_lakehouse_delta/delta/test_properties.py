@@ -10,17 +10,19 @@ import pyarrow as pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from target_lakehouse_delta.delta import keyed, layout, load_methods, names
+from target_lakehouse_delta.delta import keys
+from target_lakehouse_delta.delta.destination import TableDestination
 from target_lakehouse_delta.delta.request import CommitRequest
-from target_lakehouse_delta.delta.table import Table
+from target_lakehouse_delta.delta.schema_evolution import NO_COLUMNS, column_names, plan_schema
+from target_lakehouse_delta.delta.table import open_table
 from target_lakehouse_delta.storage.spool import Spool
 from target_lakehouse_delta.storage.store import Store
 
 
 @given(st.lists(st.text("aAß S_;", max_size=3), unique=True), st.integers(0, 5))
 def test_column_names_differ_and_never_change(fields, known):
-    stored = names.column_names(fields[:known], {})
-    columns = names.column_names(reversed(fields), stored)
+    stored = column_names(fields[:known], {})
+    columns = column_names(reversed(fields), stored)
     assert columns.items() >= stored.items()
     assert len({column.casefold() for column in columns.values()}) == len(fields)
 
@@ -39,7 +41,7 @@ CHANGES = st.lists(st.tuples(st.integers(0, 5), st.sampled_from([1, 2, 1.5, None
 @given(st.sampled_from(list(KEYS)), st.lists(CHANGES, min_size=2, max_size=4))
 def test_upserts_and_deletes_match_a_dictionary(key_type, commits):
     with tempfile.TemporaryDirectory() as folder:
-        table, spool, model = Table(Store(folder, {}), "items"), Spool(), {}
+        store, spool, model = Store(folder, {}), Spool(), {}
         for changes in commits:
             blocks = []
             for number, value in changes:
@@ -47,12 +49,12 @@ def test_upserts_and_deletes_match_a_dictionary(key_type, commits):
                 columns = {"id": pa.array([key], key_type), "v": [value], "_sdc_deleted_at": [None if value else "x"]}
                 blocks.append(spool.put(pa.record_batch(columns)))
                 model[key] = value
-            table.refresh()
             declared = pa.schema({"id": key_type, "v": pa.int64()})
-            load_methods.load(
-                table, CommitRequest(method="upsert", blocks=blocks, declared=declared, keys=("id",)), spool
+            request = CommitRequest(method="upsert", blocks=blocks, declared=declared, keys=("id",))
+            TableDestination(store, "items", spool).commit(request)
+            rows = sorted(
+                (row["id"], row["v"]) for batch in open_table(store, "items").scan() for row in batch.to_pylist()
             )
-            rows = sorted((row["id"], row["v"]) for batch in table.scan() for row in batch.to_pylist())
             assert rows == sorted(item for item in model.items() if item[1])
 
 
@@ -61,8 +63,8 @@ def test_last_row_of_a_key_wins_when_keys_are_grouped_a_range_at_a_time(blocks):
     numbered, spool = itertools.count(), Spool()
     rows = [[{"a": a, "b": b, "row": next(numbered)} for a, b in block] for block in blocks]
     kept = [spool.put(pa.RecordBatch.from_pylist(block)) for block in rows]
-    request = CommitRequest(method="upsert", blocks=kept, declared=layout.NO_COLUMNS, keys=("a", "b"))
-    with mock.patch.object(keyed, "_GROUP_ROWS", 3):
-        live = keyed.KeyedRows(request, layout.plan(kept, layout.NO_COLUMNS)).live()
+    request = CommitRequest(method="upsert", blocks=kept, declared=NO_COLUMNS, keys=("a", "b"))
+    with mock.patch.object(keys, "_GROUP_ROWS", 3):
+        live = keys.KeyedRows(request, plan_schema(kept, NO_COLUMNS)).live()
     last = {(row["a"], row["b"]): row["row"] for block in rows for row in block}
     assert [number for batch in live for number in batch["row"].to_pylist()] == sorted(last.values())

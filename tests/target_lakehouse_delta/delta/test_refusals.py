@@ -31,16 +31,16 @@ def test_delta_cannot_overwrite(filled, mode):
     refused(filled, messages, "{run_id}", **allow(file="Files/items.csv"))
 
 
-def test_trial_cannot_replace_a_complete_load(filled):
-    refused(filled, snapshot([1], status="partial", origin="shop.example"), "trial", "another table")
+def test_capped_run_cannot_replace_a_complete_load(filled):
+    refused(filled, snapshot([1], status="partial", origin="shop.example"), "capped run", "another table")
 
 
-def test_trial_may_replace_a_trial(lakehouse):
+def test_capped_run_may_replace_a_capped_run(lakehouse):
     for ids in ([1, 2], [3]):
         lakehouse.load(snapshot(ids, status="partial")).ok()
     assert (lakehouse.ids(), lakehouse.last_audit("verified")) == ([3], False)
     lakehouse.load(snapshot([4, 5])).ok()
-    refused(lakehouse, snapshot([1], status="partial"), "trial")
+    refused(lakehouse, snapshot([1], status="partial"), "capped run")
 
 
 def test_empty_snapshot_needs_the_sources_count(filled):

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lakehouse_kit.protocol.receipts import digest
-from target_lakehouse_delta.delta.load_methods import load
+from target_lakehouse_delta.delta.destination import TableDestination
 from target_lakehouse_delta.delta.request import CommitRequest
-from target_lakehouse_delta.delta.table import Table
+from target_lakehouse_delta.delta.table import open_table
 from target_lakehouse_delta.storage.spool import Spool
 from target_lakehouse_delta.storage.store import Store
 from tests.support.singer import TEXT, extract, receipt, record, records, schema
@@ -161,7 +161,7 @@ FIELDS = pa.schema({"id": pa.string(), "parent": pa.int64(), "value": pa.int64()
 def test_any_commits_give_the_rows_of_a_model(commits, hard_delete):
     model, spool = {}, Spool()
     with tempfile.TemporaryDirectory() as folder:
-        table = Table(Store(folder, {}), "items")
+        store = Store(folder, {})
         for steps in commits:
             request = CommitRequest(method="upsert", blocks=[], declared=FIELDS, keys=("id",), hard_delete=hard_delete)
             for kind, key, parent, value in steps:
@@ -172,9 +172,7 @@ def test_any_commits_give_the_rows_of_a_model(commits, hard_delete):
                 row = {"id": key, "parent": parent, "value": value} if kind == "row" else delete(key)
                 request.blocks.append(spool.put(pa.RecordBatch.from_pylist([row], FIELDS)))
                 model[key] = (parent, value, False) if kind == "row" else (*model.get(key, (None, None))[:2], True)
-            table.refresh()
-            load(table, request, spool)
-        table.refresh()
-        rows = [row for batch in table.scan() for row in batch.to_pylist()]
+            TableDestination(store, "items", spool).commit(request)
+        rows = [row for batch in open_table(store, "items").scan() for row in batch.to_pylist()]
     found = {row["id"]: (row["parent"], row["value"], bool(row.get("_sdc_deleted_at"))) for row in rows}
     assert (found, len(rows)) == ({key: row for key, row in model.items() if not (hard_delete and row[2])}, len(found))

@@ -34,7 +34,7 @@ def test_failed_or_unproven_load_leaves_the_old_file(lakehouse):
     lakehouse.load(snapshot(range(100)), **settings).ok()
     before = (lakehouse.path / "Files/items.csv").read_bytes()
     lakehouse.load(receipt("running"), schema(), records([1]), **settings).failed("still open")
-    lakehouse.load(snapshot([1], status="partial"), **settings).failed("trial")
+    lakehouse.load(snapshot([1], status="partial"), **settings).failed("capped run")
     lakehouse.load(schema(), records([1]), **settings).failed("nothing says that the tap finished")
     assert (lakehouse.path / "Files/items.csv").read_bytes() == before
 

@@ -1,6 +1,5 @@
 """What other packages may use of the target: a lakehouse's tables, its audit log and its open runs."""
 
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -18,16 +17,18 @@ from target_lakehouse_delta.arrow import widening
 from target_lakehouse_delta.audit import audit_log, open_runs
 from target_lakehouse_delta.audit.audit_log import AUDIT_TABLE, KILLED, AuditRow
 from target_lakehouse_delta.audit.audit_log import SCHEMA as AUDIT_SCHEMA
-from target_lakehouse_delta.delta import fabric_limits
-from target_lakehouse_delta.delta.compaction import compact
 from target_lakehouse_delta.delta.data_files import find_damage
-from target_lakehouse_delta.delta.layout import field_name
-from target_lakehouse_delta.delta.log_retention import expire_log
-from target_lakehouse_delta.delta.table import Table
+from target_lakehouse_delta.delta.maintenance import fabric_limits
+from target_lakehouse_delta.delta.maintenance.compaction import compact
+from target_lakehouse_delta.delta.maintenance.log_retention import expire_log
+from target_lakehouse_delta.delta.metadata import Txn, field_name
+from target_lakehouse_delta.delta.schema_evolution import SchemaPlan
+from target_lakehouse_delta.delta.table import Table, open_table
 from target_lakehouse_delta.delta.write_errors import DAMAGE_REMEDY
 from target_lakehouse_delta.files import formats
 from target_lakehouse_delta.settings import TargetSettings
 from target_lakehouse_delta.storage.locations import Locations, reaching_the_lakehouse, table_name
+from target_lakehouse_delta.storage.spool import Spool
 
 __all__ = [
     "AUDIT_SCHEMA",
@@ -45,7 +46,7 @@ __all__ = [
 
 
 class Lakehouse:
-    """A table is named as in the audit log: `products`, or `dbo.products` in a schema."""
+    """Reads and maintains a lakehouse. Tables are named as in the audit log: `products`, or `dbo.products`."""
 
     def __init__(self, settings: TargetSettings) -> None:
         self._locations = Locations(settings)
@@ -71,8 +72,8 @@ class Lakehouse:
         return self._table(name).delta
 
     def holds_partial_load(self, name: str) -> bool:
-        """Whether the table has only the rows of a capped trial run."""
-        return bool(self._table(name).mark("trial"))
+        """Whether the table has only the rows of a capped run."""
+        return bool(self._table(name).metadata.get(Txn.CAPPED))
 
     def count_rows(self, delta: DeltaTable) -> int:
         return self._opened("", delta).rows
@@ -81,17 +82,17 @@ class Lakehouse:
         return self._opened("", delta).has_column_mapping
 
     def damage(self, name: str, delta: DeltaTable) -> str | None:
-        """What is wrong with the table's files, and what to do, as one line."""
+        """Say what is wrong with the table's files, and what to do, in one line."""
         damage = find_damage(self._opened(name, delta))
         return damage and f"Table {name} {damage}. {DAMAGE_REMEDY}"
 
     def fabric_problems(self, names: Iterable[str]) -> list[str]:
-        """Why Fabric could not find or read these tables, each with its remedy."""
+        """List why Fabric could not find or read these tables, each with its remedy."""
         found = (fabric_limits.of_table(self._locations, name, self._table(name)) for name in names)
         return [*fabric_limits.of_address(self._locations), *chain.from_iterable(found)]
 
     def compact(self, name: str, delta: DeltaTable) -> int:
-        """Join small files as a load would. Return how many fewer there are."""
+        """Compact small files as a load would. Return how many fewer there are."""
         return compact(self._opened(name, delta))
 
     def expire_log(self, name: str, retention: timedelta, *, dry_run: bool) -> dict[str, int]:
@@ -102,54 +103,40 @@ class Lakehouse:
         """Rewrite a scratch table with each column in its `wanted` type, where that changes no value."""
         table = self._table(name)
 
-        def values(column: str) -> Iterator[pa.Array]:
-            return (batch[0] for batch in table.scan([column]))
-
-        def fits(column: pa.Field) -> bool:
+        def retyped(column: pa.Field) -> pa.Field:
             kind = wanted.get(column.name, column.type)
-            return kind != column.type and widening.holds(kind, partial(values, column.name))
+            fits = kind != column.type and widening.holds(kind, partial(table.values, column.name))
+            return column.with_type(kind) if fits else column
 
-        schema = pa.schema(column.with_type(wanted[column.name]) if fits(column) else column for column in table.schema)
-        if schema == table.schema:
-            return
-        with tempfile.TemporaryFile() as file:  # the library cannot read a table from inside its own write
-            with pa.ipc.new_stream(file, schema) as writer:
-                for batch in table.scan():
-                    writer.write(
-                        pa.record_batch(list(map(widening.convert, batch.columns, schema.types)), schema=schema)
-                    )
-            file.seek(0)
-            rows = pa.ipc.open_stream(file)
+        plan, spool = SchemaPlan(pa.schema(map(retyped, table.schema)), []), Spool()
+        if plan.schema != table.schema:
+            # The library cannot read a table from inside its own write.
+            blocks = [spool.put(plan.conform(batch)) for batch in table.scan()]
+            rows = pa.RecordBatchReader.from_batches(plan.schema, (block.load() for block in blocks))
             write_deltalake(self._store.address(table.path), rows, mode="overwrite", schema_mode="overwrite")
 
     def open_runs(self) -> Iterator[tuple[list[AuditRow], bool]]:
-        """The audit rows that each unfinished run owes, and whether that run is alive. It writes nothing."""
+        """Yield each open run's unwritten audit rows, and whether that run is alive. It writes nothing."""
         for item in self.files.list(open_runs.FOLDER).collect():
             with suppress(FileNotFoundError, msgspec.DecodeError):  # it has just finished, or was emptied
-                note = msgspec.json.decode(self.files.get(item["path"]).bytes(), type=open_runs.OpenRun)
-                is_dead = note.is_dead(item["last_modified"])
-                yield (note.owed(self._store) if is_dead else note.rows), not is_dead
+                run = msgspec.json.decode(self.files.get(item["path"]).bytes(), type=open_runs.OpenRun)
+                is_dead = run.is_dead(item["last_modified"])
+                yield (run.final_rows(self._store) if is_dead else run.rows), not is_dead
 
     def recover_dead_runs(self) -> None:
         open_runs.recover_dead_runs(self._store)
 
     def audit_failure(self, run_id: str, started: datetime, extractor: str, error: str) -> None:
         row = AuditRow(pipeline_run_id=run_id, run_timestamp=started, extractor=extractor).ended(error)
-        audit_log.append(Table(self._store, self._locations.table_path(AUDIT_TABLE)), [row])
+        audit_log.append_rows(self._store, self._locations.table_path(AUDIT_TABLE), [row])
 
     def _opened(self, name: str, delta: DeltaTable) -> Table:
-        table = Table(self._store, self.folder(name))
-        table.delta = delta
-        return table
+        return Table(self._store, self.folder(name), delta)
 
     def _table(self, name: str) -> Table:
-        table = Table(self._store, self.folder(name))
-        table.refresh()
-        return table
+        return open_table(self._store, self.folder(name))
 
 
 def render_csv(schema: pa.Schema, batches: Iterable[pa.RecordBatch], *, escape_formulas: bool) -> IO[bytes]:
-    """The rows in a temporary file, as a `file:` stream would write them."""
-    content = formats.render("rows.csv", schema, batches, escape_formulas=escape_formulas)
-    content.seek(0)
-    return content
+    """Return the rows in a temporary file, as a `file:` stream would write them."""
+    return formats.render("rows.csv", schema, batches, escape_formulas=escape_formulas)

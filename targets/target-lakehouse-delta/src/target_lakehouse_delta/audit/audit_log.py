@@ -1,4 +1,4 @@
-"""`pipeline_audit_log`: one row per stream per run, and before it `Running` rows while a long run lasts."""
+"""Writes the audit log: one row per stream per run, and before it `Running` rows while a long run lasts."""
 
 import uuid
 from collections.abc import Sequence
@@ -11,17 +11,23 @@ from msgspec.structs import asdict, replace
 
 from lakehouse_kit.protocol.receipts import Proof
 from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
-from target_lakehouse_delta.delta.compaction import compact_if_due
-from target_lakehouse_delta.delta.load_methods import Append
+from target_lakehouse_delta.delta import transaction
+from target_lakehouse_delta.delta.maintenance.compaction import compact_if_due
+from target_lakehouse_delta.delta.metadata import Outcome, Txn
 from target_lakehouse_delta.delta.request import CommitRequest
-from target_lakehouse_delta.delta.table import Outcome, Table
+from target_lakehouse_delta.delta.table import Table, open_table
+from target_lakehouse_delta.delta.writers import append
+from target_lakehouse_delta.delta.writers.load import Load
 from target_lakehouse_delta.storage.spool import Spool
+from target_lakehouse_delta.storage.store import Store
 
 AUDIT_TABLE = "pipeline_audit_log"
 KILLED = "The target was killed before the run ended. Run it again."
 
 
 class AuditRow(msgspec.Struct, frozen=True, kw_only=True):
+    """A row of the audit log. Its fields are the table's columns, in order."""
+
     pipeline_run_id: str
     run_timestamp: datetime
     source_table: str | None = None
@@ -69,37 +75,26 @@ class AuditRow(msgspec.Struct, frozen=True, kw_only=True):
         return replace(self.ended(None), execution_status="Running", proof=None)
 
 
-_TYPES = {
-    int: pa.int64(),
-    int | None: pa.int64(),
-    bool: pa.bool_(),
-    datetime: TIMESTAMP,
-    datetime | None: TIMESTAMP,
-}
+_TYPES = {int: pa.int64(), int | None: pa.int64(), bool: pa.bool_(), datetime: TIMESTAMP, datetime | None: TIMESTAMP}
 SCHEMA = pa.schema([(field.name, _TYPES.get(field.type, pa.string())) for field in msgspec.structs.fields(AuditRow)])
 _IDENTITY = ["pipeline_run_id", "run_timestamp", "stream"]
 
 
-def append(table: Table, rows: Sequence[AuditRow], *, unless_present: bool = False) -> None:
+def append_rows(store: Store, path: str, rows: Sequence[AuditRow], *, unless_present: bool = False) -> None:
     """With `unless_present`, several runs may try to add the same rows, and one does."""
     spool, commit_id = Spool(), uuid.uuid4().hex
 
-    def write() -> None:
-        records, marks = [asdict(row) for row in rows], {}
+    def write(table: Table) -> None:
+        records, updates = [asdict(row) for row in rows], dict[str, int]()
         if unless_present:
             ended = table.scan(_IDENTITY, "execution_status != 'Running'")
             present = {tuple(row.values()) for batch in ended for row in batch.to_pylist()}
             records = [row for row in records if tuple(row[name] for name in _IDENTITY) not in present]
-            marks = {"mended": table.version + 1}  # makes two such commits conflict
+            updates[Txn.RECOVERED] = table.version + 1  # makes two such commits conflict
         if records:
-            block = spool.put(pa.RecordBatch.from_pylist(records, SCHEMA))
-            Append(
-                table,
-                CommitRequest(method="append-only", blocks=[block], declared=SCHEMA, id=commit_id),
-                spool,
-                marks,
-            ).run()
+            blocks = [spool.put(pa.RecordBatch.from_pylist(records, SCHEMA))]
+            request = CommitRequest(method="append-only", blocks=blocks, declared=SCHEMA, id=commit_id)
+            append.write(Load(table, request, spool, updates))
 
-    table.refresh()
-    table.commit(commit_id, write)
+    table, _ = transaction.commit(open_table(store, path), commit_id, write, retry=True)
     compact_if_due(table)

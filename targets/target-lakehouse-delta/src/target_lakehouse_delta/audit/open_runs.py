@@ -1,4 +1,4 @@
-"""Each open run keeps a note of the audit rows that it owes, so that the next run can write them if it dies."""
+"""Each open run keeps its unwritten audit rows in a file, so that the next run can write them if it dies."""
 
 import os
 import random
@@ -15,18 +15,16 @@ from obstore.exceptions import BaseError
 from lakehouse_kit.config.private_files import Owner
 from lakehouse_kit.errors import describe
 from target_lakehouse_delta import logger
-from target_lakehouse_delta.audit import audit_log
-from target_lakehouse_delta.audit.audit_log import AuditRow
+from target_lakehouse_delta.audit.audit_log import AuditRow, append_rows
 from target_lakehouse_delta.delta import write_errors
 from target_lakehouse_delta.delta.destination import TableWrite
-from target_lakehouse_delta.delta.table import Table
 from target_lakehouse_delta.files.destination import FileWrite
 from target_lakehouse_delta.storage.store import Store
 
 FOLDER = "Files/_lakehouse/open_runs"
 HEARTBEAT_SECONDS = 60
 _RESERVED_BYTES = 256 << 10
-SILENCE = timedelta(minutes=15)  # after which a run on another machine counts as dead
+HEARTBEAT_TIMEOUT = timedelta(minutes=15)  # after which a run on another machine counts as dead
 
 
 class PendingCommit(msgspec.Struct, frozen=True):
@@ -35,14 +33,17 @@ class PendingCommit(msgspec.Struct, frozen=True):
 
 
 class OpenRun(Owner, frozen=True, kw_only=True):
+    """The content of a file in `FOLDER`. It is a stored format, so its fields keep their names."""
+
     audit_table: str
     rows: list[AuditRow] = []
     pending: PendingCommit | None = None
 
-    def is_dead(self, touched: datetime) -> bool:
-        return self.has_ended if self.is_local else datetime.now(UTC) - touched > SILENCE
+    def is_dead(self, last_heartbeat: datetime) -> bool:
+        return self.has_ended if self.is_local else datetime.now(UTC) - last_heartbeat > HEARTBEAT_TIMEOUT
 
-    def owed(self, store: Store) -> list[AuditRow]:
+    def final_rows(self, store: Store) -> list[AuditRow]:
+        """Return a dead run's audit rows. They count its last commit if that was made."""
         if self.pending and (outcome := self.pending.write.outcome(store)):
             done = self.pending.row.plus(outcome)
             return [done if row.stream == done.stream else row for row in self.rows]
@@ -50,30 +51,30 @@ class OpenRun(Owner, frozen=True, kw_only=True):
 
 
 class RunAuditor:
-    """Making one also writes the audit rows of runs that died."""
+    """Keeps this run's file up to date, and writes its audit rows. It first recovers the runs that died."""
 
     def __init__(self, store: Store, audit_table: str) -> None:
         self._store = store
         self._path = f"{FOLDER}/{uuid.uuid4().hex}.json"
-        self._note = OpenRun(**msgspec.structs.asdict(Owner.of(os.getpid())), audit_table=audit_table)
+        self._run = OpenRun(**msgspec.structs.asdict(Owner.of(os.getpid())), audit_table=audit_table)
         self._emptied = recover_dead_runs(store)
         self._reserve = _reserve_space(store)
         self._lock, self._closed = threading.Lock(), threading.Event()
-        threading.Thread(target=self._beat, daemon=True).start()
+        threading.Thread(target=self._heartbeat, daemon=True).start()
 
     def save_progress(self, rows: list[AuditRow], pending: PendingCommit | None = None) -> None:
-        """Note the rows to write if the run dies now."""
+        """Save the rows to write if the run dies now."""
         with self._lock:
-            self._note = msgspec.structs.replace(self._note, rows=rows, pending=pending)
+            self._run = msgspec.structs.replace(self._run, rows=rows, pending=pending)
             try:
                 self._save()
             except (BaseError, OSError) as error:
                 raise write_errors.explain(error, FOLDER) from None
 
     def write_running_rows(self, rows: list[AuditRow]) -> None:
-        """Write `Running` rows. The run owes none of them, so it goes on without."""
+        """Write `Running` rows. They only show progress, so the run goes on if that fails."""
         try:
-            audit_log.append(Table(self._store, self._note.audit_table), rows)
+            append_rows(self._store, self._run.audit_table, rows)
         except Exception as error:
             logger.warning("Could not write the Running rows of the audit log: %s", describe(error))
 
@@ -84,14 +85,14 @@ class RunAuditor:
             self._reserve.close()
         with suppress(Exception):  # if the store is failing, the audit write says so
             self.save_progress(rows)
-        audit_log.append(Table(self._store, self._note.audit_table), rows)
-        with self._lock, suppress(Exception):  # a note that stays is found to be settled
-            self._note = msgspec.structs.replace(self._note, rows=[])
+        append_rows(self._store, self._run.audit_table, rows)
+        with self._lock, suppress(Exception):  # if the file stays, its recovery finds the rows written
+            self._run = msgspec.structs.replace(self._run, rows=[])
             self._store.discard(self._path)
 
     def _save(self) -> None:
-        content = msgspec.json.encode(self._note)
-        # Where notes cannot be deleted they are emptied, and used again so that they do not pile up.
+        content = msgspec.json.encode(self._run)
+        # Where files cannot be deleted they are emptied, and used again so that they do not pile up.
         while self._emptied:
             path, e_tag = self._emptied.pop()
             with suppress(BaseError, FileNotFoundError, NotImplementedError):
@@ -100,42 +101,37 @@ class RunAuditor:
                 return
         self._store.put(self._path, content)
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         while not self._closed.wait(HEARTBEAT_SECONDS):
             with self._lock, suppress(Exception):
-                if self._note.rows:
+                if self._run.rows:
                     self._save()
 
 
 def recover_dead_runs(store: Store) -> list[tuple[str, str | None]]:
-    """Write the audit rows of runs that died. Return the path and ETag of each note that is empty."""
-    notes = store.files.list(FOLDER).collect()
-    for item in notes:
+    """Write the audit rows of runs that died. Return the path and ETag of each file that is empty."""
+    files = store.files.list(FOLDER).collect()
+    for path in (file["path"] for file in files if file["size"]):
         try:
-            if item["size"]:
-                _settle(store, item["path"])
+            found = store.files.get(path)
+            meta, content = found.meta, found.bytes()
+            run = msgspec.json.decode(content, type=OpenRun) if len(content) else None
+            # A file that has changed since it was read waits for the next run.
+            if run and run.is_dead(meta["last_modified"]) and store.files.head(path)["e_tag"] == meta["e_tag"]:
+                append_rows(store, run.audit_table, run.final_rows(store), unless_present=True)
+                store.discard(path, meta["e_tag"])
         except FileNotFoundError:
             continue  # that run has just finished
         except Exception as error:
-            logger.warning("Could not settle %s: %s", item["path"], describe(error))
-    return [(item["path"], item["e_tag"]) for item in notes if not item["size"]]
-
-
-def _settle(store: Store, path: str) -> None:
-    found = store.files.get(path)
-    meta, content = found.meta, found.bytes()
-    note = msgspec.json.decode(content, type=OpenRun) if len(content) else None
-    # A note that has changed since it was read waits for the next run.
-    if note and note.is_dead(meta["last_modified"]) and store.files.head(path)["e_tag"] == meta["e_tag"]:
-        audit_log.append(Table(store, note.audit_table), note.owed(store), unless_present=True)
-        store.discard(path, meta["e_tag"])
+            logger.warning("Could not recover the open run %s: %s", path, describe(error))
+    return [(file["path"], file["e_tag"]) for file in files if not file["size"]]
 
 
 def _reserve_space(store: Store) -> IO[bytes] | None:
-    """A nameless file on the lakehouse's disk. Closing it makes room for the audit rows if the load has filled that."""
+    """Fill a nameless file on the lakehouse's disk. Closing it makes room for the audit rows if the disk is full."""
     file = None
     with suppress(OSError):  # on a disk that is nearly full it holds what there was
         if store.is_local:
-            file = tempfile.TemporaryFile(dir=store.uri, buffering=0)  # noqa: SIM115 - the journal closes it
+            file = tempfile.TemporaryFile(dir=store.uri, buffering=0)  # noqa: SIM115 - `finalize` closes it
             file.write(random.randbytes(_RESERVED_BYTES))
     return file

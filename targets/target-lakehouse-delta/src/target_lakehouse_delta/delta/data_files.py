@@ -1,9 +1,10 @@
-"""A table's Parquet files, one by one: whether they are intact, and their rows in batches of bounded size."""
+"""Lists a table's Parquet files, reads them one by one, and finds those that are damaged."""
 
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from urllib.parse import unquote
 
@@ -25,19 +26,16 @@ class DataFile:
 
 
 def data_files(table: Table, predicate: str | None = None) -> list[DataFile]:
-    """The files that the table has now. With a predicate, only those whose statistics allow such a row."""
-    if table.delta is None:
-        return []
-    actions = table.add_actions()
+    """List the table's files. With a predicate, only those whose statistics allow such a row."""
+    actions = table.add_actions
     names = [name for name in actions.column_names if name.startswith("partition.")]
     partitions = {name.removeprefix("partition."): actions[name].to_pylist() for name in names}
+    sizes = actions["size_bytes"].to_pylist()
     files = [
-        DataFile(unquote(path), size, {name: values[at] for name, values in partitions.items()})
-        for at, (path, size) in enumerate(
-            zip(*actions.select(["path", "size_bytes"]).to_pydict().values(), strict=True)
-        )
+        DataFile(unquote(path), sizes[at], {name: values[at] for name, values in partitions.items()})
+        for at, path in enumerate(actions["path"].to_pylist())
     ]
-    if predicate is None:
+    if not (predicate and table.delta):
         return files
     kept = {uri.rpartition("/")[2] for uri in table.delta.file_uris(file_pruning_predicate=predicate)}
     return [file for file in files if file.path.rpartition("/")[2] in kept]
@@ -45,7 +43,7 @@ def data_files(table: Table, predicate: str | None = None) -> list[DataFile]:
 
 def can_read_files(table: Table) -> bool:
     """Whether files can be read and replaced one by one. Features that other engines turn on need the library."""
-    actions, properties = table.add_actions(), table.properties
+    actions, properties = table.add_actions, table.properties
     hides_rows = any(
         name.startswith("deletion_vector.") and actions[name].null_count < len(actions) for name in actions.column_names
     )
@@ -55,12 +53,12 @@ def can_read_files(table: Table) -> bool:
 
 
 def read_file(table: Table, file: DataFile, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
-    """The file's rows in the table's types."""
+    """Yield the file's rows in the table's types, in batches of bounded size."""
     from pyarrow import parquet
 
     schema, path = table.schema, f"{table.path}/{file.path}"
     fields = [schema.field(name).with_nullable(True) for name in columns or schema.names]
-    source = table.store.address(path) if table.store.is_local else _RemoteFile(table, path)
+    source = table.store.address(path) if table.store.is_local else _open_remote(table, path)
     options = {"buffer_size": _READ_BYTES, "pre_buffer": False, "coerce_int96_timestamp_unit": "us"}
     with parquet.ParquetFile(source, **options) as reader:
         in_file = {name.lower(): name for name in reader.schema_arrow.names}  # Delta's names ignore case
@@ -75,33 +73,19 @@ def read_file(table: Table, file: DataFile, columns: list[str] | None = None) ->
             yield pa.record_batch(arrays, schema=pa.schema(fields))
 
 
-class _RemoteFile(io.RawIOBase):
-    def __init__(self, table: Table, path: str) -> None:
-        self._reader = obstore.open_reader(table.store.files, path, buffer_size=_READ_BYTES)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        return bytes(self._reader.read(None if size < 0 else size))
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self._reader.seek(offset, whence)
-
-    def tell(self) -> int:
-        return self._reader.tell()
+def _open_remote(table: Table, path: str) -> object:
+    """pyarrow cannot take obstore's reader as it is, since that has no `closed`."""
+    file = obstore.open_reader(table.store.files, path, buffer_size=_READ_BYTES)
+    return SimpleNamespace(closed=False, seek=file.seek, tell=file.tell, read=lambda size: bytes(file.read(size)))
 
 
 def find_damage(table: Table) -> str | None:
-    """What a crash of the machine, or a hand, has done to the table's files, as the end of a sentence."""
+    """Describe what a crash or a person has done to the table's files, as the end of a sentence."""
     if table.delta is None:
         return None
     store = table.store
     files = {f"{table.path}/{file.path}": file.size for file in data_files(table) if "://" not in file.path}
-    entry = f"{table.path}/_delta_log/{table.version:020}.json"
+    entry = table.log_entry(table.version)
     if store.is_local:
         damaged = [path for path, size in files.items() if not _is_intact(Path(store.address(path)), size)]
         is_entry_empty = Path(store.address(entry)).exists() and not Path(store.address(entry)).stat().st_size

@@ -1,17 +1,24 @@
-"""Where a stream lands: a table or a file."""
+"""Takes a commit request through the guards to its writer."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import msgspec
 
-from lakehouse_kit.protocol.receipts import Receipt, Stamp
-from target_lakehouse_delta.delta import data_files, load_methods, refusals, stamps
-from target_lakehouse_delta.delta.positions import Positions
+from lakehouse_kit.protocol.receipts import Mode, Receipt, Stamp
+from target_lakehouse_delta.delta import data_files, transaction
+from target_lakehouse_delta.delta.guards import log_positions, lost_rows, masks, refusals, source_identity
+from target_lakehouse_delta.delta.maintenance.compaction import compact_if_due
+from target_lakehouse_delta.delta.metadata import Outcome, Txn
 from target_lakehouse_delta.delta.request import CommitRequest
-from target_lakehouse_delta.delta.table import Outcome, Table
+from target_lakehouse_delta.delta.table import Table, open_table
+from target_lakehouse_delta.delta.writers import append, overwrite, upsert
+from target_lakehouse_delta.delta.writers.load import Load
 from target_lakehouse_delta.storage.spool import Spool
 from target_lakehouse_delta.storage.store import Store
+
+_WRITERS = {"append-only": append.write, "upsert": upsert.write, "overwrite": overwrite.write}
 
 
 class TableWrite(msgspec.Struct, frozen=True, tag="table"):
@@ -22,9 +29,7 @@ class TableWrite(msgspec.Struct, frozen=True, tag="table"):
     after: int
 
     def outcome(self, store: Store) -> Outcome | None:
-        table = Table(store, self.path)
-        table.refresh()
-        return table.find(self.commit_id, self.after)
+        return transaction.find_commit(open_table(store, self.path), self.commit_id, self.after)
 
 
 class TableDestination:
@@ -32,40 +37,63 @@ class TableDestination:
 
     def __init__(self, store: Store, path: str, spool: Spool) -> None:
         self.name = ".".join(path.split("/")[1:])
-        self._table = Table(store, path)
+        self._open = partial(open_table, store, path)
         self._spool = spool
         self._is_checked = False
 
+    def active_version(self) -> tuple[int | None, bool]:
+        """Return the table's active Singer version, and whether it has rows."""
+        table = self._open()
+        return table.metadata.get(Txn.VERSION), bool(table.rows)
+
+    def check_overwrite(self, request: CommitRequest) -> None:
+        """Raise now if the overwrite would be refused."""
+        refusals.refuse_unproven_overwrite(self._open(), request)
+
+    def find_position_gap(self, receipt: Receipt) -> str | None:
+        return log_positions.find_gap(self._open().metadata, receipt)
+
+    def find_lost_rows(self, stamp: Stamp) -> str | None:
+        return lost_rows.find_gap(self._open(), stamp)
+
     def prepare(self, request: CommitRequest) -> tuple[TableWrite, Callable[[], Outcome]]:
         """Return a description of the commit, for the open run's file, and the function that makes it."""
-        table = self._current()
+        table = self._open()
         if table.store.is_local and not (self._is_checked or request.method == "overwrite"):
             data_files.refuse_damaged(table)  # as a power cut in the middle of a commit can leave it
         self._is_checked = True
-        write = TableWrite(table.path, request.id, table.version)
-        return write, partial(load_methods.load, table, request, self._spool)
+        return TableWrite(table.path, request.id, table.version), partial(self._commit, table, request)
 
     def commit(self, request: CommitRequest) -> Outcome:
         """Commit rows that the audit log need not account for if the run dies."""
         return self.prepare(request)[1]()
 
-    def active_version(self) -> tuple[int | None, bool]:
-        """Return the table's active Singer version, and whether it has rows."""
-        table = self._current()
-        return table.mark("version"), bool(table.rows)
+    def _commit(self, table: Table, request: CommitRequest) -> Outcome:
+        # A second try of an overwrite would silently throw away what another writer has just committed.
+        adds_to_table = request.method != "overwrite"
+        table, outcome = transaction.commit(table, request.id, partial(self._write, request), retry=adds_to_table)
+        if adds_to_table:
+            compact_if_due(table)
+        return outcome
 
-    def check_overwrite(self, request: CommitRequest) -> None:
-        """Raise now if the overwrite would be refused."""
-        refusals.refuse_unproven_overwrite(request, self._current())
+    def _write(self, request: CommitRequest, table: Table) -> None:
+        receipt = request.receipt
+        load = self._check(table, request, receipt) if receipt else Load(table, request, self._spool)
+        _WRITERS[request.method](load)
+        is_unwritten = table.delta and table.delta.version() == table.version
+        if receipt and is_unwritten and (load.updates or (receipt.stamp and lost_rows.find_gap(table, receipt.stamp))):
+            # The rows changed nothing, but the next run will look for their stamp, their masks or a log's positions.
+            transaction.commit_no_rows(table, load.commit_properties(Outcome(), adds_files=False))
 
-    def find_position_gap(self, receipt: Receipt) -> str | None:
-        """Describe the events that lie between the table's last ones and where the tap starts, if any."""
-        return Positions(self._current(), receipt, self._spool).gap_before(receipt.starts, receipt.ends)
-
-    def find_lost_rows(self, stamp: Stamp) -> str | None:
-        """Describe why the table lacks rows that the tap's state builds on, if it does."""
-        return stamps.gap_before(self._current(), stamp)
-
-    def _current(self) -> Table:
-        self._table.refresh()
-        return self._table
+    def _check(self, table: Table, request: CommitRequest, receipt: Receipt) -> Load:
+        """Run the guards that a receipt makes possible."""
+        updates, is_new_source = source_identity.check(table, receipt, bool(request.settings.allow_new_source))
+        refusals.refuse_changes_without_table(table, request)
+        load = Load(table, request, self._spool, updates, is_new_source=is_new_source)
+        if receipt.mode is Mode.SNAPSHOT:  # it has the source's rows, so a `_sdc_deleted_at` is data
+            load = load.with_request(hard_delete=False)
+        if receipt.mode is Mode.LOG and (request.blocks or receipt.reached):
+            blocks, updates = log_positions.drop_stored_events(table, receipt, request.blocks, self._spool)
+            load = load.with_request(blocks=blocks).with_updates(updates)
+        updates, newly_hidden = masks.check(table, load.request)
+        return replace(load.with_updates(updates), newly_hidden=newly_hidden)

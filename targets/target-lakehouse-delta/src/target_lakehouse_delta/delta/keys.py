@@ -1,4 +1,4 @@
-"""Compares keys as the source does, and finds the stored rows that have given keys."""
+"""Matches rows by primary key, as the source compares it: among a request's rows, and against the stored ones."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -6,42 +6,46 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from target_lakehouse_delta.delta.layout import Layout
+from lakehouse_kit import DELETED_AT
+from target_lakehouse_delta.delta.request import CommitRequest
+from target_lakehouse_delta.delta.schema_evolution import SchemaPlan
 from target_lakehouse_delta.delta.table import Table, quoted
 from target_lakehouse_delta.storage.spool import rebatch
 
 #: The types whose file statistics are exact, so that a filter on them may skip files.
 EXACT_TYPES = (pa.int64(), pa.string(), pa.date32())
-_LEFT, _RIGHT = "left row", "right row"  # no column that we name has a space
+IS_DELETE, _ROW, _LEFT, _RIGHT = "is delete", "row number", "left row", "right row"  # our columns have no spaces
 _JOIN_ROWS = 500_000
+_GROUP_ROWS = 700_000
+_MAX_KEY_RANGES = 32
 _MAX_LISTED_VALUES = 1000
 _MAX_LISTED_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
 class Key:
-    """The columns of a layout by which rows are matched."""
+    """The columns by which rows are matched."""
 
-    layout: Layout
+    plan: SchemaPlan
     columns: list[str]
     case_insensitive: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, layout: Layout, fields: Sequence[str], case_insensitive: Iterable[str] = ()) -> "Key":
-        columns = {field: layout.column(field, "key_properties") for field in fields}
+    def of(cls, plan: SchemaPlan, fields: Sequence[str], case_insensitive: Iterable[str] = ()) -> "Key":
+        columns = {field: plan.column(field, "key_properties") for field in fields}
         folded = (columns[field] for field in case_insensitive if field in columns)
-        texts = frozenset(name for name in folded if layout.schema.field(name).type == pa.string())
-        return cls(layout, list(columns.values()), texts)
+        texts = frozenset(name for name in folded if plan.schema.field(name).type == pa.string())
+        return cls(plan, list(columns.values()), texts)
 
     @property
     def is_plain(self) -> bool:
         """Whether equal keys have equal bytes, so that the Delta library matches them as `values` does."""
-        types = (self.layout.schema.field(name).type for name in self.columns)
+        types = (self.plan.schema.field(name).type for name in self.columns)
         return not (self.case_insensitive or any(map(pa.types.is_floating, types)))
 
     def values(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """The batch's keys, with one spelling for those that are equal: `Ann` and `ann`, -0.0 and 0.0, or two NaNs."""
-        keys = self.layout.conform(batch, self.columns)
+        """Return the batch's keys, with one spelling for equal ones: `Ann` and `ann`, -0.0 and 0.0, or two NaNs."""
+        keys = self.plan.conform(batch, self.columns)
         return pa.record_batch([self._normalized(name, keys[name]) for name in self.columns], schema=keys.schema)
 
     def _normalized(self, name: str, array: pa.Array) -> pa.Array:
@@ -51,13 +55,13 @@ class Key:
         return pc.utf8_lower(array) if name in self.case_insensitive else array
 
     def all_values(self, batches: Iterable[pa.RecordBatch]) -> pa.Table:
-        schema = pa.schema([self.layout.schema.field(name) for name in self.columns])
+        schema = pa.schema([self.plan.schema.field(name) for name in self.columns])
         return pa.Table.from_batches(rebatch(map(self.values, batches), 100_000), schema)
 
     def matches(
         self, batches: Iterable[pa.RecordBatch], wanted: pa.Table
     ) -> Iterator[tuple[pa.RecordBatch, pa.Array, pa.Array]]:
-        """The rows in large batches, each with two arrays: its rows that have a `wanted` key, and that key's row."""
+        """Yield large batches, each with two arrays: its rows that have a `wanted` key, and that key's row."""
         right = wanted.select(self.columns).append_column(_RIGHT, pa.arange(0, len(wanted)))
         for batch in rebatch(batches, _JOIN_ROWS):
             left = pa.table(self.values(batch).append_column(_LEFT, pa.arange(0, len(batch))))
@@ -66,15 +70,15 @@ class Key:
             yield batch, pairs[_LEFT].combine_chunks(), pairs[_RIGHT].combine_chunks()
 
     def candidates(self, table: Table, wanted: pa.Table, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
-        """Stored rows in the layout's types: all that have a `wanted` key, and perhaps others."""
+        """Yield stored rows in the planned types: all that have a `wanted` key, and perhaps others."""
         stored = table.schema.names
         if len(wanted) and set(self.columns) <= set(stored):
             present = columns and [name for name in dict.fromkeys(columns) if name in stored]
             for batch in table.scan(present, self.predicate(table, wanted)):
-                yield self.layout.conform(batch, present)
+                yield self.plan.conform(batch, present)
 
     def predicate(self, table: Table, wanted: pa.Table) -> str | None:
-        """SQL that holds for every row with a `wanted` key, or None if no column can narrow the search."""
+        """Return SQL that holds for every row with a `wanted` key, or None if no column can narrow the search."""
         stored = {column.name: column.type for column in table.schema}
         usable = [
             name
@@ -82,6 +86,90 @@ class Key:
             if name not in self.case_insensitive and stored.get(name) == wanted[name].type in EXACT_TYPES
         ]
         return " AND ".join(filter(None, (_one_of(name, wanted[name]) for name in usable))) or None
+
+
+class KeyedRows:
+    """A request's rows in the table's columns, with only the last row of each key, and its deletes flagged."""
+
+    def __init__(self, request: CommitRequest, plan: SchemaPlan, *, keeps_duplicates: bool = False) -> None:
+        self._blocks = request.blocks
+        self.plan = plan
+        self._deletes = request.hard_delete and any(DELETED_AT in block.filled for block in self._blocks)
+        self.key = Key.of(plan, request.keys if self._blocks else (), request.case_insensitive)
+        self._is_last = self._find_last_rows() if self.key.columns and not keeps_duplicates else None
+
+    def flagged(self, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
+        """Yield the rows with one more column, `IS_DELETE`."""
+        start = 0
+        for block in self._blocks:
+            fields = block.load()
+            is_delete = is_deleted(fields) if self._deletes else pa.repeat(False, len(fields))
+            batch = self.plan.conform(fields, columns).append_column(IS_DELETE, is_delete)
+            yield batch if self._is_last is None else batch.filter(self._is_last.slice(start, block.rows))
+            start += block.rows
+
+    def live(self) -> Iterator[pa.RecordBatch]:
+        """Yield the rows that are not deletes."""
+        for batch in self.flagged():
+            kept = batch.filter(pc.invert(batch[IS_DELETE])) if self._deletes else batch
+            yield kept.drop_columns(IS_DELETE)
+
+    def count_live(self) -> int:
+        if self._deletes:
+            return sum(map(len, self.live()))
+        return sum(block.rows for block in self._blocks) if self._is_last is None else self._is_last.true_count
+
+    def subtract_from(self, stored: Iterable[pa.RecordBatch]) -> Iterator[tuple[pa.RecordBatch, int, int]]:
+        """Yield the stored rows that no key here touches, and how many are updated and deleted."""
+        if not self.key.columns:
+            yield from ((batch, 0, 0) for batch in stored)
+            return
+        key = self.key
+        is_delete = pa.concat_arrays([one[IS_DELETE] for one in self.flagged(key.columns)]) if self._deletes else None
+        for batch, theirs, ours in key.matches(stored, key.all_values(self.flagged(key.columns))):
+            deleted = 0 if is_delete is None else is_delete.take(ours).true_count
+            yield batch.filter(pc.invert(pc.is_in(pa.arange(0, len(batch)), theirs))), len(theirs) - deleted, deleted
+
+    def _find_last_rows(self) -> pa.Array | None:
+        """Return for each row whether it is its key's last, or None if no key repeats."""
+        keys = self.key.all_values(block.load() for block in self._blocks)
+        is_last = None
+        for in_range in _key_ranges(keys):
+            part = keys.filter(in_range)
+            numbers = pa.arange(0, len(part))
+            groups = part.append_column(_ROW, numbers).group_by(keys.column_names, use_threads=False)
+            last_rows = groups.aggregate([(_ROW, "max")]).columns[-1]
+            if len(last_rows) < len(part):
+                is_last = pa.repeat(True, len(keys)) if is_last is None else is_last
+                is_last = pc.replace_with_mask(is_last, in_range, pc.is_in(numbers, last_rows))
+        del keys
+        pa.default_memory_pool().release_unused()  # the Delta writer has an allocator of its own
+        return is_last
+
+
+def is_deleted(batch: pa.RecordBatch) -> pa.Array:
+    """Return which rows have a `_sdc_deleted_at`."""
+    if DELETED_AT not in batch.schema.names:
+        return pa.repeat(False, len(batch))
+    times = batch[DELETED_AT]
+    return pc.fill_null(pc.not_equal(times, ""), False) if times.type == pa.string() else pc.is_valid(times)
+
+
+def _key_ranges(keys: pa.Table) -> Iterator[pa.Array]:
+    """Yield filters that split the rows by key. Grouping takes about 150 bytes a row, so it gets a range at a time."""
+    parts = min(len(keys) // _GROUP_ROWS + 1, _MAX_KEY_RANGES)
+    rest = pa.repeat(True, len(keys))
+    if parts > 1:
+        sample = pa.concat_tables(keys.slice(row, 1) for row in range(0, len(keys), len(keys) // (16 * parts) + 1))
+        name = max(keys.column_names, key=lambda name: pc.count_distinct(sample[name]).as_py())
+        ordered = sample[name].sort()
+        if pa.types.is_floating(ordered.type):  # nothing is less than NaN, which sorts last
+            ordered = pc.if_else(pc.is_nan(ordered), float("inf"), ordered)
+        for part in range(1, parts):
+            below = pc.less(keys[name], ordered[len(ordered) * part // parts]).combine_chunks()
+            yield pc.and_(rest, below)
+            rest = pc.invert(below)
+    yield rest
 
 
 def _one_of(column: str, values: pa.ChunkedArray) -> str | None:

@@ -1,4 +1,4 @@
-"""What one commit is asked to do."""
+"""The input of a commit."""
 
 import uuid
 from dataclasses import dataclass, field
@@ -12,6 +12,8 @@ from target_lakehouse_delta.storage.spool import Block
 
 @dataclass(frozen=True, kw_only=True)
 class CommitRequest:
+    """The rows that one commit is asked to store, and all that is known about them."""
+
     method: LoadMethod
     blocks: list[Block]
     declared: pa.Schema  # the columns of the latest SCHEMA
@@ -24,7 +26,7 @@ class CommitRequest:
     inferred: bool = False  # the schema lists only the fields that the tap happened to see
     hard_delete: bool = True
     keep_metadata: bool = False
-    rejected: int = 0
+    rejected: int = 0  # rows that went to the quarantine instead
     receipt: Receipt | None = None
     version: int | None = None  # the Singer table version that this commit makes active
     closed: bool = True  # the tap has said that it is done

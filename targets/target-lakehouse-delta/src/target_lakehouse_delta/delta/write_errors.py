@@ -1,4 +1,4 @@
-"""The Delta library's errors as a cause and a remedy. Its own text may quote rows, so little of it is passed on."""
+"""Turns the Delta library's errors into a cause and a remedy. Their text may quote rows, so little is passed on."""
 
 import re
 
@@ -22,42 +22,43 @@ _VALUES = re.compile(r"""['"].*['"]|(?<==)[^/\s]+(?=/)""", re.DOTALL)
 
 def explain(error: Exception, path: str, action: str = "write") -> ConnectorError:
     text = str(error).partition("Preview of invalid data")[0]
-    return ConnectorError(f"cannot {action} {path}: {_cause_and_remedy(text)}")
+    cause, remedy = _cause_and_remedy(text)
+    return ConnectorError(f"cannot {action} {path}: {cause}.", remedy)
 
 
-def _cause_and_remedy(text: str) -> str:
+def _cause_and_remedy(text: str) -> tuple[str, str]:
     required = [f"non-nullable column `{name}`" for name in re.findall(r"Column '(.*)' is declared as non-null", text)]
     if required or "failed validation check" in text:
         checks = ", ".join([*required, *map(" ".join, _FAILED_CHECK.findall(text))]) or "constraints"
         return (
-            f"rows break the table's {excerpt(checks)}. "
-            "Correct them at the source or filter them with a stream map, or drop the constraint in Spark."
+            f"rows break the table's {excerpt(checks)}",
+            "Correct them at the source or filter them with a stream map, or drop the constraint in Spark.",
         )
     if features := re.search(r"[Uu]nsupported (?:\w+ )?features?[^:]*: \[?([^]]*)", text):
         return _unsupported(re.findall(r'(?:Unknown\(")?(\w+)', features[1]))
     if "table is append-only" in text:
         return (
-            "the table has delta.appendOnly set, and this load changes or removes rows. "
-            f"Unset that table property, or {_ANOTHER_TABLE}."
+            "the table has delta.appendOnly set, and this load changes or removes rows",
+            f"Unset that table property, or {_ANOTHER_TABLE}.",
         )
     detail = excerpt(_VALUES.sub("...", text), 600).rstrip(".")
     if re.search(r"No space left|quota|File too large", text, re.IGNORECASE):
-        return f"{detail}. Free some space in the store."
+        return detail, "Free some space in the store."
     if re.search(r"Permission denied|Read-only file system|\b40[13] (Unauthorized|Forbidden)", text):
-        return f"{detail}. Check the sign-in's permissions on the store."
+        return detail, "Check the sign-in's permissions on the store."
     if re.search(r"\.parquet\b.*not found|Parquet error|[Cc]orrupt", text):
-        return f"one of its files is missing or damaged ({detail}). {DAMAGE_REMEDY}"
+        return f"one of its files is missing or damaged ({detail})", DAMAGE_REMEDY
     if re.search(r"Generic (LocalFileSystem|MicrosoftAzure|S3) error", text):
-        return f"{detail}. Check that the store can be reached, and run again."
+        return detail, "Check that the store can be reached, and run again."
     if "Resources exhausted" in text:
-        return "the merge ran out of memory or temporary space. Set batch_size_rows, for smaller commits."
-    return f"the Delta library failed ({detail}). Check the table with `lakehouse doctor`, or {_ANOTHER_TABLE}."
+        return "the merge ran out of memory or temporary space", "Set batch_size_rows, for smaller commits."
+    return f"the Delta library failed ({detail})", f"Check the table with `lakehouse doctor`, or {_ANOTHER_TABLE}."
 
 
-def _unsupported(features: list[str]) -> str:
+def _unsupported(features: list[str]) -> tuple[str, str]:
     names, drops = zip(*(_FEATURES.get(feature, (feature, None)) for feature in features), strict=True)
     drop = f", or run ALTER TABLE ... {drops[0]} in Spark" if len(drops) == 1 and drops[0] else ""
     return (
-        f"it uses {' and '.join(names)}, which the Delta library does not support. "
-        f"Copy it into a table without that feature, or {_ANOTHER_TABLE}{drop}."
+        f"it uses {' and '.join(names)}, which the Delta library does not support",
+        f"Copy it into a table without that feature, or {_ANOTHER_TABLE}{drop}.",
     )

@@ -1,6 +1,6 @@
-"""Where a stream lands: a table or a file."""
+"""Stores a stream as one file, which appears whole or not at all."""
 
-import os
+import hashlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,25 +10,34 @@ import msgspec
 
 from lakehouse_kit import DELETED_AT
 from lakehouse_kit.protocol.receipts import Mode
-from target_lakehouse_delta.delta import layout, refusals, write_errors
-from target_lakehouse_delta.delta.keyed import KeyedRows
+from target_lakehouse_delta.delta import write_errors
+from target_lakehouse_delta.delta.guards import refusals
+from target_lakehouse_delta.delta.keys import KeyedRows
+from target_lakehouse_delta.delta.metadata import Outcome
 from target_lakehouse_delta.delta.request import CommitRequest
-from target_lakehouse_delta.delta.table import Outcome
+from target_lakehouse_delta.delta.schema_evolution import plan_schema
 from target_lakehouse_delta.files import formats
 from target_lakehouse_delta.storage.spool import Block
 from target_lakehouse_delta.storage.store import Store
 
 
 class FileWrite(msgspec.Struct, frozen=True, tag="file"):
+    """A file that is about to be stored, described so that a later run can tell whether it was."""
+
     path: str
     digest: str
     rows: int
 
     def outcome(self, store: Store) -> Outcome | None:
-        return Outcome(inserted=self.rows) if formats.is_stored(store, self.path, self.digest) else None
+        checksum = hashlib.sha256()
+        for piece in store.files.get(self.path) if (size := _stored_size(store, self.path)) else ():
+            checksum.update(piece)
+        return Outcome(inserted=self.rows) if size and checksum.hexdigest() == self.digest else None
 
 
 class FileDestination:
+    """The file that a stream loads into. Each commit writes all of it anew."""
+
     def __init__(self, store: Store, path: str) -> None:
         self.name = path
         self._store = store
@@ -40,14 +49,12 @@ class FileDestination:
         # Changes and events that this run has written before stay in the file.
         earlier = [] if is_snapshot or (request.receipt is None and request.closed) else self._written
         whole = replace(request, blocks=earlier + request.blocks, hard_delete=request.hard_delete and is_snapshot)
-        plan = layout.plan(whole.blocks, whole.declared, omit=[DELETED_AT] if whole.hard_delete else [])
+        plan = plan_schema(whole.blocks, whole.declared, omit=[DELETED_AT] if whole.hard_delete else [])
         rows, escape = KeyedRows(whole, plan), request.settings.escape_formulas is not False
         content = formats.render(self.name, plan.schema, rows.live(), escape_formulas=escape)
-        old, new = formats.stored_size(self._store, self.name), content.seek(0, os.SEEK_END)
-        refusals.refuse_unproven_replacement(whole, old, new, "bytes", old_is_trial=False)
-        content.seek(0)
-        added = rows.count_live() - sum(block.rows for block in earlier)
-        write = FileWrite(self.name, formats.digest(iter(lambda: content.read(1 << 20), b"")), added)
+        digest = hashlib.file_digest(content, "sha256").hexdigest()  # type: ignore[call-overload]
+        refusals.refuse_unproven_replacement(whole, _stored_size(self._store, self.name), content.tell(), "bytes")
+        write = FileWrite(self.name, digest, rows.count_live() - sum(block.rows for block in earlier))
         return write, partial(self._put, write, content, whole.blocks)
 
     def _put(self, write: FileWrite, content: IO[bytes], blocks: list[Block]) -> Outcome:
@@ -61,3 +68,10 @@ class FileDestination:
         self._store.sync([self.name])
         self._written = blocks
         return Outcome(inserted=write.rows)
+
+
+def _stored_size(store: Store, path: str) -> int:
+    try:
+        return store.files.head(path)["size"]
+    except FileNotFoundError:
+        return 0

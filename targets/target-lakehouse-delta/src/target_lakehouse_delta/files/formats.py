@@ -1,6 +1,5 @@
-"""A stream as one CSV, Parquet or JSONL file, which appears whole or not at all."""
+"""Checks a file's path, and renders rows in the format that its suffix names."""
 
-import hashlib
 import re
 import tempfile
 from collections.abc import Callable, Iterable
@@ -14,7 +13,6 @@ import pyarrow.compute as pc
 from lakehouse_kit import ConnectorError
 from target_lakehouse_delta.arrow import arrow_columns, numbers
 from target_lakehouse_delta.storage.spool import rebatch
-from target_lakehouse_delta.storage.store import Store
 
 Batches = Iterable[pa.RecordBatch]
 
@@ -30,12 +28,12 @@ def file_path(template: str, run_id: str, day: date) -> str:
             f"file {template!r} cannot be used.", "Give a path under Files/, with only {run_id} and {date} in braces."
         )
     if PurePosixPath(path).suffix.lower() not in _FORMATS:
-        raise ConnectorError(f"file {template!r} has no known format. End it in {', '.join(_FORMATS)}.")
+        raise ConnectorError(f"file {template!r} has no known format.", f"End it in {', '.join(_FORMATS)}.")
     return path
 
 
 def render(path: str, schema: pa.Schema, batches: Batches, *, escape_formulas: bool) -> IO[bytes]:
-    """The file's content, in a temporary file."""
+    """Return the content in a temporary file, ready to be read."""
     suffix = PurePosixPath(path).suffix.lower()
     if suffix == ".csv" and escape_formulas:
         names = _escaped(pa.array(schema.names, pa.string())).to_pylist()
@@ -43,25 +41,8 @@ def render(path: str, schema: pa.Schema, batches: Batches, *, escape_formulas: b
         batches = (pa.record_batch(list(map(_escaped, batch.columns)), schema=schema) for batch in batches)
     content = tempfile.TemporaryFile()  # noqa: SIM115 - the caller closes it
     _FORMATS[suffix](content, schema, batches)
+    content.seek(0)
     return content
-
-
-def stored_size(store: Store, path: str) -> int:
-    try:
-        return store.files.head(path)["size"]
-    except FileNotFoundError:
-        return 0
-
-
-def digest(pieces: Iterable[bytes]) -> str:
-    checksum = hashlib.sha256()
-    for piece in pieces:
-        checksum.update(piece)
-    return checksum.hexdigest()
-
-
-def is_stored(store: Store, path: str, content_digest: str) -> bool:
-    return bool(stored_size(store, path)) and digest(store.files.get(path)) == content_digest
 
 
 def _escaped(array: pa.Array) -> pa.Array:

@@ -94,9 +94,3 @@ def rebatch(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordB
             waiting, length, size = [], 0, 0
     if waiting:
         yield pa.concat_batches(waiting)
-
-
-def slices(batch: pa.RecordBatch, size: int) -> Iterator[pa.RecordBatch]:
-    """The batch in pieces of about `size` bytes."""
-    step = max(1, len(batch) * size // max(size, batch.nbytes))
-    return (batch.slice(start, step) for start in range(0, len(batch), step))

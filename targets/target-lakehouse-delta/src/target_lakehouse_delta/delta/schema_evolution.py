@@ -1,6 +1,8 @@
-"""The columns that a table has after a load, and how each block is brought into them."""
+"""Plans the columns that a table has after a load: their names, and types that lose no value."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -9,42 +11,37 @@ import pyarrow as pa
 from lakehouse_kit import ConnectorError
 from target_lakehouse_delta.arrow import widening
 from target_lakehouse_delta.arrow.blocks import check_width
-from target_lakehouse_delta.delta.names import column_names
+from target_lakehouse_delta.delta.metadata import field_name, new_column
 from target_lakehouse_delta.storage.spool import Block
 
-ORIGINAL_NAME = b"original_name"
-UNDECLARED = b"undeclared"  # the column came from a field that its SCHEMA did not list
+_REFUSED_IN_NAMES = re.compile(r"[ ,;{}()=`\x00-\x1f\x7f]")  # by Spark or by Fabric
 NO_COLUMNS = pa.schema([])
 
 StoredValues = Callable[[str], Iterable[pa.Array]]
 
 
 @dataclass(frozen=True)
-class Layout:
-    schema: pa.Schema
-    changes: list[str]
-    widens: bool  # a stored column changes its type, so the stored rows must be written again
-    notes: tuple[str, ...] = ()  # changes at the source that leave the table's columns as they are
+class SchemaPlan:
+    """A table's columns after a load, and the means to bring any batch into them."""
 
-    @property
-    def remarks(self) -> list[str]:
-        """For the audit log's `schema_changes`."""
-        return [*self.changes, *self.notes]
+    schema: pa.Schema
+    changes: list[str]  # for the audit log's `schema_changes`
+    widens: bool = False  # a stored column changes its type, so the stored rows must be written again
 
     def column(self, field: str, setting: str) -> str:
-        """The column that holds a record's field."""
+        """Return the column that holds a record's field."""
         for column in self.schema:
             if field_name(column) == field:
                 return str(column.name)
         raise ConnectorError(f"it has no field {field!r}.", f"Check {setting}.")
 
     def as_fields(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """A batch of the table's columns under the names that records use."""
+        """Give a batch of the table's columns the names that records use."""
         names = [field_name(self.schema.field(name)) for name in batch.schema.names]
         return pa.record_batch(batch.columns, names=names)
 
     def conform(self, batch: pa.RecordBatch, columns: Sequence[str] | None = None) -> pa.RecordBatch:
-        """A batch of fields, or of stored columns, in the table's columns and types."""
+        """Convert a batch of fields, or of stored columns, to the table's columns and types."""
         schema = self.schema if columns is None else pa.schema([self.schema.field(name) for name in columns])
         arrays = dict(zip(map(field_name, batch.schema), batch.columns, strict=True))
         absent = pa.nulls(len(batch))
@@ -54,23 +51,14 @@ class Layout:
         return pa.record_batch(converted, schema=schema)
 
 
-def field_name(column: pa.Field) -> str:
-    original = (column.metadata or {}).get(ORIGINAL_NAME)
-    return str(column.name if original is None else original.decode())
-
-
-def is_generated(column: pa.Field) -> bool:
-    return b"delta.generationExpression" in (column.metadata or {})
-
-
-def plan(
+def plan_schema(
     blocks: Sequence[Block],
     declared: pa.Schema,
     stored: pa.Schema = NO_COLUMNS,
     stored_values: StoredValues | None = None,
     omit: Iterable[str] = (),
     keys: Iterable[str] = (),
-) -> Layout:
+) -> SchemaPlan:
     """Without `stored_values`, the stored rows go away, and only their columns' names still count."""
     old = {field_name(column): column for column in stored}
     empty_types = {column.name: column.type for column in declared}
@@ -85,32 +73,40 @@ def plan(
     check_width(len(fields))
     names = column_names(fields, {field: column.name for field, column in old.items()})
 
-    columns = []
-    for field in fields:
-
-        def values(field: str = field) -> Iterator[pa.Array]:
+    def plan_column(field: str) -> pa.Field:
+        def values() -> Iterator[pa.Array]:
             return (block.load().column(field) for block in blocks if field in block.filled)
 
         if stored_values and field in old:
-            kind = _widened(old[field], kinds.get(field, set()), values, stored_values)
-            columns.append(old[field].with_type(kind))
-            continue
+            return old[field].with_type(_widened(old[field], kinds.get(field, set()), values, stored_values))
         kind = widening.common_type(kinds[field], values) if field in kinds else empty_types[field]
         if pa.types.is_null(kind):  # Delta's `void` cannot be opened by other readers
             kind = old[field].type if field in old else pa.string()
-        metadata = {ORIGINAL_NAME: field} if names[field] != field else {}
-        metadata |= {} if field in declared.names else {UNDECLARED: "true"}
-        columns.append(pa.field(names[field], kind, metadata=metadata or None))
-    schema = pa.schema(columns)
-    for column in schema:
-        if (field := field_name(column)) in keys and column.type == pa.string():
+        return new_column(names[field], kind, field, is_declared=field in declared.names)
+
+    schema = pa.schema(map(plan_column, fields))
+    for field, column in zip(fields, schema, strict=True):
+        if field in keys and column.type == pa.string():
             _refuse_respelled_key(field, kinds.get(field, set()) | ({kept[field].type} if field in kept else set()))
     widens = any(column.type != schema.field(column.name).type for column in kept.values())
-    return Layout(schema, _changes(stored, schema) if old else [], widens)
+    return SchemaPlan(schema, _changes(stored, schema) if old else [], widens)
+
+
+def column_names(fields: Iterable[str], stored: Mapping[str, str]) -> dict[str, str]:
+    """Name a column for each field, as every Fabric engine accepts it. The `stored` names never change."""
+    names, taken = dict(stored), {column.casefold() for column in stored.values()}
+    new = {field: _REFUSED_IN_NAMES.sub("_", field) or "_" for field in fields if field not in names}
+    for field in sorted(new, key=lambda field: new[field] != field):  # one that is safe as it is goes first
+        column = new[field]
+        while column.casefold() in taken:
+            column += "_" + hashlib.sha256(field.encode()).hexdigest()[:6]
+        names[field] = column
+        taken.add(column.casefold())
+    return names
 
 
 def _refuse_respelled_key(field: str, kinds: set[pa.DataType]) -> None:
-    """A moment or a fraction has many spellings, so as text it would no longer match its own key."""
+    """A timestamp or a fraction has many spellings, so as text it would no longer match its own key."""
     has_fraction = any(pa.types.is_floating(kind) or (pa.types.is_decimal(kind) and kind.scale) for kind in kinds)
     if len(kinds) > 1 and (has_fraction or any(map(pa.types.is_timestamp, kinds))):
         raise ConnectorError(
@@ -142,7 +138,7 @@ def _changes(before: pa.Schema, after: pa.Schema) -> list[str]:
 
 
 def _type_name(kind: pa.DataType) -> str:
-    """As Delta names it."""
+    """Return Delta's name for the type."""
     if pa.types.is_decimal(kind):
         return f"decimal({kind.precision},{kind.scale})"
     name = str(kind).partition("[")[0]

@@ -1,4 +1,4 @@
-"""What would keep Fabric from finding or reading a table. Each line names the remedy."""
+"""Finds what would keep Fabric from finding or reading a table. Each line names the remedy."""
 
 from collections.abc import Iterator
 
@@ -38,7 +38,7 @@ def of_table(locations: Locations, name: str, table: Table) -> Iterator[str]:
             f"Table {name} has nested or timestamp_ntz columns, which Fabric's SQL endpoint and Direct Lake leave out: "
             f"{excerpt(', '.join(unread))}. Load it into a new table, which gets JSON text and UTC timestamps."
         )
-    if locations.address.is_onelake and table.delta and (files := len(table.add_actions())) > _MAX_FILES:
+    if locations.address.is_onelake and table.delta and (files := len(table.add_actions)) > _MAX_FILES:
         yield (
             f"Table {name} has {files:,} files, and Direct Lake reads {_MAX_FILES:,} on small capacities. "
             "Run `lakehouse maintain`, or partition it more coarsely."

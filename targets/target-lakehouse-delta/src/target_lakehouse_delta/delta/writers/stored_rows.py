@@ -1,4 +1,4 @@
-"""Completes an upsert with what only the stored rows can tell. Each step gives a request that is upserted as usual."""
+"""Completes an upsert's request with what only the stored rows can tell."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -10,25 +10,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_kit import DELETED_AT
+from lakehouse_kit.fields.masks import LoadMasks
 from lakehouse_kit.protocol.receipts import METADATA_PREFIX
 from target_lakehouse_delta.arrow import widening
 from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
-from target_lakehouse_delta.delta import masks
-from target_lakehouse_delta.delta.keyed import IS_DELETE, KeyedRows, is_deleted
-from target_lakehouse_delta.delta.keys import Key
-from target_lakehouse_delta.delta.layout import UNDECLARED, Layout, field_name, is_generated
-from target_lakehouse_delta.delta.request import CommitRequest
-from target_lakehouse_delta.delta.table import Table
-from target_lakehouse_delta.storage.spool import Block, Spool
+from target_lakehouse_delta.delta.keys import IS_DELETE, Key, KeyedRows, is_deleted
+from target_lakehouse_delta.delta.metadata import field_name, is_generated, is_undeclared
+from target_lakehouse_delta.delta.schema_evolution import SchemaPlan
+from target_lakehouse_delta.delta.writers.load import Load
+from target_lakehouse_delta.storage.spool import Block
 
 _SERIAL = "block serial"
 
 
-def delete_former_children(request: CommitRequest, plan: Layout, table: Table, spool: Spool) -> CommitRequest:
+def delete_former_children(load: Load, plan: SchemaPlan) -> Load:
     """Delete each child, stored or sent, that is older than the latest read of its parent and did not come again."""
-    fields = request.parents[0].schema.names
+    request, fields = load.request, load.request.parents[0].schema.names
     if not set(fields) <= set(map(field_name, plan.schema)):  # no row names a parent
-        return request
+        return load
     key, parent = Key.of(plan, request.keys), Key.of(_holding_parents(plan, request.parents), fields)
     serials = pa.concat_arrays([pa.repeat(block.serial, block.rows) for block in request.parents])
     reads = parent.all_values(block.load() for block in request.parents).append_column(_SERIAL, serials)
@@ -42,16 +41,16 @@ def delete_former_children(request: CommitRequest, plan: Layout, table: Table, s
             older = rows.filter(pc.less(batch[_SERIAL].take(rows), latest.columns[-1].combine_chunks().take(parents)))
             if len(older):
                 keys = plan.as_fields(batch.select(key.columns).take(older))
-                yield spool.put(keys.append_column(DELETED_AT, pa.repeat(now, len(keys))))
+                yield load.spool.put(keys.append_column(DELETED_AT, pa.repeat(now, len(keys))))
 
-    stored = replace(parent, layout=plan).candidates(table, latest, [*columns, DELETED_AT])
+    stored = replace(parent, plan=plan).candidates(load.table, latest, [*columns, DELETED_AT])
     first = list(deletes((batch.filter(pc.invert(is_deleted(batch))), -1) for batch in stored))
     sent = zip(KeyedRows(request, plan).flagged(columns), (block.serial for block in request.blocks), strict=True)
-    return replace(request, blocks=[*first, *request.blocks, *deletes(sent)])
+    return load.with_request(blocks=[*first, *request.blocks, *deletes(sent)])
 
 
-def _holding_parents(plan: Layout, parents: list[Block]) -> Layout:
-    """The layout in which to compare parents: as text, in a column whose type cannot hold one of them."""
+def _holding_parents(plan: SchemaPlan, parents: list[Block]) -> SchemaPlan:
+    """Compare parents as text in any column whose type cannot hold one of them."""
 
     def fitted(column: pa.Field) -> pa.Field:
         name = field_name(column)
@@ -61,14 +60,9 @@ def _holding_parents(plan: Layout, parents: list[Block]) -> Layout:
     return replace(plan, schema=pa.schema(map(fitted, plan.schema)))
 
 
-def fill_soft_deletes(
-    request: CommitRequest, plan: Layout, table: Table, spool: Spool, cleared: list[str]
-) -> CommitRequest:
-    """Give each delete that brings only its key the row's last values, from this request or else from the table.
-
-    The stored values of the `cleared` columns are newly hidden, and so are not taken.
-    """
-    rows = KeyedRows(request, plan)
+def fill_soft_deletes(load: Load, plan: SchemaPlan) -> Load:
+    """Give each delete that brings only its key the row's last values, from this request or else from the table."""
+    request, rows = load.request, KeyedRows(load.request, plan)
     key, metadata = rows.key, [name for name in plan.schema.names if name.startswith(METADATA_PREFIX)]
     others = [name for name in plan.schema.names if name not in (*key.columns, *metadata)]
 
@@ -78,49 +72,49 @@ def fill_soft_deletes(
     last_rows = (batch.drop_columns(IS_DELETE) for batch in rows.flagged())
     deletes = pa.concat_batches([batch.filter(is_key_only(batch)) for batch in last_rows])
     if not len(deletes):
-        return request
+        return load
     wanted = key.all_values([deletes])
     sent = (plan.conform(block.load()) for block in request.blocks)
-    stored = (batch.drop_columns(cleared) for batch in key.candidates(table, wanted))
+    stored = (batch.drop_columns(list(load.newly_hidden)) for batch in key.candidates(load.table, wanted))
     earlier = chain(stored, (batch.filter(pc.invert(is_key_only(batch))) for batch in sent))
     filled = []
     for batch, theirs, ours in key.matches(map(plan.conform, earlier), wanted):  # of several, the last one wins
         columns = [
             deletes[name].take(ours) if name in metadata else batch[name].take(theirs) for name in plan.schema.names
         ]
-        filled += [spool.put(plan.as_fields(pa.record_batch(columns, schema=plan.schema)))] if len(theirs) else []
-    return replace(request, blocks=[*request.blocks, *filled])
+        filled += [load.spool.put(plan.as_fields(pa.record_batch(columns, schema=plan.schema)))] if len(theirs) else []
+    return load.with_request(blocks=[*request.blocks, *filled])
 
 
-def dropped_columns(request: CommitRequest, table: Table) -> list[str]:
-    """The stored columns that the source no longer has.
+def dropped_columns(load: Load) -> list[str]:
+    """Return the stored columns that the source no longer has.
 
     An inferred schema cannot tell. Neither can a tap without receipts, which does not say what the user has deselected.
     """
+    request = load.request
     if request.inferred or request.receipt is None:
         return []
+    masks = LoadMasks.of(request.receipt, request.masks, request.separator, request.declared.names)
     return [
         column.name
-        for column in table.schema
-        if (field := field_name(column)) not in request.declared.names
+        for column in load.table.schema
+        if (field := field_name(column)) not in masks.sent
         and any(field not in block.schema.names for block in request.blocks)
         and not field.startswith(METADATA_PREFIX)
-        and not is_generated(column)
-        and UNDECLARED not in (column.metadata or {})
-        and not masks.is_left_out(field, request)
+        and not (is_generated(column) or is_undeclared(column))
+        and not (column.name in load.newly_hidden or masks.leaves_out(field))
     ]
 
 
-def keep_dropped_values(
-    request: CommitRequest, plan: Layout, table: Table, spool: Spool, dropped: list[str]
-) -> CommitRequest:
+def keep_dropped_values(load: Load, plan: SchemaPlan, dropped: list[str]) -> Load:
     """Give each row its stored values of the `dropped` columns."""
+    request = load.request
     key = Key.of(plan, request.keys, request.case_insensitive)
     wanted = key.all_values(block.load() for block in request.blocks)
-    stored = key.candidates(table, wanted, [*key.columns, *dropped])
+    stored = key.candidates(load.table, wanted, [*key.columns, *dropped])
     found = [(batch.select(dropped).take(theirs), ours) for batch, theirs, ours in key.matches(stored, wanted)]
     if not found:
-        return request
+        return load
     values = pa.concat_batches([plan.as_fields(batch) for batch, _ in found])
     positions = pc.index_in(pa.arange(0, len(wanted)), pa.concat_arrays([ours for _, ours in found]))
 
@@ -131,6 +125,6 @@ def keep_dropped_values(
             for name in kept.schema.names:
                 batch = batch if name in block.schema.names else batch.append_column(name, kept[name])
             start += block.rows
-            yield spool.put(batch)
+            yield load.spool.put(batch)
 
-    return replace(request, blocks=list(completed()))
+    return load.with_request(blocks=list(completed()))

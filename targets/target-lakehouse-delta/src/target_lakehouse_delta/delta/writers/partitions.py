@@ -1,4 +1,4 @@
-"""The columns that a load partitions by, and the values that a partition's folder cannot hold."""
+"""Chooses a load's partition columns, and refuses the values that a partition's folder cannot hold."""
 
 from urllib.parse import quote
 
@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_kit import ConnectorError
-from target_lakehouse_delta.delta.layout import Layout
 from target_lakehouse_delta.delta.request import CommitRequest
+from target_lakehouse_delta.delta.schema_evolution import SchemaPlan
 from target_lakehouse_delta.delta.table import Table
 
 _READ_AS_NULL = pa.array(["", "__HIVE_DEFAULT_PARTITION__"])
@@ -15,10 +15,10 @@ _MAX_FOLDER_NAME = 255
 _MAX_IN_OBJECT_STORE = 800  # a whole path may have 1,024 characters
 
 
-def partition_columns(table: Table, request: CommitRequest, plan: Layout, *, replace: bool) -> list[str]:
+def choose_columns(table: Table, request: CommitRequest, plan: SchemaPlan, *, overwrite: bool) -> list[str]:
     wanted, stored = request.settings.partition_by, table.partition_columns
     columns = stored if wanted is None else [plan.column(name, "partition_by") for name in wanted]
-    if columns != stored and table.delta and not replace:
+    if columns != stored and table.delta and not overwrite:
         raise ConnectorError(
             f"partition_by is {columns}, but the table is partitioned by {stored}.",
             "Match it, or run once with load_method: overwrite.",
@@ -35,13 +35,14 @@ def partition_columns(table: Table, request: CommitRequest, plan: Layout, *, rep
 def _check_values(table: Table, column: str, values: pa.Array) -> None:
     if pc.any(pc.is_in(values, _READ_AS_NULL)).as_py():
         raise ConnectorError(
-            f"the partition column {column!r} holds empty text, which Delta would store as null. "
-            "Partition by another column, or replace the value with a stream map."
+            f"the partition column {column!r} holds empty text, which Delta would store as null.",
+            "Partition by another column, or replace the value with a stream map.",
         )
     limit = _MAX_FOLDER_NAME if table.store.is_local else _MAX_IN_OBJECT_STORE
     longest = max((len(f"{column}={quote(value, safe='')}".encode()) for value in values.to_pylist()), default=0)
     if longest > limit and not table.has_column_mapping:  # such a table has no partition folders
         raise ConnectorError(
             f"a value of the partition column {column!r} is too long for a folder name: {longest:,} characters once "
-            f"percent-encoded, and {limit} is the limit. Partition by another column, or by a hash from a stream map."
+            f"percent-encoded, and {limit} is the limit.",
+            "Partition by another column, or by a hash from a stream map.",
         )

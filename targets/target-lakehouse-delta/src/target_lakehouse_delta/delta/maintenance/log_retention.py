@@ -1,12 +1,14 @@
-"""Which files of a table's `_delta_log` have expired. The library's own cleanup deletes in batches, and too much."""
+"""Deletes the expired files of a table's `_delta_log`. The library's own cleanup deletes in batches, and too much."""
 
 import re
 from datetime import UTC, datetime, timedelta
 
 from deltalake import DeltaTable
 
-from target_lakehouse_delta.delta import restores, stamps
+from target_lakehouse_delta.delta.guards import restores
+from target_lakehouse_delta.delta.metadata import commit_properties, pack_stamp
 from target_lakehouse_delta.delta.table import Table
+from target_lakehouse_delta.delta.transaction import commit_no_rows, flush_commits
 
 _VERSIONED = re.compile(r"/_delta_log/\.?(\d{20})\.([^/]+)$")
 #: A reader that has opened the table from a checkpoint may need it for this long.
@@ -28,10 +30,10 @@ def expire_log(table: Table, retention: timedelta, *, dry_run: bool) -> dict[str
     if first_kept <= oldest:  # no commit expires, and a log that was cut before has its base already
         first_kept, base = 0, oldest and min((one for one in checkpoints if one >= oldest - 1), default=table.version)
     elif not dry_run:
-        stamps.rewind(table)
-        for version in sorted({first_kept, table.version}):  # also if it has one, which may be half written
+        latest = _rewind_stamps(table)
+        for version in sorted({first_kept, latest}):  # also if it has one, which may be half written
             DeltaTable(table.store.address(table.path), version, table.store.options).create_checkpoint()
-            table.sync(version, version)
+            flush_commits(table, version, version)
     in_use = max((version for version in checkpoints if commits.get(version, now) < now - _READER_TIME), default=0)
     expired = {
         path: size
@@ -44,12 +46,28 @@ def expire_log(table: Table, retention: timedelta, *, dry_run: bool) -> dict[str
 
 
 def _last_load(table: Table) -> int:
-    loads = (entry for entry, is_in_force in restores.history(table) if is_in_force and "lakehouse.commit" in entry)
-    return int(next((entry["version"] for entry in loads), table.version))
+    loads = (commit.version for commit, is_in_force in restores.history(table) if is_in_force and commit.id)
+    return next(loads, table.version)
+
+
+def _rewind_stamps(table: Table) -> int:
+    """Set back the stamps that a RESTORE has undone, while the history tells of it. Return the table's version."""
+    undone, in_force = set[int](), dict[int, int]()
+    for commit, is_in_force in restores.history(table):
+        if commit.chain is not None and commit.chain not in in_force:
+            if is_in_force:
+                in_force[commit.chain] = commit.stamp
+            else:
+                undone.add(commit.chain)
+    stamps = {key: at for chain in undone for key, at in pack_stamp(chain, in_force.get(chain, 0)).items()}
+    if updates := table.metadata.changed(stamps):
+        commit_no_rows(table, commit_properties(updates, exclusive=True))
+        flush_commits(table, table.version)
+    return table.version + bool(updates)
 
 
 def _log_files(table: Table) -> dict[str, tuple[int, str, datetime, int]]:
-    """By path: the version, the rest of the name, the time and the size."""
+    """Return by path the version, the rest of the name, the time and the size."""
     items = (item for page in table.store.files.list(f"{table.path}/_delta_log") for item in page)
     return {
         item["path"]: (int(name[1]), name[2], item["last_modified"], item["size"])

@@ -1,23 +1,24 @@
-"""Joins a table's small files."""
+"""Rewrites a table's small files as fewer large ones."""
 
 from collections import Counter
 
 from lakehouse_kit import describe
 from target_lakehouse_delta import logger
-from target_lakehouse_delta.delta.table import KEEP_LOG, LARGE_ROW_BYTES, Table, parquet_properties
-from target_lakehouse_delta.delta.writer import PART_BYTES
+from target_lakehouse_delta.delta.table import LARGE_ROW_BYTES, Table
+from target_lakehouse_delta.delta.transaction import KEEP_LOG, flush_commits
+from target_lakehouse_delta.delta.writers.large_rows import PART_BYTES, parquet_properties
 
-# Once a size class has this many small files, they are joined into files of its size.
+# Once a size class has this many small files, they are compacted into files of its size.
 COMPACT_AT_FILES = 48
 SIZE_CLASSES = (16 << 20, 400 << 20)
 
 
 def compact_if_due(table: Table) -> None:
-    """After a load. That is already safe, so a failure here only waits for the next one."""
+    """This follows a load that is already durable, so a failure only leaves the work to the next one."""
     if table.delta is None:
         return
     try:
-        files = table.add_actions()
+        files = table.add_actions
         if len(files) < COMPACT_AT_FILES:
             return
         folders = [path.rpartition("/")[0] if table.partition_columns else "" for path in files["path"].to_pylist()]
@@ -35,14 +36,13 @@ def compact(table: Table, file_size: int = SIZE_CLASSES[-1]) -> int:
     """Return how many fewer files there are. The library cannot compact a table with column mapping."""
     if table.delta is None or table.has_column_mapping:
         return 0
-    before = table.version
     done = table.delta.optimize.compact(
         target_size=_file_size(table, file_size),
         max_concurrent_tasks=1,
         writer_properties=parquet_properties(table.row_bytes),
         post_commithook_properties=KEEP_LOG,
     )
-    table.sync(before)
+    flush_commits(table, table.version)
     return int(done["numFilesRemoved"] - done["numFilesAdded"])
 
 

@@ -1,0 +1,42 @@
+"""Keeps the rows of another source from replacing or joining a table's own."""
+
+from lakehouse_kit import ConnectorError, canonical_host
+from lakehouse_kit.hosts import LOOPBACK_NAMES
+from lakehouse_kit.protocol.receipts import Receipt
+from target_lakehouse_delta.delta.metadata import Metadata, Txn, Updates, describe_source, pack_source
+from target_lakehouse_delta.delta.table import Table
+
+
+def check(table: Table, receipt: Receipt, allow_new_source: bool) -> tuple[Updates, bool]:
+    """Return the updates that record the receipt's source, and whether it is a new one."""
+    stored, is_new = table.metadata, is_new_source(table.metadata, receipt)
+    if is_new and not allow_new_source:
+        raise _refusal(table, receipt)
+    ids = stored.replace_source_ids(receipt.source_ids) if receipt.source_ids or is_new else {}
+    return ids | stored.changed(pack_source(receipt.origin, receipt.source)), is_new
+
+
+def is_new_source(stored: Metadata, receipt: Receipt) -> bool:
+    """Where the table and the receipt both have source ids, those decide. Else the origin and the name do."""
+    if (is_same := stored.shares_source_id(receipt.source_ids)) is not None:
+        return not is_same
+    names = (pack_source(origin, receipt.source) for origin in _spellings(receipt.origin))
+    return stored.get(Txn.SOURCE) is not None and not any(map(stored.has, names))
+
+
+def _spellings(origin: str | None) -> list[str | None]:
+    host, slash, rest = (origin or "").partition("/")
+    aliases = LOOPBACK_NAMES if canonical_host(host) == "localhost" else ()
+    return [origin, *(alias + slash + rest for alias in aliases)]
+
+
+def _refusal(table: Table, receipt: Receipt) -> ConnectorError:
+    stored = next((commit.source for commit in table.history(limit=20) if commit.source), "another source")
+    read = describe_source(receipt.origin, receipt.source)
+    if stored in (describe_source(origin, receipt.source) for origin in _spellings(receipt.origin)):
+        read = "a source of the same name on another server, port, path or tenant"
+    return ConnectorError(
+        f"{table.path} holds {stored}, but this run read {read}.",
+        "Give the stream another table under streams, or, if the source has only moved, set allow_new_source: true "
+        "there for one run.",
+    )

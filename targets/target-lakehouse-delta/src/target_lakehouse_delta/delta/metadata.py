@@ -1,0 +1,220 @@
+"""All that the target stores in a Delta table beside its rows. No other module spells a key or packs a value.
+
+What one release has stored must open in every later one. Format 1 is that of commit 3b73a1c.
+
+App transactions are named `lakehouse.<key>` and hold an integer. They outlive the log, and a RESTORE leaves them.
+
+    source              Digest of the receipt's (origin, source)
+    source.id.<n>       1 + digest of its n-th source id. 0 ends the list
+    version             The active Singer table version
+    trial               1 if the table holds only a capped run
+    written             When the last load with a receipt began to write files, in milliseconds since 1970
+    row_bytes           A row's usual size in memory, or 0 if that is not large
+    dropped             Digest of the columns that the source has dropped
+    stamp.<chain>       The chain's last stamp, in microseconds since 1970
+    cleared             When a new mask last cleared stored values, in microseconds since 1970
+    mask.<name>         1 + digest of the rule that all rows were loaded under, or 0 if some may be unmasked
+    masks.all           2 * (1 + digest of all names and values), + 1 until all rows have been reread
+    masks               Only in format 1, which recorded only the tap's masks of top-level fields
+    log, log.epoch      1 if the table holds events; the CRC-32 of their latest epoch
+    log.<end>.<length of epoch>.<epoch>.<partition>   The `first` and `last` stored position, or else the `next`
+    writer.<n>, mended  These only make commits conflict
+
+A commit's metadata has `lakehouse.run` and the `lakehouse.` fields of `Commit`, all as text.
+A column's metadata has `original_name` if its field is named otherwise, and `undeclared` if no SCHEMA listed it.
+"""
+
+import hashlib
+import random
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import count, takewhile, zip_longest
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+from deltalake import CommitProperties, Transaction
+
+from lakehouse_kit.protocol.receipts import Receipt
+
+PREFIX = "lakehouse."
+#: App transactions to set, by key.
+Updates = dict[str, int]
+
+
+class Txn(StrEnum):
+    """The keys that take no parameter."""
+
+    SOURCE = "source"
+    VERSION = "version"
+    CAPPED = "trial"
+    WRITTEN_AT = "written"
+    ROW_BYTES = "row_bytes"
+    CLEARED_AT = "cleared"
+    MASKS = "masks.all"
+    FORMAT_1_MASKS = "masks"
+    HOLDS_EVENTS = "log"
+    EPOCH = "log.epoch"
+    RECOVERED = "mended"
+
+
+class Span(NamedTuple):
+    """The first and last position of a partition's events."""
+
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """The app transactions of one table version. They cannot be listed, and each `get` costs a read of the log."""
+
+    get: Callable[[str], int | None]
+
+    def changed(self, updates: Updates) -> Updates:
+        """Leave out what is stored already, since two commits that set one key conflict."""
+        return {key: value for key, value in updates.items() if self.get(key) != value}
+
+    def has(self, updates: Updates) -> bool:
+        return not self.changed(updates)
+
+    def shares_source_id(self, ids: Sequence[str]) -> bool | None:
+        """Return None unless there are ids on both sides."""
+        stored = self._source_ids()
+        return not set(stored).isdisjoint(map(_nonzero_digest, ids)) if ids and stored else None
+
+    def replace_source_ids(self, ids: Sequence[str]) -> Updates:
+        pairs = zip_longest(map(_nonzero_digest, ids), self._source_ids(), fillvalue=0)
+        return {f"source.id.{at}": new for at, (new, old) in enumerate(pairs) if new != old}
+
+    def _source_ids(self) -> list[int]:
+        return list(takewhile(bool, (self.get(f"source.id.{at}") or 0 for at in count())))
+
+    def stamp(self, chain: int) -> int:
+        return self.get(f"stamp.{chain}") or 0
+
+    def has_mask(self, name: str, rule: str | None) -> bool:
+        return all((self.get(key) or 0) == value for key, value in pack_masks({name: rule}).items())
+
+    def span(self, epoch: str, partition: str) -> Span | None:
+        first, last = (self.get(_position_key(end, epoch, partition)) for end in Span._fields)
+        return None if first is None or last is None else Span(first, last)
+
+    def next_position(self, epoch: str, partition: str) -> int | None:
+        """Return where a partition goes on: after its last row, or, if it has none, where a run first left it."""
+        span = self.span(epoch, partition)
+        return span.last + 1 if span else self.get(_position_key("next", epoch, partition))
+
+
+def pack_source(origin: str | None, source: str | None) -> Updates:
+    return {Txn.SOURCE: _digest((origin, source))}
+
+
+def pack_dropped_columns(columns: list[str]) -> Updates:
+    return {"dropped": _digest(columns)}
+
+
+def pack_stamp(chain: int, at: int) -> Updates:
+    return {f"stamp.{chain}": at}
+
+
+def pack_masks(rules: Mapping[str, str | None]) -> Updates:
+    return {f"mask.{name}": 0 if rule is None else _nonzero_digest(rule) for name, rule in rules.items()}
+
+
+def pack_mask_set(rules: Mapping[str, str], *, on_all_rows: bool) -> Updates:
+    """One key stands for the whole set, so that a load whose masks are unchanged looks up only that."""
+    values = sorted((name, _nonzero_digest(rule)) for name, rule in rules.items())
+    return {Txn.MASKS: 2 * _nonzero_digest(values) + (not on_all_rows)}
+
+
+def pack_epoch(epoch: str) -> Updates:
+    return {Txn.EPOCH: zlib.crc32(epoch.encode())}
+
+
+def pack_positions(epoch: str, partition: str, **ends: int) -> Updates:
+    return {_position_key(end, epoch, partition): position for end, position in ends.items()}
+
+
+def _position_key(end: str, epoch: str, partition: str) -> str:
+    return f"log.{end}.{len(epoch)}.{epoch}.{partition}"
+
+
+def _digest(value: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7])
+
+
+def _nonzero_digest(value: object) -> int:
+    return 1 + _digest(value)
+
+
+class Outcome(msgspec.Struct, frozen=True, kw_only=True):
+    """What a commit did to the table's rows and columns."""
+
+    inserted: int = 0
+    updated: int = 0
+    deleted: int = 0
+    changes: list[str] = []
+    version: int | None = None
+
+
+class Commit(msgspec.Struct, frozen=True, rename="camel"):
+    """An entry of a table's history, by any engine. Only our loads have an `id`."""
+
+    version: int
+    operation: str | None = None
+    operation_parameters: dict[str, Any] | None = None
+    operation_metrics: Any = None
+    id: str | None = msgspec.field(default=None, name="lakehouse.commit")
+    outcome_json: str = msgspec.field(default="{}", name="lakehouse.outcome")
+    source: str | None = msgspec.field(default=None, name="lakehouse.source")
+    chain: int | None = msgspec.field(default=None, name="lakehouse.chain")
+    stamp: int = msgspec.field(default=0, name="lakehouse.stamp")
+
+    @property
+    def outcome(self) -> Outcome:
+        return msgspec.json.decode(self.outcome_json, type=Outcome)
+
+
+def describe_source(origin: str | None, source: str | None) -> str:
+    return " at ".join(filter(None, (repr(source), origin)))
+
+
+def describe_load(commit_id: str, run_id: str, outcome: Outcome, receipt: Receipt | None) -> dict[str, str]:
+    """Return the metadata of a load's commit."""
+    facts = {"commit": commit_id, "run": run_id, "outcome": msgspec.json.encode(outcome).decode()}
+    if receipt:
+        facts["source"] = describe_source(receipt.origin, receipt.source)
+        facts |= {"chain": str(receipt.stamp.chain), "stamp": str(receipt.stamp.at)} if receipt.stamp else {}
+    return {PREFIX + name: value for name, value in facts.items()}
+
+
+def commit_properties(updates: Updates, facts: dict[str, str] | None = None, *, exclusive: bool) -> CommitProperties:
+    """An `exclusive` commit fails if any other came first. The library would merge the two."""
+    if not exclusive:
+        # When a store applies a commit and responds with 500, the library takes that commit for a rival's and adds
+        # the same files again. With a key it conflicts with itself; with few keys, they do not pile up.
+        updates = updates | {f"writer.{random.randrange(64)}": 1}
+    transactions = [Transaction(PREFIX + key, value) for key, value in updates.items()]
+    return CommitProperties(facts, 0 if exclusive else 100, transactions or None)
+
+
+def new_column(name: str, kind: pa.DataType, field: str, *, is_declared: bool) -> pa.Field:
+    metadata = ({"original_name": field} if name != field else {}) | ({} if is_declared else {"undeclared": "true"})
+    return pa.field(name, kind, metadata=metadata or None)
+
+
+def field_name(column: pa.Field) -> str:
+    """Return the name that records use for a column."""
+    original = (column.metadata or {}).get(b"original_name")
+    return str(column.name if original is None else original.decode())
+
+
+def is_undeclared(column: pa.Field) -> bool:
+    return b"undeclared" in (column.metadata or {})
+
+
+def is_generated(column: pa.Field) -> bool:
+    return b"delta.generationExpression" in (column.metadata or {})

@@ -1,0 +1,84 @@
+"""Makes a commit durable, and learns whether it was made even when the store's response is wrong."""
+
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import unquote
+
+import msgspec
+from deltalake import CommitProperties, PostCommitHookProperties, write_deltalake
+from deltalake.exceptions import DeltaError
+
+from lakehouse_kit import ConnectorError, describe
+from target_lakehouse_delta.delta import write_errors
+from target_lakehouse_delta.delta.metadata import Outcome
+from target_lakehouse_delta.delta.table import Table, open_table
+
+MAX_ATTEMPTS = 50
+# `lakehouse maintain` removes expired log entries. The library would use a batch delete, which OneLake refuses.
+KEEP_LOG = PostCommitHookProperties(cleanup_expired_logs=False)
+
+
+def commit(table: Table, commit_id: str, write: Callable[[Table], None], *, retry: bool) -> tuple[Table, Outcome]:
+    """Run `write`, and return the table after it. With `retry`, run it again if another writer commits first."""
+    store, path, first = table.store, table.path, table.version
+    for attempt in range(MAX_ATTEMPTS if retry else 1):
+        if attempt:
+            time.sleep(random.uniform(0, 0.02 * attempt))
+            table = open_table(store, path)
+        failure = None
+        try:
+            write(table)
+        except ConnectorError:
+            raise
+        except Exception as error:  # a store can apply a commit and still respond with an error
+            failure = write_errors.explain(error, path)
+        try:
+            after = Table(store, path, table.delta) if table.delta and not failure else open_table(store, path)
+            outcome = find_commit(after, commit_id, table.version)
+        except (DeltaError, OSError, ConnectorError) as error:
+            raise ConnectorError(
+                f"cannot read {path} back, so it is unknown whether it has the load or is as it was: "
+                f"{describe(error)}.",
+                "Look at its history when the store is well again.",
+            ) from error
+        if outcome or not failure:
+            flush_commits(after, first)
+            return after, outcome or Outcome(version=after.version if after.delta else None)
+        if after.version == table.version:
+            raise failure
+    raise ConnectorError(f"another writer changed {path} during the load.", "Run again when it has finished.")
+
+
+def find_commit(table: Table, commit_id: str, after: int) -> Outcome | None:
+    """Return what the commit did, if the table has it."""
+    for entry in table.history(limit=table.version - after):
+        if entry.id == commit_id:
+            counted = ("inserted", "updated", "deleted") if entry.operation == "MERGE" else ()
+            counts = {name: entry.operation_metrics[f"num_target_rows_{name}"] for name in counted}
+            return msgspec.structs.replace(entry.outcome, version=entry.version, **counts)
+    return None
+
+
+def commit_no_rows(table: Table, properties: CommitProperties) -> None:
+    assert table.delta
+    empty = table.schema.empty_table()
+    write_deltalake(
+        table.delta, empty, mode="append", commit_properties=properties, post_commithook_properties=KEEP_LOG
+    )
+
+
+def flush_commits(table: Table, first: int, last: int | None = None) -> None:
+    """Flush the files of these versions to a local disk: first their data, then their log."""
+    if not (table.store.is_local and table.delta):
+        return
+    versions = range(max(0, first), 1 + (table.delta.version() if last is None else last))
+    added = []
+    for entry in map(table.log_entry, versions):
+        with suppress(FileNotFoundError):
+            actions = map(msgspec.json.decode, Path(table.store.address(entry)).read_bytes().splitlines())
+            added += [unquote(file["path"]) for action in actions if (file := action.get("add") or action.get("cdc"))]
+    log = [table.log_entry(version, suffix) for suffix in ("json", "checkpoint.parquet") for version in versions]
+    table.store.sync([*(f"{table.path}/{path}" for path in added), *log, f"{table.path}/_delta_log/_last_checkpoint"])

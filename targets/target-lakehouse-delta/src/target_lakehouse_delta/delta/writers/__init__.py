@@ -1,0 +1,1 @@
+"""One writer for each load method: `append`, `overwrite` and `upsert`. Read `load` first, which they share."""
