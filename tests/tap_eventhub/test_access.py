@@ -6,7 +6,7 @@ from azure.eventhub import EventHubConsumerClient
 
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.config.settings import parse_settings
-from tap_eventhub.rows import Rows
+from tap_eventhub.rows import RowBuilder
 from tap_eventhub.settings import Address, TapSettings
 from tests.support.entra import stand_in_az
 from tests.tap_eventhub.pipeline import numbered
@@ -93,5 +93,5 @@ def test_address_as_it_is_pasted(settings):
 )
 def test_bad_setting_is_named(settings, words):
     with pytest.raises(ConnectorError, match=words) as caught:
-        Rows(parse_settings(TapSettings, {"connection_string": f"{KEYED};EntityPath=sales"} | settings))
+        RowBuilder(parse_settings(TapSettings, {"connection_string": f"{KEYED};EntityPath=sales"} | settings))
     assert "c2VjcmV0" not in str(caught.value)
