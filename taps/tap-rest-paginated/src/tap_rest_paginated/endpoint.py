@@ -1,7 +1,5 @@
 """Applies one stream's settings to its pages."""
 
-import logging
-import threading
 from functools import partial
 
 from lakehouse_kit import ConnectorError, Record, excerpt, json_encoder
@@ -10,15 +8,14 @@ from tap_rest_paginated.fabric.paging import paginator_for, with_variable
 from tap_rest_paginated.fabric.rules import parse_rules
 from tap_rest_paginated.http.calls import Call, Source
 from tap_rest_paginated.http.response_secrets import REDACTED
-from tap_rest_paginated.pagination.cap import Cap
-from tap_rest_paginated.pagination.iterator import PageIterator
+from tap_rest_paginated.pagination.fetcher import PageFetcher
+from tap_rest_paginated.pagination.iterator import PageIterator, RecheckHint
 from tap_rest_paginated.pagination.paginators import Automatic
 from tap_rest_paginated.pagination.result import PagingResult
 from tap_rest_paginated.pagination.seen_rows import SeenRows
+from tap_rest_paginated.pagination.state import PagingState
 from tap_rest_paginated.response.pages import Page, PageReader, Success
 from tap_rest_paginated.stream_settings import StreamSettings
-
-_logger = logging.getLogger("tap-rest-paginated")
 
 
 class Endpoint:
@@ -29,8 +26,7 @@ class Endpoint:
     ) -> None:
         """`prefetch` is how many pages may be requested before their turn."""
         self.settings = settings
-        self._told = threading.Lock()
-        self._is_replay = is_replay
+        self._hint = None if is_replay else RecheckHint(settings.name)
         self._source = source
         self._prefetch = prefetch
         self._cap = settings.cap
@@ -38,6 +34,9 @@ class Endpoint:
         self.call = with_variable(call, self._rules.range) if self._rules and self._rules.range else call
         self._columns = settings.columns if settings.column_mappings else None
         self._required = {field: field_getter(field, ABSENT) for field in settings.required_fields}
+        self._success = Success(settings.success_path, settings.success_value) if settings.success_path else None
+        is_one_record = self._columns and self._columns.all_start_at_root
+        self._records_path = settings.records_path or settings.collection_reference or ("$" if is_one_record else None)
 
     def pages(
         self,
@@ -53,32 +52,22 @@ class Endpoint:
         `inherited` are the columns that each row gets from its parent. An incremental read has one cap for all its
         lists: it gives the `requests_made` so far, and `shares_cap` if more lists are sure to follow.
         """
-        settings, call, seen = self.settings, call or self.call, seen or SeenRows(self.settings.primary_keys)
-        records_path = settings.records_path or settings.collection_reference or None
-        if not records_path and self._columns and self._columns.all_start_at_root:
-            records_path = "$"
-        success = Success(settings.success_path, settings.success_value) if settings.success_path else None
-        return PageIterator(
-            call,
-            self._source,
-            PageReader(records_path, settings.total_path, success, check_total=settings.check_total),
-            paginator_for(self._rules, call) if self._rules else settings.pagination or Automatic(),
-            seen,
-            partial(self._shape, inherited=inherited),
-            cap=Cap(self._cap and self._cap - requests_made, seen, is_shared=shares_cap),
-            ahead=self._prefetch,
+        settings, call = self.settings, call or self.call
+        paginator = paginator_for(self._rules, call) if self._rules else settings.pagination or Automatic()
+        state = PagingState(
+            paginator=paginator,
+            first=(first := paginator.first(call)),
+            next=first,
+            keys=settings.primary_keys,
+            max_requests=self._cap and self._cap - requests_made,
+            shares_cap=shares_cap,
             is_window=bool(settings.window_days),
+            prefetch_depth=self._prefetch,
             rechecks=settings.recheck_pages,
-            on_recheck=self._tell_of_recheck,
         )
-
-    def _tell_of_recheck(self) -> None:
-        if self._told.acquire(blocking=False) and not self._is_replay:
-            _logger.info(
-                "Stream %r: reading pages a second time, to see whether a row has slipped between two. For a list "
-                "that does not change, or a tight quota, set recheck_pages: false.",
-                self.settings.name,
-            )
+        reader = PageReader(self._records_path, settings.total_path, self._success, check_total=settings.check_total)
+        shape = partial(self._shape, inherited=inherited)
+        return PageIterator(state, PageFetcher(self._source, reader, seen or SeenRows(state.keys), shape), self._hint)
 
     def is_in_doubt(self, result: PagingResult, *, reads_all: bool) -> bool:
         """Whether `check` would fail now. A later parent or date window may still remove the doubt."""
@@ -112,7 +101,7 @@ class Endpoint:
         records = self._columns.apply(page.records, page.response.body) if self._columns else page.records
         if page.response.masked and REDACTED.encode() in json_encoder.encode(records):
             raise ConnectorError(
-                "the kept records held a secret, or the value of a header that has changed since, which was left out "
+                "the saved records held a secret, or the value of a header that has changed since, which was left out "
                 "of them.",
                 "Set the headers as they were, or read the API instead.",
             )

@@ -12,6 +12,8 @@ Mappings = list[dict[str, Any]] | dict[str, Any]
 
 
 class Columns:
+    """Maps records to rows, and tracks the paths that match no record, since each is probably a typo."""
+
     def __init__(self, mappings: Mappings, declared: Container[str]) -> None:
         """A column that the user has `declared` in a schema takes no type from its mapping, and may match nothing."""
         refuse_expression(mappings, "column_mappings")

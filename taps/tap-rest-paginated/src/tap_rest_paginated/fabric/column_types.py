@@ -12,7 +12,7 @@ from lakehouse_kit import ConnectorError, JsonSchema, excerpt, json_encoder
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})?", re.ASCII | re.IGNORECASE)
 _MILLISECONDS = re.compile(r"/Date\((-?\d+)([-+]\d{4})?\)/")  # since 1970 in UTC, whichever offset follows
-_AS_IN_MAIL = re.compile(r"(\w{3}, )?\d\d? \w{3} [1-9]\d{3} \d\d:\d\d(:\d\d)? (GMT|UTC|[-+]\d{4})")
+_RFC_2822 = re.compile(r"(\w{3}, )?\d\d? \w{3} [1-9]\d{3} \d\d:\d\d(:\d\d)? (GMT|UTC|[-+]\d{4})")
 
 
 def _text(value: Any) -> str:
@@ -43,7 +43,7 @@ def _iso(value: Any) -> str:
     text = str.strip(value)
     if since := _MILLISECONDS.fullmatch(text):
         return (datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=int(since[1]))).isoformat()
-    if _AS_IN_MAIL.fullmatch(text):
+    if _RFC_2822.fullmatch(text):
         return parsedate_to_datetime(text).isoformat()
     if text[4:8:3] == "//":
         text = text.replace("/", "-", 2)
@@ -52,15 +52,15 @@ def _iso(value: Any) -> str:
 
 def _timestamp(value: Any) -> str:
     """It keeps its spelling where it can, since a bookmark is sent as the API wrote it."""
-    moment = datetime.fromisoformat(text := _iso(value))
-    return text if re.match(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d", text) else moment.isoformat()
+    parsed = datetime.fromisoformat(text := _iso(value))
+    return text if re.match(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d", text) else parsed.isoformat()
 
 
 def _date(value: Any) -> str:
-    moment = datetime.fromisoformat(_iso(value))
-    if moment.time() != time():
+    parsed = datetime.fromisoformat(_iso(value))
+    if parsed.time() != time():
         raise ValueError
-    return moment.date().isoformat()
+    return parsed.date().isoformat()
 
 
 # Fabric's interim types and a lakehouse's own, in lower case.

@@ -1,4 +1,4 @@
-"""Pages by Fabric's rules. Where Fabric would skip rows in silence, these say which part of the rule is why."""
+"""Paginators for Fabric's rules. Where Fabric would silently skip rows, they fail and name the faulty rule."""
 
 import re
 from dataclasses import replace
@@ -10,8 +10,11 @@ from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Response
 from tap_rest_paginated.pagination.paginators import Paginator, Probe, Request, follow, is_nothing
 from tap_rest_paginated.response import conventions
+from tap_rest_paginated.response.envelope import next_in_link_header
 from tap_rest_paginated.response.pages import Page
 from tap_rest_paginated.response.selectors import select
+
+_SKIPS_ROWS = "the range skips rows."
 
 
 class _ByRules(Paginator, frozen=True):
@@ -39,20 +42,21 @@ class _BySelectors(_ByRules, frozen=True):
         values = [select(selector.source, page.response) for selector in selectors]
         if not values or any(map(is_nothing, values)):
             follows_link = not selectors if self.rules.follows_link is None else self.rules.follows_link
-            return follow(request, page, follows_link and conventions.next_in_link_header(page.response.headers))
+            return follow(request, page, follows_link and next_in_link_header(page.response.headers))
         for selector, value in sorted(zip(selectors, values, strict=True), key=lambda pair: bool(pair[0].location)):
             if isinstance(value, dict | list):
                 raise ConnectorError(f"{selector.source} is an object or an array.", "Check pagination_rules.")
             if selector.location:
-                following = replace(
-                    following, call=following.call.with_values(selector.location, {selector.name: value})
-                )
+                call = following.call.with_values(selector.location, {selector.name: value})
+                following = replace(following, call=call)
             else:
                 following = follow(following, page, value) or following
         return following
 
 
 class _ByRange(_ByRules, frozen=True):
+    """Fills the variable in `template` with each value of a RANGE rule."""
+
     counts = True
 
     range: Range
@@ -68,11 +72,9 @@ class _ByRange(_ByRules, frozen=True):
 
     def after(self, request: Request, page: Page) -> Request | None:
         rows, step = len(page.records), self.range.step
-        is_cut = self.unit == "rows" or (
-            not self.unit and conventions.size_param(request.call.values(), request.stride)
-        )
-        if is_cut and rows and page.total is None and 0 < request.stride < step:
-            raise ConnectorError(f"the range skips rows. {self._step_too_large(request.stride)}")
+        is_by_rows = self.unit == "rows" or (not self.unit and conventions.size_param(request.call, request.stride))
+        if is_by_rows and rows and page.total is None and 0 < request.stride < step:
+            raise ConnectorError(_SKIPS_ROWS, self._step_too_large(request.stride))
         if self.ends_on(page.response) or not self.range.holds(position := request.position + step):
             return None
         overlap = max(0, rows - step) if self.unit == "rows" else 0
@@ -102,7 +104,7 @@ class _ByRange(_ByRules, frozen=True):
         return probes
 
     def _probe(self, position: int, why: str, *, shifted: bool = False) -> Probe:
-        return Probe(self._call(position), f"the range skips rows. {why}", shifted)
+        return Probe(self._call(position), _SKIPS_ROWS, why, shifted)
 
     def why_short(self, first: Request, last: Request, page: Page, total: int) -> str | None:
         stride = max(last.stride, len(page.records))
@@ -137,18 +139,17 @@ class _ByRange(_ByRules, frozen=True):
         return f"{self.range.text} ends at {self.range.end}, before the last rows: leave its end blank."
 
     def _call(self, value: int) -> Call:
-        call, mark = self.template, f"{{{self.range.variable}}}"
-        headers = tuple((name, text.replace(mark, str(value))) for name, text in call.headers)
-        return replace(call, url=call.url.replace(mark, str(value)), headers=headers)
+        call, placeholder = self.template, self.range.placeholder
+        headers = tuple((name, text.replace(placeholder, str(value))) for name, text in call.headers)
+        return replace(call, url=call.url.replace(placeholder, str(value)), headers=headers)
 
 
 def paginator_for(rules: Rules, template: Call) -> Paginator:
     """For a range, `template` has been through `with_variable`."""
     if not rules.range:
         return _BySelectors(rules=rules)
-    mark = f"{{{rules.range.variable}}}"
     values = (*urls.params_of(template.url).items(), *template.headers)
-    names = {conventions.plain(name).removeprefix("x") for name, value in values if value == mark}
+    names = {conventions.plain(name).removeprefix("x") for name, value in values if value == rules.range.placeholder}
     unit = None
     if rules.range.step > 0 and names & set(conventions.OFFSETS) and rules.range.start < 10**8:  # `from` may be a time
         unit = "rows"
@@ -158,25 +159,23 @@ def paginator_for(rules: Rules, template: Call) -> Paginator:
 
 
 def with_variable(call: Call, rule: Range) -> Call:
-    """`call` with `{variable}` in each place that the range fills, however the user wrote it."""
-    name, mark = re.escape(rule.variable), f"{{{rule.variable}}}"
-    call = call.at(re.sub(f"%7B{name}%7D", lambda _: mark, call.url))
-    if mark in call.url or any(mark in value for _, value in call.headers):
+    """`call` with `{variable}` wherever the range fills it in, however the user wrote it."""
+    name, placeholder = re.escape(rule.variable), rule.placeholder
+    call = call.at(re.sub(f"%7B{name}%7D", lambda _: placeholder, call.url))
+    if placeholder in call.url or any(placeholder in value for _, value in call.headers):
         return call
     if rule.location == "header":
-        bare = replace(
-            call, headers=tuple((key, mark if text == rule.variable else text) for key, text in call.headers)
-        )
+        headers = tuple((key, placeholder if text == rule.variable else text) for key, text in call.headers)
+        braced = replace(call, headers=headers)
     else:
-        place = (
-            f"(?<==){name}(?=&|$)" if rule.location or f"={rule.variable}" in call.url else f"(?<=/){name}(?=[/?]|$)"
-        )
-        bare = call.at(re.sub(place, lambda _: mark, call.url))
-    if bare != call:
-        return bare
-    if rule.location and mark not in (call.body or ""):
-        return with_variable(call.with_values(rule.location, {rule.variable: mark}), rule)
+        in_query = rule.location or f"={rule.variable}" in call.url
+        pattern = f"(?<==){name}(?=&|$)" if in_query else f"(?<=/){name}(?=[/?]|$)"
+        braced = call.at(re.sub(pattern, lambda _: placeholder, call.url))
+    if braced != call:
+        return braced
+    if rule.location and placeholder not in (call.body or ""):
+        return with_variable(call.with_values(rule.location, {rule.variable: placeholder}), rule)
     raise ConnectorError(
-        f"pagination_rules has a range for {mark}, which is not in the URL or a header.",
+        f"pagination_rules has a range for {placeholder}, which is not in the URL or a header.",
         "Put it in path, params or headers. Fabric fills no variable in a body: use pagination with location: body.",
     )

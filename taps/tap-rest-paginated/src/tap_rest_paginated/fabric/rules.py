@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lakehouse_kit import ConnectorError, excerpt, rejoin_dotted
@@ -36,6 +36,10 @@ class Range:
     end: int | None
     step: int
 
+    @property
+    def placeholder(self) -> str:
+        return f"{{{self.variable}}}"
+
     def holds(self, value: int) -> bool:
         return self.end is None or (value <= self.end if self.step > 0 else value >= self.end)
 
@@ -56,17 +60,17 @@ class EndCondition:
         return (value is ABSENT or value is None) == (self.test == "nonexist")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Rules:
-    selectors: list[Selector] = field(default_factory=list)
+    selectors: tuple[Selector, ...] = ()
     range: Range | None = None
-    ends: list[EndCondition] = field(default_factory=list)
+    ends: tuple[EndCondition, ...] = ()
     max_requests: int | None = None
     follows_link: bool | None = None
 
 
 def refuse_expression(value: Any, where: str) -> None:
-    """Only a pipeline can work one out. Sent as it is, it would ask for something else."""
+    """Only a pipeline can evaluate an expression. Sent as text, it would ask the API for something else."""
     if isinstance(value, dict) and value.get("type") == "Expression":
         value = value.get("value")
     elif not (isinstance(value, str) and _EXPRESSION.search(value.strip())):
@@ -81,39 +85,36 @@ def parse_rules(pasted: Mapping[str, Any]) -> Rules:
         refuse_expression(key, "pagination_rules")
         refuse_expression(value, where)
         try:
-            _add(rules, key.strip(), "" if value is None else urls.text(value).strip())
+            rules = _with_rule(rules, key.strip(), "" if value is None else urls.text(value).strip())
         except ConnectorError as error:
-            raise ConnectorError(f"{where}: {error}") from None
+            raise ConnectorError(f"{where}: {error.cause}", error.remedy) from None
     if rules.range and rules.selectors:
-        raise ConnectorError(
-            "pagination_rules has a range and a selector, which Fabric does not document.", "Keep one."
-        )
+        raise ConnectorError("pagination_rules has a range and a selector. Fabric documents no such mix.", "Keep one.")
     return rules
 
 
-def _add(rules: Rules, key: str, value: str) -> None:
+def _with_rule(rules: Rules, key: str, value: str) -> Rules:
     name, _, source = key.partition(":")
     if key.lower() == "maxrequestnumber":
         if value and not (value.isascii() and value.isdigit() and int(value)):
             raise ConnectorError(f"{value!r} is no count.", "Give a whole number from 1, or leave it blank.")
-        rules.max_requests = int(value) if value else None
-    elif key.lower() == "supportrfc5988":
+        return replace(rules, max_requests=int(value) if value else None)
+    if key.lower() == "supportrfc5988":
         if value.lower() not in ("true", "false", ""):
             raise ConnectorError(f"{value!r} is not known.", "Give true or false.")
-        rules.follows_link = value.lower() == "true" if value else None
-    elif name.strip().lower() == "endcondition" and source:
+        return replace(rules, follows_link=value.lower() == "true" if value else None)
+    if name.strip().lower() == "endcondition" and source:
         test, colon, constant = value.partition(":")
         if test.lower() + colon not in ("empty", "nonexist", "exist", "const:"):
             raise ConnectorError(f"{value!r} is not known.", "Give Empty, NonExist, Exist or Const:value.")
         check_selector(source)
-        rules.ends.append(EndCondition(source, test.lower(), constant.strip()))
-    elif target := _TARGET.fullmatch(key):
-        _add_target(rules, _LOCATIONS[target[1].lower()], target[2] or target[3] or "", value)
-    else:
-        raise ConnectorError("Fabric documents no such rule.", f"Use {_KEYS}.")
+        return replace(rules, ends=(*rules.ends, EndCondition(source, test.lower(), constant.strip())))
+    if target := _TARGET.fullmatch(key):
+        return _with_target(rules, _LOCATIONS[target[1].lower()], target[2] or target[3] or "", value)
+    raise ConnectorError("Fabric documents no such rule.", f"Use {_KEYS}.")
 
 
-def _add_target(rules: Rules, location: Location | None, name: str, value: str) -> None:
+def _with_target(rules: Rules, location: Location | None, name: str, value: str) -> Rules:
     if value.upper().startswith("RANGE"):
         bounds = _RANGE.fullmatch(value)
         if not bounds or not int(bounds[3]) or not name:
@@ -121,14 +122,14 @@ def _add_target(rules: Rules, location: Location | None, name: str, value: str) 
         if rules.range:
             raise ConnectorError("Fabric does not document several ranges at once.", "Keep one.")
         end = int(bounds[2]) if bounds[2] else None
-        rules.range = Range(value, location, name.strip("{}"), int(bounds[1]), end, int(bounds[3]))
-        if not rules.range.holds(rules.range.start):
+        rule = Range(value, location, name.strip("{}"), int(bounds[1]), end, int(bounds[3]))
+        if not rule.holds(rule.start):
             raise ConnectorError(f"{value} ends before it starts.", "Correct it.")
-    elif "{" in name or bool(name) != bool(location):
+        return replace(rules, range=rule)
+    if "{" in name or bool(name) != bool(location):
         raise ConnectorError(
-            "Fabric documents no such rule. A {variable} takes a range; AbsoluteUrl, QueryParameters.x and "
-            "Headers.x take a JSONPath or Headers.name."
+            "Fabric documents no such rule.",
+            "A {variable} takes a range; AbsoluteUrl, QueryParameters.x and Headers.x take a JSONPath or Headers.name.",
         )
-    else:
-        check_selector(value)
-        rules.selectors.append(Selector(location, name, value))
+    check_selector(value)
+    return replace(rules, selectors=(*rules.selectors, Selector(location, name, value)))

@@ -1,157 +1,216 @@
-"""Reads a stream's pages in turn, so that each row that is there throughout comes out once."""
+"""The loop that makes the requests which the pure decisions ask for."""
 
-from collections.abc import Callable, Generator, Iterator
+import logging
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from itertools import zip_longest
 
 from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, Proof, Record
-from tap_rest_paginated.http.calls import Call, Source
-from tap_rest_paginated.pagination import completeness
-from tap_rest_paginated.pagination.cap import AtCapError, Cap
-from tap_rest_paginated.pagination.completeness import EndOfPaging
-from tap_rest_paginated.pagination.course import Course
-from tap_rest_paginated.pagination.forecast import Forecast
-from tap_rest_paginated.pagination.links import LinkParameters
-from tap_rest_paginated.pagination.paginators import Paginator, Request
-from tap_rest_paginated.pagination.readings import Reading, Readings
-from tap_rest_paginated.pagination.rereading import Rereader
+from tap_rest_paginated.http.http_errors import RefusedError
+from tap_rest_paginated.pagination import decision, prefetch, shifts
+from tap_rest_paginated.pagination.completeness import CompletenessCheck
+from tap_rest_paginated.pagination.fetcher import PageFetcher
+from tap_rest_paginated.pagination.paginators import Request
 from tap_rest_paginated.pagination.result import PagingResult, Verdict
-from tap_rest_paginated.pagination.scrolling import ScrollRetries
-from tap_rest_paginated.pagination.seen_rows import SeenRows, SeenVersions
-from tap_rest_paginated.response.pages import Page, PageReader
+from tap_rest_paginated.pagination.seen_rows import Identity
+from tap_rest_paginated.pagination.state import NO_PAGE, FetchedPage, PagingState, Stop
+from tap_rest_paginated.response import conventions
+from tap_rest_paginated.response.records import NoRecordsError
+
+MAX_RECOVERY_PASSES = 12
+_UNSTABLE_ROWS = "the same page holds other rows each time that it is read.", "Set primary_keys."
+
+_logger = logging.getLogger("tap-rest-paginated")
+
+
+class _CapReachedError(Exception):
+    """A page has to be read again, but the cap allows no further request."""
+
+
+class RecheckHint:
+    """Logs why pages are read twice, once for all the lists of a stream."""
+
+    def __init__(self, stream: str) -> None:
+        self._stream = stream
+        self._once = threading.Lock()
+
+    def log(self) -> None:
+        if self._once.acquire(blocking=False):
+            _logger.info(
+                "Stream %r: reading pages a second time, to see whether a row has moved between two. For a list "
+                "that does not change, or a tight quota, set recheck_pages: false.",
+                self._stream,
+            )
 
 
 class PageIterator:
-    def __init__(
-        self,
-        call: Call,
-        source: Source,
-        reader: PageReader,
-        paginator: Paginator,
-        ledger: SeenRows,
-        shape: Callable[[Page], list[Record]] = lambda page: page.records,
-        *,
-        cap: Cap | None = None,
-        ahead: int = 0,
-        is_window: bool = False,
-        rechecks: bool = True,
-        on_recheck: Callable[[], None] = lambda: None,
-    ) -> None:
-        """`ahead` is how many pages may be asked for before their turn."""
-        self.cap = cap or Cap(None, ledger)
-        self.pages_with_rows = 0
-        #: Set once the read has reached the end of the list.
-        self.verdict: Verdict | None = None
-        self._is_window = is_window
-        self._reader = reader
-        self._paginator = paginator
-        self._ledger = ledger
-        self._course = Course(paginator, ledger)
-        self._forecast = Forecast(source, paginator, ahead)
-        self._readings = Readings(source, reader, self._course, shape)
-        self.rereader = Rereader(self._readings, self._course, self.cap, self._forecast, on_recheck)
-        self.rereader.rechecks = rechecks
-        self._call = call
+    """Yields the new rows of each page of one list. It goes back over earlier pages when rows may have shifted."""
+
+    def __init__(self, state: PagingState, fetcher: PageFetcher, hint: RecheckHint | None = None) -> None:
+        self._state = state
+        self._fetcher = fetcher
+        self._seen = fetcher.seen
+        self._hint = hint
+        self._verdict: Verdict | None = None
+
+    def __iter__(self) -> Iterator[list[Record]]:
+        try:
+            while isinstance(request := self._state.next, Request):
+                fetched = yield from self._read_page(request)
+                self._state = decision.decide(shifts.add_boundary(self._state, fetched), fetched, self._seen.calls)
+                if shifts.is_recheck_due(self._state):
+                    yield from self._recheck()
+                self._prefetch()
+            _logger.debug("Paging stopped on page %d: %s.", self._state.pages, request.value)
+            self._cancel_prefetch()
+            if request is not Stop.CAPPED:
+                self._verdict = CompletenessCheck(self._state, self._fetcher).verdict()
+        except _CapReachedError:
+            self._state = replace(self._state, next=Stop.CAPPED, is_capped=True)
+        finally:
+            self._cancel_prefetch()
+            # A response counts toward max_memory_mb for as long as anything holds it.
+            self._state = replace(self._state, latest=NO_PAGE, last_with_rows=NO_PAGE, retried=None)
 
     @property
     def result(self) -> PagingResult:
-        seen, trail, verdict = self._ledger, self._course.trail, self.verdict
-        is_counted = verdict is not None and verdict.proof is Proof.SOURCE_COUNT
+        state, counts, verdict = self._state, self._state.counts, self._verdict
+        proven_rows = counts.rows if verdict and verdict.proof is Proof.SOURCE_COUNT else None
         return PagingResult(
-            rows=seen.rows,
-            pages=len(trail),
-            requests=self.cap.requests,
-            duplicates=seen.repeats,
-            updates=seen.rows - len(seen.versions) if isinstance(seen, SeenVersions) else 0,
-            source_rows=seen.total if verdict is None else seen.source_rows if is_counted else None,
-            is_capped=self.cap.has_cut,
-            exceeds_total=seen.has_too_many,
-            has_single_use_links=self.rereader.has_spent_links,
+            rows=counts.rows,
+            pages=state.pages,
+            requests=state.requests,
+            duplicates=counts.duplicates,
+            updates=counts.updates,
+            source_rows=proven_rows if verdict else counts.total,
+            is_capped=state.is_capped,
+            exceeds_total=counts.exceeds_total,
+            has_single_use_links=state.has_single_use_links,
             verdict=verdict,
-            total=seen.total,
-            least_total=seen.least_total,
-            is_short=seen.is_short,
-            pages_with_rows=self.pages_with_rows,
-            may_skip_rows=len(trail) > 1 and not trail[1].overlap and self._paginator.slides,
+            total=counts.total,
+            least_total=counts.least_total,
+            is_short=counts.is_short,
+            pages_with_rows=state.pages_with_rows,
+            may_skip_rows=state.pages > 1 and state.paginator.slides and not state.pages_overlap,
         )
 
     def skip_rechecks(self) -> None:
         """For a caller that will read the whole list again."""
-        self.rereader.rechecks = False
+        self._state = replace(self._state, rechecks=False)
 
-    def __iter__(self) -> Iterator[list[Record]]:
-        try:
-            yield from self._blocks(self._paginator.first(self._call))
-        except AtCapError:
-            self.cap.has_cut = True
-        finally:
-            self._forecast.clear()
+    def _read_page(self, request: Request) -> Generator[list[Record], None, FetchedPage]:
+        """Yield the next page's new rows, and any that it shows to have shifted onto earlier pages."""
+        state = replace(self._state, requests=self._state.requests + 1, counts_before_page=self._state.counts)
+        self._state, fetched = self._fetcher.fetch_next(state, request)
+        if not shifts.shows_shift(state, fetched, self._seen):
+            yield self._admit(fetched, has_shifted=False)
+            return fetched
+        if state.may_be_capped and state.counts.totals and not state.shares_cap:
+            self._state = replace(self._state, is_capped=True)  # the total lies beyond the cap, so go back for nothing
+            yield self._admit(fetched)
+            return fetched
+        # This page is read again too: an insert in the meantime pushes rows back onto it.
+        pages = [*self._look_back(set()), fetched, self._reread(fetched.request)]
+        found = {identity for page in pages for identity in page.identities if identity not in self._seen}
+        self._state = replace(self._state, found_by_reread=(*self._state.found_by_reread, found))
+        yield from map(self._admit, pages)
+        return pages[-1]
 
-    def _blocks(self, request: Request) -> Iterator[list[Record]]:
-        ledger, course, cap = self._ledger, self._course, self.cap
-        last_rows: tuple[Request, Page] | None = None
-        before: Reading | None = None
-        links, retries = LinkParameters(request.call), ScrollRetries(course)
-        while True:
-            rows_before, total_before = ledger.rows, ledger.total
-            cap.requests += 1
-            request, reading = links.read(request, self._readings.get)
-            reading = yield from self._take(request, reading)
-            page = reading.page
-            last_rows = (request, page) if page.records or not last_rows else last_rows
-            if reading.refusal and ledger.is_short and not course.why_short(*last_rows):
-                raise reading.refusal
-            if before:
-                self.rereader.note_seam(request, before, reading)
-            self.pages_with_rows += len(page.records) > request.overlap
-            course.add(request)
-            grew = (ledger.total or 0) > (total_before or 0)
-            course.note(request, page, progressed=grew or ledger.rows > rows_before)
-            following = course.after(request, page)
-            retries.note(request, reading)
-            if cap.ends_walk(page, has_next=following is not None):
+    def _recheck(self) -> Iterator[list[Record]]:
+        """Read the pages at the unchecked boundaries again. If one has changed, recover the rows that shifted."""
+        state, pages = self._state, shifts.edges_by_page(self._state)
+        self._state = replace(state, boundaries=(), found_by_reread=())
+        requests = [edges[0].request for edges in pages]
+        for at, edges in enumerate(pages):
+            if not (again := self._recheck_page(requests[at], requests[at : at + state.prefetch_depth])):
                 return
-            cap.has_fitted = following is None or cap.is_reached
-            if mended := (yield from self.rereader.recheck(is_last=cap.has_fitted)):
-                reading, page = mended, mended.page
-                if page.records and ledger.rows > rows_before:
-                    course.note(request, page, progressed=True)
-                following = course.after(request, page)
-            if following is None or cap.is_reached:
+            if not all(shifts.is_unchanged(edge, again, self._seen) for edge in edges):
+                yield from self._recover(state, again)
+                return
+
+    def _recheck_page(self, request: Request, upcoming: list[Request]) -> FetchedPage | None:
+        """Return None if the page's link works only once."""
+        if self._hint:
+            self._hint.log()
+        state = self._state
+        has_token = not state.paginator.counts and conventions.adds_token(state.first.call, request.call)
+        if not (has_token or state.may_be_capped):  # a prefetch that is then dropped may have moved the API on
+            self._expect([*upcoming, *state.prefetched[1:]])
+        try:
+            again = self._reread(request)
+            if not (has_token and again.page.response.is_blank):
+                return again
+        except ConnectorError as error:
+            if not (has_token and isinstance(error, RefusedError | NoRecordsError)):
+                error.remedy = f"{error.remedy} That was a second read, which recheck_pages: false turns off.".strip()
+                raise
+        # As with any cursor, the API is trusted to keep the position.
+        self._state = replace(self._state, rechecks=False, has_single_use_links=True)
+        return None
+
+    def _recover(self, before: PagingState, changed: FetchedPage) -> Iterator[list[Record]]:
+        """Reread the pages until no row can hide between them. `before` has the boundaries that were rechecked."""
+        reads = [[edge.identities for edge in boundary.edges] for boundary in before.boundaries]
+        suspects = set[Identity]().union(*before.found_by_reread, *(rows for read in reads for rows in read))
+
+        def admit(page: FetchedPage, *, was_read: bool) -> list[Record]:
+            new = [identity for identity in page.identities if identity not in self._seen]
+            if was_read and not self._seen.keys and len(new) == len(page.rows) > 1:
+                raise ConnectorError(*_UNSTABLE_ROWS)  # they may be the old ones, with a later time in each
+            suspects.update(new)
+            return self._admit(page)
+
+        yield admit(changed, was_read=True)  # if each request moves the API on, no later response has its rows
+        for _ in range(MAX_RECOVERY_PASSES):
+            pages = self._look_back(suspects)
+            for page, after in zip_longest(pages, pages[1:]):
+                yield admit(page, was_read=bool(after and after.rows))  # the last rows may be new ones
+            reads.append([page.identities for page in pages])
+            if shifts.is_gapless(reads):
+                self._state = decision.decide_again(self._state, pages[-1], self._seen.calls)
+                return
+        raise ConnectorError(
+            f"rows keep moving between pages after {self._state.counts.rows:,} records, so some may be missed.",
+            "Use pagination type offset or cursor, or ask in params for an order that changes less.",
+        )
+
+    def _look_back(self, suspects: set[Identity]) -> list[FetchedPage]:
+        """Reread earlier pages until one starts on a seen row that is no suspect. A suspect may follow a hidden row."""
+        self._cancel_prefetch()
+        pages, history = list[FetchedPage](), self._state.history
+        while history:
+            request, history = history
+            pages.insert(0, self._reread(request))
+            if any(first in self._seen and first not in suspects for first in pages[0].identities[:1]):
                 break
-            cap.has_fitted = False
-            request, before = following, reading
-            self._forecast.update(request, page, min(course.pages_left(request), cap.left))
-        if not cap.ends_walk(page, has_next=following is not None):
-            retries.check(self._readings.identities_at)
-            verdict = self._prove(page, *last_rows)
-            self.verdict = replace(verdict, proof=Proof.NONE) if links.were_lost else verdict
+        identities = [identity for page in pages for identity in page.identities]
+        if identities and not self._seen.keys and not any(identity in self._seen for identity in identities):
+            raise ConnectorError(*_UNSTABLE_ROWS)
+        return pages
 
-    def _take(self, request: Request, reading: Reading) -> Generator[list[Record], None, Reading]:
-        """Yields the next page's new rows, and any that it shows to have slid back onto earlier ones."""
-        if not self.rereader.shows_a_move(request, reading):
-            yield self._readings.admit_next(request, reading)
-        elif self.cap.will_cut:
-            self.cap.has_cut = True  # no request goes to the proof of a trial
-            yield self._readings.admit_moved(reading)
-        else:
-            reading = yield from self.rereader.catch_up(request, reading)
-        return reading
+    def _reread(self, request: Request) -> FetchedPage:
+        if self._state.may_be_capped:
+            if self._state.requests_left <= 0:
+                raise _CapReachedError
+            self._state = replace(self._state, requests=self._state.requests + 1)
+        return self._fetcher.fetch(self._state, request)
 
-    def _prove(self, final: Page, request: Request, page: Page) -> Verdict:
-        """`final` is the last page of all, and `page` the last with rows."""
-        paginator, ledger, course = self._paginator, self._ledger, self._course
-        self._forecast.clear()
-        if course.withholds_a_page(final):
-            raise ConnectorError(
-                f"after {ledger.rows:,} records the API said that more follow, but then answered "
-                f"{final.response.status} with nothing.",
-                f"Run again, or check {paginator.setting}.",
-            )
-        for probe in paginator.probes(course.trail[0], request, page) if ledger.total is None else ():
-            if completeness.finds_new_rows(probe, self._readings.identities_at, ledger):
-                raise ConnectorError(probe.problem)
-        why_short = course.why_short(request, page) if ledger.is_short else None
-        read_rows = self._readings.identities_at
-        end = EndOfPaging(paginator, ledger, self._reader, final, len(course.trail), read_rows, self._is_window)
-        return end.verdict(why_short)
+    def _admit(self, fetched: FetchedPage, *, has_shifted: bool = True) -> list[Record]:
+        self._state, rows = self._seen.admit(self._state, fetched, has_shifted=has_shifted)
+        return rows
+
+    def _prefetch(self) -> None:
+        state = self._state
+        if state.prefetch_depth and state.paginator.counts and isinstance(state.next, Request):
+            self._state = replace(state, prefetched=prefetch.guess_requests(state, state.next))
+            self._expect(self._state.prefetched)
+
+    def _cancel_prefetch(self) -> None:
+        self._state = replace(self._state, prefetched=())
+        self._expect([])
+
+    def _expect(self, requests: Sequence[Request]) -> None:
+        if self._state.prefetch_depth:
+            self._fetcher.source.expect([request.call for request in requests])

@@ -1,90 +1,50 @@
-"""Puts the stream's own query parameters back into next links that drop them.
+"""Finds the stream's own query parameters that a next link has dropped.
 
 Without `state=all`, page 2 is a page of another list. Even a link with a cursor may need it, so the parameters are
 always sent again, and left out only if the API shows that the link's own token stands for them.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
 from urllib.parse import parse_qs, urlsplit
 
 from lakehouse_kit import ConnectorError, redact
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call
-from tap_rest_paginated.http.http_errors import NotSavedError, RefusedError
-from tap_rest_paginated.pagination.paginators import Request
-from tap_rest_paginated.pagination.readings import Reading
-from tap_rest_paginated.pagination.seen_rows import Identity
 from tap_rest_paginated.response import conventions
-from tap_rest_paginated.response.records import NoRecordsError
 
 _SELF_CONTAINED = "page_info"  # Shopify documents that no filter may go with it
 
 
-class LinkParameters:
-    def __init__(self, first: Call) -> None:
-        #: A kept run followed links without the parameters, and nothing shows that the API did not need them.
-        self.were_lost = False
-        self._first = first
-        self._first_rows: list[Identity] | None = None
-        self._params = _query(first.url)
-        self._resends: bool | None = None  # None until the API has answered a link with the parameters put back
-
-    def read(self, request: Request, get: Callable[[Request], Reading]) -> tuple[Request, Reading]:
-        """The request as it was finally made, and its page."""
-        dropped = self._dropped(request.call) if request.is_link and self._resends is not False else {}
-        if not dropped:
-            reading = get(request)
-            if self._first_rows is None:
-                self._first_rows = reading.identities
-            return request, reading
-        restored = replace(request, call=request.call.at(urls.with_params(request.call.url, dropped)))
-        may_go_without = self._resends is None and self._has_token(request.call)
-        try:
-            reading = get(restored)
-            starts_over = bool(reading.identities) and reading.identities == self._first_rows
-            if not (may_go_without and starts_over):
-                self._resends = True
-                return restored, reading
-        except NotSavedError:
-            self.were_lost = True
-        except (RefusedError, NoRecordsError) as error:
-            if not may_go_without:
-                error.cause += f" The API's next link lacked {', '.join(dropped)}, which the tap sent again."
-                raise
-        self._resends = False
-        return request, get(request)
-
-    def _dropped(self, link: Call) -> urls.Params:
-        """The parameters that the link lacks, or of whose values it has only some."""
-        linked = _query(link.url)
-        dropped = {
-            name: list[urls.Scalar](values)
-            for name, values in self._params.items()
-            if _lacks(linked.get(name, []), values) and not _is_first_position(name, values[0])
-        }
-        if not dropped or _SELF_CONTAINED in linked:
-            return {}
-        if urls.may_see_credentials(link.url, self._first.url):
-            return dropped
-        # Any parameter may be a key, so none goes to another origin.
-        filters = [name for name in dropped if redact(str(dropped[name])) == str(dropped[name])]
-        if filters and not self._has_token(link):
-            raise ConnectorError(
-                f"the next link leads to {urls.shown(link.url)} without {', '.join(filters)}, so it may list other "
-                "records, and the tap sends no parameter to another origin.",
-                "Set base_url to that origin, or use pagination type page or offset.",
-            )
+def dropped_params(first: Call, link: Call) -> urls.Params:
+    """The parameters that the link lacks, or of whose values it has only some."""
+    linked = _query(link.url)
+    dropped = {
+        name: list[urls.Scalar](values)
+        for name, values in _query(first.url).items()
+        if _lacks(linked.get(name, []), values) and not _is_first_position(name, values[0])
+    }
+    if not dropped or _SELF_CONTAINED in linked:
         return {}
-
-    def _has_token(self, link: Call) -> bool:
-        """Whether the link has more than a position and a size, so that it may stand for the whole query."""
-        given = {name for name, values in self._params.items() if any(values)}
-        added = ((name, values[0]) for name, values in _query(link.url).items() if values[0] and name not in given)
-        return urlsplit(link.url).path.rstrip("/") != urlsplit(self._first.url).path.rstrip("/") or any(
-            not conventions.is_position(name, value) and conventions.plain(name) not in conventions.PAGE_SIZES
-            for name, value in added
+    if urls.may_see_credentials(link.url, first.url):
+        return dropped
+    # Any parameter may be a key, so none goes to another origin.
+    filters = [name for name in dropped if redact(str(dropped[name])) == str(dropped[name])]
+    if filters and not has_token(first, link):
+        raise ConnectorError(
+            f"the next link leads to {urls.shown(link.url)} without {', '.join(filters)}, so it may list other "
+            "records, and the tap sends no parameter to another origin.",
+            "Set base_url to that origin, or use pagination type page or offset.",
         )
+    return {}
+
+
+def has_token(first: Call, link: Call) -> bool:
+    """Whether the link has more than a position and a size, so that it may stand for the whole query."""
+    given = {name for name, values in _query(first.url).items() if any(values)}
+    added = ((name, values[0]) for name, values in _query(link.url).items() if values[0] and name not in given)
+    return urlsplit(link.url).path.rstrip("/") != urlsplit(first.url).path.rstrip("/") or any(
+        not conventions.is_position(name, value) and conventions.plain(name) not in conventions.PAGE_SIZES
+        for name, value in added
+    )
 
 
 def _lacks(linked: list[str], sent: list[str]) -> bool:

@@ -1,4 +1,4 @@
-"""One small class per way of paging. Each only decides which request comes next."""
+"""One small class for each way of paging. A paginator only builds the next request."""
 
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, NamedTuple
@@ -9,7 +9,7 @@ from lakehouse_kit import ConnectorError, Positive
 from lakehouse_kit.jsonpath import ABSENT
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Location, Response
-from tap_rest_paginated.response import conventions
+from tap_rest_paginated.response.envelope import next_in_link_header
 from tap_rest_paginated.response.pages import Page
 from tap_rest_paginated.response.selectors import select
 
@@ -29,12 +29,13 @@ class Probe(NamedTuple):
     """A page outside those that were read. With no total, only asking for it shows whether rows were missed."""
 
     call: Call
-    problem: str
+    cause: str  # of the error, if the page has new rows
+    remedy: str
     shifted: bool = False  # it is expected to share most of its rows with a page that was read
 
 
 class Paginator(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
-    """Its fields are the settings under `pagination`, and its tag is the `type`."""
+    """Builds a list's requests. Its fields are the settings under `pagination`, and its tag is the `type`."""
 
     #: The tap numbers the pages itself, and may so ask for one that is past the end.
     counts: ClassVar[bool] = False
@@ -50,7 +51,7 @@ class Paginator(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
 
     @property
     def is_default(self) -> bool:
-        """Whether the user has said nothing about how the API pages, so that a missing link proves nothing."""
+        """Whether the user has not configured paging, so that a missing link proves nothing."""
         return False
 
     def first(self, call: Call) -> Request:
@@ -68,15 +69,15 @@ class Paginator(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
         return None
 
     def ends_on(self, response: Response) -> bool:
-        """Whether a response with no place for records is the end that the user has described."""
+        """Whether a response with no array of records is the end that the user has described."""
         return False
 
     def is_closed(self, page: Page) -> bool:
-        """Whether the last page has the configured place for a link or a cursor, which shows that its path is right."""
+        """Whether the last page has the configured field for a link or a cursor, so that its path is right."""
         return False
 
     def knows_its_end(self, *, is_counted: bool) -> bool:
-        """Whether the user has said where numbered pages end, so that a short or empty one is no end."""
+        """Whether the settings say where numbered pages end, so that a short or empty one is no end."""
         return False
 
     def says_more(self, page: Page) -> bool | None:
@@ -97,7 +98,7 @@ def follow(request: Request, page: Page, link: object) -> Request | None:
     if is_nothing(link):
         return None
     if not isinstance(link, str):
-        raise ConnectorError("the next link is something other than a URL. For a token, use pagination type cursor.")
+        raise ConnectorError("the next link is not a URL.", "For a token, use pagination type cursor.")
     return Request(request.call.at(urls.resolve(page.response.url, link)), is_link=True)
 
 
@@ -127,7 +128,7 @@ class NextUrl(Paginator, frozen=True, tag="next_url"):
 
 class LinkHeader(Paginator, frozen=True, tag="link_header"):
     def after(self, request: Request, page: Page) -> Request | None:
-        return follow(request, page, conventions.next_in_link_header(page.response.headers))
+        return follow(request, page, next_in_link_header(page.response.headers))
 
 
 class Offset(Paginator, frozen=True, tag="offset"):
@@ -152,7 +153,7 @@ class Offset(Paginator, frozen=True, tag="offset"):
         if rows > request.overlap:
             overlap = int(self.overlap and rows > 1)
             position = request.position + rows - overlap
-        elif request.overlap and not rows:  # some APIs answer only at the offsets where their pages start
+        elif request.overlap and not rows:  # some APIs respond only at the offsets where their pages start
             overlap, position = 0, request.position + request.overlap
         else:
             overlap, position = 0, request.position + (stride or self.page_size or 1)
@@ -176,9 +177,9 @@ class PageNumber(Paginator, frozen=True, tag="page"):
         return Request(call.with_values(self.location, {**size, self.page_param: number}), number)
 
     def probes(self, first: Request, last: Request, page: Page) -> list[Probe]:
-        problem = "page 0 has other records than page 1. Set pagination.start to 0, or else to 1."
         call = first.call.with_values(self.location, {self.page_param: 0})
-        return [Probe(call, problem)] if self.start is None else []
+        probe = Probe(call, "page 0 has other records than page 1.", "Set pagination.start to 0, or else to 1.")
+        return [probe] if self.start is None else []
 
     def after(self, request: Request, page: Page) -> Request:
         number, stride = request.position + 1, max(request.stride, len(page.records))
@@ -197,9 +198,7 @@ class Cursor(Paginator, frozen=True, tag="cursor"):
     def after(self, request: Request, page: Page) -> Request | None:
         cursor = select(self.cursor_path, page.response)
         if isinstance(cursor, dict | list):
-            raise ConnectorError(
-                "pagination.cursor_path names an object or an array.", "Point it at the cursor itself."
-            )
+            raise ConnectorError("pagination.cursor_path names an object or an array.", "Point it at the cursor.")
         if is_nothing(cursor):
             if self.says_more(page) and self.has_more_path:
                 raise ConnectorError(

@@ -22,14 +22,13 @@ from tap_rest_paginated.http.http_errors import DeadlineError, TransientError
 from tap_rest_paginated.pagination.paginators import Cursor, LinkHeader, NextUrl, Offset, PageNumber, Paginator
 from tap_rest_paginated.pagination.seen_rows import Identity
 from tap_rest_paginated.response import conventions
-from tap_rest_paginated.response.conventions import Found
+from tap_rest_paginated.response.envelope import Found
 from tap_rest_paginated.response.pages import Page
-from tap_rest_paginated.response.paging_signals import read_signals
 
 MAX_PROBES = 12
 
 # By a name in the request or the response, the offsets or page numbers that APIs pair with it.
-_COMPANIONS = {
+_PAIRED_NAMES = {
     "$top": ("$skip",),
     "@odata.context": ("$skip",),
     "top": ("skip",),
@@ -98,11 +97,11 @@ def _first_that_works(
 
 def _candidates(page: Page) -> Iterator[Paginator]:
     """The likeliest first."""
-    signals, call = read_signals(page), page.response.call
+    signals, call = page.signals(), page.response.call
     signs = [*filter(None, [page.envelope.cursor()]), *signals.more, *signals.maybe_more]
     flags = (sign for sign in signals.more if str(sign.value).lower() == "true")
     flag = None if page.envelope.has_more() else next(flags, None)
-    location, prefix = _place(call)
+    location, prefix = _location(call)
     tokens = [sign for sign in signs if isinstance(sign.value, str) and sign.value.lower() not in ("true", "false")]
     for token in tokens[:2]:
         if conventions.count_in(token.value) is None or not re.search(r"(?i)(page|offset)$", _name(token)):
@@ -124,11 +123,11 @@ def _candidates(page: Page) -> Iterator[Paginator]:
 def _cursors(token: Found, flag: Found | None, page: Page) -> Iterator[Paginator]:
     call = page.response.call
     if isinstance(token.value, str) and conventions.is_link(token.value):
-        # A link to any other place may do something, so it is not tried.
+        # A link to any other path may do something, so it is not tried.
         if token.value.partition("?")[0] in ("", urlsplit(call.url).path, urls.shown(call.url)):
             yield NextUrl(next_path=_selector(token))
         return
-    name, (location, prefix) = _name(token), _place(call)
+    name, (location, prefix) = _name(token), _location(call)
     bare = re.sub(r"(?i)^(x-)?_?(next|end)?[-_]?", "", name)
     bare = bare[:1].lower() + bare[1:]
     names = [name, bare] if bare in ("", "token") else [bare, name]
@@ -145,21 +144,21 @@ def _position_names(page: Page, signs: list[Found]) -> list[str]:
     seen = [*(name for name, _ in page.response.call.values()), *envelope.names(), *map(_name, signs)]
     names = [name for name in seen if conventions.plain(name) in conventions.OFFSETS + conventions.PAGE_NUMBERS]
     names = [name for name in names if name not in ("from", "start") or name in envelope.names()]  # or a date filter
-    names += [companion for name in seen for companion in _COMPANIONS.get(name.lower(), ())]
+    names += [paired for name in seen for paired in _PAIRED_NAMES.get(name.lower(), ())]
     if envelope.page_count() or any("page" in name.lower() for name in seen):
         names.append("page")
     return list(dict.fromkeys((*names, *_USUAL_POSITIONS)))
 
 
 def _numbered(name: str, page: Page) -> Paginator:
-    location, prefix = _place(page.response.call)
+    location, prefix = _location(page.response.call)
     if conventions.plain(name) in conventions.PAGE_NUMBERS:
         start = 0 if page.envelope.counts_from_zero() else None
         return PageNumber(page_param=prefix + name, start=start, location=location)
     return Offset(offset_param=prefix + name, start=int(page.envelope.counts_from_one(name)), location=location)
 
 
-def _place(call: Call) -> tuple[Location, str]:
+def _location(call: Call) -> tuple[Location, str]:
     """Where paging values go, and the start of their names there."""
     in_query = any(conventions.plain(name) in conventions.PAGE_SIZES for name in urls.params_of(call.url))
     if in_query or not (call.body or "").lstrip().startswith("{"):

@@ -1,15 +1,16 @@
-"""Finds the records and the total in a response, or says that it holds none."""
+"""Turns a response into a page, or fails if it holds an error in place of records."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lakehouse_kit import ConnectorError, Record
 from lakehouse_kit.jsonpath import leading_names
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Response
-from tap_rest_paginated.response import conventions
-from tap_rest_paginated.response.conventions import Envelope
-from tap_rest_paginated.response.records import NoRecordsError, RecordFinder, describe_answer, has_id
+from tap_rest_paginated.response.conventions import count_in
+from tap_rest_paginated.response.envelope import Envelope, reports_error, status_fields
+from tap_rest_paginated.response.paging_signals import Signals, read_signals
+from tap_rest_paginated.response.records import NoRecordsError, RecordFinder, describe, has_id
 from tap_rest_paginated.response.selectors import select
 
 
@@ -19,6 +20,7 @@ class Page:
     envelope: Envelope
     records: list[Record]  # as the API gave them
     total: int | None = None
+    has_vague_total: bool = False  # it may be the count of this page alone
 
     @classmethod
     def past_the_end(cls, call: Call) -> "Page":
@@ -35,6 +37,10 @@ class Page:
         """Whether the page itself says that another follows."""
         flag = self.envelope.has_more()
         return bool(flag.value if flag else self.envelope.next_link() or self.envelope.next_number())
+
+    def signals(self, *, trusts_counts: bool = True) -> Signals:
+        """Unless it `trusts_counts`, a number under an unknown name is not taken for a possible total."""
+        return read_signals(self.response, self.envelope, len(self.records), trusts_counts=trusts_counts)
 
 
 class FailureError(NoRecordsError):
@@ -56,7 +62,7 @@ class Success:
 
 
 class PageReader:
-    """Reads the responses of one stream. What the settings leave open, the first response decides."""
+    """Reads the responses of one list. What the settings leave open, the first response decides."""
 
     def __init__(
         self, records_path: str | None, total_path: str | None, success: Success | None = None, *, check_total: bool
@@ -65,33 +71,34 @@ class PageReader:
         self._finder = RecordFinder(records_path)
         self._total_path = total_path
         self.checks_total = check_total
-        self._verdict: dict[str, Any] | None = None  # of the first response
+        self._first_status: dict[str, Any] | None = None
         #: Where the total is read from, if anywhere.
-        self.total_place = total_path if check_total else None
+        self.total_source = total_path if check_total else None
 
     def read(self, response: Response) -> Page:
-        body, is_first = response.body, self._verdict is None
+        body, is_first = response.body, self._first_status is None
         remedy = "Check the stream's path, params and auth."
         if self._success and response.status != 204 and not self._success.holds(response):
-            raise FailureError(describe_answer(response, f"no success at {self._success.path}", remedy))
-        if not self._success and conventions.reports_error(body):
-            raise FailureError(describe_answer(response, "an error", f"{remedy} If it is none, set success_path."))
+            raise FailureError(describe(response, f"no success at {self._success.path}"), remedy)
+        if not self._success and reports_error(body):
+            raise FailureError(describe(response, "an error"), f"{remedy} If it is none, set success_path.")
         is_empty = body in ([], {}) or (is_first and self._says_empty(response))
         records = [] if is_empty else self._finder.find(response)
         if is_first:
-            self._verdict = conventions.verdict(body)
-        elif not (records or self._success) and conventions.verdict(body) not in ({}, self._verdict):
-            raise NoRecordsError(describe_answer(response, "no records and another status than before", remedy))
+            self._first_status = status_fields(body)
+        elif not (records or self._success) and status_fields(body) not in ({}, self._first_status):
+            raise NoRecordsError(describe(response, "no records and another status than before"), remedy)
         envelope = self._envelope(response, records)
         total = self._total(response, envelope, len(records), is_first=is_first) if self.checks_total else None
-        return Page(response, envelope, records, total)
+        page = Page(response, envelope, records, total)
+        return replace(page, has_vague_total=True) if self._may_count_one_page(page) else page
 
-    def may_count_one_page(self, page: Page) -> bool:
+    def _may_count_one_page(self, page: Page) -> bool:
         """Many APIs have a `count` of the page alone, which the first page cannot tell from a total."""
         if self._total_path or not page.records or page.total != len(page.records):
             return False
         envelope = page.envelope
-        is_vague = (self.total_place or "").endswith(".count") and not envelope.closes_links()
+        is_vague = (self.total_source or "").endswith(".count") and not envelope.closes_links()
         return is_vague or page.promises_more or bool((count := envelope.page_count()) and count.value > 1)
 
     def _says_empty(self, response: Response) -> bool:
@@ -111,13 +118,13 @@ class PageReader:
 
     def _total(self, response: Response, envelope: Envelope, rows: int, *, is_first: bool) -> int | None:
         if self._total_path:
-            total = conventions.count_in(select(self._total_path, response))
+            total = count_in(select(self._total_path, response))
             if total is None and is_first and not response.is_blank:
-                raise ConnectorError(describe_answer(response, f"no count at {self._total_path}", "Check total_path."))
+                raise ConnectorError(describe(response, f"no count at {self._total_path}"), "Check total_path.")
         else:
-            totals = {place: count for place, count in envelope.totals().items() if count >= rows}
+            totals = {where: count for where, count in envelope.totals().items() if count >= rows}
             if is_first:
-                self.total_place = max(totals, key=lambda place: totals[place] > rows, default=None)
-            total = totals.get(self.total_place or "")
+                self.total_source = max(totals, key=lambda where: totals[where] > rows, default=None)
+            total = totals.get(self.total_source or "")
         # After the first page a total has earlier rows in it too. One that has not is broken, or of this page.
         return total if is_first or (total or 0) > rows else None

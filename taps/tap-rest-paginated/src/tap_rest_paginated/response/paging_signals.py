@@ -1,7 +1,7 @@
 """Reads the fields and headers around a page's records for any sign that more records follow, or that none do.
 
-A list of the names that mean "more" is always too short. So a field counts as a possible sign unless its name or its
-value shows that it is something else. Headers are judged by name only, since every proxy adds opaque ones of its own.
+Paging never acts on these signs: they only fail or prove a read. No list of names is complete, so a field counts unless
+its name or value shows that it is something else. Headers count by name only, since every proxy adds opaque ones.
 """
 
 import re
@@ -9,23 +9,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from lakehouse_kit import redact
 from lakehouse_kit.jsonpath import path_to
 from tap_rest_paginated.http import urls
+from tap_rest_paginated.http.calls import Response
 from tap_rest_paginated.http.response_secrets import REDACTED
 from tap_rest_paginated.response import conventions
-from tap_rest_paginated.response.conventions import Found
-
-if TYPE_CHECKING:
-    from tap_rest_paginated.response.pages import Page
-
-# fmt: off
-USUAL_PAGE_SIZES = frozenset((10, 15, 20, 25, 30, 40, 50, 100, 150, 200, 250, 300, 500, 1000, 1024, 1500, 2000, 2500,
-                              3000, 4000, 5000, 10_000, 20_000, 25_000, 30_000, 50_000, 100_000))
-# fmt: on
+from tap_rest_paginated.response.envelope import Envelope, Found
 
 # These match a name as `conventions.words` writes it.
 _UNRELATED = re.compile(
@@ -50,7 +43,7 @@ _DESCRIPTIVE = re.compile(
     r"|context|schema|query|q|params|parameters|filters?|sort\w*|order|empty|paged|unpaged|live ?mode|deprecated"
     r"|copyright|licen[cs]e|attribution|help|docs|documentation|locale|encoding|format|shards)\b"
 )
-# These say what the records are about. A record may have such a field too, so they do not mark an envelope.
+# These say what the records are about. A record may have such a field too, so they do not show an envelope.
 _CONTEXT = re.compile(
     r"\b(year|season|month|week|seconds|utc|region|lat|latitude|lon|lng|longitude|elevation|currency|units|amount|price"
     r"|balance|account|tenant|environment|sandbox|authenticated|build|commit|revision|checksum)\b"
@@ -78,20 +71,16 @@ class _Meaning(Enum):
 
 @dataclass(frozen=True)
 class Signals:
-    #: Flags and tokens whose names say that more records follow.
-    more: list[Found]
-    #: Other fields and headers that could mean so.
-    maybe_more: list[Found]
-    #: Whether a flag, an empty next link or a page count says that this page is the last.
-    says_end: bool
+    more: list[Found]  # flags and tokens whose names say that more records follow
+    maybe_more: list[Found]  # other fields and headers that could mean so
+    says_end: bool  # a flag, an empty next link or a page count says that this page is the last
 
 
-def read_signals(page: "Page", *, trusts_counts: bool = True) -> Signals:
-    """Unless it `trusts_counts`, a number under an unknown name is not taken for a possible total."""
-    envelope, judge = page.envelope, _Judge(page, trusts_counts)
+def read_signals(response: Response, envelope: Envelope, rows: int, *, trusts_counts: bool) -> Signals:
+    classifier = _Classifier(response, envelope.holders, rows, trusts_counts)
     found: dict[_Meaning, list[Found]] = {meaning: [] for meaning in _Meaning}
     totals = envelope.totals()
-    for meaning, item in (*judge.fields(envelope.body, ()), *judge.headers()):
+    for meaning, item in (*classifier.fields(envelope.body, ()), *classifier.headers()):
         if item.where.removesuffix(".value") not in totals:
             found[meaning].append(item)
     count = envelope.page_count()
@@ -102,25 +91,27 @@ def read_signals(page: "Page", *, trusts_counts: bool = True) -> Signals:
 def is_about_response(name: str) -> bool:
     """Whether a field with this name is about the response, and so is no part of a record."""
     words = conventions.words(name)
-    about_response = (_UNRELATED, _MORE_FLAG, _END_FLAG, _TOKEN, _PAGE_SIZE, _PAGING, _DESCRIPTIVE)
-    return any(pattern.search(words) for pattern in about_response) or conventions.is_envelope_name(name)
+    patterns = (_UNRELATED, _MORE_FLAG, _END_FLAG, _TOKEN, _PAGE_SIZE, _PAGING, _DESCRIPTIVE)
+    return bool(conventions.ENVELOPE.search(conventions.plain(name))) or any(one.search(words) for one in patterns)
 
 
-class _Judge:
-    def __init__(self, page: "Page", trusts_counts: bool) -> None:
-        self._response = page.response
-        self._holders = page.envelope.holders
-        self._rows = len(page.records)
-        self._trusts_counts = trusts_counts
+@dataclass(frozen=True)
+class _Classifier:
+    """Finds what each field and header of one response means for paging."""
+
+    response: Response
+    holders: tuple[str, ...]
+    rows: int
+    trusts_counts: bool
 
     def fields(self, node: Any, path: tuple[str, ...], *, by_name: bool = False) -> Iterator[tuple[_Meaning, Found]]:
         """With `by_name`, the object describes something else, so only a paging name counts in it."""
-        if not isinstance(node, dict) or len(path) > len(self._holders) + 2:
+        if not isinstance(node, dict) or len(path) > len(self.holders) + 2:
             return
         for name, value in node.items():
             inner, words = (*path, name), conventions.words(name)
-            if inner == self._holders[: len(inner)]:
-                yield from self.fields(value, inner) if inner != self._holders else ()
+            if inner == self.holders[: len(inner)]:
+                yield from self.fields(value, inner) if inner != self.holders else ()
             elif value is True and _CLEAR_FLAG.search(words):
                 yield _Meaning.MORE, Found(path_to(*inner), value)
             elif self._counts_more_records(words, value):
@@ -139,11 +130,11 @@ class _Judge:
                     yield meaning, Found(path_to(*inner), value)
 
     def headers(self) -> Iterator[tuple[_Meaning, Found]]:
-        for name in self._response.headers:
+        for name in self.response.headers:
             if words := _paging_header(name):
-                value = self._response.headers[name]
+                value = self.response.headers[name]
                 if words == "content range":  # with no total, only status 206 says that this is a part
-                    meaning = _Meaning.MAYBE_MORE if self._response.status == 206 else None
+                    meaning = _Meaning.MAYBE_MORE if self.response.status == 206 else None
                 else:  # under a name such as Report-To or Sforce-Limit-Info, other text than a count is no token
                     is_count = re.fullmatch(r"[\d\s/-]+", value)
                     is_other = not (is_count or re.search(r"pag(e|in)|offset|range", words))
@@ -153,10 +144,10 @@ class _Judge:
 
     def _counts_more_records(self, words: str, value: Any) -> bool:
         """Whether it is a count of the records, such as `total_calls` beside `calls`, and more than have come."""
-        if not (self._trusts_counts and type(value) is int and value > self._rows):
+        if not (self.trusts_counts and type(value) is int and value > self.rows):
             return False
         match = _CLEAR_TOTAL.match(words)
-        nouns = (*_RECORD_NOUNS, *(conventions.plain(name).removesuffix("s") for name in self._holders))
+        nouns = (*_RECORD_NOUNS, *(conventions.plain(name).removesuffix("s") for name in self.holders))
         return match is not None and (match[1] or match[2]) in nouns
 
     def _meaning(self, words: str, value: Any, *, by_name: bool) -> _Meaning | None:
@@ -173,12 +164,11 @@ class _Judge:
             return _Meaning.MAYBE_MORE if is_unknown else None
         if is_next or (value is True and (is_flag or _INCOMPLETE_FLAG.search(words))):
             return _Meaning.MORE
-        could_mean_more = self._could_mean_more(words, value, by_name=by_name)
-        return _Meaning.MAYBE_MORE if could_mean_more else None
+        return _Meaning.MAYBE_MORE if self._could_mean_more(words, value, by_name=by_name) else None
 
     def _could_mean_more(self, words: str, value: Any, *, by_name: bool) -> bool:
         if type(value) is int and _PAGE_SIZE.search(words) and not _TOKEN.search(words):
-            return value == self._rows
+            return value == self.rows
         if _TOKEN.search(words) or _MORE_FLAG.search(words):
             return not self._was_sent(words, value)
         if isinstance(value, list):
@@ -188,22 +178,22 @@ class _Judge:
         if by_name or value is True:
             return not by_name
         if type(value) is int:
-            is_length = value == self._rows and conventions.plain(words) not in conventions.OFFSETS
+            is_length = value == self.rows and conventions.plain(words) not in conventions.OFFSETS
             is_count = 1 < value < 10**9 and not is_length  # a larger number is a time
-            return is_count and self._trusts_counts and not self._was_sent(words, value)
+            return is_count and self.trusts_counts and not self._was_sent(words, value)
         return isinstance(value, str) and self._is_token_or_link(value) and not self._was_sent(words, value)
 
     def _is_token_or_link(self, text: str) -> bool:
         if conventions.is_link(text):
             params = urls.params_of(f"?{text.partition('?')[2]}")
-            added = params.items() - urls.params_of(self._response.url).items()
+            added = params.items() - urls.params_of(self.response.url).items()
             return not all(_is_secret(value) for _, value in added)
         is_prose = " " in text and not text.startswith("{")
         return bool(_OPAQUE.search(text)) and not (is_prose or _TIME_OR_VERSION.match(text))
 
     def _was_sent(self, words: str, value: Any) -> bool:
         """Whether the response only repeats a value of the request. A number may be the same by chance."""
-        call, is_text = self._response.call, isinstance(value, str)
+        call, is_text = self.response.call, isinstance(value, str)
         sent = [one for name, one in (*call.values(), *call.headers) if is_text or conventions.words(name) == words]
         if is_text or not _TOKEN.search(words):
             sent += unquote(urlsplit(call.url).path).split("/")

@@ -23,15 +23,15 @@ _CHECK = "Check records_path."
 
 
 class NoRecordsError(ConnectorError):
-    """The response has no place for records."""
+    """The response has no array of records, not even an empty one."""
 
 
-def describe_answer(response: Response, what: str, remedy: str) -> str:
-    return f"{response.call} answered with {what}: {response.quote}. {remedy}"
+def describe(response: Response, what: str) -> str:
+    return f"{response.call} answered with {what}: {response.quote}."
 
 
 class RecordFinder:
-    """For the responses of one list. The first decides the path if none is set, and whether records are objects."""
+    """Finds the records of one list. Its first response decides the path if none is set, and the kind of record."""
 
     def __init__(self, path: str | None) -> None:
         self.path = path and path.strip()
@@ -45,14 +45,14 @@ class RecordFinder:
         holder = re.sub(r"(?<!\.)(\[\*\]|\.\*)$", "", path)
         found = response.memory.collect(find_keyed(holder, response.body))
         if not found and not is_empty_at(holder, response.body):
-            raise NoRecordsError(describe_answer(response, f"nothing at {path}", _CHECK))
+            raise NoRecordsError(describe(response, f"nothing at {path}"), _CHECK)
         self.are_members = holder != path and any(isinstance(value, dict) for _, value in found)
         if self.are_members:
             found = response.memory.collect(
                 one for keys, value in found for one in _members(keys, value, response, path)
             )
         elif is_singular(holder) and found and not isinstance(found[0][1], dict | list | None):
-            raise ConnectorError(describe_answer(response, f"values that are not objects at {path}", _CHECK))
+            raise _not_objects(response, path)
         keys: list[tuple[str, ...]] = []
         values: list[Any] = []
         for its_keys, value in found:
@@ -76,7 +76,11 @@ class RecordFinder:
         if self._are_plain is not False and not any(map(_holds_objects, values)):
             self._are_plain = True
             return [{VALUE_COLUMN: None if value == {} else value} for value in values]
-        raise ConnectorError(describe_answer(response, f"values that are not objects at {self.path}", _CHECK))
+        raise _not_objects(response, self.path)
+
+
+def _not_objects(response: Response, path: str | None, remedy: str = _CHECK) -> ConnectorError:
+    return ConnectorError(describe(response, f"values that are not objects at {path}"), remedy)
 
 
 def _holds_objects(value: Any) -> bool:
@@ -90,7 +94,7 @@ def _members(keys: tuple[str, ...], node: Any, response: Response, path: str) ->
     are_numbers = kinds <= {int, float, Decimal} and "id" not in node
     if not (kinds <= {dict, list} or are_numbers) and any(map(_FIELD_NAME.fullmatch, node)):
         remedy = "If that object is one record, remove the last wildcard from records_path."
-        raise ConnectorError(describe_answer(response, f"values that are not objects at {path}", remedy))
+        raise _not_objects(response, path, remedy)
     return (((*keys, name), value) for name, value in node.items())
 
 
@@ -123,10 +127,10 @@ def _guess_path(response: Response) -> str:
     choices = [name for name in usual if name in of_objects] or usual
     choices = choices or ([] if is_nested else of_objects or list(arrays) or nulls)
     if len(choices) != 1:
-        raise NoRecordsError(describe_answer(response, "no single array of records", _suggestion(response)))
+        raise NoRecordsError(describe(response, "no single array of records"), _suggestion(response))
     if not _is_the_list(choices[0], response):
         problem = f"an object in which {path_to(choices[0])} may be only a field, and not the list of records"
-        raise NoRecordsError(describe_answer(response, problem, _suggestion(response)))
+        raise NoRecordsError(describe(response, problem), _suggestion(response))
     return path_to(choices[0])
 
 
