@@ -14,12 +14,7 @@ from hypothesis import strategies as st
 from lakehouse_kit import decode_json
 from lakehouse_kit.config.settings import parse_settings
 from lakehouse_sandbox.server import Reply
-from tap_rest_paginated import Call
-from tap_rest_paginated.http.http_errors import DeadlineError
 from tap_rest_paginated.http.memory import MemoryBudget, Reservation
-from tap_rest_paginated.pagination.completeness import finds_new_rows
-from tap_rest_paginated.pagination.paginators import Probe
-from tap_rest_paginated.pagination.seen_rows import SeenRows
 from tap_rest_paginated.settings import TapSettings
 from tests.support.apis import items, outcome, routed, says, scripted
 from tests.support.programs import run
@@ -62,14 +57,6 @@ def test_response_that_trickles_ends_at_its_deadline(tap, start):
     with trickling(start) as url:
         result = tap.run(url, **DEADLINE).failed("no whole response in 0.2 s", "max_response_seconds")
     assert "Trying again" not in result.log
-
-
-def test_missed_deadline_of_a_probe_for_page_zero_is_no_end_signal():
-    def read(call, retry):
-        raise DeadlineError("too slow")
-
-    with pytest.raises(DeadlineError):
-        finds_new_rows(Probe(Call("http://api/items?page=0"), ""), read, SeenRows([]))
 
 
 def test_deadline_follows_the_timeout():

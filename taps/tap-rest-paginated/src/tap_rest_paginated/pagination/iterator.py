@@ -102,7 +102,7 @@ class PageIterator:
 
     def _read_page(self, request: Request) -> Generator[list[Record], None, FetchedPage]:
         """Yield the next page's new rows, and any that it shows to have shifted onto earlier pages."""
-        state = replace(self._state, requests=self._state.requests + 1, counts_before_page=self._state.counts)
+        state = self._state.with_page_requested()
         self._state, fetched = self._fetcher.fetch_next(state, request)
         if not shifts.shows_shift(state, fetched, self._seen):
             yield self._admit(fetched, has_shifted=False)

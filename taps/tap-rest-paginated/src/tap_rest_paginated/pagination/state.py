@@ -142,6 +142,9 @@ class PagingState(Struct, frozen=True, kw_only=True):
     boundaries: tuple[Boundary, ...] = ()  # not yet rechecked
     found_by_reread: tuple[set[Hashable], ...] = ()  # since the last recheck
 
+    def with_page_requested(self) -> Self:
+        return replace(self, requests=self.requests + 1, counts_before_page=self.counts)
+
     def with_page_total(self, page: Page) -> Self:
         counts = self.counts
         # An empty page's total is not believed: many APIs say 0 there, also when they are broken.

@@ -231,7 +231,7 @@ def test_rows_with_no_id_and_a_time_of_response_fail_if_they_move(tap):
     tap.run(api, api.stream()).failed("Set primary_keys")
 
 
-def test_trial_makes_no_more_requests_than_its_cap(tap):
+def test_capped_read_makes_no_more_requests_than_its_cap(tap):
     def shrinking(api, _):
         api.rows.pop(0)
 
@@ -242,8 +242,8 @@ def test_trial_makes_no_more_requests_than_its_cap(tap):
         for before in (None, shrinking)
     }
     streams = [api.stream(name=name, max_pages=20, **KEYS) for name, api in apis.items()]
-    marks = tap.run(routed(apis), streams=streams).ok().state["bookmarks"]
-    assert {(marks[name]["extract"]["status"], len(api.requests)) for name, api in apis.items()} == {("partial", 20)}
+    states = tap.run(routed(apis), streams=streams).ok().state["bookmarks"]
+    assert {(states[name]["extract"]["status"], len(api.requests)) for name, api in apis.items()} == {("partial", 20)}
 
 
 AUTHS = [
@@ -260,14 +260,14 @@ def test_no_credential_goes_to_another_origin(tap, host, auth, how):
     other = scripted({"results": items(1, 2)})
     there = f"{host(other)}/items?page=2"
 
-    def home(request):
+    def api(request):
         link = there + "&" + request.target.partition("?")[2]  # it echoes a key in the query
         cookie = {"Set-Cookie": "session=s3cr3t"}
         if how == "link":
             return Reply({"results": items(1), "next": link}, headers=cookie)
         return Reply(status=302, headers={"Location": link, **cookie})
 
-    result = tap.run(home, auth=auth, headers={"X-Tenant": "s3cr3t-tenant"}).ok()
+    result = tap.run(api, auth=auth, headers={"X-Tenant": "s3cr3t-tenant"}).ok()
     assert result.records[-1]["id"] == 2
     (request,) = other.requests
     assert request.target == "/items?page=2"

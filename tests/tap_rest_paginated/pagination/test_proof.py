@@ -7,7 +7,7 @@ from tests.support.apis import PAGINATION, Api, items, routed, scripted
 
 
 def proofs(result):
-    receipts = {name: mark["extract"] for name, mark in result.state["bookmarks"].items()}
+    receipts = {name: bookmark["extract"] for name, bookmark in result.state["bookmarks"].items()}
     return {name: (receipt["proof"], receipt["source_rows"]) for name, receipt in receipts.items()}
 
 
@@ -30,7 +30,7 @@ def test_proof_of_a_list_is_the_same_in_its_replay(tap, host, tmp_path):
     cases |= {
         "churning": paged("offset", ended, before=churning),
         "unchecked": paged("page", ended, settings={"check_total": False}),
-        "trial": paged("page", ("none", 23), settings={"max_pages": 1}),
+        "capped": paged("page", ("none", 23), settings={"max_pages": 1}),
         "bare": single(items(3), unproven),
         "empty": single([], unproven),
         "object": single({"id": 1}, unproven, records_path="$"),
@@ -47,7 +47,7 @@ def test_proof_of_a_list_is_the_same_in_its_replay(tap, host, tmp_path):
     streams = {name: stream | {"name": name} for name, (_, stream, _) in cases.items()}
     expected = {name: proof for name, (*_, proof) in cases.items()}
     assert proofs(tap.run(url, streams=list(streams.values()), raw_uri=str(tmp_path / "raw")).ok()) == expected
-    del streams["trial"], expected["trial"]
+    del streams["capped"], expected["capped"]
     replayed = tap.run(url, streams=list(streams.values()), raw_uri=str(tmp_path / "raw"), replay="latest").ok()
     assert proofs(replayed) == expected
 
@@ -56,7 +56,7 @@ def test_proof_of_children_and_date_windows_is_their_weakest(tap):
     counted, linked, bare = {"total": 2, "data": items(2)}, {"data": items(2), "next": None}, items(2)
     replies = {"counted": [counted], "mixed": [counted, linked], "silent": [counted, bare]}
     replies["has_paged"] = [Reply(bare, headers={"Link": '<?p=2>; rel="next"'}), items(1, 3), items(10)]
-    apps = {name: scripted(*answers) for name, answers in replies.items()}
+    apps = {name: scripted(*responses) for name, responses in replies.items()}
     streams = [{"name": name, "parent": "items", "path": f"{name}/{{id}}"} for name in apps]
     streams += [{"name": "items"}, {"name": "bare"}, {"name": "of_bare", "parent": "bare", "path": "counted/{id}"}]
     apps |= {"items": scripted(counted), "bare": scripted(bare)}

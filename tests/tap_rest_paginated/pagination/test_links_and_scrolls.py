@@ -13,13 +13,13 @@ ALL = {"params": {"state": ["closed", "open"], "per_page": 7}}
 def listing(link, start, before=lambda _: None):
     """Lists only the open rows, ten to a page, unless it is asked otherwise."""
 
-    def answer(request):
+    def respond(request):
         states, size = parse_qs(urlsplit(request.target).query).get("state", ["open"]), request.params.get("per_page")
         rows, size = [row for row in ROWS if row["state"] in states], int(size or 10)
         at = start(request, size)
         return {"results": rows[at : at + size], "next": link(at + size, size) if at + size < len(rows) else None}
 
-    return scripted(lambda request: before(request) or answer(request))
+    return scripted(lambda request: before(request) or respond(request))
 
 
 def by_page(request, size):
@@ -45,11 +45,11 @@ def test_link_that_drops_parameters_gets_them_back(tap):
 
 def test_link_that_drops_an_empty_parameter_or_one_named_like_an_offset_gets_it_back(tap):
     def api(wanted):
-        def answer(request):
+        def respond(request):
             rows, at = ROWS if wanted in request.target else ROWS[::2], by_page(request, 7)
             return {"results": rows[at : at + 7], "next": f"?page={at // 7 + 2}" if at + 7 < len(rows) else None}
 
-        return scripted(answer)
+        return scripted(respond)
 
     cases = [(api(f"{name}={value}"), {"params": {name: value}}) for name, value in [("all", ""), ("from", 2020)]]
     assert outcomes(tap, cases) == [ROWS, ROWS]
@@ -57,7 +57,7 @@ def test_link_that_drops_an_empty_parameter_or_one_named_like_an_offset_gets_it_
 
 def test_link_whose_token_stands_for_the_parameters_is_followed_as_written(tap):
     def api(token, on_filter):
-        def answer(request):
+        def respond(request):
             at = int(request.params.get(token, "t0")[1:])
             if at and "state" in request.params:
                 if on_filter:
@@ -65,7 +65,7 @@ def test_link_whose_token_stands_for_the_parameters_is_followed_as_written(tap):
                 at = 0
             return {"results": ROWS[at : at + 7], "next": f"?{token}=t{at + 7}" if at < 38 else None}
 
-        return scripted(answer)
+        return scripted(respond)
 
     refusal = Reply({"errors": "no filter may go with a token"}, 400)
     apis = [api("page_info", refusal), api("c", refusal), api("c", Reply({"error": "no"})), api("c", None)]
@@ -80,9 +80,9 @@ def test_link_that_can_neither_take_nor_stand_for_the_parameters_fails(tap, host
     other = scripted([])
     there = host(other)
     apis = [listing(lambda *_: "?page=2", by_page, refusing), listing(lambda *_: f"{there}/case1?page=2", by_page)]
-    refused, abroad = outcomes(tap, [(api, ALL) for api in apis])
+    refused, cross_origin = outcomes(tap, [(api, ALL) for api in apis])
     assert says(refused, "400", "next link lacked state, per_page")
-    assert says(abroad, "without state, per_page", "another origin")
+    assert says(cross_origin, "without state, per_page", "another origin")
     assert not other.requests
 
 
@@ -101,10 +101,10 @@ def test_run_that_was_kept_with_the_links_as_written_replays_unproven(tap, host,
 
 
 def scroll(count, *, total=False, lost=None, fault=None, keeps_token=True):
-    """Moves on with each request. The answer to the request numbered `lost` is cut off."""
+    """Moves on with each request. The response to the request numbered `lost` is cut off."""
     served = []
 
-    def answer(request):
+    def respond(request):
         if fault and len(app.requests) == lost:
             return fault
         at = 10 * len(served)
@@ -113,7 +113,7 @@ def scroll(count, *, total=False, lost=None, fault=None, keeps_token=True):
         body["next_cursor"] = "same" if keeps_token or at + 10 < count else None
         return Reply(body, cut_after=5 if len(app.requests) == lost else None)
 
-    app = scripted(answer)
+    app = scripted(respond)
     return app, {"pagination": {"type": "cursor"}}
 
 

@@ -136,7 +136,7 @@ def test_range_that_skips_rows_fails_and_says_why(tap):
         assert reason in uncounted
 
 
-def test_cap_is_a_trial_that_replaces_no_complete_table(tap, host, lakehouse):
+def test_capped_read_replaces_no_complete_table(tap, host, lakehouse):
     rules = {"QueryParameters.offset": "RANGE:0::10"}
     cases = {
         "items": (listing(), {"pagination_rules": rules | {"MaxRequestNumber": "2"}}),
