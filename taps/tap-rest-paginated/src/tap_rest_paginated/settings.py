@@ -6,24 +6,17 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, structs
 
-from lakehouse_kit import (
-    SENSITIVE,
-    ConnectorError,
-    add_if_secret,
-    add_secret,
-    json_encoder,
-    nearest,
-    rejoin_dotted,
-)
+from lakehouse_kit import SENSITIVE, ConnectorError, add_if_secret, add_secret, json_encoder, nearest, rejoin_dotted
 from tap_rest_paginated.auth.authenticators import ApiKey
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call
 from tap_rest_paginated.http.settings import HttpSettings
 from tap_rest_paginated.http.signing import KEY_PLACEHOLDER, KEY_VARIABLE
 from tap_rest_paginated.registry import Auth
-from tap_rest_paginated.stream_settings import StreamSettings, check_header_names
+from tap_rest_paginated.stream_settings import StreamSettings
 
 _HARMLESS_HEADER = re.compile(r"^(accept|content-|user-agent|prefer)|version", re.IGNORECASE)
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _VARIABLE = re.compile(r"\{[\w.]+\}")
 
 
@@ -51,7 +44,9 @@ class TapSettings(HttpSettings, frozen=True, kw_only=True):
         self._check_names()
         self._check_path_key()
         for stream in self.streams:
-            check_header_names(self.headers | stream.headers)
+            for name in self.headers | stream.headers:
+                if not _HEADER_NAME.fullmatch(name):
+                    raise ConnectorError(f"{name!r} is not the name of a header.", "Correct it under headers.")
             for name, value in self.call_of(stream).values():
                 if not _VARIABLE.search(str(value)):
                     add_if_secret(name, value)
@@ -93,7 +88,7 @@ class TapSettings(HttpSettings, frozen=True, kw_only=True):
 
     @property
     def key_like_headers(self) -> dict[str, str]:
-        """Maps each header value that may be a key, whatever the header's name, to the stream and header it is in."""
+        """Map each header value that may be a key, whatever the header's name, to the stream and header it is in."""
         return {
             value: f"{owner}_{name}"
             for owner, headers in (("", self.headers), *((stream.name, stream.headers) for stream in self.streams))

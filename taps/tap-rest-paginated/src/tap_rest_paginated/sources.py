@@ -29,7 +29,7 @@ class Client:
         self.settings, self.run = settings, new_run_id()
         self.transport = Transport(settings, settings.auth, settings.path_key)
         self.memory = self.transport.parser.budget
-        self.workers, self.store_threads = ThreadPool(settings.max_concurrency), ThreadPool(4)
+        self.workers = ThreadPool(settings.max_concurrency)
         if settings.max_concurrency > 1:
             # A worker needs the GIL after each read of its socket, and would wait up to 5 ms each time.
             sys.setswitchinterval(0.0005)
@@ -71,7 +71,7 @@ class Sources:
         hidden = None if api.allow_unmasked_raw_pages else HiddenFields(stream, settings.columns.names)
         manifest = replace(self._start, stream=stream.name, recheck_pages=settings.recheck_pages)
         path = settings.records_path or settings.collection_reference
-        writer = RawPageWriter(live, client.store, client.store_threads, self._redactor, manifest, path, hidden)
+        writer = RawPageWriter(live, client.store, self._redactor, manifest, path, hidden)
         self._writers[stream.name] = writer
         _logger.info("Stream %r: saving its responses in %s under raw_uri.", stream.name, writer.folder)
         return writer

@@ -1,6 +1,5 @@
 """The settings of one entry of `streams`, and the checks that they fit together."""
 
-import re
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -15,8 +14,6 @@ from tap_rest_paginated.http.calls import Location
 from tap_rest_paginated.http.urls import Scalar
 from tap_rest_paginated.registry import Pagination
 from tap_rest_paginated.response.selectors import check_selector
-
-Headers = dict[str, Scalar]
 
 TIME_FORMATS = ("iso", "date", "epoch_seconds", "epoch_milliseconds")
 
@@ -43,7 +40,7 @@ class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
     path: str | None = None
     method: str | None = None
     params: dict[str, Scalar | list[Scalar]] = {}
-    headers: Headers = {}
+    headers: dict[str, Scalar] = {}
     body: dict[str, Any] | list[Any] | str | None = None
 
     records_path: str | None = None
@@ -155,12 +152,6 @@ class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
         fields = (self.schema or {}).get("properties")
         if self.schema and not (isinstance(fields, dict) and all(isinstance(one, dict) for one in fields.values())):
             raise ConnectorError("schema is no JSON Schema of a record.", "Write {properties: {id: {type: integer}}}.")
-
-
-def check_header_names(headers: Headers) -> None:
-    for name in headers:
-        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
-            raise ConnectorError(f"{name!r} is not the name of a header.", "Correct it under headers.")
 
 
 def _is_set(value: object) -> bool:

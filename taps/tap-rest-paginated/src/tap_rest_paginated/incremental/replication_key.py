@@ -1,4 +1,4 @@
-"""Compares the values of a replication key, and turns a bookmark into a request's filter. Nothing here changes."""
+"""Compares the values of a replication key, and turns a bookmark into a request's filter."""
 
 from contextlib import suppress
 from datetime import datetime, timedelta

@@ -25,11 +25,12 @@ MAX_QUEUED_BYTES = 1 << 20
 class RawPageWriter:
     """Passes on the responses of `source`, and saves each one. Token requests never come this way."""
 
+    _threads = ThreadPool(4)  # for all writers; they start with the first write
+
     def __init__(
         self,
         source: Source,
         store: RawStore,
-        threads: ThreadPool,
         redactor: Redactor,
         manifest: Manifest,
         records_path: str | None,
@@ -37,7 +38,7 @@ class RawPageWriter:
     ) -> None:
         self.folder = run_folder(manifest.stream, manifest.run)
         self.expect, self._get = source.expect, source.get
-        self._store, self._threads, self._redactor = store, threads, redactor
+        self._store, self._redactor = store, redactor
         self._manifest, self._records_path, self._hidden = manifest, records_path, hidden
         self._responses: list[SavedResponse] = []
         self._fields: set[str] = set()
