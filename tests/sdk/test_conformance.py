@@ -162,7 +162,7 @@ def test_secrets_are_known_in_lists_groups_and_numbers_and_none_is_left_in_a_rep
     hidden |= {"url": "https://as-the-user@127.0.0.1/", "store": {"account_key": "a-named-one", "region": "its-place"}}
     secrets = Secrets(hidden | {"keys": ["customer_id"]}, ["login", "store"])
     assert secrets.settings == ["auth_tokens.0", "db_pass", "login.a", "store.account_key", "url"]
-    assert secrets.masked(str(hidden)).count("***") == 6
+    assert secrets.redacted(str(hidden)).count("***") == 6
 
 
 @settings(max_examples=50)
@@ -172,7 +172,7 @@ def test_a_secret_is_found_and_masked_wherever_it_stands(secret, before, after):
     for spell in (json.dumps, html.escape, quote):
         assert secrets.found_in([spell(before + secret + after)]) == {"pin"}
     assert secrets.found_in([repr({"pin": secret})]) == {"pin"}
-    assert secret not in secrets.masked(before + secret + after)
+    assert secret not in secrets.redacted(before + secret + after)
 
 
 @given(st.integers(0, 200), st.integers(2, 50))

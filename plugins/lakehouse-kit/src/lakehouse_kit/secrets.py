@@ -1,4 +1,4 @@
-"""Keeps the secrets that this process knows out of everything that it reports."""
+"""Decides which names hold secrets, and redacts the known secrets from everything that this process reports."""
 
 import functools
 import html
@@ -10,21 +10,77 @@ from collections.abc import Callable, Iterable
 from typing import Any
 from urllib.parse import quote, quote_plus
 
-MASK = "***"
+REDACTED = "***"
+
+# Stored formats depend on the patterns in this group, so a change to one needs an upgrade path. The REST tap hashes
+# redacted settings into its state and identities, and replay compares each request with its redacted raw page.
 _SECRET_NAME = re.compile(
     r"(api|access|account|app|application|auth|functions|master|private|sas|subscription)[-_]?key|^(key|sig|appid|pwd)$"
     r"|token$|secret|passw|signature|authorization|auth$|credential$|cookie|jwt$|bearer$|^(sas|hmac|pass)$",
     re.IGNORECASE,
 )
-
-_MAYBE_SECRET_NAME = re.compile(r"key$|^code$", re.IGNORECASE)  # also `sort_key`, whose value is a short word
+_SECRET_IF_LONG = re.compile(r"key$|^code$", re.IGNORECASE)  # also `sort_key`, whose value is a short word
 _JWT = re.compile(r"eyJ[\w-]+\.eyJ[\w-]+\.")
+_SESSION_COOKIES = ("jsessionid", "phpsessid")  # which servers also write into their links
+# The patterns from here on are compiled on first use, since most runs need none of them.
+_CURSOR_NAME = (
+    r"pag(e|in)|next|prev|skip|delta|continu|cursor|sync|start|after|before|last|resum|scroll|partition|row|sort"
+)
+_RESPONSE_HEADER = r"cookie|auth|access.?token|refresh|secret|api.?key|jwt|[cx]srf|session|^location"
+_REQUEST_HEADER = r"key$|token|secret|passw|pwd|auth|credential|cookie|session|signature|jwt|bearer|\bsig$"
+
+# Nothing stored depends on these.
+_CREDENTIAL = (
+    r"(passw(or)?d|pwd|passphrase|secret|token|signature|authorization|credential|cookie|^key|^sig|(^|[-_])pass"
+    r"|(api|app|application|access|account|auth|consumer|licen[cs]e|master|private|sas|subscription|secret|signing)"
+    r"[-_]?key)$"
+)
+_PAGING_TOKEN = r"(page|next|continuation)[-_]?token$"
+_SUSPECT = (
+    r"(api|access|account|app|auth|private|sas|subscription|functions).key|token|pwd|authoriz|authentic|credential"
+    r"|session|appid"
+)
 
 _spellings: set[str] = set()
 
 
+def is_secret(name: str, value: str) -> bool:
+    """Whether a header, parameter or option has the name of a secret, or holds a JSON Web Token."""
+    return bool(_SECRET_NAME.search(name) or (_SECRET_IF_LONG.search(name) and len(value) >= 12) or _JWT.match(value))
+
+
+def is_secret_in_link(name: str, value: str) -> bool:
+    """The same for a parameter of a link that an API wrote. A cursor is no secret, and is often a record's id."""
+    return (is_secret(name, value) or name.lower() in _SESSION_COOKIES) and not _has(_CURSOR_NAME, name)
+
+
+def is_secret_response_header(name: str) -> bool:
+    """Whether a saved response must leave the header out. Paging tokens stay, since replay needs them."""
+    return _has(_RESPONSE_HEADER, name)
+
+
+def is_secret_request_header(words: str) -> bool:
+    """Whether a header may rotate like a secret, and so cannot identify a source. Its name has spaces for hyphens."""
+    return _has(_REQUEST_HEADER, words)
+
+
+def is_credential(name: str) -> bool:
+    """A stricter test, for where a false alarm would fail a check."""
+    return _has(_CREDENTIAL, name) and not _has(_PAGING_TOKEN, name)
+
+
+def may_be_secret(name: str, value: str | None = None) -> bool:
+    """A wider test, for where a false alarm costs little. Without a `value`, any key counts."""
+    is_key = value is None and _SECRET_IF_LONG.search(name)
+    return bool(is_key or is_secret(name, value or "") or is_credential(name) or _has(_SUSPECT, name))
+
+
+def _has(pattern: str, name: str) -> bool:
+    return bool(re.search(pattern, name, re.IGNORECASE))
+
+
 def spellings(secret: str) -> set[str]:
-    """`secret` as it is, and as a URL, a JSON body, a page or a `repr` would spell it."""
+    """Return `secret` as it is, and as a URL, a JSON body, a page or a `repr` would spell it."""
     if not secret.strip():
         return set()
     escaped = json.dumps(secret)[1:-1]
@@ -35,19 +91,12 @@ def spellings(secret: str) -> set[str]:
 
 
 def add_secret(secret: str) -> None:
-    """Mask `secret` from now on, in all its spellings."""
+    """Redact `secret` from now on, in all its spellings."""
     _spellings.update(spellings(secret))
 
 
-def is_secret(name: str, value: str) -> bool:
-    """Whether a header, parameter or option has the name of a secret, or holds a JSON Web Token."""
-    return bool(
-        _SECRET_NAME.search(name) or (_MAYBE_SECRET_NAME.search(name) and len(value) >= 12) or _JWT.match(value)
-    )
-
-
 def add_if_secret(name: str, value: object) -> None:
-    """Mask a header, parameter or option that looks like a secret."""
+    """Redact a header, parameter or option that looks like a secret."""
     words = str(value).split() if type(value) in (str, int) else []
     if words and is_secret(name, str(value)):
         add_secret(str(value))
@@ -56,7 +105,7 @@ def add_if_secret(name: str, value: object) -> None:
 
 @functools.lru_cache(2)
 def _pattern(texts: frozenset[str]) -> re.Pattern[str]:
-    # A very short secret is masked as a whole word only, or it would shred every message.
+    # A very short secret is redacted as a whole word only, or it would shred every message.
     parts = (
         re.escape(text) if len(text) > 3 else rf"(?<!\w){re.escape(text)}(?!\w)"
         for text in sorted(texts, key=len, reverse=True)
@@ -64,15 +113,15 @@ def _pattern(texts: frozenset[str]) -> re.Pattern[str]:
     return re.compile("|".join(parts), re.IGNORECASE)
 
 
-def redact(text: str, mask: str | Callable[[re.Match[str]], str] = MASK, *, also: Iterable[str] = ()) -> str:
-    """`text` without the known secrets, and without those in `also`, which are not remembered."""
+def redact(text: str, placeholder: str | Callable[[re.Match[str]], str] = REDACTED, *, also: Iterable[str] = ()) -> str:
+    """Return `text` without the known secrets, and without those in `also`, which are not remembered."""
     texts = frozenset(_spellings).union(*map(spellings, also))
-    return _pattern(texts).sub(mask, text) if texts else text
+    return _pattern(texts).sub(placeholder, text) if texts else text
 
 
 @functools.cache
 def redact_logs() -> None:
-    """Redact each log record as it is made, so that no library's logger or handler gets round it."""
+    """Redact each log record as it is made, so that no library's logger or handler bypasses it."""
     make_record = logging.getLogRecordFactory()
 
     def make_redacted(*args: Any, **kwargs: Any) -> logging.LogRecord:

@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 import msgspec
 
 from lakehouse_kit import canonical_host, json_encoder
+from lakehouse_kit.secrets import is_secret_request_header
 from tap_rest_paginated.auth.authenticators import Basic
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.signing import Authenticator
@@ -26,7 +27,6 @@ _TENANT = re.compile(
     r"(^| )(tenant|account|org|organi[sz]ation|company|customer|workspace|project|subscription|realm|shop|store|site"
     r"|team|portal|property|instance|environment|database|db) ?(id|uuid|guid|name|code|slug|number)?$"
 )
-_CREDENTIAL = re.compile(r"key$|token|secret|passw|pwd|auth|credential|cookie|session|signature|jwt|bearer|\bsig$")
 _TENANT_KEY = re.compile(r"(tenant|org|organi[sz]ation|company|workspace|project|shop|store|site) key$")
 _NO_SELECTOR = re.compile(
     r"^(accept|content|user agent|prefer|cache control|pragma|connection|if |referer|origin|from$|consistency|range)"
@@ -55,7 +55,7 @@ def source_identity(api: TapSettings, stream: StreamSettings, parent_identity: s
 
 def _may_select_a_tenant(header: str) -> bool:
     """An unknown header counts: a refused table is a smaller harm than two tenants in one."""
-    return _names_a_tenant(header) or not (_CREDENTIAL.search(header) or _NO_SELECTOR.search(header))
+    return _names_a_tenant(header) or not (is_secret_request_header(header) or _NO_SELECTOR.search(header))
 
 
 def _names_a_tenant(words: str) -> bool:

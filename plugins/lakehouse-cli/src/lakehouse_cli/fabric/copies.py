@@ -6,7 +6,8 @@ from typing import Any
 
 from lakehouse_cli.fabric.exports import Export, Json, part
 from lakehouse_cli.fabric.expressions import NotCarriedError, Scope
-from lakehouse_cli.fabric.secrets import Secrets, is_secret_name
+from lakehouse_cli.fabric.secrets import Secrets
+from lakehouse_kit.secrets import may_be_secret
 
 
 @dataclass
@@ -73,7 +74,7 @@ def defaults(definitions: Json, secrets: Secrets, notes: list[str]) -> dict[str,
             definition = part(definitions, name)
             value = definition.get("defaultValue")
             is_text = not isinstance(value, list | dict)
-            if "secure" in str(definition.get("type")).lower() or (is_text and is_secret_name(name)):
+            if "secure" in str(definition.get("type")).lower() or (is_text and may_be_secret(name)):
                 return secrets.stand_in(name, f"the parameter {name}")
             if value is not None:
                 notes.append(f"The parameter {name} is fixed at its default value.")

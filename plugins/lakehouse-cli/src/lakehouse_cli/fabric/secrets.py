@@ -4,12 +4,8 @@ import json
 import re
 from typing import Any
 
-_SECRET = re.compile(
-    r"(api|access|account|app|auth|private|sas|subscription|functions).?key|token|secret|passw|pwd|^pass$|^key$|^sig$"
-    r"|signature|authoriz|authentic|auth$|credential|cookie|session|appid",
-    re.IGNORECASE,
-)
-_MAYBE_SECRET = re.compile(r"key$|^code$", re.IGNORECASE)  # also `sort_key`, whose value is a short word
+from lakehouse_kit.secrets import may_be_secret
+
 _HARMLESS_HEADER = re.compile(
     r"^(accept|user-agent|prefer)$|-(type|language|encoding|charset)$|version$", re.IGNORECASE
 )
@@ -66,12 +62,12 @@ class Secrets:
     def body(self, body: str) -> str:
         def scrub(name: str, value: Any) -> Any:
             if isinstance(value, dict):
-                return {key: scrub(name if _SECRET.search(name) else key, item) for key, item in value.items()}
+                return {key: scrub(name if may_be_secret(name, "") else key, item) for key, item in value.items()}
             if isinstance(value, list):
                 return [scrub(name, item) for item in value]
             if value is None or isinstance(value, bool):
                 return value
-            text = str(value) if _is_secret(name, str(value)) else self.text(str(value), "the body")
+            text = str(value) if may_be_secret(name, str(value)) else self.text(str(value), "the body")
             clean = self._value(name, text, "the body")
             return value if clean == str(value) else clean
 
@@ -95,7 +91,7 @@ class Secrets:
             inner = value.strip(quote)
             clean = (
                 self._value(name, inner, where)
-                if _is_secret(name, inner)
+                if may_be_secret(name, inner)
                 else self.text(inner, where)
                 if quote
                 else inner
@@ -105,20 +101,12 @@ class Secrets:
         return _PAIR.sub(replace, text)
 
     def _value(self, name: str, value: str, where: str) -> str:
-        if _is_secret(name, value) and not _is_open(value):
+        if may_be_secret(name, value) and not _is_open(value):
             return self.stand_in(name, f"the value of {name} in {where}")
         return self._opaque(value, where)
 
     def _opaque(self, text: str, where: str) -> str:
         return _OPAQUE.sub(lambda _: self.stand_in("key", f"the long key in {where}"), text)
-
-
-def is_secret_name(name: str) -> bool:
-    return bool(_SECRET.search(name) or _MAYBE_SECRET.search(name))
-
-
-def _is_secret(name: str, value: str) -> bool:
-    return bool(_SECRET.search(name) or (_MAYBE_SECRET.search(name) and len(value) >= 12))
 
 
 def _is_open(value: str) -> bool:

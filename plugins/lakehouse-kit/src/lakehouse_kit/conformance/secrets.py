@@ -1,24 +1,16 @@
 """Finds the secrets in a config, and then in what the tap printed."""
 
 import base64
-import html
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
-from urllib.parse import quote, quote_plus, unquote
+from urllib.parse import unquote
 
-from lakehouse_kit.secrets import MASK
+from lakehouse_kit.secrets import REDACTED, is_credential, spellings
 
 MIN_LENGTH = 6  # a shorter one would be found by chance
 
-_CREDENTIAL = re.compile(
-    r"(passw(or)?d|pwd|passphrase|secret|token|signature|authorization|credential|cookie|^key|^sig|(^|[-_])pass"
-    r"|(api|app|application|access|account|auth|consumer|licen[cs]e|master|private|sas|subscription|secret|signing)"
-    r"[-_]?key)$",
-    re.IGNORECASE,
-)
-_PAGING = re.compile(r"(page|next|continuation)[-_]?token$", re.IGNORECASE)
 _WHOLE = re.compile(r"\A\s*(?:(?:Bearer|Basic|Token) +)?(\S(?:.*\S)?)", re.IGNORECASE | re.DOTALL)
 _URL_PASSWORD = re.compile(r"://[^/:@]*:([^/]+)@")
 _URL_TOKEN = re.compile(r"https?://([^/:@]+)@")
@@ -56,8 +48,8 @@ class Secrets:
     def found_in(self, lines: Iterable[str]) -> set[str]:
         return {self._spellings[spelled] for line in lines for spelled in self._pattern.findall(line)}
 
-    def masked(self, text: str) -> str:
-        return self._others.sub(MASK, self._pattern.sub(MASK, text))
+    def redacted(self, text: str) -> str:
+        return self._others.sub(REDACTED, self._pattern.sub(REDACTED, text))
 
     def mistyped(self) -> dict[str, Any]:
         """The config with wrong credentials. Addresses stay as they are, so the tap calls no other host."""
@@ -87,8 +79,8 @@ def is_within(setting: str, name: str) -> bool:
     return f"{setting}.".startswith(f"{name}.")
 
 
-def _any_of(spellings: Iterable[str], form: str = "{}") -> re.Pattern[str]:
-    return re.compile(form.format("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"))
+def _any_of(texts: Iterable[str], form: str = "{}") -> re.Pattern[str]:
+    return re.compile(form.format("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"))
 
 
 def _below(setting: str, name: object) -> str:
@@ -97,15 +89,11 @@ def _below(setting: str, name: object) -> str:
 
 def _credentials(setting: str, text: str) -> Iterator[tuple[int, int]]:
     """Where they stand: the whole text, or the password in a URL, or the key in a connection string."""
-    if _is_credential(_LIST_ITEM.sub("", setting).rpartition(".")[2]) and "://" not in text:
+    if is_credential(_LIST_ITEM.sub("", setting).rpartition(".")[2]) and "://" not in text:
         yield from (found.span(1) for found in _WHOLE.finditer(text))
     else:
         yield from (found.span(1) for form in (_URL_PASSWORD, _URL_TOKEN) for found in form.finditer(text))
-        yield from (found.span(2) for found in _PAIR.finditer(text) if _is_credential(found[1]))
-
-
-def _is_credential(name: str) -> bool:
-    return bool(_CREDENTIAL.search(name)) and not _PAGING.search(name)
+        yield from (found.span(2) for found in _PAIR.finditer(text) if is_credential(found[1]))
 
 
 def _mistyped(text: str) -> str:
@@ -117,8 +105,7 @@ def _spellings(text: str) -> Iterator[str]:
     if "\n" in text:  # a PEM key, of which a log line holds one line
         text = "-" + max(text.splitlines(), key=len)
     rest = text[1:] if len(text) > MIN_LENGTH else text
-    yield from (text, rest, quote(rest), quote(rest, safe=""), quote_plus(rest), html.escape(rest))
-    yield from (json.dumps(rest)[1:-1], json.dumps(rest, ensure_ascii=False)[1:-1], repr(rest)[1:-1], repr(text)[1:-1])
+    yield from (text, repr(text)[1:-1], json.dumps(rest, ensure_ascii=False)[1:-1], *spellings(rest))
     for skipped in range(3):  # as it stands within Basic auth, wherever it starts
         data = rest.encode()[skipped:]
         if len(data) >= MIN_LENGTH:

@@ -217,7 +217,7 @@ class Suite:
         return unsteady
 
     def _safe(self, lines: Iterable[str]) -> list[str]:
-        return [excerpt(self._runs.secrets.masked(line), 500) for line in lines]
+        return [excerpt(self._runs.secrets.redacted(line), 500) for line in lines]
 
 
 def _emptied(run: Run, streams: Sequence[str], counts: Counter[str]) -> Iterator[str]:

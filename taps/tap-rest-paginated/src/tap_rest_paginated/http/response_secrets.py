@@ -12,7 +12,8 @@ from urllib.parse import unquote, urlsplit
 
 from requests.utils import select_proxy
 
-from lakehouse_kit import ConnectorError, is_secret
+from lakehouse_kit import ConnectorError
+from lakehouse_kit.secrets import is_secret_in_link
 
 #: Starts each placeholder that stands for a secret in a raw page.
 REDACTED = "__REDACTED"
@@ -22,11 +23,6 @@ SHORTEST_COOKIE = 6  # anything shorter is a preference, such as a language
 _PARAMETER = re.compile(
     r"(?:[?&;]|\\u0026)(?P<name>[\w$%.\[\]-]{1,64}+)(?:=|\\u003[dD])"
     r"""(?P<value>(?:[^\s"'?&;#<>\\]++|\\/|\\u00(?:3[dD]|2[bB]))++)"""
-)
-_SESSION_COOKIES = ("jsessionid", "phpsessid")  # which servers also write into their links
-# These only say where a page starts, and are often a record's id.
-_CURSOR_NAME = re.compile(
-    r"pag(e|in)|next|prev|skip|delta|continu|cursor|sync|start|after|before|last|resum|scroll|partition|row|sort", re.I
 )
 
 
@@ -47,7 +43,7 @@ def redact_links(text: str, placeholder: Callable[[str], str | None] = lambda _:
 
 def _secret_of(parameter: re.Match[str]) -> str | None:
     name, value = parameter["name"], parameter["value"]
-    if not (is_secret(name, value) or name.lower() in _SESSION_COOKIES) or _CURSOR_NAME.search(name):
+    if not is_secret_in_link(name, value):
         return None
     return unquote(json.loads(f'"{value}"', strict=False))
 

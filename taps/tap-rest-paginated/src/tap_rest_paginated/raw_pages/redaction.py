@@ -7,6 +7,7 @@ from typing import Any
 
 from lakehouse_kit import json_encoder, redact, spellings
 from lakehouse_kit.jsonpath import finder
+from lakehouse_kit.secrets import is_secret_response_header
 from tap_rest_paginated.http.calls import Call, Response
 from tap_rest_paginated.http.response_secrets import REDACTED, redact_links, secrets_in_links
 
@@ -17,7 +18,6 @@ PageSecrets = tuple[set[str], set[str] | None]
 
 _ENVELOPE_ARRAY = re.compile(r"link|error|warning", re.IGNORECASE)
 _PLACEHOLDER = re.compile(rf"{REDACTED}\w*__")
-_PRIVATE_HEADER = re.compile(r"cookie|auth|access.?token|refresh|secret|api.?key|jwt|[cx]srf|session|^location", re.I)
 
 
 class Redactor:
@@ -70,7 +70,7 @@ class Redactor:
         return None if redacted == utf8 else redacted
 
     def headers(self, headers: Mapping[str, str], secrets: Collection[str]) -> dict[str, str]:
-        return {name: self.text(value, secrets) for name, value in headers.items() if not _PRIVATE_HEADER.search(name)}
+        return {name: self.text(headers[name], secrets) for name in headers if not is_secret_response_header(name)}
 
     def request(self, call: Call, secrets: Collection[str] = ()) -> dict[str, Any]:
         """The result is the same for a call and its replay, even if a configured secret has changed in between."""
