@@ -61,6 +61,15 @@ def test_transactions_that_commit_after_a_run_are_not_lost_and_cannot_stall_the_
     assert read(tables.run(streams=STREAMS).ok()) == [4, 5]
 
 
+def test_first_bookmark_comes_although_transactions_always_overlap(tables):
+    first, second = tables.session(), tables.session()
+    insert(tables.sql, 1), first("BEGIN")
+    tables.state = tables.run(streams=STREAMS).ok().state
+    assert "replication_key_value" not in tables.state["bookmarks"]["public-counted"]
+    second("BEGIN"), first("COMMIT")
+    assert tables.run(streams=STREAMS).ok().state["bookmarks"]["public-counted"]["replication_key_value"] == 1
+
+
 def test_what_could_lose_rows_is_refused_or_names_the_grant(database, lakehouse):
     database.sql("""
         CREATE TABLE keyless AS SELECT 1 AS id, now() AS at;

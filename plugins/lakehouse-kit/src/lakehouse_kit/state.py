@@ -71,6 +71,9 @@ class OutputState:
         self._update(stream, {key: values.get(key) for key in own_fields if key not in StreamState.__struct_fields__})
 
     def save_bookmark(self, stream: str, key: str | None, value: Stored | None) -> None:
+        """With no value, the key stays only beside the stream's own state, which may apply to that key alone."""
+        has_own_state = self._streams.get(stream, {}).keys() - {RECEIPT_KEY, *StreamState.__struct_fields__}
+        key = key if value is not None or has_own_state else None
         self._update(stream, {"replication_key": key, "replication_key_value": value})
 
     def save_receipt(self, stream: str, receipt: Receipt) -> None:
