@@ -86,6 +86,15 @@ def test_tls_is_verified(secured, keys):
     secured.run(host="localhost", ssl_enable=True).failed("TLS", "verify failed")
 
 
+def test_entra_token_goes_only_to_a_verified_server(secured, database, keys):
+    def read(source, **more):
+        url = f"postgresql://{source.role}@localhost:{source.server.port}/{source.name}?hostaddr=127.0.0.1"
+        return source.run(sqlalchemy_url=url, auth={"type": "bearer", "token": PASSWORD}, password=None, **more)
+
+    assert read(secured, ssl_certificate_authority=str(keys / "server.crt")).ok().records == [{"id": 1, "ssl": True}]
+    read(database).failed("TLS", "does not support SSL")
+
+
 def test_key_file_of_a_killed_run_is_private_and_goes_with_the_next_run(secured, keys, tmp_path):
     secured.sql("CREATE VIEW slow AS SELECT repeat('x', 1000) AS text FROM generate_series(1, 60000)")
     key = (keys / "client.key").read_text()

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError, Positive, Secret, Settings, rejoin_streams
+from lakehouse_kit import ConnectorError, EntraAuth, Positive, Secret, Settings, rejoin_streams
 
 Method = Literal["FULL_TABLE", "INCREMENTAL", "LOG_BASED"]
 SslMode = Literal["disable", "allow", "prefer", "require", "verify-ca", "verify-full"]
@@ -57,6 +57,7 @@ class TapSettings(Settings, frozen=True, kw_only=True):
     user: Annotated[Text | None, Meta(description="The role. It needs only to read")] = None
     password: Annotated[Secret | None, Meta(description="Its password")] = None
     database: Annotated[Text | None, Meta(description="The database")] = None
+    auth: Annotated[EntraAuth | None, Meta(description="Sign in with Entra ID, not a password")] = None
     filter_schemas: Annotated[list[Text], Meta(description="The schemas to discover; all if unset")] = []
     streams: Annotated[dict[str, StreamSettings], Meta(description="Filters, keys and queries, by stream")] = {}
     stream_options: Annotated[dict[str, StreamOptions], Meta(description="meltanolabs's form of `where`")] = {}
@@ -69,7 +70,7 @@ class TapSettings(Settings, frozen=True, kw_only=True):
     connect_timeout_seconds: Annotated[Positive, Meta(description="How long to wait for the server")] = 15
     lock_timeout_seconds: Annotated[Positive, Meta(description="How long to wait for a locked table")] = 300
     ssl_enable: Annotated[bool, Meta(description="Makes verify-full the default ssl_mode")] = False
-    ssl_mode: Annotated[SslMode | None, Meta(description="If unset: verify-full with a CA, else prefer")] = None
+    ssl_mode: Annotated[SslMode | None, Meta(description="If unset: verify-full with a CA or auth, else prefer")] = None
     ssl_certificate_authority: Annotated[Text | None, Meta(description="PEM text, or a path")] = None
     ssl_client_certificate: Annotated[Text | None, Meta(description="PEM text, or a path")] = None
     ssl_client_private_key: Annotated[Secret | None, Meta(description="PEM text, or a path")] = None

@@ -13,7 +13,7 @@ ENCODING = "If the database is SQL_ASCII, name its text's encoding in sqlalchemy
 
 _CONNECTING = (
     ("Password", "(password|SASL) authentication|no password supplied|role .* (does not exist|is not permitted)",
-     "Check user and password."),
+     "Check user and password, or auth."),
     ("Password", "pg_hba.conf", "Ask the administrator for a line in pg_hba.conf, or set ssl_mode to match one."),
     ("Grants", "permission denied for database", "Ask the administrator for: GRANT CONNECT ON DATABASE."),
     ("Grants", "database .* does not exist|no such database", "Check database."),

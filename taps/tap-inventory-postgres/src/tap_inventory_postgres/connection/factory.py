@@ -16,6 +16,7 @@ from tap_inventory_postgres.connection.errors import ConnectError, connect_error
 from tap_inventory_postgres.connection.session import Session
 from tap_inventory_postgres.settings import TapSettings
 
+_ENTRA_SCOPE = "https://ossrdbms-aad.database.windows.net/.default"
 # The parsers in `types` rely on them.
 _OUTPUT_FORMATS = {"DateStyle": "ISO", "IntervalStyle": "iso_8601", "extra_float_digits": "3", "bytea_output": "hex"}
 
@@ -69,10 +70,15 @@ class SessionFactory:
     def close(self) -> None:
         self._stack.close()
 
+    def _connect(self, arguments: dict[str, Any], **more: Any) -> Any:
+        if auth := self._settings.auth:  # a run can outlast a token, which the server checks only at sign-in
+            more["password"] = auth.request_token(_ENTRA_SCOPE).token
+        return psycopg2.connect(**arguments | more)
+
     def _open(self, factory: type[Connection]) -> Session:
-        arguments: dict[str, Any] = self._parameters | self._route | {"client_encoding": self._encoding}
+        arguments = self._parameters | self._route | {"client_encoding": self._encoding}
         try:
-            session = Session(partial(psycopg2.connect, **arguments), factory)
+            session = Session(partial(self._connect, arguments), factory)
         except psycopg2.Error as error:
             raise connect_error(error) from error
         self._stack.callback(session.close)

@@ -1,5 +1,6 @@
 """Turns the settings into libpq's connection parameters."""
 
+import os
 import re
 import ssl
 from contextlib import ExitStack
@@ -9,7 +10,7 @@ from urllib.parse import quote, unquote
 import psycopg2
 from psycopg2.extensions import parse_dsn
 
-from lakehouse_kit import ConnectorError, add_if_secret, add_secret, private_folder
+from lakehouse_kit import ConnectorError, add_if_secret, add_secret, canonical_host, private_folder
 from tap_inventory_postgres.connection.errors import ConnectError
 from tap_inventory_postgres.settings import TapSettings
 
@@ -29,10 +30,13 @@ def from_settings(settings: TapSettings) -> dict[str, str]:
     given = {"host": settings.host, "port": settings.port, "user": settings.user, "dbname": settings.database}
     found = _from_url(settings.sqlalchemy_url) if settings.sqlalchemy_url else given
     found = {"password": settings.password, "connect_timeout": settings.connect_timeout_seconds} | _KEEPALIVES | found
+    needs_tls = settings.auth and not _is_loopback(found)
     if settings.ssl_mode:
         found["sslmode"] = settings.ssl_mode
-    elif settings.ssl_enable or settings.ssl_certificate_authority:
+    elif settings.ssl_enable or settings.ssl_certificate_authority or needs_tls:
         found.setdefault("sslmode", "verify-full")
+    if needs_tls and found["sslmode"] not in ("require", "verify-ca", "verify-full"):
+        raise ConnectorError(f"ssl_mode {found['sslmode']} could send auth's token without TLS.", "Use verify-full.")
     found.pop("application_name", None)  # a pooler would leave it on the connection that it lends next
     return {name: str(value) for name, value in found.items() if value is not None}
 
@@ -63,6 +67,11 @@ def tls_files(settings: TapSettings, found: dict[str, str], stack: ExitStack) ->
     if found.get("sslmode") == "verify-full" and not has_authority:
         files["sslrootcert"] = ssl.get_default_verify_paths().cafile or "system"
     return files
+
+
+def _is_loopback(found: dict[str, object]) -> bool:
+    is_redirected = found.keys() & {"hostaddr", "service"} or os.environ.keys() & {"PGHOSTADDR", "PGSERVICE"}
+    return canonical_host(str(found.get("host"))) == "localhost" and not is_redirected
 
 
 def _from_url(url: str) -> dict[str, object]:
