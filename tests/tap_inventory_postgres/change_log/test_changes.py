@@ -144,6 +144,21 @@ def test_refusals_publish_nothing_and_print_the_sql(database):
     database.run(**LOG).failed("leaves changes out")
 
 
+def test_problem_with_the_server_is_reported_also_when_every_table_has_failed(database):
+    database.sql("CREATE TABLE items (id int PRIMARY KEY)")
+    database.run("--test", **LOG).failed("cannot publish it").failed("REPLICATION;")
+
+
+def test_slot_is_confirmed_also_when_every_table_fails(owner):
+    owner.sql("CREATE TABLE items (id int); ALTER TABLE items REPLICA IDENTITY FULL")
+    settings = LOG | {"streams": {"public-items": {"primary_keys": ["id"]}}}
+    for _ in range(2):
+        owner.state = owner.run(**settings).ok().state
+        owner.sql("INSERT INTO items VALUES (1)")
+    owner.run(**settings).failed("share one value")
+    assert slot(owner) == owner.state["bookmarks"]["public-items"]["lsn"]
+
+
 def test_sql_for_many_tables_is_whole_in_the_log_and_the_receipts_point_there(database):
     tables = [f"a_table_with_quite_a_long_name_{number}" for number in range(60)]
     database.sql(f"ALTER ROLE {database.role} REPLICATION")

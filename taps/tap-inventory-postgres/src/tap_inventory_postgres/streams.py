@@ -1,13 +1,12 @@
 """The streams. Each describes itself to the kit, and hands a frozen request to a reader."""
 
-from functools import cached_property
 from typing import Any
 
 from lakehouse_kit import DELETED_AT, LakehouseStream, LakehouseTap, Mode
 from tap_inventory_postgres.catalog import options
 from tap_inventory_postgres.catalog.plan import Events, Request
 from tap_inventory_postgres.catalog.relations import Relation
-from tap_inventory_postgres.change_log.reader import LogRequest, read_change_log
+from tap_inventory_postgres.change_log.reader import read_change_log
 from tap_inventory_postgres.connection.factory import SessionFactory
 from tap_inventory_postgres.settings import TapSettings
 from tap_inventory_postgres.snapshot.shared import SharedSnapshot
@@ -28,8 +27,7 @@ class ChangeLog(LakehouseStream):
         run = self.tap.run_context
         tables = [one.request() for one in self.children if isinstance(one, TableStream) and one.is_active]
         states = {name: run.state.of(name, TableState) for name, saved in run.state.streams.items() if "lsn" in saved}
-        log = LogRequest(tables, states, run.active, is_test=self.limit is not None)
-        return read_change_log(self._sessions, self.tap.settings, log)
+        return read_change_log(self._sessions, tables, states, run.active)
 
 
 class TableStream(LakehouseStream):
@@ -64,7 +62,7 @@ class TableStream(LakehouseStream):
         self.primary_keys = options.primary_key(self._options, self._entry, self.relation.key if self.relation else ())
         self.replication_key = self._options.replication_key
 
-    @cached_property
+    @property
     def source(self) -> str:
         schema = self.relation.schema if self.relation else options.stream_metadata(self._entry).get("schema-name")
         schema = schema or self.name.partition("-")[0]
@@ -79,7 +77,7 @@ class TableStream(LakehouseStream):
         return Request(
             stream=self,
             name=self.name,
-            method=self._options.replication_method,
+            is_upserted=self._options.replication_method != "FULL_TABLE",
             options=self._options,
             entry=self._entry,
             where=self.tap.settings.where(self.name),

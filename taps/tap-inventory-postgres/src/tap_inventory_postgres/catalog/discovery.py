@@ -6,7 +6,6 @@ from lakehouse_kit import ConnectorError, describe, meltano_streams, nearest
 from tap_inventory_postgres.catalog.options import stream_metadata
 from tap_inventory_postgres.catalog.plan import logger, warn
 from tap_inventory_postgres.catalog.relations import Relation, SystemCatalog
-from tap_inventory_postgres.connection.errors import ASK_ADMINISTRATOR
 from tap_inventory_postgres.connection.session import Session
 from tap_inventory_postgres.settings import TapSettings
 
@@ -50,8 +49,9 @@ def missing_grants(session: Session, settings: TapSettings) -> list[ConnectorErr
     relations = SystemCatalog(session, settings.source_timezone, [], settings.filter_schemas).relations
     if not (settings.filter_schemas or all(one.is_hidden for one in relations)):
         return []  # a role is rarely meant to read everything
+    remedy = "Ask the administrator for:"
     return [
-        ConnectorError(f"Grants: the role may not read {one.sql}.", ASK_ADMINISTRATOR, sql=one.grant(session.role))
+        ConnectorError(f"Grants: the role may not read {one.sql}.", remedy, sql=one.grant(session.role))
         for one in relations
         if one.is_hidden and one.stream not in settings.named_streams
     ]

@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 from lakehouse_kit import ConnectorError
 from tap_inventory_postgres.catalog.plan import Plan
 from tap_inventory_postgres.connection.session import Session, identifier
-from tap_inventory_postgres.types.columns import CITEXT, MAX_DIGITS, UNCONSTRAINED_NUMERIC, Column, Family
+from tap_inventory_postgres.types.columns import CITEXT, MAX_DIGITS, UNCONSTRAINED_NUMERIC, Column
 
 # The target compares these by value, and citext without regard to case. All else it compares as printed.
-_MATCHED_BY_TARGET = (Family.FLOAT, Family.NUMERIC, Family.CITEXT)
+_MATCHED_BY_TARGET = ("float", "numeric", "citext")
 _OTHER_KEY = "Name another key in primary_keys, under streams, or use FULL_TABLE."
 _NONDETERMINISTIC = """
 SELECT collname FROM pg_collation WHERE NOT collisdeterministic AND (
@@ -24,18 +24,17 @@ SELECT collname FROM pg_collation WHERE NOT collisdeterministic AND (
 
 def check_values(session: Session, plan: Plan, among: str | None = None) -> None:
     """Raise if the keys of the rows `among` are null or not unique. What the database enforces costs no query."""
-    is_upserted = plan.method != "FULL_TABLE"
-    is_declared = plan.options.primary_keys or list(plan.key) != list(plan.relation.key)
-    if not plan.key or not (is_upserted or is_declared):
+    is_declared = plan.options.primary_keys or tuple(plan.key) != plan.relation.key
+    if not plan.key or not (plan.is_upserted or is_declared):
         return
-    _refuse_nulls_and_duplicates(session, plan, among, is_upserted=is_upserted)
-    if is_upserted and any(one.type is CITEXT for one in plan.key_columns):
+    _refuse_nulls_and_duplicates(session, plan, among)
+    if plan.is_upserted and any(one.type is CITEXT for one in plan.key_columns):
         _refuse_case_clashes(session, plan)
 
 
 def check_block(plan: Plan, block: pa.RecordBatch) -> None:
     """Raise if an unconstrained numeric key has fractions but fits no decimal: as text, 1.0 and 1.00 would differ."""
-    for column in plan.key_columns if plan.method != "FULL_TABLE" else ():
+    for column in plan.key_columns if plan.is_upserted else ():
         values = block[column.name]
         if column.type is UNCONSTRAINED_NUMERIC and pc.any(pc.match_substring(values, ".")).as_py():
             whole, fraction = (pc.replace_substring_regex(values, rest, "") for rest in (r"^-?0?|\..*", r"^[^.]*\.?"))
@@ -54,10 +53,12 @@ def check_spelling(session: Session, plan: Plan) -> None:
     The change log reports such an update as a delete and an insert, and a snapshot replaces all rows.
     """
     for column in plan.key_columns:
+        if column.type is CITEXT:
+            _refuse_case_sensitive_maps(plan, column.name)
         collation_sql = _NONDETERMINISTIC.format(keys=plan.select(identifier(column.name)))
         if not (column.type.is_canonical or column.type.family in _MATCHED_BY_TARGET):
             cause = f"is {column.sql_type}"
-        elif column.type.family is Family.TEXT and (collation := session.value(collation_sql)):
+        elif column.type.family == "text" and (collation := session.value(collation_sql)):
             cause = f"has the nondeterministic collation {collation!r}"
         else:
             continue
@@ -66,16 +67,13 @@ def check_spelling(session: Session, plan: Plan) -> None:
             "store one row twice.",
             "Name another key in primary_keys, under streams, or use LOG_BASED or FULL_TABLE.",
         )
-    for column in plan.key_columns:
-        if column.type is CITEXT:
-            _refuse_case_sensitive_maps(plan, column.name)
 
 
-def _refuse_nulls_and_duplicates(session: Session, plan: Plan, among: str | None, *, is_upserted: bool) -> None:
+def _refuse_nulls_and_duplicates(session: Session, plan: Plan, among: str | None) -> None:
     key = ", ".join(_as_compared(plan, column) for column in plan.key_columns)
     is_null = " OR ".join(f"{identifier(one.name)} IS NULL" for one in plan.key_columns if not one.is_not_null)
     may_repeat = not plan.relation.proves_unique(plan.key) or (
-        is_upserted and any(_is_zoned(plan, column) for column in plan.key_columns)
+        plan.is_upserted and any(_is_zoned(plan, column) for column in plan.key_columns)
     )
     if may_repeat and not among:  # one scan finds both faults
         has_null = f"bool_or({is_null or 'false'})"
@@ -88,7 +86,7 @@ def _refuse_nulls_and_duplicates(session: Session, plan: Plan, among: str | None
     if found is None:
         return
     fault = "a row has NULL in" if found else "several rows share one value of"
-    otherwise = "use FULL_TABLE with no primary_keys" if is_upserted else "set it to [] to load the rows with no key"
+    otherwise = "use FULL_TABLE with no primary_keys" if plan.is_upserted else "set it to [] to load with no key"
     raise ConnectorError(
         f"{fault} its key {list(plan.key)}, which therefore does not identify a row.",
         f"Name a key that is unique and never null in primary_keys, under streams, or {otherwise}.",
@@ -97,7 +95,7 @@ def _refuse_nulls_and_duplicates(session: Session, plan: Plan, among: str | None
 
 def _is_zoned(plan: Plan, column: Column) -> bool:
     """In an hour that the zone skips, two naive timestamps mean one instant."""
-    return plan.zone != "UTC" and column.type.family is Family.TIMESTAMP
+    return plan.zone != "UTC" and column.type.family == "timestamp"
 
 
 def _as_compared(plan: Plan, column: Column) -> str:

@@ -23,9 +23,8 @@ from lakehouse_kit import (
 )
 from tap_inventory_postgres.catalog.options import primary_key
 from tap_inventory_postgres.catalog.relations import Relation, SystemCatalog
-from tap_inventory_postgres.connection.errors import ASK_ADMINISTRATOR
 from tap_inventory_postgres.connection.session import APPLICATION, Session, identifier
-from tap_inventory_postgres.settings import Method, StreamSettings
+from tap_inventory_postgres.settings import StreamSettings
 from tap_inventory_postgres.state import TableState
 from tap_inventory_postgres.types.columns import Column
 
@@ -46,7 +45,7 @@ def warn(stream: str, message: str) -> None:
 class Request:
     stream: LakehouseStream  # readers only name it in their events
     name: str
-    method: Method | None
+    is_upserted: bool  # as it is by every method but FULL_TABLE
     options: StreamSettings
     entry: dict[str, Any]  # in the Singer catalog
     where: list[str]
@@ -114,20 +113,20 @@ class Planner:
         return self._catalog.relation(request.name, request.options.query)
 
     def plan(self, request: Request, relation: Relation | None = None) -> Plan:
-        relation, is_snapshot = relation or self.relation(request), request.method == "FULL_TABLE"
+        relation = relation or self.relation(request)
         grant = relation.grant(self._session.role)
         if relation.is_hidden:
-            raise ConnectorError("the role may not read it.", ASK_ADMINISTRATOR, sql=grant)
+            raise ConnectorError("the role may not read it.", "Ask the administrator for:", sql=grant)
         for name in relation.forbidden:
             if request.fields.catalog.get((name,)):  # it was readable when the catalog was made
                 raise ConnectorError(f"the role may not read {name!r}.", "Deselect it, or ask for:", sql=grant)
         selected, withheld = _selected(request, relation)
         key = primary_key(request.options, request.entry, relation.key, [one.name for one in relation.columns])
-        key = key or (() if is_snapshot else relation.unique_key_among(selected))
+        key = key or (relation.unique_key_among(selected) if request.is_upserted else ())
         columns = [one for one in relation.columns if one.name in (*selected, *key, request.options.replication_key)]
         if not columns:
             raise ConnectorError("none of its columns is selected.", "Select one, or deselect the stream.")
-        if not is_snapshot and any(column.name == DELETED_AT for column in columns):
+        if request.is_upserted and any(column.name == DELETED_AT for column in columns):
             raise ConnectorError(f"its own column {DELETED_AT} would delete rows.", "Deselect it, or use FULL_TABLE.")
         given, encoding = {one.name: vars(request)[one.name] for one in fields(Request)}, self._session.client_encoding
         plan = Plan(**given, relation=relation, columns=columns, key=key, withheld=withheld, encoding=encoding)

@@ -94,9 +94,12 @@ def _layout(data: bytes) -> tuple[Message, int]:
 
 def _change(data: bytes) -> tuple[Message, int]:
     old, at = _row(data, 6) if data[0] != _INSERT and data[5] in _OLD else (None, 5)
-    if old is None if data[0] == _DELETE else data[at] != _NEW:
+    if data[0] == _DELETE and old is not None:
+        new = None
+    elif data[0] != _DELETE and data[at] == _NEW:
+        new, at = _row(data, at + 1)
+    else:
         raise ValueError
-    new, at = (None, at) if data[0] == _DELETE else _row(data, at + 1)
     return Change(_INT32(data, 1)[0], old, new), at
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from lakehouse_kit import ConnectorError, Failure
 from tap_inventory_postgres.catalog.plan import Plan
 from tap_inventory_postgres.catalog.relations import Relation
-from tap_inventory_postgres.connection.errors import ASK_ADMINISTRATOR
 from tap_inventory_postgres.connection.session import Session, identifier, literal
 
 _SETTINGS = "(publish = 'insert, update, delete, truncate', publish_via_partition_root = true)"
@@ -75,13 +74,12 @@ def server_problems(session: Session) -> list[ConnectorError]:
         "(SELECT FROM pg_roles r WHERE r.rolname = 'rds_replication' AND pg_has_role(r.oid, 'MEMBER')) "
         "FROM pg_roles WHERE rolname = current_user"
     )
-    grant = f"ALTER ROLE {identifier(session.role)} REPLICATION;"
-    configure = "ALTER SYSTEM SET wal_level = logical; and a restart."
+    ask = "Ask the administrator for: ALTER"
     problems = [
         (session.version < 13, "LOG_BASED needs PostgreSQL 13 or later.", "Use FULL_TABLE."),
         (is_standby, "LOG_BASED cannot read a standby.", "Connect to the primary."),
-        (level != "logical", "The server does not log rows.", f"{ASK_ADMINISTRATOR} {configure}"),
-        (not may_replicate, "The role may not read the log.", f"{ASK_ADMINISTRATOR} {grant}"),
+        (level != "logical", "The server does not log rows.", f"{ask} SYSTEM SET wal_level = logical; and a restart."),
+        (not may_replicate, "The role may not read the log.", f"{ask} ROLE {identifier(session.role)} REPLICATION;"),
     ]
     return [ConnectorError(cause, remedy) for applies, cause, remedy in problems if applies]
 
@@ -94,7 +92,7 @@ def check_table(table: Table, version: int) -> None:
     if table.root.hides_rows:
         raise ConnectorError("the log ignores its row-level security.", "Give the role BYPASSRLS, or use FULL_TABLE.")
     if plan.where:
-        raise ConnectorError("LOG_BASED mirrors whole tables.", "Remove its where, or use FULL_TABLE.")
+        raise ConnectorError("LOG_BASED replicates whole tables.", "Remove its where, or use FULL_TABLE.")
     if any(part.is_partitioned and not part.identity for part in found):
         cause = "it is partitioned, so it needs a primary key for its future partitions."
         raise ConnectorError(cause, "Add one, or use FULL_TABLE.")
@@ -108,7 +106,7 @@ def check_table(table: Table, version: int) -> None:
         remedy += " and ask the administrator for:" if full else "."
         raise ConnectorError("it has no primary key.", remedy, sql=full)
     if full:
-        raise ConnectorError("the log would not say which row a change is to.", ASK_ADMINISTRATOR, sql=full)
+        raise ConnectorError("the log would not say which row a change is to.", "Ask the administrator for:", sql=full)
     if any(column.is_generated for column in plan.key_columns):
         remedy = "Name another in primary_keys, under streams."
         raise ConnectorError("its key has a generated column, which the log leaves out.", remedy)
@@ -129,7 +127,7 @@ def shapes(session: Session, publication: str, tables: Sequence[Table]) -> dict[
 
 
 class Publication:
-    """The publication, as it is when the run starts."""
+    """Checks and extends the publication."""
 
     def __init__(self, session: Session, publication: str) -> None:
         self._session, self._name = session, publication
@@ -147,10 +145,27 @@ class Publication:
         for table in tables:
             try:
                 self._check(table)
-                new += [] if table.plan.relation.oid in self._published else [table]
+                if table.root.oid not in self._published:
+                    new.append(table)
             except ConnectorError as error:
                 yield Failure(error, [table.plan.stream])
-        yield from self._add(new, for_real=for_real)
+        owned, refused = [one for one in new if one.root.is_owned], [one for one in new if not one.root.is_owned]
+        cause = "only its owner may publish a table"
+        if owned:
+            try:
+                with self._session.transaction("READ WRITE"):
+                    self._session.execute(self._adding(owned) + (" COMMIT" if for_real else ""))
+                self._exists |= for_real
+            except ConnectorError as error:
+                refused, cause = new, error.cause.rstrip(".")
+        if refused:
+            # The role cannot extend a publication that the administrator has made, so that one needs all the tables.
+            sql = self._adding(refused if self._exists else new)
+            what = "it" if len(refused) == 1 else f"{len(refused):,} tables"
+            cause = f"the role cannot publish {what} ({cause})."
+            yield Failure(
+                ConnectorError(cause, "Ask the administrator for:", sql=sql), [one.plan.stream for one in refused]
+            )
 
     def _check(self, table: Table) -> None:
         """Raise if it would leave out some of the table's changes, rows or columns."""
@@ -167,23 +182,6 @@ class Publication:
         if row_filter or (listed and not {one.name for one in columns if not one.is_generated} <= set(listed)):
             cause = f"the publication {self._name!r} filters {plan.relation.sql}."
             raise ConnectorError(cause, "Publish it with no filter or list.")
-
-    def _add(self, new: list[Table], *, for_real: bool) -> Iterator[Failure]:
-        owned, refused = [one for one in new if one.root.is_owned], [one for one in new if not one.root.is_owned]
-        cause = "only its owner may publish a table"
-        if owned:
-            try:
-                with self._session.transaction("READ WRITE"):
-                    self._session.execute(self._adding(owned) + (" COMMIT" if for_real else ""))
-                self._exists |= for_real
-            except ConnectorError as error:
-                refused, cause = new, error.cause.rstrip(".")
-        if refused:
-            # The role cannot extend a publication that the administrator has made, so that one needs all the tables.
-            sql = self._adding(refused if self._exists else new)
-            what = "it" if len(refused) == 1 else f"{len(refused):,} tables"
-            refusal = ConnectorError(f"the role cannot publish {what} ({cause}).", ASK_ADMINISTRATOR, sql=sql)
-            yield Failure(refusal, [table.plan.stream for table in refused])
 
     def _adding(self, tables: Sequence[Table]) -> str:
         names = ", ".join(table.plan.relation.sql for table in tables)

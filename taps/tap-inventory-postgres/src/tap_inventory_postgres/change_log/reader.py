@@ -7,18 +7,16 @@ from collections.abc import Container, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from lakehouse_kit import Checkpoint, ConnectorError, Failure, Mode, Report, Restart
+from lakehouse_kit import Checkpoint, ConnectorError, Failure, Mode, Report, Restart, Rows
 from tap_inventory_postgres.catalog import keys
 from tap_inventory_postgres.catalog.identity import Server
 from tap_inventory_postgres.catalog.plan import Events, Plan, Planner, Request, inform, logger
 from tap_inventory_postgres.change_log import publication, resume
 from tap_inventory_postgres.change_log.buffer import ChangeBuffer
 from tap_inventory_postgres.change_log.pgoutput import Begin, Change, Commit, Layout, Truncate
-from tap_inventory_postgres.change_log.publication import Publication, Table
 from tap_inventory_postgres.change_log.slot import Slot, format_lsn, parse_lsn
 from tap_inventory_postgres.connection.factory import SessionFactory
 from tap_inventory_postgres.connection.session import Session
-from tap_inventory_postgres.settings import TapSettings
 from tap_inventory_postgres.snapshot.reader import read_table
 from tap_inventory_postgres.snapshot.shared import SharedSnapshot
 from tap_inventory_postgres.snapshot.transaction import Snapshot
@@ -29,45 +27,43 @@ _BUFFER_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
-class LogRequest:
-    tables: Sequence[Request]
-    states: Mapping[str, TableState]  # of each stream with a position, also those that are not in this run
-    active: Container[object]  # the streams that have not failed, which the kit keeps up to date
-    is_test: bool
-
-
-@dataclass(frozen=True)
-class _Run(LogRequest):
+class _Run:
     session: Session
     server: Server
     slot: Slot
     publication: str
     end: int  # the position at which the run stops
+    states: Mapping[str, TableState]
+    active: Container[object]
 
 
-def read_change_log(sessions: SessionFactory, settings: TapSettings, log: LogRequest) -> Events:
+def read_change_log(
+    sessions: SessionFactory, requests: list[Request], states: Mapping[str, TableState], active: Container[object]
+) -> Events:
+    """`states` has every stream with a position, selected or not. The kit removes failed streams from `active`."""
     session = sessions.session()
-    server, slot = Server.of(session, sessions.address), Slot(sessions, session, settings.replication_slot_name)
+    server, slot = Server.of(session, sessions.address), Slot(sessions, session)
     problems = slot.pooler_problems() + publication.server_problems(session)
     # Before the tables are looked at, so that whatever happened to them up to here shows there.
     end = 0 if problems else parse_lsn(session.value("SELECT pg_current_wal_flush_lsn()::text"))
-    run = _Run(**vars(log), session=session, server=server, slot=slot, publication=settings.publication_name, end=end)
-    planner, tables, unlogged = Planner(session, log.tables), [], {}
-    for request in log.tables:
+    run = _Run(session, server, slot, sessions.settings.publication_name, end, states, active)
+    planner, tables, unlogged = Planner(session, requests), [], {}
+    for request in requests:
         try:
             relation = planner.relation(request)
             if not publication.is_logged(relation, parts := publication.parts_of(session, relation)):
                 inform(request.name, "the change log does not cover it, so it is read as a snapshot.")
-                unlogged[request.name] = replace(request, method="FULL_TABLE")
-                yield from [Restart(request.stream, Mode.SNAPSHOT)] if request.name in log.states else ()
+                unlogged[request.name] = replace(request, is_upserted=False)
+                if request.name in states:
+                    yield Restart(request.stream, Mode.SNAPSHOT)
                 continue
-            table = Table(planner.plan(request, relation), parts)
+            table = publication.Table(planner.plan(request, relation), parts)
             yield Report(request.stream, source_identities=server.source_identities(session, relation))
             publication.check_table(table, session.version)
             tables.append(table)
         except Exception as error:
             yield Failure(error, [request.stream])
-    if logged := [request for request in log.tables if request.name not in unlogged]:
+    if logged := [request for request in requests if request.name not in unlogged]:
         yield from _isolated(run, logged, _replicate(run, tables, problems))
     session.close()
     # They come last: the target holds back the others' checkpoints while a snapshot is open.
@@ -76,16 +72,16 @@ def read_change_log(sessions: SessionFactory, settings: TapSettings, log: LogReq
         yield from _isolated(run, [request], shared.read(request.name, unlogged.values()))
 
 
-def _replicate(run: _Run, tables: list[Table], problems: list[ConnectorError]) -> Events:
-    session, slot = run.session, run.slot
+def _replicate(run: _Run, tables: list[publication.Table], problems: list[ConnectorError]) -> Events:
+    session, slot, is_test = run.session, run.slot, any(table.plan.limit for table in tables)
     if tables and session.version >= 13:
-        yield from Publication(session, run.publication).publish(tables, for_real=not (problems or run.is_test))
+        yield from publication.Publication(session, run.publication).publish(tables, for_real=not (problems or is_test))
     if problems:
         raise ConnectorError(" ".join([*map(str, problems[:-1]), problems[-1].cause]), problems[-1].remedy)
     if not (tables := [table for table in tables if table.plan.stream in run.active]):
         return
     status = slot.status()
-    if run.is_test:
+    if is_test:
         for table in tables:
             yield from _isolated(run, [table.plan], read_table(session, table.plan))
         return
@@ -159,7 +155,7 @@ def _flush(run: _Run, buffers: list[ChangeBuffer], position: int | None = None) 
             yield plan.save(TableState(lsn=lsn, shape=plan.state.shape, server=run.server.digests))
 
 
-def _take_snapshots(run: _Run, requests: Sequence[Plan], *, is_first: bool) -> Events:
+def _take_snapshots(run: _Run, requests: list[Plan], *, is_first: bool) -> Events:
     for request in requests:
         if request.name in run.states:
             inform(request.name, "the log cannot bring it up to date, so it is copied anew.")
@@ -174,7 +170,7 @@ def _take_snapshots(run: _Run, requests: Sequence[Plan], *, is_first: bool) -> E
     def copy_table(request: Request) -> Events:
         with snapshot.savepoint(request.name) as session:
             plan = planner.plan(request)  # as the snapshot has it
-            table = Table(plan, publication.parts_of(session, plan.relation))
+            table = publication.Table(plan, publication.parts_of(session, plan.relation))
             yield from read_table(session, plan)
             copied.append(table)
 
@@ -186,12 +182,12 @@ def _take_snapshots(run: _Run, requests: Sequence[Plan], *, is_first: bool) -> E
 
 
 def _isolated(run: _Run, requests: Sequence[Request], events: Events) -> Events:
-    """Fail only these streams if `events` raises, and stop reading once the kit has failed them all."""
+    """Fail only these streams if `events` raises, and stop reading rows once the kit has failed them all."""
     try:
         with closing(events):
             for event in events:
                 yield event
-                if not any(request.stream in run.active for request in requests):
+                if type(event) is Rows and not any(request.stream in run.active for request in requests):
                     return
     except Exception as error:
         yield Failure(error, [request.stream for request in requests])

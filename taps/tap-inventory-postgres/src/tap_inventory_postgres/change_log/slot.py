@@ -37,12 +37,12 @@ class SlotStatus(NamedTuple):
 
 
 class Slot:
-    """A position P means that every transaction whose commit starts before P has been processed."""
+    """The pipeline's slot. A position in it covers every transaction whose commit starts before that position."""
 
-    def __init__(self, sessions: SessionFactory, session: Session, slot: str) -> None:
-        self._sessions, self._session, self.name = sessions, session, slot
-        self._temporary = f"{slot}_run"
-        self.drop_sql = f"SELECT pg_drop_replication_slot('{slot}');"
+    def __init__(self, sessions: SessionFactory, session: Session) -> None:
+        self._sessions, self._session, self.name = sessions, session, sessions.settings.replication_slot_name
+        self._temporary = f"{self.name}_run"
+        self.drop_sql = f"SELECT pg_drop_replication_slot('{self.name}');"
 
     def pooler_problems(self) -> list[ConnectorError]:
         """Some proxies pass replication connections on, so only an attempt can tell."""

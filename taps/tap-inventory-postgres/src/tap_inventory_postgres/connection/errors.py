@@ -8,7 +8,6 @@ from psycopg2 import errorcodes
 from lakehouse_kit import ConnectorError
 
 STEPS = ("Network", "SSH", "TLS", "Password", "Grants")
-ASK_ADMINISTRATOR = "Ask the administrator for:"
 ENCODING = "If the database is SQL_ASCII, name its text's encoding in sqlalchemy_url, as in ?client_encoding=LATIN1."
 
 _CONNECTING = (

@@ -25,7 +25,7 @@ class SessionFactory:
     """Connects to the server, directly or through the SSH server in front of it. Closing it closes its sessions."""
 
     def __init__(self, settings: TapSettings) -> None:
-        self._settings, self._stack, self._encoding = settings, ExitStack(), "UTF8"
+        self.settings, self._stack, self._encoding = settings, ExitStack(), "UTF8"
         self._parameters = given = parameters.from_settings(settings)
         ssh, host = settings.tunnel, given.get("host", "localhost")
         machine = ssh.host if ssh and host in ("localhost", "127.0.0.1", "::1") else host
@@ -52,8 +52,8 @@ class SessionFactory:
 
     def diagnose(self, error: ConnectError) -> list[ConnectError]:
         """After `error`, find the other problems that show without signing in: no password goes over a failed link."""
-        found = [error, *parameters.unusable_files(self._settings)]
-        if ssh := self._settings.tunnel:
+        found = [error, *parameters.unusable_files(self.settings)]
+        if ssh := self.settings.tunnel:
             from tap_inventory_postgres.connection.tunnel import unusable_keys
 
             found += unusable_keys(ssh)
@@ -71,7 +71,7 @@ class SessionFactory:
         self._stack.close()
 
     def _connect(self, arguments: dict[str, Any], **more: Any) -> Any:
-        if auth := self._settings.auth:  # a run can outlast a token, which the server checks only at sign-in
+        if auth := self.settings.auth:  # a run can outlast a token, which the server checks only at sign-in
             more["password"] = auth.request_token(_ENTRA_SCOPE).token
         return psycopg2.connect(**arguments | more)
 
@@ -95,14 +95,14 @@ class SessionFactory:
     def _route(self) -> dict[str, str]:
         """The parameters that need a tunnel or temporary files, which the first connection sets up."""
         route = {}
-        if ssh := self._settings.tunnel:
+        if ssh := self.settings.tunnel:
             from tap_inventory_postgres.connection.tunnel import tunnel  # paramiko is slow to import
 
             host, port = self._parameters.get("host", "localhost"), int(self._parameters.get("port", 5432))
-            local = self._stack.enter_context(tunnel(ssh, host, port, self._settings.connect_timeout_seconds))
+            local = self._stack.enter_context(tunnel(ssh, host, port, self.settings.connect_timeout_seconds))
             # `host` stays, so that the certificate is checked against the server's real name.
             route = {"host": host, "hostaddr": "127.0.0.1", "port": str(local)}
-        return route | parameters.tls_files(self._settings, self._parameters, self._stack)
+        return route | parameters.tls_files(self.settings, self._parameters, self._stack)
 
     def _session_settings(self, version: int) -> dict[str, str]:
         """Like pg_dump, the tap lifts the timeouts that a server or a role sets for the application's queries."""
@@ -111,9 +111,9 @@ class SessionFactory:
         return {
             **dict.fromkeys(timeouts, "0"),
             **_OUTPUT_FORMATS,
-            "TimeZone": self._settings.source_timezone,
-            "row_security": "on" if self._settings.allow_row_security else "off",  # off refuses, and hides nothing
-            "lock_timeout": f"{self._settings.lock_timeout_seconds}s",
+            "TimeZone": self.settings.source_timezone,
+            "row_security": "on" if self.settings.allow_row_security else "off",  # off refuses, and hides nothing
+            "lock_timeout": f"{self.settings.lock_timeout_seconds}s",
             "jit": "off",
         }
 

@@ -30,7 +30,8 @@ def from_settings(settings: TapSettings) -> dict[str, str]:
     given = {"host": settings.host, "port": settings.port, "user": settings.user, "dbname": settings.database}
     found = _from_url(settings.sqlalchemy_url) if settings.sqlalchemy_url else given
     found = {"password": settings.password, "connect_timeout": settings.connect_timeout_seconds} | _KEEPALIVES | found
-    needs_tls = settings.auth and not _is_loopback(found)
+    is_redirected = found.keys() & {"hostaddr", "service"} or os.environ.keys() & {"PGHOSTADDR", "PGSERVICE"}
+    needs_tls = settings.auth and (is_redirected or canonical_host(str(found.get("host"))) != "localhost")
     if settings.ssl_mode:
         found["sslmode"] = settings.ssl_mode
     elif settings.ssl_enable or settings.ssl_certificate_authority or needs_tls:
@@ -67,11 +68,6 @@ def tls_files(settings: TapSettings, found: dict[str, str], stack: ExitStack) ->
     if found.get("sslmode") == "verify-full" and not has_authority:
         files["sslrootcert"] = ssl.get_default_verify_paths().cafile or "system"
     return files
-
-
-def _is_loopback(found: dict[str, object]) -> bool:
-    is_redirected = found.keys() & {"hostaddr", "service"} or os.environ.keys() & {"PGHOSTADDR", "PGSERVICE"}
-    return canonical_host(str(found.get("host"))) == "localhost" and not is_redirected
 
 
 def _from_url(url: str) -> dict[str, object]:

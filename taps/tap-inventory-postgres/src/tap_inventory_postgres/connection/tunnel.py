@@ -92,7 +92,7 @@ def _sign_in(client: paramiko.SSHClient, ssh: SshTunnel, timeout: int) -> parami
     try:
         link = socket.create_connection((ssh.host, ssh.port), timeout)  # before the keys, so that `--test` tries both
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # so that an unanswered keepalive ends the link
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # so that a lost keepalive ends the link
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 60_000)
         if ssh.host_key:
             key = _public_key(ssh.host_key)

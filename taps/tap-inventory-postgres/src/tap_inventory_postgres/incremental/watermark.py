@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, Stored
-from tap_inventory_postgres.catalog import keys
 from tap_inventory_postgres.catalog.identity import Server
+from tap_inventory_postgres.catalog.keys import check_spelling
 from tap_inventory_postgres.catalog.plan import Plan, inform, warn
 from tap_inventory_postgres.connection.session import APPLICATION, Session, identifier, literal
 from tap_inventory_postgres.incremental.bookmark import PREPARED, advance, still_open
-from tap_inventory_postgres.incremental.late_rows import find_late_rows
+from tap_inventory_postgres.incremental.late_rows import late_rows
 from tap_inventory_postgres.state import TableState
-from tap_inventory_postgres.types.columns import Column, Family
+from tap_inventory_postgres.types.columns import Column
 
 WAIT_SECONDS = 1.0
-_TIMES = (Family.DATE, Family.TIMESTAMP, Family.TIMESTAMPTZ)
+_TIMES = ("date", "timestamp", "timestamptz")
 
 # Any role may read pg_locks. Autovacuum has no user. It, pg_dump and this tap write no rows.
 _RUNNING = f"""
@@ -68,13 +68,13 @@ def measure(session: Session, server: Server, plan: Plan) -> Watermark:
         saved, start = TableState(), None
     key, is_time = identifier(column.name), column.type.family in _TIMES
     with session.transaction():
-        keys.check_spelling(session, plan)
+        check_spelling(session, plan)
         cap = _clock_cap(session, plan, column) if is_time else _sequence_cap(session, plan, column)
         query = plan.select(f"to_json(max({key})) #>> '{{}}'", f"{key} <= {cap}")
         highest = session.value(query if start is None else f"{query} AND {key} >= {literal(start)}")
         if highest is None and start is not None and not is_time:  # the numbers may have started again
             saved, start, highest = TableState(), None, session.value(query)
-    highest = int(highest) if highest and column.type.family is Family.INTEGER else highest
+    highest = int(highest) if highest and column.type.family == "integer" else highest
     return Watermark(plan, column, server, saved, start, highest)
 
 
@@ -96,27 +96,25 @@ def resume(session: Session, found: Watermark, now: OpenTransactions) -> tuple[s
     if found.highest is not None and now.blocking:
         pids = sorted(now.processes[one] for one in now.blocking)
         warn(plan.name, f"open transactions (processes {pids}) hold its bookmark back, so rows will be read again.")
-    state = TableState(server=found.server.digests, shape=plan.shape(), pending=pending)
     start, end = ("NULL" if one is None else f"{literal(one)}::{column.sql_type}" for one in (found.start, bookmark))
     if lookback:
         start += f" - interval '{lookback} seconds'" if column.type.family in _TIMES else f" - {lookback}::int8"
     # Rows that tie with the bookmark are read again, and so are all whose key is NULL.
     key = identifier(column.name)
     since = None if found.start is None else f"{key} >= {start} OR {key} IS NULL"
-    if lookback is not None:  # the user vouches that no row is later than that
-        return since, bookmark, state
-    late = find_late_rows(session, plan, saved, key, [start, end])
-    if since and saved.shape:  # else the user wrote the bookmark, and wants nothing behind it
-        since = late.condition and f"{since} OR {late.condition}"
+    # With a lookback, the user vouches that no row is later than that.
+    late, state = late_rows(session, plan, saved, key, [start, end]) if lookback is None else (None, TableState())
+    if since and lookback is None and saved.shape:  # with no shape the user wrote the bookmark, and wants no older row
+        since = late and f"{since} OR {late}"
         if not since:
             advice = "If you know how late a row can be, set lookback, under streams, to read fewer."
             inform(plan.name, f"rows may have changed behind its bookmark, so all are read. {advice}")
-    return since, bookmark, replace(state, xmin=late.xmin, checksum=late.checksum)
+    return since, bookmark, replace(state, server=found.server.digests, shape=plan.shape(), pending=pending)
 
 
 def _clock_cap(session: Session, plan: Plan, column: Column) -> str:
     """A row dated in the future must not move the bookmark, nor one in an hour that the clock will repeat."""
-    if column.type.family is Family.TIMESTAMPTZ:
+    if column.type.family == "timestamptz":
         return "now()"
     times = (
         f"(now() + interval '{hours} h') AT TIME ZONE {literal(zone)} - interval '{hours} h'"
@@ -135,7 +133,7 @@ def _sequence_cap(session: Session, plan: Plan, column: Column) -> str:
             risk = "a key that is set by hand, ahead of its sequence, would hide later rows."
             grant = f"GRANT SELECT ON SEQUENCE {sequence} TO {identifier(session.role)};"
             warn(plan.name, f"{risk} To rule that out, ask the administrator for: {grant}")
-    return "9223372036854775807" if column.type.family is Family.INTEGER else "1e100"
+    return "9223372036854775807" if column.type.family == "integer" else "1e100"
 
 
 def _key_column(plan: Plan) -> Column:
@@ -145,7 +143,7 @@ def _key_column(plan: Plan) -> Column:
         remedy = "Name the columns that identify a row in primary_keys, under streams, or use FULL_TABLE."
         raise ConnectorError("it has no primary key, so reruns would repeat rows.", remedy)
     column = plan.column(plan.options.replication_key, "its replication key")
-    if column.type.family not in (Family.INTEGER, Family.NUMERIC, *_TIMES):
+    if column.type.family not in ("integer", "numeric", *_TIMES):
         cause = f"its replication key {column.name!r} is {column.sql_type}, which does not rise as rows change."
         raise ConnectorError(cause, "Choose a timestamp, a date or a number.")
     return column

@@ -53,7 +53,7 @@ class SharedSnapshot:
                     continue
                 plan, identities = planner.plan(request, relation), server.source_identities(session, relation)
                 self._unread[request.name] = Report(request.stream, source_identities=identities)
-                if plan.method == "INCREMENTAL":
+                if plan.options.replication_method == "INCREMENTAL":
                     self._watermarks[plan.name] = watermark.measure(session, server, plan)
                 self._plans[plan.name] = plan
             except ConnectorError as error:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from enum import Enum
 from functools import partial
+from typing import Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,14 +13,12 @@ from tap_inventory_postgres.types import arrays, timestamps
 
 MAX_DIGITS = 38
 
-Family = Enum("Family", "TEXT CITEXT INTEGER FLOAT NUMERIC DATE TIMESTAMP TIMESTAMPTZ OTHER")
-
 
 @dataclass(frozen=True)
 class ColumnType:
     """How one type's values land. `parse` returns text for a block with a value that its Arrow type cannot hold."""
 
-    family: Family
+    family: Literal["text", "citext", "integer", "float", "numeric", "date", "timestamp", "timestamptz", "other"]
     schema: JsonSchema
     parse: Callable[[pa.Array], pa.Array] = lambda text: text
     widened_schema: JsonSchema | None = None  # once `parse` has returned text
@@ -52,20 +50,20 @@ def _cast(to: pa.DataType, text: pa.Array) -> pa.Array:
 _STRING, _NUMBER = {"type": ["string", "null"]}, {"type": ["number", "null"]}
 _DECIMAL_STRING = _STRING | {"format": "singer.decimal"}  # the target sizes such a column by its values
 
-TEXT = ColumnType(Family.TEXT, _STRING)
-VARIABLE_TEXT = ColumnType(Family.OTHER, _STRING, is_canonical=False)
-CITEXT = ColumnType(Family.CITEXT, _STRING | {"x-case-insensitive": True}, is_canonical=False)
+TEXT = ColumnType("text", _STRING)
+VARIABLE_TEXT = ColumnType("other", _STRING, is_canonical=False)
+CITEXT = ColumnType("citext", _STRING | {"x-case-insensitive": True}, is_canonical=False)
 BOOLEAN = ColumnType(
-    Family.OTHER, {"type": ["boolean", "null"]}, lambda text: pc.equal(text, "t"), json_element=arrays.as_boolean
+    "other", {"type": ["boolean", "null"]}, lambda text: pc.equal(text, "t"), json_element=arrays.as_boolean
 )
 INTEGER = ColumnType(
-    Family.INTEGER, {"type": ["integer", "null"]}, partial(_cast, pa.int64()), None, pa.int64(), arrays.as_number
+    "integer", {"type": ["integer", "null"]}, partial(_cast, pa.int64()), None, pa.int64(), arrays.as_number
 )
 FLOAT = ColumnType(
-    Family.FLOAT, _NUMBER, lambda text: text.cast(pa.float64()), json_element=arrays.as_number, is_canonical=False
+    "float", _NUMBER, lambda text: text.cast(pa.float64()), json_element=arrays.as_number, is_canonical=False
 )
-DATE = ColumnType(Family.DATE, _STRING | {"format": "date"}, partial(_cast, pa.date32()), _STRING)
-UNCONSTRAINED_NUMERIC = ColumnType(Family.NUMERIC, _DECIMAL_STRING, json_element=arrays.as_number, is_canonical=False)
+DATE = ColumnType("date", _STRING | {"format": "date"}, partial(_cast, pa.date32()), _STRING)
+UNCONSTRAINED_NUMERIC = ColumnType("numeric", _DECIMAL_STRING, json_element=arrays.as_number, is_canonical=False)
 
 
 def numeric(modifier: int) -> ColumnType:
@@ -79,7 +77,7 @@ def numeric(modifier: int) -> ColumnType:
         return replace(UNCONSTRAINED_NUMERIC, is_canonical=True)
     size, decimal = {"precision": precision, "scale": scale}, pa.decimal128(precision, scale)
     parse = partial(_cast, decimal)
-    return ColumnType(Family.NUMERIC, _NUMBER | size, parse, _DECIMAL_STRING | size, decimal, arrays.as_number)
+    return ColumnType("numeric", _NUMBER | size, parse, _DECIMAL_STRING | size, decimal, arrays.as_number)
 
 
 def money(scale: int) -> ColumnType:
@@ -90,18 +88,18 @@ def money(scale: int) -> ColumnType:
         signed = pc.if_else(pc.match_substring_regex(text, "[-(]"), pc.negate(units), units)
         return signed.view(pa.decimal128(19, scale))
 
-    return ColumnType(Family.OTHER, _NUMBER | {"precision": 19, "scale": scale}, parse)
+    return ColumnType("other", _NUMBER | {"precision": 19, "scale": scale}, parse)
 
 
 def timestamp(zone: str | None) -> ColumnType:
     """`zone` is the time zone of values that have no offset, or None for a timestamptz."""
-    family, parse = Family.TIMESTAMP if zone else Family.TIMESTAMPTZ, partial(timestamps.parse, zone=zone)
+    schema, parse = _STRING | {"format": "date-time"}, partial(timestamps.parse, zone=zone)
     csv_type = pa.timestamp("us") if zone == "UTC" else None
-    return ColumnType(family, _STRING | {"format": "date-time"}, parse, _STRING, csv_type)
+    return ColumnType("timestamp" if zone else "timestamptz", schema, parse, _STRING, csv_type)
 
 
 def enum(labels: Sequence[str]) -> ColumnType:
-    return ColumnType(Family.OTHER, _STRING, labels=labels)
+    return ColumnType("other", _STRING, labels=labels)
 
 
 def array(element: ColumnType, delimiter: str) -> ColumnType:
@@ -109,4 +107,4 @@ def array(element: ColumnType, delimiter: str) -> ColumnType:
         values = (one and arrays.to_json(one, element.json_element, delimiter) for one in text.to_pylist())
         return pa.array(values, pa.string())
 
-    return ColumnType(Family.TEXT, _STRING, parse, is_canonical=element.is_canonical, labels=element.labels)
+    return ColumnType("text", _STRING, parse, is_canonical=element.is_canonical, labels=element.labels)
