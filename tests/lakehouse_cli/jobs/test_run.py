@@ -2,11 +2,10 @@
 
 import json
 import sqlite3
+import sys
 import uuid
 from contextlib import closing
 
-from lakehouse_cli.jobs.run_log import Log
-from lakehouse_kit.previous import progress
 from tests.lakehouse_cli.fixtures import Gate
 from tests.support.programs import finish
 from tests.support.singer import record, schema
@@ -27,6 +26,8 @@ def test_one_id_is_shared_and_a_failed_discovery_is_audited(project, host):
     run = result.json
     assert (result.code, run["state"]) == (1, "failed") and "base_url" in run["error"]
     rows = {row["extractor"]: row for row in project.lakehouse.audit()}
+    [error] = run["errors"]
+    assert "base_url" in error["cause"]
     assert sorted(outcomes(project)) == [("tap-bad", "Failed"), ("tap-good", "Succeeded"), ("tap-later", "Failed")]
     assert "base_url" in rows["tap-bad"]["error"] and "Not started" in rows["tap-later"]["error"]
     assert {row["pipeline_run_id"] for row in rows.values()} == {run["run_id"]}
@@ -82,8 +83,33 @@ def test_only_a_job_of_the_project_runs_and_only_into_its_own_lakehouse(project)
     project.call("run", "items", "--uri", "elsewhere").refused("does not load into", "elsewhere")
 
 
-def test_the_kits_progress_line_gives_the_fraction(monkeypatch):
-    monkeypatch.setattr(progress, "INTERVAL_SECONDS", 0)
-    said, log = f"Stream 'a': {progress.Progress().line(1_000, 4_000)}", Log()
-    assert log.take(json.dumps({"stdio": "stderr", "level": "info", "event": said}).encode()) == said
-    assert (log.message, log.fraction) == (said, 0.25)
+STOCK_TAP = """
+from singer_sdk import Stream, Tap
+
+class Items(Stream):
+    name, schema = "items", {"properties": {"id": {"type": "integer"}}}
+
+    def get_records(self, context):
+        yield from ({"id": number} for number in range(1_200))
+        raise RuntimeError("the shop is closed")
+
+class Stock(Tap):
+    name = "tap-stock"
+
+    def discover_streams(self):
+        return [Items(self)]
+
+Stock.cli()
+"""
+
+
+def test_a_stock_sdk_taps_progress_and_error_show(project):
+    tap = project.folder / "tap"
+    tap.write_text(f"#!{sys.executable}{STOCK_TAP}")
+    tap.chmod(0o755)
+    plugin = {"name": "tap-stock", "namespace": "a", "executable": "./tap", "capabilities": ["structured-logging"]}
+    project.extractors.append(plugin)
+    project.jobs.append({"name": "stock", "tasks": ["tap-stock target-lakehouse"]})
+    project.save()
+    result = project.call("run", "stock").refused("the shop is closed")
+    assert "Stream 'items': 1,200 rows read." in result.log and "METRIC" not in result.log

@@ -15,30 +15,24 @@ WATCH = ("watch", "--interval", "0.3", "--json")
 
 
 class Watcher:
-    """A real trigger folder and ledger, with runs that end when and how the test says."""
+    """A real trigger folder and state file, with runs that end when and how the test says."""
 
     job = "items"
 
     def __init__(self, lakehouse):
-        self.lakehouse, self.runs, self.started = lakehouse, {}, []
+        self.lakehouse, self.runs = lakehouse, {}
         self.restart()
 
     def restart(self):
-        self.trigger = triggers.Trigger(self.lakehouse, self, self._tell)
+        self.trigger = triggers.Trigger(self.lakehouse, self)
 
     def look(self):
         """The names of the triggers of each run that starts now."""
-        self.started = []
-        for _ in range(3):
-            self.trigger.step()
-        return self.started
+        started = [event for _ in range(3) for event in self.trigger.poll() if event.event == "started"]
+        return [[path.rpartition("/")[2] for path in event.triggers] for event in started]
 
     def end(self, state):
         self.last.state = state
-
-    def _tell(self, event):
-        if event.event == "started":
-            self.started.append([path.rpartition("/")[2] for path in event.triggers])
 
     @property
     def is_running(self):

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lakehouse_cli.project.log_parsing import problems_in
+from lakehouse_cli.project.log_parsing import errors_in
 from lakehouse_kit import DELETED_AT, ConnectorError
 from tap_inventory_postgres.change_log import pgoutput
 from tests.support.database import BATCH, BLOCKED, COPYING, LOG, catalog_of
@@ -166,7 +166,7 @@ def test_sql_for_many_tables_is_whole_in_the_log_and_the_receipts_point_there(da
     result = database.run(**LOG).failed("cannot publish 60 tables")
     stored = result.receipt(f"public-{tables[0]}")["error"]
     assert ("PUBLICATION" in stored, "The tap's log" in stored) == (False, True)
-    (as_doctor_shows_it,) = problems_in(result.log)
+    (as_doctor_shows_it,) = errors_in(result.log)
     database.sql(sql_in(as_doctor_shows_it, "CREATE PUBLICATION"))
     assert database.sql("SELECT count(*) FROM pg_publication_tables") == [(60,)]
 

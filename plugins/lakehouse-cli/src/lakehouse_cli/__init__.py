@@ -1,1 +1,1 @@
-"""The lakehouse command: run history, reconciliation and on-demand runs."""
+"""The `lakehouse` command. `main` finds a module in `commands/`, which calls the other folders."""

@@ -50,7 +50,7 @@ def lakehouse() -> None:
 
 def main() -> None:
     redact_logs()
-    # By an exception, so that taps are stopped and temporary files removed.
+    # Exit by an exception, so that taps are stopped and temporary files removed.
     signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))
     try:
         lakehouse()

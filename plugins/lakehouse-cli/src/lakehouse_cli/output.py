@@ -1,4 +1,4 @@
-"""Reports on the terminal, and as JSON. What came from a source is printed as text, never as markup or escapes."""
+"""Prints reports as tables and as JSON. Text from a source never acts as markup or a terminal escape."""
 
 import math
 import re
@@ -18,8 +18,6 @@ _ENCODER = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _COLOURS = {"green": "ok Succeeded", "yellow": "stale unaudited", "red": "failed Failed missing unreadable"}
 _UNITS = ((86400 * 2, 86400, "days"), (3600 * 2, 3600, "h"), (120, 60, "min"))
-
-Cell = object
 
 
 def to_json(value: Any) -> bytes:
@@ -52,7 +50,7 @@ def state(word: str) -> Text:
 
 
 def value(item: object) -> Text:
-    """A stored value, in full, with NULL apart from empty text."""
+    """Format a stored value, in full, with NULL apart from empty text."""
     if item is None:
         return Text("NULL", style="dim")
     if isinstance(item, bool | list | dict):
@@ -60,13 +58,13 @@ def value(item: object) -> Text:
     return Text(plain(format(item, "f") if isinstance(item, Decimal) else str(item)), style="none")
 
 
-def marked(cell: Text) -> Text:
+def highlighted(cell: Text) -> Text:
     return Text(f"[{cell.plain}]", style="bold yellow")
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[Cell]], right: Iterable[str] = ()) -> None:
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], right: Iterable[str] = ()) -> None:
     """Columns with nothing in them are left out. Lines are never wrapped, so that they can be searched."""
-    cells = [[cell if isinstance(cell, Text) else Text(plain(_spelled(cell))) for cell in row] for row in rows]
+    cells = [[cell if isinstance(cell, Text) else Text(plain(_format(cell))) for cell in row] for row in rows]
     shown = [at for at in range(len(headers)) if not cells or any(_is_filled(row[at]) for row in cells)]
     aligned = set(right)
     columns = [
@@ -87,7 +85,7 @@ def _is_filled(cell: Text) -> bool:
     return bool(cell.plain or cell.style)
 
 
-def _spelled(cell: Cell) -> str:
+def _format(cell: object) -> str:
     if isinstance(cell, bool):
         return "yes" if cell else "no"
     if isinstance(cell, datetime):
@@ -98,17 +96,17 @@ def _spelled(cell: Cell) -> str:
 
 
 def span(seconds: float) -> str:
-    """A length of time, as precise as a reader needs it."""
+    """Format a length of time, as precise as a reader needs it."""
     for least, size, unit in _UNITS:
         if abs(seconds) >= least:
             return f"{int(seconds / size):,} {unit}"
     return f"{seconds:.1f} s" if 0 < abs(seconds) < 10 else f"{int(seconds)} s"
 
 
-def ago(moment: datetime | None) -> str:
-    if moment is None:
+def ago(time: datetime | None) -> str:
+    if time is None:
         return "never"
-    seconds = (datetime.now(UTC) - moment).total_seconds()
+    seconds = (datetime.now(UTC) - time).total_seconds()
     return "just now" if seconds < 60 else f"{span(seconds) if seconds >= 120 else '1 min'} ago"
 
 

@@ -122,6 +122,17 @@ class LakehouseTap(Plugin[T], Tap):
         self.close()
         return super().run_discovery()
 
+    @property
+    def catalog_dict(self) -> dict[str, Any]:
+        """A child that lands only when it has rows takes its parent's bad ones. Its metadata says so."""
+        catalog = super().catalog_dict
+        for entry in catalog["streams"]:
+            stream = self.streams[entry["tap_stream_id"]]
+            if isinstance(stream, LakehouseStream) and stream.parent and not stream.lands_when_empty:
+                root = next(item for item in entry["metadata"] if not item["breadcrumb"])
+                root["metadata"]["dead-letter-of"] = stream.parent.name
+        return catalog
+
     def sample_schemas(self, *, defers_errors: bool = False) -> None:
         """Infer the schema of each stream that declares none."""
         for root, group in group_by_root(_kit_streams(self.streams.values())).items():

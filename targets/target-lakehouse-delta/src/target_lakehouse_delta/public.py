@@ -75,6 +75,10 @@ class Lakehouse:
         """Whether the table has only the rows of a capped run."""
         return bool(self._table(name).metadata.get(Txn.CAPPED))
 
+    def holds_log(self, name: str) -> bool:
+        """Whether the table has the events of a log."""
+        return bool(self._table(name).metadata.get(Txn.HOLDS_EVENTS))
+
     def count_rows(self, delta: DeltaTable) -> int:
         return self._opened("", delta).rows
 

@@ -12,8 +12,10 @@ from lakehouse_kit.runtime.command import read_json_object
 
 
 @click.command("check-tap")
-@click.argument("words", metavar="EXECUTABLE", nargs=-1, required=True)
-@click.option("--config", required=True, metavar="FILE", help="The tap's config, for a small source that stands still.")
+@click.argument("command", metavar="EXECUTABLE", nargs=-1, required=True)
+@click.option(
+    "--config", required=True, metavar="FILE", help="The tap's config, for a small source that does not change."
+)
 @click.option("--catalog", metavar="FILE", help="The streams to check. Default: all that the tap discovers.")
 @click.option("--properties", is_flag=True, help="Pass the catalog as --properties, as the oldest taps want it.")
 @click.option("--secret", "secrets", multiple=True, metavar="SETTING", help="One more setting that must not show.")
@@ -22,27 +24,15 @@ from lakehouse_kit.runtime.command import read_json_object
 @click.option("--timeout", type=click.FloatRange(0.1, 86400), default=300, show_default=True, help="Seconds a run.")
 @click.option("--allow-change-log", is_flag=True, help="Read LOG_BASED streams, which moves their replication slot.")
 @json_option
-def command(
-    words: tuple[str, ...],
-    config: str,
-    catalog: str | None,
-    properties: bool,
-    skip: tuple[str, ...],
-    as_json: bool,
-    **options: Any,
-) -> None:
+def command(config: str, catalog: str | None, properties: bool, skip: list[str], as_json: bool, **options: Any) -> None:
     """Check that a Singer tap loses no rows and shows no secrets.
 
     It reads the source about ten times, once with wrong credentials, and loads nothing.
     A longer command goes after `--`: lakehouse check-tap --config tap.json -- python -m my_tap
     """
-    with Suite(
-        words,
-        read_json_object(config),
-        catalog=None if catalog is None else read_json_object(catalog),
-        catalog_option="--properties" if properties else "--catalog",
-        **options,
-    ) as suite:
+    options["catalog"] = None if catalog is None else read_json_object(catalog)
+    options["catalog_option"] = "--properties" if properties else "--catalog"
+    with Suite(config=read_json_object(config), **options) as suite:
         findings = [suite.check(name) for name in CHECKS if name not in skip]
     failed = sum(finding.result == "failed" for finding in findings)
     if as_json:

@@ -1,11 +1,11 @@
 """`lakehouse doctor`."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
+from typing import cast
 
 import click
 import msgspec
@@ -14,7 +14,7 @@ from lakehouse_cli import output
 from lakehouse_cli.commands.options import context_options, json_option, timeout_option
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.meltano_project import Project, known
-from lakehouse_cli.sources import ad_hoc
+from lakehouse_cli.sources.ad_hoc import AdHocTap
 from lakehouse_cli.tables.history import History
 from lakehouse_kit.config.private_files import private_folder
 from lakehouse_kit.errors import describe
@@ -29,9 +29,6 @@ class Finding(msgspec.Struct, frozen=True):
     remark: str | None = None
 
 
-Check = Callable[[], Finding]
-
-
 @click.command("doctor")
 @click.argument("extractors", nargs=-1)
 @timeout_option
@@ -44,9 +41,17 @@ def command(extractors: tuple[str, ...], timeout: float, as_json: bool) -> None:
     """
     context = CliContext.current()
     with private_folder() as scratch, ThreadPoolExecutor(8) as pool:
-        # Meltano's code is read from one thread. Only the waiting for sources and stores goes side by side.
-        planned = [(subject, _plan(subject, plan)) for subject, plan in _plans(context, extractors, scratch, timeout)]
-        findings = list(pool.map(lambda item: _attempt(*item), planned))
+        findings, subjects = [], list[tuple[str, object]]()
+        if context.has_project:
+            project = context.project
+            findings.append(_check_project(context))
+            names = [known(name, project.extractors, "extractor") for name in extractors or project.extractors]
+            subjects += [(name, _attempt(_prepare_tap, project, name, scratch, timeout)) for name in names]
+        loaders = context.project.loaders if context.has_project and not context.has_uri else []
+        lakehouses = [(name, _attempt(context.target_settings, name)) for name in loaders]
+        subjects += lakehouses or [("lakehouse", _attempt(context.target_settings))]
+        # Meltano's code has run in one thread. Only the waiting for sources and stores is concurrent.
+        findings += pool.map(lambda subject: _check(*subject), subjects)
     problems = sum(len(finding.problems) for finding in findings)
     if as_json:
         output.print_json({"ok": not problems, "checks": findings})
@@ -63,63 +68,44 @@ def command(extractors: tuple[str, ...], timeout: float, as_json: bool) -> None:
         sys.exit(1)
 
 
-def _plans(
-    context: CliContext, extractors: tuple[str, ...], scratch: Path, seconds: float
-) -> Iterator[tuple[str, Callable[[str], Check]]]:
-    if context.has_project:
-        project = context.project
-        yield "meltano.yml", partial(_plan_project, context)
-        for name in extractors or project.extractors:
-            yield known(name, project.extractors, "extractor"), partial(_plan_source, project, scratch, seconds)
-    if context.has_uri or not (context.has_project and context.project.loaders):
-        yield "lakehouse", lambda subject: partial(_check_lakehouse, subject, context.target_settings())
-    else:
-        for name in context.project.loaders:
-            yield name, lambda loader: partial(_check_lakehouse, loader, context.target_settings(loader))
-
-
-def _plan(subject: str, plan: Callable[[str], Check]) -> Check:
+def _attempt(call: Callable[..., object], *arguments: object) -> object:
+    """Return the result or the error, so that one failure hides no other."""
     try:
-        return plan(subject)
+        return call(*arguments)
     except Exception as error:
-        return partial(Finding, subject, [describe(error)])
+        return error
 
 
-def _attempt(subject: str, check: Check) -> Finding:
-    try:
-        return check()
-    except Exception as error:
-        return Finding(subject, [describe(error)])
+def _check(name: str, subject: object) -> Finding:
+    if not isinstance(subject, Exception):
+        subject = _attempt(_check_source if isinstance(subject, AdHocTap) else _check_lakehouse, name, subject)
+    return Finding(name, [describe(subject)]) if isinstance(subject, Exception) else cast("Finding", subject)
 
 
-def _plan_project(context: CliContext, subject: str) -> Check:
+def _check_project(context: CliContext) -> Finding:
     project = context.project
     problems = [
         f"Job {job!r} names {step!r}, which is no plugin. Correct its tasks."
         for job in project.job_names
         for step in project.unknown_steps(job)
     ]
-    try:
-        _ = context.loader
-    except Exception as error:
-        problems.append(describe(error))
-    return partial(Finding, subject, problems, output.count(len(project.job_names), "job"))
+    if isinstance(loader := _attempt(lambda: context.loader), Exception):
+        problems.append(describe(loader))
+    return Finding("meltano.yml", problems, output.count(len(project.job_names), "job"))
 
 
-def _plan_source(project: Project, scratch: Path, seconds: float, name: str) -> Check:
-    # With the catalog, our taps test only what is selected, and ask for no deselected column.
-    discover = project.is_ours(name) and project.has_catalog_rules(name)
-    trial = ad_hoc.Trial(project, name, scratch, seconds, discover=discover)
+def _prepare_tap(project: Project, name: str, scratch: Path, seconds: float) -> AdHocTap:
+    # With the catalog, a kit tap tests only what is selected, and asks for no deselected column.
+    discover = "about" in project.capabilities(name) and project.has_catalog_rules(name)
+    return AdHocTap(project, name, scratch, seconds, discover=discover)
+
+
+def _check_source(name: str, tap: AdHocTap) -> Finding:
     # Taps on the SDK have --test. Discovery is the nearest thing that the others have.
-    option = "--test" if {"about", "test"} & set(project.capabilities(name)) else "--discover"
-
-    def check() -> Finding:
-        with trial.start(option) as tap:
-            for _ in tap.output:
-                pass
-            return Finding(name, tap.problems(), "the source answers")
-
-    return check
+    with tap.start("--test" if {"about", "test"} & set(tap.capabilities) else "--discover") as process:
+        for _ in process.output:
+            pass
+        return Finding(name, process.errors(), "the source answers")
 
 
 def _check_lakehouse(subject: str, settings: TargetSettings) -> Finding:

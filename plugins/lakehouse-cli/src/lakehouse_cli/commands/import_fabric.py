@@ -1,6 +1,5 @@
 """`lakehouse import-fabric`."""
 
-import sys
 from pathlib import Path, PurePosixPath
 
 import click
@@ -8,11 +7,11 @@ import yaml
 
 from lakehouse_cli import output
 from lakehouse_cli.commands.options import context_options, json_option
-from lakehouse_cli.fabric.convert import Home, Import, convert
+from lakehouse_cli.fabric import postgres, rest
+from lakehouse_cli.fabric.convert import Import, TargetProject, convert
 from lakehouse_cli.fabric.exports import read_export
 from lakehouse_cli.output import count, echo
-from lakehouse_cli.project.context import USUAL_LOADER, CliContext
-from lakehouse_cli.project.meltano_project import TAPS
+from lakehouse_cli.project.context import DEFAULT_LOADER, CliContext
 from lakehouse_kit import ConnectorError
 
 
@@ -26,7 +25,7 @@ def command(files: tuple[Path, ...], path: Path | None, as_json: bool) -> None:
 
     FILE is a pipeline's JSON, an ARM template, or a zip or folder of them. No secret is copied.
     """
-    result = convert(read_export(files), _home(CliContext.current()))
+    result = convert(read_export(files), _target_project(CliContext.current()))
     remarks = _remarks(result)
     if result.extractors:
         comments = "".join(f"# {''.join(filter(str.isprintable, line))}\n" for line in remarks)
@@ -36,7 +35,7 @@ def command(files: tuple[Path, ...], path: Path | None, as_json: bool) -> None:
         elif not as_json:
             click.echo(text.encode(), nl=False)
     if as_json:
-        output.print_json({"config": result.config, "variables": result.variables, "notes": result.notes})
+        output.print_json({"config": result.config, "variables": result.variables, "notes": result.warnings})
     else:
         for line in remarks:
             echo(line, err=True)
@@ -44,28 +43,24 @@ def command(files: tuple[Path, ...], path: Path | None, as_json: bool) -> None:
             where = f"Add {path} to include_paths in meltano.yml" if path else "Merge this into meltano.yml"
             echo(f"Made {count(len(result.extractors), 'extractor')}. {where}, then run `lakehouse doctor`.", err=True)
     if not result.extractors:
-        echo(
-            "Error: Nothing was imported. A Copy activity must go from REST or PostgreSQL to a lakehouse.",
-            err=True,
-        )
-        sys.exit(1)
+        raise ConnectorError("Nothing was imported.", "A Copy must go from REST or PostgreSQL to a lakehouse.")
 
 
-def _home(context: CliContext) -> Home:
-    executables, taken = dict(TAPS), set[str]()
+def _target_project(context: CliContext) -> TargetProject:
+    executables, taken = {tap: tap for tap in (rest.TAP, postgres.TAP)}, set[str]()
     if context.has_project:
         project = context.project
         taken = {name.lower().replace("_", "-") for name in (*project.plugin_names, *project.job_names)}
         installed = {project.program(name): project.executable(name) for name in project.extractors}
         beside = project.executable(context.loader).rpartition("/")[0] if context.loader else ""
-        executables = {kind: installed.get(tap, str(PurePosixPath(beside, tap))) for kind, tap in TAPS.items()}
-    return Home(context.loader or USUAL_LOADER, executables, taken)
+        executables = {tap: installed.get(tap, str(PurePosixPath(beside, tap))) for tap in executables}
+    return TargetProject(context.loader or DEFAULT_LOADER, executables, taken)
 
 
 def _remarks(result: Import) -> list[str]:
     lines = ["Set these in .env:"] * bool(result.variables)
     lines += [f"  {name}: {meaning}" for name, meaning in result.variables.items()]
-    return lines + ["Check these:"] * bool(result.notes) + [f"  {note}" for note in result.notes]
+    return lines + ["Check these:"] * bool(result.warnings) + [f"  {warning}" for warning in result.warnings]
 
 
 def _write(path: Path, text: str) -> None:

@@ -14,7 +14,7 @@ from deltalake import DeltaTable
 from lakehouse_cli import output
 from lakehouse_cli.commands.options import context_options, duration_option, json_option
 from lakehouse_cli.project.context import CliContext
-from lakehouse_cli.project.settings import matches
+from lakehouse_cli.project.settings import select_tables
 from lakehouse_cli.tables.history import History
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.errors import describe
@@ -30,7 +30,7 @@ _INTERVAL = re.compile(r"(?:interval +)?(\d+) +(second|minute|hour|day|week)s?",
 _HALF_WRITTEN = re.compile(r"\.(parquet|json|json\.tmp)#\d+$")
 
 
-class Done(msgspec.Struct, kw_only=True):
+class TableResult(msgspec.Struct, kw_only=True):
     table: str
     files_joined: int = 0
     files_removed: int = 0
@@ -52,69 +52,60 @@ def command(tables: tuple[str, ...], retain: timedelta | None, force: bool, dry_
 
     TABLES are names or patterns. Default: the tables that the target wrote, and no one else's.
     """
-    if retain is not None and retain < SAFE_RETENTION and not force:
-        raise ConnectorError(
-            "A --retain under 7d can break readers of older versions.", "Add --force if there are none."
-        )
+    is_unsafe = retain is not None and retain < SAFE_RETENTION
+    if is_unsafe and not force:
+        raise ConnectorError("A --retain under 7d can break readers of old versions.", "Add --force if there are none.")
     lakehouse = CliContext.current().lakehouse()
     history = History(lakehouse)
-    if retain is not None and retain < SAFE_RETENTION and history.loading:
-        raise ConnectorError(
-            "A load is running, and its files would pass for orphans.", "Wait for it, or drop --retain."
-        )
-    for pattern in tables:
-        if not any(matches(name, [pattern]) for name in history.tables):
-            raise ConnectorError(f"No table matches {pattern!r}. `lakehouse status` lists them.")
+    if is_unsafe and history.loading:
+        raise ConnectorError("A load is running, and its files would pass for orphans.", "Wait, or drop --retain.")
+    chosen = select_tables(history.tables, tables) if tables else filter(history.has_loaded, history.tables)
     if not dry_run:
         lakehouse.recover_dead_runs()  # while the logs still have their commits
-    chosen = (name for name in history.tables if (matches(name, tables) if tables else history.has_loaded(name)))
-    results = [Done(table=name) for name in chosen]
-    for done in results:
-        try:
-            # An overwrite fails if any other commit comes first, a compaction too.
-            if {row.load_method for row in _loads_into(lakehouse, done.table)} & {"overwrite", None}:
-                done.skipped = "a load is replacing it"
-            elif table := lakehouse.open(done.table):
-                if damage := lakehouse.damage(done.table, table):  # a commit on top would hide it
-                    raise ConnectorError(damage)
-                done.files_joined = 0 if dry_run else lakehouse.compact(done.table, table)
-                _vacuum(lakehouse, table, done, retain, force=force, dry_run=dry_run)
-                expired = lakehouse.expire_log(done.table, _log_retention(table, retain), dry_run=dry_run)
-                done.log_files_removed, done.bytes_freed = len(expired), done.bytes_freed + sum(expired.values())
-        except Exception as error:
-            done.error = describe(error)
+    results = [_maintain(lakehouse, name, retain, force=force, dry_run=dry_run) for name in chosen]
     if as_json:
         output.print_json({"dry_run": dry_run, "tables": results})
     else:
         headers = ["Table", "Files joined", "Files to remove" if dry_run else "Files removed", "Log files", "Bytes"]
-        rows = [
-            [
-                done.table,
-                None if dry_run else done.files_joined,
-                done.files_removed,
-                done.log_files_removed,
-                done.bytes_freed,
-                _note(done),
-            ]
-            for done in results
-        ]
+        rows = [_row(result, dry_run) for result in results]
         output.print_table([*headers, "Note"], rows, right=headers[1:])
-    if any(done.error for done in results):
+    if any(result.error for result in results):
         sys.exit(1)
 
 
+def _maintain(lakehouse: Lakehouse, name: str, retain: timedelta | None, *, force: bool, dry_run: bool) -> TableResult:
+    result = TableResult(table=name)
+    try:
+        # An overwrite fails if any other commit comes first, a compaction too.
+        if {row.load_method for row in _loads_into(lakehouse, name)} & {"overwrite", None}:
+            result.skipped = "a load is replacing it"
+        elif table := lakehouse.open(name):
+            if damage := lakehouse.damage(name, table):  # a commit on top would hide it
+                raise ConnectorError(damage)
+            result.files_joined = 0 if dry_run else lakehouse.compact(name, table)
+            sizes = _vacuum(lakehouse, name, table, retain, force=force, dry_run=dry_run)
+            result.files_removed, result.bytes_freed = len(sizes), sum(sizes)
+            expired = lakehouse.expire_log(name, _log_retention(table, retain), dry_run=dry_run)
+            result.log_files_removed, result.bytes_freed = len(expired), sum(sizes) + sum(expired.values())
+    except Exception as error:
+        result.error = describe(error)
+    return result
+
+
 def _loads_into(lakehouse: Lakehouse, table: str) -> list[AuditRow]:
-    """Asked anew for each table, since a pass can take long."""
+    """List the running loads again for each table, since a pass can take long."""
     rows = (row for rows, is_alive in lakehouse.open_runs() if is_alive for row in rows)
     return [row for row in rows if row.target_table == table and row.error == KILLED]
 
 
-def _note(done: Done) -> str | None:
-    return f"Skipped: {done.skipped}." if done.skipped else done.error
+def _row(result: TableResult, dry_run: bool) -> list[object]:
+    removed = result.files_removed, result.log_files_removed, result.bytes_freed
+    remark = f"Skipped: {result.skipped}." if result.skipped else result.error
+    return [result.table, None if dry_run else result.files_joined, *removed, remark]
 
 
 def _log_retention(table: DeltaTable, retain: timedelta | None) -> timedelta:
-    """As long as the data files, unless the table says otherwise: the log's statistics hold values of their rows."""
+    """Keep the log as long as the data files, unless the table differs: its statistics hold values of their rows."""
     properties = table.metadata().configuration
     own = properties.get("delta.logRetentionDuration") or properties.get("delta.deletedFileRetentionDuration")
     if retain is not None or own is None:
@@ -125,31 +116,30 @@ def _log_retention(table: DeltaTable, retain: timedelta | None) -> timedelta:
 
 
 def _vacuum(
-    lakehouse: Lakehouse, table: DeltaTable, done: Done, retain: timedelta | None, *, force: bool, dry_run: bool
-) -> None:
-    """The library only names the files. It deletes in batches, which OneLake refuses."""
-    folder = lakehouse.folder(done.table)
+    lakehouse: Lakehouse, name: str, table: DeltaTable, retain: timedelta | None, *, force: bool, dry_run: bool
+) -> list[int]:
+    """Remove unused files, and return their sizes. The library would delete in batches, which OneLake refuses."""
+    folder = lakehouse.folder(name)
     items = lakehouse.files.list(folder).collect()
-    if _loads_into(lakehouse, done.table):  # whatever the retention, its files must not pass for orphans
+    if _loads_into(lakehouse, name):  # whatever the retention, its files must not pass for orphans
         items = [item for item in items if item["last_modified"] < datetime.now(UTC) - SAFE_RETENTION]
     sizes = {item["path"]: item["size"] for item in items}
     table.update_incremental()  # after the listing, so that no file of a commit made meanwhile passes for an orphan
     hours = None if retain is None else -(-retain // _HOUR)
     unused = table.vacuum(hours, dry_run=True, enforce_retention_duration=not force, full=True)
     data_file = _COLUMN_MAPPED_FILE if lakehouse.has_column_mapping(table) else _DATA_FILE
-    unused = list(filter(data_file.fullmatch, unused))
     is_local = "://" not in lakehouse.uri
-    paths = [path for name in unused if (path := f"{folder}/{name}") in sizes]
+    paths = [path for file in filter(data_file.fullmatch, unused) if (path := f"{folder}/{file}") in sizes]
     cutoff = (datetime.now(UTC) - (SAFE_RETENTION if retain is None else retain)).timestamp()
     local = Path(lakehouse.uri, folder).rglob("*#*") if is_local else ()
     halves = [path for path in local if _HALF_WRITTEN.search(path.name) and path.stat().st_mtime < cutoff]
-    done.files_removed = len(paths) + len(halves)
-    done.bytes_freed = sum(sizes[path] for path in paths) + sum(path.stat().st_size for path in halves)
+    freed = [sizes[path] for path in paths] + [path.stat().st_size for path in halves]
     if not dry_run:
         lakehouse.delete(paths)
         for half in halves:
             half.unlink()
-        for path in paths if is_local and not _loads_into(lakehouse, done.table) else ():
+        for path in paths if is_local and not _loads_into(lakehouse, name) else ():
             for partition in takewhile(lambda one: "=" in one.name, Path(lakehouse.uri, path).parents):
                 with suppress(OSError):  # only an empty one goes, and its name holds a value of the removed rows
                     partition.rmdir()
+    return freed

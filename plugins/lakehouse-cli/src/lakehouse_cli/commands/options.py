@@ -1,16 +1,15 @@
 """The options that commands share."""
 
-import re
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import click
 
+from lakehouse_cli.project.settings import parse_duration
+
 F = TypeVar("F", bound=Callable[..., Any])
 
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-_PLACE = {
+_CONTEXT_OPTIONS = {
     "--uri": "The lakehouse's folder or address. Default: the loader's uri in meltano.yml.",
     "--project": "The folder of meltano.yml. Default: this one, or the nearest above.",
     "--environment": "The Meltano environment. Default: the project's own.",
@@ -23,7 +22,7 @@ timeout_option = click.option(
 
 
 def context_options(command: F) -> F:
-    """They may stand before or after the command's name. `CliContext.current` reads them."""
+    """Add the options that `CliContext.current` reads. They may stand before or after the command's name."""
 
     def keep(context: click.Context, option: click.Parameter, value: str | None) -> None:
         if value is not None:
@@ -31,19 +30,9 @@ def context_options(command: F) -> F:
                 raise click.BadParameter("it is empty.")
             context.meta[f"lakehouse.{option.name}"] = value.strip()
 
-    for name, text in reversed(_PLACE.items()):
+    for name, text in reversed(_CONTEXT_OPTIONS.items()):
         command = click.option(name, help=text, expose_value=False, callback=keep)(command)
     return command
-
-
-def parse_duration(text: str) -> timedelta:
-    """`90m`, `26h`, `1.5 days` or `1d 2h`."""
-    part = r"(\d{1,6}(?:\.\d+)?) *(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?|w|weeks?) *"
-    spelled = text.strip().lower()
-    if not re.fullmatch(f"(?:{part}){{1,5}}", spelled):
-        raise ValueError(f"{text!r} is not a length of time. Give a number and a unit, such as 90m, 26h or 7d.")
-    lengths = (timedelta(**{_UNITS[unit[0]]: float(number)}) for number, unit in re.findall(part, spelled))
-    return sum(lengths, timedelta())
 
 
 def duration_option(name: str, **settings: Any) -> Callable[[F], F]:

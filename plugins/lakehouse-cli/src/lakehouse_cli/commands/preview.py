@@ -14,7 +14,8 @@ from lakehouse_cli.commands.options import context_options, json_option, timeout
 from lakehouse_cli.output import echo
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.meltano_project import known
-from lakehouse_cli.sources import ad_hoc
+from lakehouse_cli.sources import scratch
+from lakehouse_cli.sources.ad_hoc import AdHocTap
 from lakehouse_cli.tables import sql
 from lakehouse_cli.tables.history import History
 from lakehouse_kit import ConnectorError
@@ -43,21 +44,23 @@ def command(extractor: str, streams: tuple[str, ...], rows: int, timeout: float,
     context = CliContext.current()
     known(extractor, context.project.extractors, "extractor")
     loader = context.loader_of(extractor)
-    with private_folder() as scratch, tempfile.TemporaryFile() as messages:
-        trial = ad_hoc.Trial(context.project, extractor, scratch, timeout)
-        if not trial.streams and trial.has_catalog:
+    with private_folder() as folder, tempfile.TemporaryFile() as messages:
+        tap = AdHocTap(context.project, extractor, folder, timeout, discover=True)
+        if not tap.streams and tap.has_catalog:
             raise ConnectorError(f"{extractor} selects no stream.", "Check its select in meltano.yml.")
-        usual = [name for name in trial.streams if not name.endswith(ad_hoc.UNDECODABLE)]
-        chosen: list[str | None] = [trial.choose(name) for name in dict.fromkeys(streams or usual or trial.streams)]
+        usual = [name for name in tap.streams if not tap.dead_letter_of[name]]
+        chosen: list[str | None] = [tap.known_stream(name) for name in dict.fromkeys(streams or usual or tap.streams)]
         with ThreadPoolExecutor(3) as pool:
-            samples = list(pool.map(lambda stream: _sample(trial, stream, rows), chosen or [None]))
+            samples = list(pool.map(lambda stream: _sample(tap, stream, rows), chosen or [None]))
         problems = [problem for _, own in samples for problem in own]
         found = []
         if lines := [line for own, _ in samples for line in own]:
             messages.writelines(lines)
             messages.seek(0)
-            lakehouse, refusals = ad_hoc.load(scratch, context.target_settings(loader) if loader else None, messages)
-            found, problems = _tables(lakehouse), problems + refusals
+            lakehouse, target_errors = scratch.load(
+                folder, context.target_settings(loader) if loader else None, messages
+            )
+            found, problems = _tables(lakehouse), problems + target_errors
     if as_json:
         output.print_json({"extractor": extractor, "streams": found, "problems": problems})
     else:
@@ -71,11 +74,11 @@ def command(extractor: str, streams: tuple[str, ...], rows: int, timeout: float,
         sys.exit(1)
 
 
-def _sample(trial: ad_hoc.Trial, stream: str | None, rows: int) -> tuple[list[bytes], list[str]]:
-    """The SCHEMA and first RECORD lines of a stream, and the tap's problems if it failed before it had enough."""
+def _sample(tap: AdHocTap, stream: str | None, rows: int) -> tuple[list[bytes], list[str]]:
+    """Return a stream's SCHEMA and first RECORD lines, and the tap's errors if it failed before it had enough."""
     lines = []
-    with trial.start(stream=stream) as tap:
-        for line in tap.output:
+    with tap.start(stream=stream) as process:
+        for line in process.output:
             try:
                 kind = msgspec.json.decode(line, type=_Message).type
             except msgspec.DecodeError:  # the target reads more than strict JSON, such as NaN
@@ -85,7 +88,7 @@ def _sample(trial: ad_hoc.Trial, stream: str | None, rows: int) -> tuple[list[by
             rows -= kind == "RECORD"
             if not rows:
                 return lines, []
-        return lines, tap.problems()
+        return lines, process.errors()
 
 
 def _tables(lakehouse: Lakehouse) -> list[dict[str, Any]]:
@@ -99,7 +102,7 @@ def _tables(lakehouse: Lakehouse) -> list[dict[str, Any]]:
 
 
 def _print(stream: dict[str, Any]) -> None:
-    """A column to a line, so that a wide table still fits."""
+    """Print one column per line, so that a wide table still fits."""
     lines = []
     for name, kind in stream["columns"].items():
         cells = [output.value(row[name]) for row in stream["rows"]]

@@ -53,19 +53,17 @@ def command(statement: str, csv_path: str | None, no_escape_formulas: bool, limi
         except UnicodeDecodeError:
             raise ConnectorError("The SQL is not UTF-8 text.", "Save it as UTF-8.") from None
     if len(statement) > MAX_SQL_LENGTH:
-        raise ConnectorError(f"The SQL is longer than {MAX_SQL_LENGTH:,} characters. Shorten it.")
+        raise ConnectorError(f"The SQL is longer than {MAX_SQL_LENGTH:,} characters.", "Shorten it.")
     if not _READS.match(statement):
         raise ConnectorError(f"The SQL must be a query, and {excerpt(statement, 40)!r} is none.", "Give a SELECT.")
     if sum(map(bool, _OPERATORS.findall(statement))) > MAX_OPERATORS:
-        raise ConnectorError(
-            f"The SQL has more than {MAX_OPERATORS:,} operators, joins and subqueries.",
-            "Split it, or use IN for a list.",
-        )
+        cause = f"The SQL has more than {MAX_OPERATORS:,} operators, joins and subqueries."
+        raise ConnectorError(cause, "Split it, or use IN for a list.")
     context = CliContext.current()
     lakehouse = context.lakehouse()
     names = lakehouse.table_names()
 
-    def answer() -> None:
+    def run_query() -> None:
         tables = _tables_in(statement, names, lakehouse, context.target_settings().default_target_schema)
         result = sql.execute(statement, tables)
         if not result.schema:
@@ -78,16 +76,16 @@ def command(statement: str, csv_path: str | None, no_escape_formulas: bool, limi
             _print_rows(result, limit)
 
     try:
-        sql.with_deep_stacks(answer)
+        sql.with_deep_stacks(run_query)
     except (DeltaError, pa.ArrowException) as error:
         reason = excerpt(str(error).replace("datafusion.public.", "").replace("datafusion.", ""), 600).rstrip(".")
         is_unknown = re.search(r"table '.*' not found", reason)
-        hint = f"The tables are: {', '.join(names) or 'none yet'}." if is_unknown else "Correct the SQL."
-        raise ConnectorError(f"{reason}. {hint}") from error
+        remedy = f"The tables are: {', '.join(names) or 'none yet'}." if is_unknown else "Correct the SQL."
+        raise ConnectorError(f"{reason}.", remedy) from error
 
 
 def _tables_in(statement: str, names: list[str], lakehouse: Lakehouse, schema: str | None) -> dict[str, DeltaTable]:
-    """The tables that it may name, by each name that may stand for them. Opening all would take long."""
+    """Open the tables that the statement may name, under each spelling. Opening all would take long."""
     written = set(re.findall(r"\w+", statement))
     spellings: dict[str, str] = {}
     for name in sorted(names, key=lambda name: ("." in name, not name.startswith(f"{schema}."))):

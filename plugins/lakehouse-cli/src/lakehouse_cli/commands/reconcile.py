@@ -13,14 +13,15 @@ from lakehouse_cli.commands.options import context_options, json_option
 from lakehouse_cli.output import count, echo
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.meltano_project import known
-from lakehouse_cli.sources import ad_hoc
+from lakehouse_cli.sources import scratch
+from lakehouse_cli.sources.ad_hoc import AdHocTap
 from lakehouse_cli.tables.comparison import Comparison, Difference, compare, types_of
 from lakehouse_cli.tables.history import AuditEntry, History, is_audit_log
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, nearest
 from lakehouse_kit.config.private_files import private_folder
-from lakehouse_kit.config.settings import nearest
 from target_lakehouse_delta.public import TargetSettings, field_name
 
+_EXIT_SECONDS = 2
 _LABELS = {"only_in_source": "only in the source", "only_in_lakehouse": "only in the lakehouse"}
 
 
@@ -46,17 +47,20 @@ def command(
     extractor, stream = extractor or (last and last["extractor"]) or None, stream or (last and last["stream"]) or None
     if not (stored and extractor and stream):
         raise ConnectorError(f"The audit log does not say what loads {table}.", "Pass --extractor and --stream.")
-    if "_eh_sequence_number" in types_of(stored):
-        raise ConnectorError(f"{table} holds events, which a hub lets expire, so there is nothing to compare it with.")
+    if lakehouse.holds_log(table):
+        raise ConnectorError(
+            f"{table} holds events, which expire at the source, so there is nothing to compare it with."
+        )
     for key in keys:
         if key not in types_of(stored):
             raise ConnectorError(f"{table} has no column {key!r}.", f"Did you mean {nearest(key, types_of(stored))!r}?")
     settings = context.target_settings(context.loader_of(known(extractor, project.extractors, "extractor")))
-    with private_folder() as scratch:
-        trial = ad_hoc.Trial(project, extractor, scratch)
+    with private_folder() as folder:
+        tap = AdHocTap(project, extractor, folder, None, discover=True)
+        stream = tap.known_stream(stream)
         columns = {field_name(column): column.name for column in pa.schema(stored.schema().to_arrow())}
-        declared = settings.of(stream).key_properties or trial.keys_of(trial.choose(stream))
-        source, entry = _read_source(trial, trial.choose(stream), last, stored, settings, scratch)
+        declared = settings.of(stream).key_properties or tap.primary_keys(stream)
+        source, entry = _read_source(tap, stream, last, stored, settings, folder)
         result = compare(source, stored, keys or [columns.get(name, name) for name in declared], limit)
     if rejected := entry["rows_rejected"]:  # they are at the source, and no load brings them
         result = replace(
@@ -72,9 +76,9 @@ def command(
 
 
 def _find(name: str, history: History) -> tuple[str, AuditEntry | None]:
-    """The table, and the last run that wrote it."""
+    """Return the table, and the last run that wrote it."""
     tables = [table for table in history.tables if not is_audit_log(table)]
-    writes = [entry for entry in history.milestones() if entry["table_version"] is not None]
+    writes = [entry for entry in history.latest_by_outcome() if entry["table_version"] is not None]
     found = {name} & set(tables)
     found = found or {
         table for table in tables if name.casefold() in (table.casefold(), table.casefold().split(".")[-1])
@@ -88,37 +92,29 @@ def _find(name: str, history: History) -> tuple[str, AuditEntry | None]:
     if len(found) > 1:
         raise ConnectorError(f"{name!r} may be any of {', '.join(sorted(found))}.", "Name one.")
     if not found:
-        hint = f"Did you mean {nearest(name, tables)!r}?" if tables else "Run a job first."
-        raise ConnectorError(f"The lakehouse has no table {name!r}. {hint}")
+        remedy = f"Did you mean {nearest(name, tables)!r}?" if tables else "Run a job first."
+        raise ConnectorError(f"The lakehouse has no table {name!r}.", remedy)
     table = found.pop()
     return table, next((entry for entry in writes if entry["target_table"] == table), None)
 
 
 def _read_source(
-    trial: ad_hoc.Trial,
-    stream: str,
-    last: AuditEntry | None,
-    stored: DeltaTable,
-    settings: TargetSettings,
-    scratch: Path,
+    tap: AdHocTap, stream: str, last: AuditEntry | None, stored: DeltaTable, settings: TargetSettings, folder: Path
 ) -> tuple[DeltaTable, AuditEntry]:
-    """A fresh snapshot of the stream, in the stored table's types."""
-    batches = {"encoding": {"format": "parquet"}, "storage": {"root": str(scratch / "batches")}}
-    with trial.start(stream=stream, extra={"batch_config": batches} if trial.is_ours else {}) as tap:
-        fresh, problems = ad_hoc.load(scratch, settings, tap.output)
-        tap.output.close()
-        if problems := problems or tap.problems():
-            # If the tap failed before its first message, only its own log says why.
-            reason = tap.problems() if "sent nothing" in problems[0] else problems
-            raise ConnectorError(f"The source could not be read: {' '.join(reason or problems)}")
+    """Return a fresh snapshot of the stream, in the stored table's types."""
+    # Other taps' BATCH files may lose columns, and skip stream maps.
+    batches = {"batch_config": {"encoding": {"format": "parquet"}, "storage": {"root": str(folder / "batches")}}}
+    with tap.start(stream=stream, settings=batches if tap.is_kit_tap else {}) as process:
+        fresh, target_errors = scratch.load(folder, settings, process.output)
+        # If the target failed first, the tap is blocked on its output, and has nothing to report.
+        if errors := process.errors(_EXIT_SECONDS if target_errors else None) or target_errors:
+            raise ConnectorError(f"The source could not be read: {' '.join(errors)}")
     entries = [entry for entry in History(fresh).entries() if entry["table_version"] is not None]
     entry = next((one for one in entries if len(entries) == 1 or (last and one["stream"] == last["stream"])), None)
     if entry is None:
-        raise ConnectorError(f"Stream {stream!r} gave no table to compare.", "Check --stream and the stream maps.")
+        raise ConnectorError("it gave no table to compare.", "Check --stream and the stream maps.", stream=stream)
     if fresh.holds_partial_load(entry["target_table"]):
-        raise ConnectorError(
-            f"{trial.name} read only part of the source, which proves nothing.", "Remove its row limit."
-        )
+        raise ConnectorError(f"{tap.name} read only part of the source, which proves nothing.", "Remove its row limit.")
     fresh.retype(entry["target_table"], types_of(stored))
     source = fresh.open(entry["target_table"])
     assert source
@@ -136,8 +132,8 @@ def _print(table: str, source: AuditEntry, last: AuditEntry | None, result: Comp
             ["lakehouse", result.lakehouse_rows, result.only_in_lakehouse],
         ]
         output.print_table(["", "Rows", "Not on the other side"], sides, right=["Rows", "Not on the other side"])
-    for note in result.column_differences:
-        echo(f"Column {note}.")
+    for difference in result.column_differences:
+        echo(f"Column {difference}.")
     if result.differences:
         echo()
         names = list(result.differences[0].source or result.differences[0].lakehouse or ())
@@ -163,6 +159,6 @@ def _lines(difference: Difference) -> list[list[object]]:
             label = _LABELS.get(difference.kind, f"changed, {side}")
             cells = {name: output.value(item) for name, item in row.items()}
             for name in difference.columns:
-                cells[name] = output.marked(cells[name])
+                cells[name] = output.highlighted(cells[name])
             lines.append([label + (f" ({difference.copies} times)" if difference.copies > 1 else ""), *cells.values()])
     return lines

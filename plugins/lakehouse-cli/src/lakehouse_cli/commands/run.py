@@ -25,7 +25,7 @@ from lakehouse_cli.tables.history import label_of
 @json_option
 @context_options
 def command(job: str, run_id: uuid.UUID | None, full_refresh: bool, timeout: int | None, as_json: bool) -> None:
-    """Run a job of meltano.yml, and make sure that the audit log hears of it."""
+    """Run a job of meltano.yml, and make sure that the audit log records it."""
     context = CliContext.current()
     runner = Runner(context, context.job(job), str(run_id or uuid.uuid4()))
     options = ["--full-refresh"] * full_refresh + ([f"--timeout={timeout}"] if timeout else [])
@@ -33,14 +33,15 @@ def command(job: str, run_id: uuid.UUID | None, full_refresh: bool, timeout: int
     columns = (SpinnerColumn(), BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
     with Progress(*columns, console=console, transient=True, disable=as_json or not console.is_terminal) as progress:
         task = progress.add_task("Starting", total=None)
-
-        def show(run: JobRun, line: str | None) -> None:
+        for line in runner.run(options):
+            run, status = runner.job_run, runner.job_run.message
+            if line and line.level == "info" and not progress.disable:  # on a terminal, only problems stay in view
+                status = line.text
+            elif line and not as_json:
+                console.out(output.plain(line.text), highlight=False)
             total = None if run.fraction is None else 1.001  # a full bar would stop the clock before the commit
-            progress.update(task, description=output.plain(run.message), total=total, completed=run.fraction or 0)
-            if line and not as_json and (progress.disable or line != run.message):
-                console.out(output.plain(line), highlight=False)
-
-        run = runner.run(options, show)
+            progress.update(task, description=output.plain(status), total=total, completed=run.fraction or 0)
+    run = runner.job_run
     if as_json:
         internal = ("pid", "process_started", "message", "fraction")
         output.print_json({key: value for key, value in msgspec.structs.asdict(run).items() if key not in internal})

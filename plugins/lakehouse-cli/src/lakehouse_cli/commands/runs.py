@@ -30,7 +30,7 @@ def command(run_id: str | None, table: str | None, failed: bool, limit: int, as_
     if table:
         wanted["target_table"] = [name for name in history.values("target_table") if matches(name, [table])]
         if not wanted["target_table"]:
-            raise ConnectorError(f"No run went into {table!r}. `lakehouse status` lists the tables.")
+            raise ConnectorError(f"No run went into {table!r}.", "`lakehouse status` lists the tables.")
     if run_id:
         wanted["pipeline_run_id"] = _whole_id(run_id.strip(), history.values("pipeline_run_id"))
     entries = history.entries(None if run_id else limit, **wanted)
@@ -53,7 +53,7 @@ def _whole_id(start: str, ids: list[str]) -> str:
     found = [start] if start in ids else [run_id for run_id in ids if run_id.startswith(start)]
     if len(found) != 1:
         problem = f"{len(found)} runs have ids that start" if found else "No run has an id that starts"
-        raise ConnectorError(f"{problem} with {start!r}. `lakehouse runs --json` lists the whole ids.")
+        raise ConnectorError(f"{problem} with {start!r}.", "`lakehouse runs --json` lists the whole ids.")
     return found[0]
 
 

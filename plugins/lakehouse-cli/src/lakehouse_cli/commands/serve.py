@@ -28,23 +28,17 @@ def command(host: str, port: int) -> None:
     context = CliContext.current()
     token = (context.settings.token or "").strip() or secrets.token_urlsafe(24)
     if not re.fullmatch(r"[!-~]{16,200}", token):
-        raise ConnectorError(
-            "The token must be 16 to 200 ASCII characters with no space.", "Set another LAKEHOUSE_TOKEN."
-        )
+        raise ConnectorError("The token must be 16 to 200 ASCII characters with no space.", "Change LAKEHOUSE_TOKEN.")
     app = create_app(context, token)
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        raise ConnectorError(
-            f"Cannot listen on {host}:{port} ({error.strerror}).", "Pass another --port or --host."
-        ) from None
+        raise ConnectorError(f"Cannot listen on {host}:{port} ({error.strerror}).", "Try --port or --host.") from None
     bound, port = listener.getsockname()[:2]
     address = ipaddress.ip_address(bound)
     shown = socket.gethostname() if address.is_unspecified else f"[{host}]" if ":" in host else host
     if not address.is_loopback:
-        echo(
-            "Other machines can reach this page, and HTTP carries its token in clear. Put TLS in front of it.", err=True
-        )
+        echo("Other machines can reach this page, and HTTP sends its token in clear. Put TLS in front of it.", err=True)
     if context.settings.token:
         echo(f"Open http://{shown}:{port}/ and enter your token. Ctrl-C stops the page.")
     else:  # a browser keeps what follows the # to itself, so the token is in no request line and no proxy's log

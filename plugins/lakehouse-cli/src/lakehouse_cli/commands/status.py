@@ -9,11 +9,10 @@ from lakehouse_cli import output
 from lakehouse_cli.commands.options import context_options, duration_option, json_option
 from lakehouse_cli.output import ago, echo, span
 from lakehouse_cli.project.context import CliContext
-from lakehouse_cli.project.settings import matches
-from lakehouse_cli.tables.health import Health, survey
+from lakehouse_cli.project.settings import select_tables
+from lakehouse_cli.tables.health import Health, table_health
 from lakehouse_cli.tables.history import History
 from lakehouse_cli.tables.lateness import Lateness
-from lakehouse_kit import ConnectorError
 
 
 @click.command("status")
@@ -29,11 +28,9 @@ def command(tables: tuple[str, ...], max_age: timedelta | None, as_json: bool) -
     context = CliContext.current()
     lakehouse = context.lakehouse()
     stale_after = context.settings.stale_after if max_age is None else max_age
-    found = survey(lakehouse, History(lakehouse), context.settings, stale_after)
-    for pattern in tables:
-        if not any(matches(health.table, [pattern]) for health in found):
-            raise ConnectorError(f"No table matches {pattern!r}. `lakehouse status` lists them.")
-    found = [health for health in found if not tables or matches(health.table, tables)]
+    found = table_health(lakehouse, History(lakehouse), context.settings, stale_after)
+    chosen = select_tables([health.table for health in found], tables)
+    found = [health for health in found if not tables or health.table in chosen]
     # A monitor that looks at the wrong lakehouse, or at loads that never began, must not see all well.
     has_loads = any(health.last_run for health in found)
     is_well = has_loads and not any(health.needs_attention for health in found)
@@ -65,18 +62,20 @@ def _print(found: list[Health]) -> None:
     if rows:
         headers = ["Table", "State", "Rows", "Loaded", "Last run", "Its rows", "Verified", "Proof", "Owner"]
         output.print_table(headers, rows, right=["Rows", "Its rows"])
-    notes = [f"{health.table}: {_events(health.lateness)}" for health in found if health.lateness]
+    remarks = [f"{health.table}: {_events(health.lateness)}" for health in found if health.lateness]
     for health in found:
         if health.state == "missing":
-            notes.append(f"{health.table} is gone. Load it again, or list it under retired in meltano.yml.")
+            remarks.append(f"{health.table} is gone. Load it again, or list it under retired in meltano.yml.")
         if note := (health.last_run or {}).get("note"):
-            notes.append(f"{health.table}: {note}")
+            remarks.append(f"{health.table}: {note}")
         if health.last_error:
             label = "failed" if health.state in ("failed", "unreadable") else "has recovered; it last failed"
-            notes.append(f"{health.table} {label} {ago(health.last_error_at)}: {health.last_error}")
+            remarks.append(f"{health.table} {label} {ago(health.last_error_at)}: {health.last_error}")
         if health.state == "failed" and health.rows is None and not health.loaded_at:
-            notes.append(f"{health.table} was never loaded. If it is not wanted, list it under retired in meltano.yml.")
-    for line in ["", *notes] if notes else []:
+            remarks.append(
+                f"{health.table} was never loaded. If it is not wanted, list it under retired in meltano.yml."
+            )
+    for line in ["", *remarks] if remarks else []:
         echo(line)
 
 

@@ -3,6 +3,7 @@
 import signal
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
@@ -23,7 +24,7 @@ from lakehouse_kit.errors import describe
 @click.command("watch")
 @click.argument("jobs", nargs=-1)
 @click.option(
-    "--interval", type=click.FloatRange(0.05, 86400), default=5, show_default=True, help="Seconds between looks."
+    "--interval", type=click.FloatRange(0.05, 86400), default=5, show_default=True, help="Seconds between polls."
 )
 @click.option("--once", is_flag=True, help="Run what is waiting and exit, with 1 if a run did not succeed.")
 @json_option
@@ -38,52 +39,55 @@ def command(jobs: tuple[str, ...], interval: float, once: bool, as_json: bool) -
     names = [context.job(name).name for name in dict.fromkeys(jobs)] or context.job_names()
     if not names:
         raise ConnectorError("meltano.yml has no job for this lakehouse.", "Add one with `meltano job add`.")
-    told: dict[str, Event] = {}
-    failures: set[str] = set()
-    stops: list[int] = []
-
-    def tell(event: Event) -> None:
-        if event == told.get(event.job):  # an outage is told once
-            return
-        told[event.job] = event
-        now = datetime.now(UTC)
-        if as_json:
-            click.echo(output.to_json({"at": now, **msgspec.structs.asdict(event)}))
-        else:
-            detail = event.error or (", ".join(event.triggers) if event.event == "started" else event.run_id)
-            output.echo(f"{now:%Y-%m-%d %H:%M:%S}Z {event.job} {event.event}: {detail}")
-        if event.event in ("failed", "postponed", "error"):
-            failures.add(event.job)
-
+    last_events: dict[str, Event] = {}
+    has_failed, stops = False, list[int]()
     with ExitStack() as held:
         triggers = []
         for name in names:
-            records = RunStore(project, name)
+            runs = RunStore(project, name)
             try:
-                held.enter_context(records.lock("watch").acquire(timeout=0))
+                held.enter_context(runs.lock("watch").acquire(timeout=0))
             except Timeout:
                 raise ConnectorError(f"Another `lakehouse watch` is watching {name!r}.", "Stop it first.") from None
-            triggers.append(Trigger(lakehouse, records, tell))
+            triggers.append(Trigger(lakehouse, runs))
             if "://" not in lakehouse.uri:
                 Path(lakehouse.uri, FOLDER, name).mkdir(parents=True, exist_ok=True)
         for signum in (signal.SIGINT, signal.SIGTERM):
             signal.signal(signum, lambda received, _: stops.append(received))
         output.echo(f"Watching {lakehouse.uri}/{FOLDER}/ for: {', '.join(names)}", err=True)
         while not stops:
-            for trigger in triggers:
-                try:
-                    trigger.step()
-                except Exception as error:  # the store may be back at the next look
-                    trigger.is_active = False
-                    tell(Event(job=trigger.job, event="error", error=describe(error)))
-            if once and not any(trigger.is_active for trigger in triggers):
+            events = [event for trigger in triggers for event in _poll(trigger)]
+            for event in events:
+                if event != last_events.get(event.job):  # an outage is reported once
+                    _print(event, as_json)
+                last_events[event.job] = event
+                has_failed |= event.event in ("failed", "postponed", "error")
+            unreachable = {event.job for event in events if event.event == "error"}
+            if once and not any(trigger.is_active and trigger.job not in unreachable for trigger in triggers):
                 break
-            next_look = time.monotonic() + interval
-            while not stops and time.monotonic() < next_look:
+            next_poll = time.monotonic() + interval
+            while not stops and time.monotonic() < next_poll:
                 time.sleep(0.05)
-        for trigger in triggers:
-            trigger.stop()
-        for trigger in triggers:
-            trigger.wait()
-    if once and (failures or stops):
+        running = [trigger.process for trigger in triggers if trigger.process]
+        for process in running:
+            process.terminate()
+        for process in running:
+            process.wait()
+    if once and (has_failed or stops):
         sys.exit(1)
+
+
+def _poll(trigger: Trigger) -> Iterator[Event]:
+    try:
+        yield from trigger.poll()
+    except Exception as error:  # the store may be back at the next poll
+        yield Event(job=trigger.job, event="error", error=describe(error))
+
+
+def _print(event: Event, as_json: bool) -> None:
+    now = datetime.now(UTC)
+    if as_json:
+        click.echo(output.to_json({"at": now, **msgspec.structs.asdict(event)}))
+    else:
+        detail = event.error or (", ".join(event.triggers) if event.event == "started" else event.run_id)
+        output.echo(f"{now:%Y-%m-%d %H:%M:%S}Z {event.job} {event.event}: {detail}")

@@ -1,1 +1,1 @@
-"""From an exported Fabric or Data Factory pipeline to Meltano config."""
+"""Converts a Fabric pipeline to Meltano config. Read `exports`, `convert`, `copies`, then the sources and `sinks`."""

@@ -38,7 +38,7 @@ class Export:
         name = found[1] if (found := _TEMPLATE_NAME.fullmatch(name)) else name
         if isinstance(properties.get("activities"), list):
             if self.pipelines.setdefault(name, properties) != properties:
-                raise ConnectorError(f"Two different pipelines are named {name!r}. Import them one at a time.")
+                raise ConnectorError(f"Two different pipelines are named {name!r}.", "Import them one at a time.")
         elif "linkedServiceName" in properties:
             self.datasets[name] = properties
         elif "typeProperties" in properties:

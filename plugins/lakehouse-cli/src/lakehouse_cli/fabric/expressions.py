@@ -1,4 +1,4 @@
-"""The pipeline expressions whose value is known without a run: parameters' defaults, and text joined from them."""
+"""Evaluates the pipeline expressions that need no run: parameters' defaults, and text joined from them."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -9,7 +9,7 @@ _TERM = r"'(?:[^']|'')*'|formatDateTime\(utcNow\(\), *'yyyy-MM-dd'\)|\w+\(\)(?:\
 _MAX_TEXT = 1 << 20
 
 
-class NotCarriedError(Exception):
+class UnsupportedError(Exception):
     """An activity cannot be imported. The message says why, and quotes no value."""
 
 
@@ -28,7 +28,7 @@ class Scope:
             given = given.get("value")
         if isinstance(given, dict):
             if given.get("type") in ("SecureString", "AzureKeyVaultSecret"):
-                raise NotCarriedError(f"its {where} is a secret")
+                raise UnsupportedError(f"its {where} is a secret")
             return {name: self.value(item, where) for name, item in given.items()}
         if isinstance(given, list):
             return [self.value(item, where) for item in given]
@@ -41,7 +41,7 @@ class Scope:
     def text(self, given: Any, where: str) -> str:
         text = _text(self.value(given, where))
         if len(text) > _MAX_TEXT:
-            raise NotCarriedError(f"its {where} is longer than {_MAX_TEXT >> 20} MB")
+            raise UnsupportedError(f"its {where} is longer than {_MAX_TEXT >> 20} MB")
         return text
 
     def lazily(self, given: Mapping[str, Any]) -> dict[str, Callable[[], Any]]:
@@ -61,7 +61,7 @@ class Scope:
             value = value.get(name) if isinstance(value, Mapping) else None
             value = value() if callable(value) else value
         if value is None:
-            raise NotCarriedError(f"its {where} is an expression that only a pipeline run can work out")
+            raise UnsupportedError(f"its {where} is an expression that only a pipeline run can work out")
         return value
 
 

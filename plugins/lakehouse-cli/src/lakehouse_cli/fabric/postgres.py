@@ -1,40 +1,35 @@
-"""A PostgreSQL source as the config of tap-inventory-postgres."""
+"""Converts a PostgreSQL source to the config of tap-inventory-postgres."""
 
 import re
 
 from lakehouse_cli.fabric.copies import Copy
 from lakehouse_cli.fabric.exports import Json, part
-from lakehouse_cli.fabric.expressions import NotCarriedError
+from lakehouse_cli.fabric.expressions import UnsupportedError
 from lakehouse_cli.tables.sql import quoted
 
+TAP = "tap-inventory-postgres"
 SETTINGS = ("host", "port", "user", "database")
 SECRETS = ("password",)
 
 _SSL_MODES = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
-_NAMES = {
-    "host": ("server", "host"),
-    "port": ("port",),
-    "user": ("username", "uid", "user id"),
-    "database": ("database",),
-}
+_NAMES = {"host": ("server", "host"), "user": ("username", "uid", "user id")}
 _PLAIN = re.compile(r"[\w ]+")
 
 
 def extractor(copy: Copy) -> tuple[str, Json]:
-    """The stream's name, and the plugin's keys."""
+    """Return the stream's name, and the plugin's keys."""
     source = copy.source
     config = _connection(copy) | {"batch_config": {"encoding": {"format": "parquet"}}}
     query = source.activity.text("query").rstrip("; \t\r\n")
     schema, table = _table(copy)
     if not (query or table):
-        raise NotCarriedError("its source names neither a table nor a query")
+        raise UnsupportedError("its source names neither a table nor a query")
     pairs = [(part(mapping, "source").get("name"), part(mapping, "sink").get("name")) for mapping in copy.mappings]
     if not all(old and new for old, new in pairs):
-        raise NotCarriedError("its mapping has a column with no name")
-    if any(
-        len({part(mapping, side).get("type") for side in ("source", "sink")} - {None}) > 1 for mapping in copy.mappings
-    ):
-        copy.notes.append("The mapping's type conversions are not carried over: columns keep the source's types.")
+        raise UnsupportedError("its mapping has a column with no name")
+    types = ({part(mapping, side).get("type") for side in ("source", "sink")} for mapping in copy.mappings)
+    if any(len(pair - {None}) > 1 for pair in types):
+        copy.warnings.append("The mapping's type conversions are not carried over: columns keep the source's types.")
     columns = [(str(old), str(new)) for old, new in pairs]
     is_plain = all(map(_PLAIN.fullmatch, (schema, table, *(old for old, _ in columns))))
     if not query and is_plain and all(old == new for old, new in columns):
@@ -65,8 +60,8 @@ def _connection(copy: Copy) -> Json:
         pairs = (pair.partition("=") for pair in text.split(";"))
         given |= {name.strip().lower(): value.strip() for name, _, value in pairs}
     config: Json = {}
-    for setting, names in _NAMES.items():
-        if value := next(filter(None, map(given.get, names)), None):
+    for setting in SETTINGS:
+        if value := next(filter(None, map(given.get, _NAMES.get(setting, [setting]))), None):
             config[setting] = int(value) if setting == "port" and value.isdecimal() else value
         elif setting != "port":
             copy.secrets.need(setting, f"the database connection's {setting}, which is not in the export")
@@ -74,5 +69,5 @@ def _connection(copy: Copy) -> Json:
     if (mode := service.text("sslMode")) in map(str, range(len(_SSL_MODES))):
         config["ssl_mode"] = _SSL_MODES[int(mode)]
     else:
-        copy.notes.append("Its connection's TLS mode is not carried over. Set ssl_mode to require TLS.")
+        copy.warnings.append("Its connection's TLS mode is not carried over. Set ssl_mode to require TLS.")
     return config

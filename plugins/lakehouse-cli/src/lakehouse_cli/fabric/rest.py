@@ -1,18 +1,19 @@
-"""A REST source as the config of tap-rest-paginated."""
+"""Converts a REST source to the config of tap-rest-paginated."""
 
 import re
 from typing import Any
 
 from lakehouse_cli.fabric.copies import Copy, Settings
 from lakehouse_cli.fabric.exports import Json, part
-from lakehouse_cli.fabric.expressions import NotCarriedError
+from lakehouse_cli.fabric.expressions import UnsupportedError
 
+TAP = "tap-rest-paginated"
 SETTINGS = ("base_url", "auth.type", "auth.username", "auth.client_id")
 SECRETS = ("auth.token", "auth.password", "auth.key", "auth.client_secret", "headers")
 
 
 def extractor(copy: Copy) -> tuple[str, Json]:
-    """The stream's name, and the plugin's keys."""
+    """Return the stream's name, and the plugin's keys."""
     source, secrets = copy.source, copy.secrets
 
     def holder(name: str) -> Settings:
@@ -25,7 +26,7 @@ def extractor(copy: Copy) -> tuple[str, Json]:
         config["base_url"], path = whole[0], path[whole.end() :]
     if not config["base_url"]:
         secrets.need("base_url", "the connection's base URL, which is not in the export")
-        copy.notes.append("Its connection's sign-in is not in the export. If the API needs one, set auth.")
+        copy.warnings.append("Its connection's sign-in is not in the export. If the API needs one, set auth.")
     config["auth"] = _auth(copy)
     given = holder("additionalHeaders")
     headers = {name: given.scope.text(value, "headers") for name, value in _headers(given.raw("additionalHeaders"))}
@@ -33,13 +34,12 @@ def extractor(copy: Copy) -> tuple[str, Json]:
     config["headers"] = {name: secrets.header(name, value) for name, value in headers.items()}
     config["timeout_seconds"] = _seconds(source.activity.text("httpRequestTimeout"), unit=1)
     interval = _seconds(source.activity.text("requestInterval"), unit=0.001)
-    config["requests_per_second"] = (
-        round(1 / interval, 3) if interval and interval > 0.01 else None
-    )  # 10 ms is its default
+    if interval and interval > 0.01:  # 10 ms is Fabric's default
+        config["requests_per_second"] = round(1 / interval, 3)
 
     method = holder("requestMethod").text("requestMethod").upper() or "GET"
     if method not in ("GET", "POST"):
-        raise NotCarriedError("its request is neither GET nor POST")
+        raise UnsupportedError("its request is neither GET nor POST")
     body = holder("requestBody").text("requestBody")
     rules = part(holder("paginationRules").value("paginationRules"))
     stream = {
@@ -73,7 +73,7 @@ def _auth(copy: Copy) -> Json | None:
         resource = {"token_params": _given({"resource": service.text("resource")})}
         return _given(auth | {"client_id": service.text("clientId"), "scope": service.text("scope")} | resource)
     if kind not in ("", "Anonymous"):
-        copy.notes.append(f"The tap has no {kind} sign-in. Set auth to another.")
+        copy.warnings.append(f"The tap has no {kind} sign-in. Set auth to another.")
     return None
 
 
@@ -82,8 +82,8 @@ def _headers(given: Any) -> list[tuple[str, Any]]:
         pairs = (line.partition(":") for line in given.splitlines() if line.strip())
         return [(name.strip(), value.strip()) for name, colon, value in pairs if colon]
     if part(given).get("type") == "Expression":
-        raise NotCarriedError("its headers are an expression that only a pipeline run can work out")
-    # A key from the vault or from an earlier activity is a secret like any other, and gets a stand-in.
+        raise UnsupportedError("its headers are an expression that only a pipeline run can work out")
+    # A key from the vault or from an earlier activity is a secret like any other, and gets a placeholder.
     is_fetched = re.compile(r"activity\(|variables\(|SecureString|AzureKeyVaultSecret")
     return [(name, "secret" if is_fetched.search(str(value)) else value) for name, value in part(given).items()]
 
@@ -91,7 +91,7 @@ def _headers(given: Any) -> list[tuple[str, Any]]:
 def _column(mapping: Json) -> Json:
     source, sink = part(mapping, "source"), part(mapping, "sink")
     if not (source.keys() & {"path", "name"} and sink.get("name")):
-        raise NotCarriedError("its mapping has a column with no name")
+        raise UnsupportedError("its mapping has a column with no name")
     return {
         "source": {name: source[name] for name in ("path", "name", "type") if name in source},
         "sink": {name: sink[name] for name in ("name", "type", "physicalType", "precision", "scale") if name in sink},
@@ -101,9 +101,8 @@ def _column(mapping: Json) -> Json:
 def _seconds(text: str, unit: float) -> float | None:
     """`00:01:40`, `00.00:00:00.500`, or a number of `unit`s."""
     if span := re.fullmatch(r"(?:(\d+)\.)?(\d+):(\d+):(\d+(?:\.\d+)?)", text):
-        seconds = sum(
-            float(number or 0) * size for number, size in zip(span.groups(), (86400, 3600, 60, 1), strict=True)
-        )
+        days, hours, minutes, seconds = map(float, span.groups("0"))
+        seconds += 86400 * days + 3600 * hours + 60 * minutes
         return int(seconds) if seconds == int(seconds) else seconds
     return int(text) * unit if text.isdecimal() else None
 

@@ -19,10 +19,12 @@ _USER = re.compile(r"^(\w+://)(?:[^/?]*@|[^/?:]*:(?!\d+[/?])[^@]*@)")  # a passw
 # Text in quotes, with the name that it is compared to, or a comment.
 _LITERAL = re.compile(r"""(?:(?<![\w.])[\w.]{1,80}"?\s{0,9}=\s{0,9})?'[^']*'|\$\w*\$[^$]*|--.*|/\*[^*]*""")
 _PAGING_VARIABLE = re.compile(r"\{\w+\}")
-_MARK = "\0"
+_DELIMITER = "\0"
 
 
 class Secrets:
+    """Replaces the secrets of one Copy activity with placeholders, and lists their variables."""
+
     def __init__(self, plugin: str) -> None:
         self._prefix = _upper(plugin)
         #: What each variable must hold.
@@ -32,25 +34,25 @@ class Secrets:
         """A declared setting, which Meltano reads from its own variable."""
         self.variables[f"{self._prefix}_{_upper(setting)}"] = meaning
 
-    def stand_in(self, name: str, meaning: str) -> str:
+    def placeholder(self, name: str, meaning: str) -> str:
         variable = f"{self._prefix}_SECRET_{_upper(name)}"
         while variable in self.variables:
             variable += "_2"
         self.variables[variable] = meaning
-        return f"{_MARK}{variable}{_MARK}"
+        return f"{_DELIMITER}{variable}{_DELIMITER}"
 
     def header(self, name: str, value: str) -> str:
-        if _HARMLESS_HEADER.search(name) or _is_open(value):
+        if _HARMLESS_HEADER.search(name) or _needs_no_placeholder(value):
             return value
-        return self.stand_in(name, f"the whole value of the {name} header")
+        return self.placeholder(name, f"the whole value of the {name} header")
 
     def url(self, url: str) -> str:
-        address, mark, query = _USER.sub(r"\1", url).partition("?")
+        address, separator, query = _USER.sub(r"\1", url).partition("?")
         scheme_and_host = re.match(r"(\w+://[^/]*)?", address)
         start = scheme_and_host.end() if scheme_and_host else 0
         pairs = (pair.partition("=") for pair in query.split("&"))
         query = "&".join(name + equals + self._value(name, value, "the URL") for name, equals, value in pairs)
-        return address[:start] + self._opaque(address[start:], "the URL's path") + mark + query
+        return address[:start] + self._opaque(address[start:], "the URL's path") + separator + query
 
     def rule(self, name: str, value: Any) -> Any:
         """A pagination rule may give a header, a parameter or a URL a constant."""
@@ -76,7 +78,7 @@ class Secrets:
         except ValueError:
             return self._opaque(self.text(body, "the body"), "the body")
         clean = scrub("", parsed)
-        return body if clean == parsed else json.dumps(clean, ensure_ascii=False).replace("\\u0000", _MARK)
+        return body if clean == parsed else json.dumps(clean, ensure_ascii=False).replace("\\u0000", _DELIMITER)
 
     def query(self, sql: str) -> str:
         """Only its literals, for `a.session_id = b.session_id` names no secret."""
@@ -89,33 +91,30 @@ class Secrets:
             name, joint, value = found.groups()
             quote = value[0] if value[0] in "\"'" and value[0] == value[-1] else ""
             inner = value.strip(quote)
-            clean = (
-                self._value(name, inner, where)
-                if may_be_secret(name, inner)
-                else self.text(inner, where)
-                if quote
-                else inner
-            )
+            if may_be_secret(name, inner):
+                clean = self._value(name, inner, where)
+            else:
+                clean = self.text(inner, where) if quote else inner
             return found[0] if clean == inner else f"{name}{joint}{quote}{clean}{quote}"
 
         return _PAIR.sub(replace, text)
 
     def _value(self, name: str, value: str, where: str) -> str:
-        if may_be_secret(name, value) and not _is_open(value):
-            return self.stand_in(name, f"the value of {name} in {where}")
+        if may_be_secret(name, value) and not _needs_no_placeholder(value):
+            return self.placeholder(name, f"the value of {name} in {where}")
         return self._opaque(value, where)
 
     def _opaque(self, text: str, where: str) -> str:
-        return _OPAQUE.sub(lambda _: self.stand_in("key", f"the long key in {where}"), text)
+        return _OPAQUE.sub(lambda _: self.placeholder("key", f"the long key in {where}"), text)
 
 
-def _is_open(value: str) -> bool:
-    """Empty, a paging variable, or already a stand-in."""
+def _needs_no_placeholder(value: str) -> bool:
+    """Empty, a paging variable, or already a placeholder."""
     return bool(not value or _PAGING_VARIABLE.fullmatch(value) or re.fullmatch(r"(Bearer |Basic )?\0\w+\0", value))
 
 
 def for_meltano(value: Any) -> Any:
-    """Stand-ins become `${NAME}`, and any other `$NAME` is kept from being expanded."""
+    """Placeholders become `${NAME}`, and any other `$NAME` is kept from being expanded."""
     if isinstance(value, dict):
         return {name: for_meltano(item) for name, item in value.items()}
     if isinstance(value, list):

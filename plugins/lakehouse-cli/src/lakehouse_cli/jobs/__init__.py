@@ -1,1 +1,1 @@
-"""Runs of Meltano jobs: making one, following it, and starting one from a trigger."""
+"""Runs Meltano jobs. `runner` makes a run, `run_log` follows it, `run_store` saves it, and `triggers` starts one."""

@@ -1,88 +1,94 @@
-"""What Meltano's log says about a run: how far it is, and why it failed."""
+"""Follows Meltano's JSON log, to tell how far a run is and why it failed."""
 
-import re
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
-from lakehouse_cli.project.log_parsing import ERRORS, discovery_problem, split_level
+from lakehouse_cli.project.log_parsing import ErrorFields, LogLine, Metric, discovery_error, parse_record
 from lakehouse_kit.errors import excerpt
 
-_KINDS: dict[object, str] = {(False, True): "extractor", (True, False): "loader", (True, True): "mapper"}
-_PROGRESS = re.compile(r"(\d[\d,]*) of (\d[\d,]*) ")
+_MAX_ERRORS = 3
 
 
 @dataclass
-class Log:
+class RunLog:
+    """What the log has shown so far."""
+
     message: str = "Starting"
     fraction: float | None = None
     loads_done: int = 0
     is_busy: bool = False
     timed_out: bool = False
-    _meltano_error: str | None = None
-    _plugin_errors: list[str] = field(default_factory=list)
-    _last_words: dict[str, str] = field(default_factory=dict)
+    #: The plugins' errors in the current load, by their text.
+    errors: dict[str, ErrorFields] = field(default_factory=dict)
+    _rows: Counter[str] = field(default_factory=Counter)
+    _reason: str | None = None
+    _failed_program: str = "meltano"
+    _last_lines: dict[str, str] = field(default_factory=dict)  # of "meltano", "extractors" and "loaders"
 
-    def take(self, line: bytes) -> str | None:
-        """Return the line's text, if a person who is waiting would want it."""
+    def add(self, raw: bytes) -> LogLine | None:
+        """Take in one line, and return what to show for it."""
         try:
-            event = msgspec.json.decode(line, type=dict[str, Any])
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            if text := excerpt(line.decode(errors="replace"), 1000):  # Meltano's own last words are plain text
-                self._meltano_error = self._meltano_error or _plain_error(text)
-                self._last_words["meltano"] = text
-            return None
-        text = str(event.get("event", ""))
+            event = msgspec.json.decode(raw, type=dict[str, Any])
+        except (msgspec.DecodeError, UnicodeDecodeError):  # a crash or a wrong option prints plain text
+            event = {"level": "error", "event": raw.decode(errors="replace")}
+        line = parse_record(str(event.get("level")), str(event.get("event", "")), event)
         if "stdio" in event:
-            kind = _KINDS.get((event.get("consumer"), event.get("producer")), "")
-            return self._take_plugin_line(text, str(event.get("level")), kind)
-        if text == "Block run completed" and event.get("success"):
-            self.loads_done += event.get("block_type") == "ExtractLoadBlocks"
-            self.fraction, self._plugin_errors = None, []
-        elif text == "Block run completed":
-            reason = str(event.get("err")).partition(", or ignore this check")[0]  # we have no --force
-            self.is_busy = "pipeline is already running" in reason
-            self._meltano_error = self._meltano_error or _with_exit_codes(reason, event.get("exit_codes"))
-        elif text == "Run timed out":
-            self.timed_out, self._meltano_error = True, "The run was stopped at its --timeout"
-        elif text.startswith("Running job with name"):
+            return self._add_plugin_line(line, "loaders" if event.get("consumer") else "extractors")
+        if "block_type" in event and "success" in event:
+            self._end_block(event)
+        elif line.is_error and "timeout_seconds" in event:
+            self.timed_out, self._reason = True, "The run was stopped at its --timeout"
+        elif line.is_error and line.text:
+            self._last_lines["meltano"] = line.text
+        elif "run_id" in event and not self._rows:
             self.message = "Reading the source"
         return None
 
-    def _take_plugin_line(self, text: str, level: str, kind: str) -> str | None:
-        level, text = split_level(text, level)
-        self._last_words[kind] = text or self._last_words.get(kind, "")
-        if level in ERRORS:
-            if text in self._plugin_errors:  # the target repeats the tap's
-                return None
-            self._plugin_errors = [*self._plugin_errors, text][:3]
-        elif text.startswith("Stream "):
-            self.message = text
-            if progress := _PROGRESS.search(text):
-                done, total = (int(number.replace(",", "")) for number in progress.groups())
-                self.fraction = min(done / total, 1) if total else None
-        elif level != "warning":
+    def _add_plugin_line(self, line: LogLine, program: str) -> LogLine | None:
+        if metric := line.metric_info:
+            is_progress = program == "extractors" and metric.metric == "record_count" and metric.value > 0
+            return self._count(metric, line.progress) if is_progress else None
+        if line.progress or not line.text:
             return None
-        return text
+        self._last_lines[program] = line.text
+        is_repeat = line.text in self.errors  # the target repeats the tap's error, but not its fields
+        if line.is_error and (program == "extractors" if is_repeat else len(self.errors) < _MAX_ERRORS):
+            self.errors[line.text] = line.error or ErrorFields(cause=line.text)
+        return None if is_repeat else line
 
-    def error(self, exit_code: int) -> str:
+    def _count(self, counter: Metric, readable: str | None) -> LogLine:
+        stream, total = str(counter.tags.get("stream", "")), counter.tags.get("total")
+        self._rows[stream] += int(counter.value)
+        rows = self._rows[stream]
+        self.fraction = min(rows / total, 1) if isinstance(total, int) and total > 0 else None
+        self.message = excerpt(readable or f"Stream {stream!r}: " * bool(stream) + f"{rows:,} rows read.")
+        return LogLine("info", self.message)
+
+    def _end_block(self, event: dict[str, Any]) -> None:
+        if event["success"]:
+            self.loads_done += event["block_type"] == "ExtractLoadBlocks"
+            self.fraction, self.errors, self._rows = None, {}, Counter()
+            return
+        reason, codes = str(event.get("err")), event.get("exit_codes")
+        # Meltano gives this one refusal no field. Its advice, --force, is no option of ours.
+        self.is_busy = "pipeline is already running" in reason
+        reason = reason.partition(", or ignore this check")[0]
+        failed = {program: code for program, code in codes.items() if code} if isinstance(codes, dict) else {}
+        if failed:
+            reason += f" (exit code {', '.join(map(str, failed.values()))})"
+        elif "\n" in reason:
+            reason = f"Discovery failed: {discovery_error(reason)}"
+        self._reason, self._failed_program = self._reason or reason, next(iter(failed), "")
+
+    def failure(self, exit_code: int) -> str:
+        """Return why the run failed, in one line."""
         if exit_code < 0:
             return f"Meltano was killed by signal {-exit_code}. Run the job again once five minutes have passed."
-        if self._plugin_errors:
-            return " ".join(self._plugin_errors)
-        if self._meltano_error and "with stderr:" in self._meltano_error:
-            return f"Discovery failed: {discovery_problem(self._meltano_error)}"
-        reason = excerpt(self._meltano_error or f"Meltano ended with exit code {exit_code}", 1000).rstrip(".")
-        # Meltano's reason starts with the kind of plugin that failed, as in "Extractor failed".
-        said = self._last_words.get(reason.partition(" ")[0].lower())
-        return f"{reason}. Its last words: {said}" if said else f"{reason}."
-
-
-def _plain_error(text: str) -> str | None:
-    return text.removeprefix("Error: ") if text.startswith("Error: ") else None
-
-
-def _with_exit_codes(reason: str, codes: object) -> str:
-    failed = [str(code) for code in codes.values() if code] if isinstance(codes, dict) else []
-    return f"{reason} (exit code {', '.join(failed)})" if failed else reason
+        if self.errors:
+            return " ".join(self.errors)
+        reason = excerpt(self._reason or f"Meltano ended with exit code {exit_code}", 1000).rstrip(".")
+        last_line = None if self.timed_out else self._last_lines.get(self._failed_program)
+        return f"{reason}. Its last line: {last_line}" if last_line else f"{reason}."

@@ -1,17 +1,18 @@
-"""What is known of a job's runs, in files under `.meltano/lakehouse/`, so that any process can follow them."""
+"""Keeps a job's runs in files under `.meltano/lakehouse/`, so that any process can follow them."""
 
 import hashlib
 import os
 import subprocess
 import sys
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
 import psutil
 from filelock import BaseFileLock, FileLock
+from msgspec.structs import replace
 
+from lakehouse_cli.project.log_parsing import ErrorFields
 from lakehouse_cli.project.meltano_project import Project
 from lakehouse_cli.tables.history import AuditEntry
 from target_lakehouse_delta.public import table_name
@@ -20,7 +21,7 @@ from target_lakehouse_delta.public import table_name
 State = Literal["running", "succeeded", "failed", "stopped", "busy"]
 
 
-class JobRun(msgspec.Struct, kw_only=True):
+class JobRun(msgspec.Struct, frozen=True, kw_only=True):
     job: str
     run_id: str
     state: State = "running"
@@ -29,6 +30,7 @@ class JobRun(msgspec.Struct, kw_only=True):
     message: str = "Starting"
     fraction: float | None = None
     error: str | None = None
+    errors: list[ErrorFields] = []
     streams: list[AuditEntry] = []
     log: str
     pid: int
@@ -44,6 +46,8 @@ class JobRun(msgspec.Struct, kw_only=True):
 
 
 class RunStore:
+    """The runs of one job in one environment."""
+
     def __init__(self, project: Project, job: str) -> None:
         self._project = project
         self.job = job
@@ -52,7 +56,7 @@ class RunStore:
         self._folder.mkdir(parents=True, exist_ok=True)
 
     def lock(self, purpose: str) -> BaseFileLock:
-        """The system frees it when its holder dies."""
+        """Return a lock that the system frees when its holder dies."""
         return FileLock(self._folder / f"{purpose}.lock")
 
     def save(self, run: JobRun, *, is_latest: bool = True) -> None:
@@ -76,7 +80,7 @@ class RunStore:
         if run and run.state == "running" and not run.is_alive:
             run = self._read(run_id)  # it may have ended in good order just now
             if run and run.state == "running" and not run.is_alive:
-                run.state, run.error = "stopped", self._last_words(run.run_id) or "The run was killed. Run it again."
+                return replace(run, state="stopped", error=self._exit_error(run.run_id))
         return run
 
     @property
@@ -98,11 +102,11 @@ class RunStore:
         self.save(self.new(run_id, process.pid))  # it takes a second to write its own
         return process
 
-    def _last_words(self, run_id: str) -> str | None:
-        with suppress(FileNotFoundError):
-            said = (self._folder / f"{run_id}.err").read_text(errors="replace")
-            return said.rpartition("Error: ")[2].strip() if "Error: " in said else None
-        return None
+    def _exit_error(self, run_id: str) -> str:
+        """Return the error with which the process exited before it could save one."""
+        path = self._folder / f"{run_id}.err"
+        _, found, error = (path.read_text(errors="replace") if path.exists() else "").rpartition("Error: ")
+        return error.strip() if found else "The run was killed. Run it again."
 
     def _read(self, name: str) -> JobRun | None:
         try:

@@ -1,1 +1,1 @@
-"""The page that `lakehouse serve` shows."""
+"""The page that `lakehouse serve` shows. `app` has its routes, and `board` its data."""

@@ -14,7 +14,7 @@ from werkzeug.exceptions import HTTPException
 
 from lakehouse_cli import output
 from lakehouse_cli.jobs.run_store import RunStore
-from lakehouse_cli.page.board import Boards
+from lakehouse_cli.page.board import BoardReader
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.tables.history import label_of
 from lakehouse_kit.errors import describe
@@ -35,12 +35,12 @@ def create_app(context: CliContext, token: str) -> Flask:
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     app.jinja_env.filters |= {"ago": output.ago, "span": output.span, "count": output.count, "number": "{:,}".format}
     app.jinja_env.filters["label"] = label_of
-    boards = Boards(context.lakehouse(create=True), context.settings)
+    reader = BoardReader(context.lakehouse(create=True), context.settings)
     jobs = {name: RunStore(context.project, name) for name in context.job_names()}
     starting = threading.Lock()
 
     @app.before_request
-    def admit() -> ResponseReturnValue | None:
+    def authenticate() -> ResponseReturnValue | None:
         if request.endpoint == "static":
             return None
         given = request.headers.get("Authorization", "")
@@ -64,11 +64,11 @@ def create_app(context: CliContext, token: str) -> Flask:
 
     @app.get("/")
     def board() -> ResponseReturnValue:
-        return render_template("board.html", board=boards.current())
+        return render_template("board.html", board=reader.current())
 
     @app.get("/jobs")
     def job_cards() -> ResponseReturnValue:
-        return render_template("jobs.html", jobs={name: records.read() for name, records in jobs.items()})
+        return render_template("jobs.html", jobs={name: runs.read() for name, runs in jobs.items()})
 
     @app.post("/jobs/<path:name>/runs")
     def start(name: str) -> ResponseReturnValue:

@@ -1,11 +1,11 @@
-"""What the page shows of the lakehouse."""
+"""Reads the tables' health and recent runs for the page."""
 
 import threading
 import time
 from dataclasses import dataclass
 
 from lakehouse_cli.project.settings import UtilitySettings
-from lakehouse_cli.tables.health import Health, survey
+from lakehouse_cli.tables.health import Health, table_health
 from lakehouse_cli.tables.history import AuditEntry, History
 from target_lakehouse_delta.public import Lakehouse
 
@@ -21,8 +21,8 @@ class Board:
     plotted_runs: int = PLOTTED_RUNS
 
 
-class Boards:
-    """Reads the lakehouse once for all who ask at the same time."""
+class BoardReader:
+    """Reads the lakehouse once for all requests that come at the same time."""
 
     def __init__(self, lakehouse: Lakehouse, settings: UtilitySettings) -> None:
         self._lakehouse, self._settings = lakehouse, settings
@@ -38,7 +38,7 @@ class Boards:
 
     def _read(self) -> Board:
         history = History(self._lakehouse)
-        tables = survey(self._lakehouse, history, self._settings, self._settings.stale_after)
+        tables = table_health(self._lakehouse, history, self._settings, self._settings.stale_after)
         plots = {health.table: _runs_of(health, history)[::-1] for health in tables}
         return Board(sorted(tables, key=lambda health: not health.needs_attention), plots, history.entries(LISTED_RUNS))
 

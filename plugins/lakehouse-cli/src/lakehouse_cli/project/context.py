@@ -1,4 +1,4 @@
-"""Which project and which lakehouse a command works on."""
+"""Decides which project and which lakehouse a command works on."""
 
 import os
 from functools import cached_property
@@ -8,21 +8,24 @@ from typing import Any, Self
 import click
 import msgspec
 
-from lakehouse_cli.project.meltano_project import Job, Project, find_root, known
+from lakehouse_cli.project.meltano_project import UTILITY, Job, Project, find_root, known
 from lakehouse_cli.project.settings import UtilitySettings
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.config.settings import parse_settings
 from target_lakehouse_delta.public import Lakehouse, TargetSettings, reaching_the_lakehouse
 
-USUAL_LOADER = "target-lakehouse"
+DEFAULT_LOADER = "target-lakehouse"
 _OPTIONS_VARIABLE = "TARGET_LAKEHOUSE_STORAGE_OPTIONS"
 
 
 class CliContext:
+    """The project and the lakehouse that --project, --environment and --uri name."""
+
     def __init__(self, uri: str | None, project: str | None, environment: str | None) -> None:
         self._uri = uri and _absolute(uri, Path.cwd())
         root = find_root(project)
         self._project = Project(root, environment) if root else None
+        self.has_project, self.has_uri = root is not None, uri is not None
 
     @classmethod
     def current(cls) -> Self:
@@ -30,25 +33,15 @@ class CliContext:
         return cls(*(given.get(f"lakehouse.{name}") for name in ("uri", "project", "environment")))
 
     @property
-    def has_project(self) -> bool:
-        return self._project is not None
-
-    @property
-    def has_uri(self) -> bool:
-        return self._uri is not None
-
-    @property
     def project(self) -> Project:
         if self._project is None:
-            raise ConnectorError(
-                "There is no meltano.yml in or above this folder. Go to the project, or pass --project."
-            )
+            raise ConnectorError("There is no meltano.yml in or above this folder.", "Pass --project.")
         return self._project
 
     @cached_property
     def settings(self) -> UtilitySettings:
-        if self._project and self._project.utility:
-            return UtilitySettings.parse(self._project.config(self._project.utility))
+        if self._project and self._project.has_utility:
+            return UtilitySettings.parse(self._project.config(UTILITY))
         return UtilitySettings.parse({"token": os.environ.get("LAKEHOUSE_TOKEN")})
 
     @property
@@ -56,7 +49,7 @@ class CliContext:
         loaders = self._project.loaders if self._project else []
         if self.settings.loader:
             return known(self.settings.loader, loaders, "lakehouse loader")
-        return USUAL_LOADER if USUAL_LOADER in loaders else next(iter(loaders), None)
+        return DEFAULT_LOADER if DEFAULT_LOADER in loaders else next(iter(loaders), None)
 
     def loader_of(self, extractor: str) -> str | None:
         """The lakehouse loader that a job gives this extractor, or else the usual one."""
@@ -65,7 +58,7 @@ class CliContext:
         return next(paired, self.loader)
 
     def target_settings(self, loader: str | None = None) -> TargetSettings:
-        """Those of `loader`, or else of the lakehouse that the command works on."""
+        """Return the settings of `loader`, or else of the command's lakehouse."""
         config: dict[str, Any]
         if name := loader or self.loader:
             config = self.project.config(name)
@@ -92,9 +85,7 @@ class CliContext:
         job = self.project.job(name)
         if not self._loads_here(job):
             # Sending it elsewhere would move its bookmarks past rows that its own lakehouse never got.
-            raise ConnectorError(
-                f"Job {name!r} does not load into {self._uri}.", "Drop --uri, or set its loader's uri."
-            )
+            raise ConnectorError(f"Job {name!r} does not load into {self._uri}.", "Drop --uri, or set the loader's.")
         return job
 
     def job_names(self) -> list[str]:

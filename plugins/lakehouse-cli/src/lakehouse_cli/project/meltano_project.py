@@ -1,7 +1,4 @@
-"""The Meltano project, read with Meltano's own code, so that includes, environments and `.env` count as in a run.
-
-No other module imports Meltano.
-"""
+"""Reads the project with Meltano's own code, so that includes, environments and `.env` count as in a run."""
 
 import asyncio
 import json
@@ -20,21 +17,12 @@ from meltano.core.plugin.project_plugin import ProjectPlugin
 from meltano.core.plugin.settings_service import PluginSettingsService
 from meltano.core.project import Project as MeltanoProject
 
-from lakehouse_cli.project.log_parsing import NO_ANSWER, discovery_problem
-from lakehouse_kit import ConnectorError
-from lakehouse_kit.config.settings import nearest
-from lakehouse_kit.secrets import add_if_secret, add_secret
+from lakehouse_cli.project.log_parsing import TIMED_OUT, discovery_error
+from lakehouse_kit import ConnectorError, add_if_secret, add_secret, nearest
 
 TARGET = "target-lakehouse-delta"
-TAPS = {"rest": "tap-rest-paginated", "postgres": "tap-inventory-postgres", "hub": "tap-eventhub"}
 UTILITY = "lakehouse"
-_LOG_FORMATS = ("SINGER_SDK_LOG_CONFIG", "LOGGING_CONF_FILE")  # without them a tap logs plain lines
-
-# Its failures reach us as exceptions, and the rest of its log would spoil our output.
-structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.CRITICAL))
-logging.getLogger("meltano").propagate = False  # not by its level, which Meltano hands on to the taps
-logging.getLogger("meltano").addHandler(logging.NullHandler())
-logging.getLogger("snowplow_tracker.emitters").disabled = True  # it announces itself even with statistics off
+_LOG_CONFIG_VARIABLES = ("SINGER_SDK_LOG_CONFIG", "LOGGING_CONF_FILE")
 
 
 @dataclass(frozen=True)
@@ -54,16 +42,19 @@ class Job:
 class Launch:
     """What Meltano would start a plugin with."""
 
-    name: str
     executable: str
     folder: Path
     env: dict[str, str]
     config: dict[str, Any]
     catalog: dict[str, Any] | None
+    settings: list[str]  # those that its definition declares
 
 
 class Project:
+    """The plugins and jobs of one environment. No other class uses Meltano's code."""
+
     def __init__(self, root: Path, environment: str | None) -> None:
+        _silence_meltano()
         self.root = root
         with _reading():
             self._meltano = project = MeltanoProject(root, readonly=True)
@@ -73,33 +64,20 @@ class Project:
             if self.environment:
                 project.activate_environment(self.environment)
             self._plugins = {plugin.name: plugin for plugin in project.plugins.plugins(ensure_parent=False)}
-            self._tasks = {job.name: job.flat_args for job in project.meltano.jobs}
+            self._tasks = {job.name: list(filter(None, job.flat_args)) for job in project.meltano.jobs}
         #: Where this command keeps its own files, beside Meltano's.
         self.folder = project.sys_dir_root / "lakehouse"
-
-    @property
-    def plugin_names(self) -> list[str]:
-        return list(self._plugins)
-
-    @property
-    def extractors(self) -> list[str]:
-        return self._names(PluginType.EXTRACTORS)
+        self.plugin_names, self.job_names = list(self._plugins), list(self._tasks)
+        self.extractors = self._names(PluginType.EXTRACTORS)
+        self.has_utility = UTILITY in self._names(PluginType.UTILITIES)
 
     @property
     def loaders(self) -> list[str]:
-        """Those that write to a lakehouse."""
+        """The loaders that write to a lakehouse."""
         return [name for name in self._names(PluginType.LOADERS) if self.program(name) == TARGET]
 
-    @property
-    def utility(self) -> str | None:
-        return UTILITY if UTILITY in self._names(PluginType.UTILITIES) else None
-
-    @property
-    def job_names(self) -> list[str]:
-        return list(self._tasks)
-
     def job(self, name: str) -> Job:
-        steps = self._steps(known(name, self.job_names, "job"))
+        steps = self._tasks[known(name, self.job_names, "job")]
         ends = [step for step in steps if step in self.extractors or step in self._names(PluginType.LOADERS)]
         loads = [Load(*pair) for pair in zip(ends[::2], ends[1::2], strict=False)]
         return Job(name, loads, only_loads=len(steps) == 2 * len(loads))
@@ -108,7 +86,7 @@ class Project:
         mappers = [self._plugins[name] for name in self._names(PluginType.MAPPERS)]
         mappings = [mapper.extra_config.get("_mapping_name") for mapper in mappers]
         mappings += [entry["name"] for mapper in mappers for entry in mapper.extra_config.get("_mappings") or ()]
-        return [step for step in self._steps(job) if step.partition(":")[0] not in (*self._plugins, *mappings)]
+        return [step for step in self._tasks[job] if step.partition(":")[0] not in (*self._plugins, *mappings)]
 
     def executable(self, name: str) -> str:
         return str(self._plugin(name).executable)
@@ -116,19 +94,16 @@ class Project:
     def program(self, name: str) -> str:
         return Path(self.executable(name)).stem
 
-    def is_ours(self, name: str) -> bool:
-        """Whether it is built on the kit, and so sends receipts and can write BATCH files."""
-        return self._plugin(name).variant == "lakehouse" or self.program(name) in TAPS.values()
-
     def capabilities(self, name: str) -> list[str]:
         return [str(capability) for capability in self._plugin(name).capabilities]
 
     def config(self, name: str) -> dict[str, Any]:
-        """The plugin's settings. Its secrets are masked from now on."""
+        """The plugin's settings. Its secrets are redacted from now on."""
         with _reading():
             settings = PluginSettingsService(self._meltano, self._plugin(name))
             for setting, found in settings.config_with_metadata(extras=False).items():
-                _mask(setting, found["value"], is_secret=bool(found["setting"] and found["setting"].is_redacted))
+                is_secret = bool(found["setting"] and found["setting"].is_redacted)
+                _add_secrets(setting, found["value"], is_secret=is_secret)
             return dict(settings.as_dict(extras=False, process=True))
 
     def has_catalog_rules(self, name: str) -> bool:
@@ -138,34 +113,36 @@ class Project:
         return extras["_select"] != ["*.*"] or any(extras[key] for key in ("_select_filter", "_metadata", "_catalog"))
 
     def launch(self, name: str, scratch: Path, *, discover: bool, seconds: float | None) -> Launch:
-        """With `discover`, it has the catalog with the project's selection. Only `scratch` is written to."""
+        """Prepare a tap's start, with `discover` also its catalog. Only `scratch` is written to."""
         from meltano.core.plugin_invoker import invoker_factory
 
         self.config(name)
+        discover = discover and not {"catalog", "properties"}.isdisjoint(self.capabilities(name))
 
         async def prepare() -> Launch:
             invoker = invoker_factory(self._meltano, self._plugin(name), run_dir=scratch)
             async with invoker.prepared(cast("Any", None)):  # no session, so no setting from the system database
                 catalog = json.loads(await _within(seconds, invoker.dump("catalog"))) if discover else None
-                config = dict(invoker.plugin_config_processed)
-                env = {key: value for key, value in invoker.env().items() if key not in _LOG_FORMATS}
-                return Launch(name, str(invoker.exec_path()), self.root, env, config, catalog)
+                config, env = dict(invoker.plugin_config_processed), invoker.env()
+                if invoker.get_log_parser():
+                    await invoker.plugin.setup_logging_hook(invoker)
+                else:  # Meltano's plain format would drop each line's level
+                    env = {key: value for key, value in env.items() if key not in _LOG_CONFIG_VARIABLES}
+                settings = [setting.name for setting in invoker.plugin.all_settings]
+                return Launch(str(invoker.exec_path()), self.root, env, config, catalog, settings)
 
         try:
             with chdir(self.root):
                 return asyncio.run(prepare())
         except Exception as error:
-            raise ConnectorError(f"{name} could not start: {discovery_problem(str(error))}") from error
+            raise ConnectorError(f"{name} could not start: {discovery_error(str(error))}") from error
 
     def _names(self, kind: PluginType) -> list[str]:
         return [name for name, plugin in self._plugins.items() if plugin.type is kind]
 
     def _plugin(self, name: str) -> ProjectPlugin:
         with _reading():
-            return self._meltano.plugins.ensure_parent(self._plugins[known(name, list(self._plugins), "plugin")])
-
-    def _steps(self, job: str) -> list[str]:
-        return [step for step in self._tasks[job] if step]
+            return self._meltano.plugins.ensure_parent(self._plugins[known(name, self.plugin_names, "plugin")])
 
 
 def find_root(folder: str | None) -> Path | None:
@@ -179,18 +156,26 @@ def find_root(folder: str | None) -> Path | None:
 def known(name: str, names: list[str], kind: str) -> str:
     if name in names:
         return name
-    hint = f"Did you mean {nearest(name, names)!r}?" if names else "Add one."
-    raise ConnectorError(f"meltano.yml has no {kind} named {name!r}. {hint}")
+    remedy = f"Did you mean {nearest(name, names)!r}?" if names else "Add one."
+    raise ConnectorError(f"meltano.yml has no {kind} named {name!r}.", remedy)
+
+
+def _silence_meltano() -> None:
+    """Its failures reach us as exceptions, and the rest of its log would spoil our output."""
+    structlog.configure(wrapper_class=structlog.stdlib.BoundLogger, logger_factory=structlog.stdlib.LoggerFactory())
+    logger = logging.getLogger("meltano")  # its level must stay, since Meltano passes it to the taps
+    logger.propagate, logger.handlers = False, [logging.NullHandler()]
+    logging.getLogger("snowplow_tracker.emitters").disabled = True  # it logs even with statistics off
 
 
 async def _within(seconds: float | None, discovery: Coroutine[Any, Any, str]) -> str:
-    """Meltano leaves the tap running when it is cancelled."""
+    """Kill the tap at the timeout, since Meltano would leave it running."""
     others = set(psutil.Process().children(recursive=True))
     task = asyncio.create_task(discovery)
     try:
         if (await asyncio.wait([task], timeout=seconds))[0]:
             return task.result()
-        raise ConnectorError(NO_ANSWER)
+        raise ConnectorError(TIMED_OUT)
     finally:
         for _ in range(0 if task.done() else 100):  # on a busy machine, the tap may be yet to start
             for tap in set(psutil.Process().children(recursive=True)) - others:
@@ -201,10 +186,10 @@ async def _within(seconds: float | None, discovery: Coroutine[Any, Any, str]) ->
                 break
 
 
-def _mask(name: str, value: object, *, is_secret: bool) -> None:
+def _add_secrets(name: str, value: object, *, is_secret: bool) -> None:
     if isinstance(value, dict):
         for key, item in value.items():
-            _mask(str(key), item, is_secret=False)
+            _add_secrets(str(key), item, is_secret=False)
     elif is_secret and isinstance(value, str):
         add_secret(value)
     else:
@@ -219,6 +204,6 @@ def _reading() -> Iterator[None]:
         raise
     except Exception as error:
         # A YAML error quotes the line, which may hold a secret.
-        mark = getattr(error.__cause__ or error, "problem_mark", None)
-        reason = f"line {mark.line + 1} of {mark.name} is not valid YAML" if mark else str(error).rstrip(".")
+        at = getattr(error.__cause__ or error, "problem_mark", None)
+        reason = f"line {at.line + 1} of {at.name} is not valid YAML" if at else str(error).rstrip(".")
         raise ConnectorError(f"Cannot read the Meltano project: {reason}.", "Correct meltano.yml.") from error

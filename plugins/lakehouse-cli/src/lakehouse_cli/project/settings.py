@@ -1,5 +1,6 @@
 """The settings of the `lakehouse` utility in `meltano.yml`."""
 
+import re
 from collections.abc import Iterable
 from datetime import timedelta
 from fnmatch import fnmatchcase
@@ -7,10 +8,9 @@ from typing import Any, Self
 
 import msgspec
 
-from lakehouse_cli.commands.options import parse_duration
-from lakehouse_kit import ConnectorError
-from lakehouse_kit.config.settings import nearest, rejoin_dotted
-from lakehouse_kit.secrets import add_secret
+from lakehouse_kit import ConnectorError, add_secret, nearest, rejoin_dotted
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
 class UtilitySettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,8 +36,7 @@ class UtilitySettings(msgspec.Struct, frozen=True, kw_only=True):
         return settings
 
     def __post_init__(self) -> None:
-        if self.max_age:
-            parse_duration(self.max_age)
+        _ = self.stale_after
 
     @property
     def stale_after(self) -> timedelta | None:
@@ -54,7 +53,25 @@ class UtilitySettings(msgspec.Struct, frozen=True, kw_only=True):
         return self.owners[max(found, key=rank)] if found else None
 
 
+def parse_duration(text: str) -> timedelta:
+    """Parse `90m`, `26h`, `1.5 days` or `1d 2h`."""
+    part = r"(\d{1,6}(?:\.\d+)?) *(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?|w|weeks?) *"
+    cleaned = text.strip().lower()
+    if not re.fullmatch(f"(?:{part}){{1,5}}", cleaned):
+        raise ValueError(f"{text!r} is not a length of time. Give a number and a unit, such as 90m, 26h or 7d.")
+    lengths = (timedelta(**{_UNITS[unit[0]]: float(number)}) for number, unit in re.findall(part, cleaned))
+    return sum(lengths, timedelta())
+
+
+def select_tables(names: list[str], patterns: Iterable[str]) -> list[str]:
+    """Return the names that match. A pattern that matches none is probably a typo."""
+    for pattern in patterns:
+        if not any(matches(name, [pattern]) for name in names):
+            raise ConnectorError(f"No table matches {pattern!r}.", "`lakehouse status` lists them.")
+    return [name for name in names if matches(name, patterns)]
+
+
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    """Whatever the case, and with or without the table's schema."""
+    """Match a table's name in any case, with or without its schema."""
     spellings = (name.casefold(), name.casefold().split(".", 1)[-1])
     return any(fnmatchcase(spelling, pattern.strip().casefold()) for pattern in patterns for spelling in spellings)

@@ -1,1 +1,1 @@
-"""Packages made from this repository: a new tap, and the definitions that install ours."""
+"""Makes a new tap: `origin` finds the git URL that it installs the kit from, and `package` writes its files."""

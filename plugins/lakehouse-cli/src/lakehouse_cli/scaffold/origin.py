@@ -1,4 +1,4 @@
-"""The git URL that our packages install from. By name, an index would serve whoever has registered it."""
+"""Finds the git URL that our packages install from. By name, an index would serve whoever has registered it."""
 
 import json
 import re
@@ -61,7 +61,7 @@ def _of_clone(folder: Path, *, may_use_remote: bool) -> Origin:
 
 
 def _portable(text: str) -> str | None:
-    """Without a password or token, since it goes into files that get published."""
+    """Return the URL without its password or token, since it goes into published files."""
     text = text.removeprefix("git+").partition("#subdirectory=")[0]
     if short := _SCP.fullmatch(text):
         text = f"ssh://{short[1]}/{short[2]}"

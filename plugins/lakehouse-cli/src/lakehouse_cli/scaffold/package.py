@@ -7,7 +7,6 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from lakehouse_cli.project.meltano_project import TAPS
 from lakehouse_cli.scaffold.origin import KIT, Origin
 from lakehouse_kit import ConnectorError
 
@@ -15,8 +14,9 @@ KINDS = ("rest", "python")
 DEFINE = "scripts/definition.py"
 
 _TEMPLATES = Path(__file__).with_name("templates")
-_MARK = re.compile(r"__([A-Z_]+?)__")
+_PLACEHOLDER = re.compile(r"__([A-Z_]+?)__")
 _MAX_NAME = 60
+_TAKEN = ("tap-rest-paginated", "tap-inventory-postgres", "tap-eventhub")
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Package:
     origin: Origin
 
     def write(self) -> None:
-        """Into a new or empty folder."""
+        """Write the files into a new or empty folder."""
         values = self._values()
         files: dict[Path, str] = {}
         for group in (_TEMPLATES / "common", _TEMPLATES / self.kind):
@@ -43,9 +43,7 @@ class Package:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(text, encoding="utf-8")
         except OSError as error:
-            raise ConnectorError(
-                f"Cannot write {self.folder}: {error.strerror}.", "Choose another --directory."
-            ) from None
+            raise ConnectorError(f"Cannot write {self.folder}: {error.strerror}.", "Change --directory.") from None
 
     def define(self) -> bool:
         """Write its Meltano definition. That takes the tap's dependencies, which may not be installed here."""
@@ -78,13 +76,12 @@ def tap_name(text: str) -> str:
     """`Shop API` and `tap_shop_api` are both `tap-shop-api`."""
     words = re.sub(r"[\s_.-]+", "-", text.strip().lower()).removeprefix("tap-").strip("-")
     if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", words) or len(words) > _MAX_NAME:
-        raise ConnectorError(
-            f"{text[:_MAX_NAME]!r} cannot name a package.", f"Use up to {_MAX_NAME} ASCII letters, digits and hyphens."
-        )
-    if (name := f"tap-{words}") in TAPS.values():
+        remedy = f"Use up to {_MAX_NAME} ASCII letters, digits and hyphens."
+        raise ConnectorError(f"{text[:_MAX_NAME]!r} cannot name a package.", remedy)
+    if (name := f"tap-{words}") in _TAKEN:
         raise ConnectorError(f"{name} is one of our own taps.", "Choose another name.")
     return name
 
 
 def _filled(text: str, values: dict[str, str]) -> str:
-    return _MARK.sub(lambda mark: values[mark[1]], text)
+    return _PLACEHOLDER.sub(lambda found: values[found[1]], text)

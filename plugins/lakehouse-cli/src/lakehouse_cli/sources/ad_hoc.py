@@ -1,173 +1,150 @@
-"""Runs a tap outside Meltano, with the project's settings but no state, into a lakehouse that is thrown away.
-
-The real target makes those tables, so their types and values are the ones that a load would give.
-"""
+"""Runs a tap outside Meltano, with the project's settings but no state."""
 
 import copy
 import json
-import os
-import subprocess
-import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from typing import IO, Any
 
-import msgspec
-
-from lakehouse_cli.project.log_parsing import NO_ANSWER, problems_in
+from lakehouse_cli.project.log_parsing import TIMED_OUT, errors_in
 from lakehouse_cli.project.meltano_project import Project
-from lakehouse_kit import ConnectorError
-from lakehouse_kit.config.settings import nearest
-from target_lakehouse_delta.public import Lakehouse, TargetSettings
+from lakehouse_kit import ConnectorError, nearest
 
-# Each of these makes one of our taps write somewhere, read something other than the source, or wait for more.
-_NOT_FOR_TRIALS = ("batch_config", "raw_uri", "replay", "default_replication_method", "follow", "start")
-UNDECODABLE = "_undecodable"
-_NOT_FOR_STREAMS = ("replication_method", "replication_key", "lookback")
-# The loader's settings that decide what a row looks like.
-_SHAPING = ("stream_map", "faker_", "flattening_", "validate_records", "on_invalid")
+Json = dict[str, Any]
 
 
-class Trial:
-    def __init__(
-        self, project: Project, extractor: str, scratch: Path, seconds: float | None = None, *, discover: bool = True
-    ) -> None:
-        """Discovery has `seconds`, and so has each start."""
-        self.name, self._scratch, self._seconds = extractor, scratch, seconds
-        capabilities = project.capabilities(extractor)
-        self._catalog_option = "--catalog" if "catalog" in capabilities else "--properties"
-        self.is_ours = project.is_ours(extractor)
-        self.has_catalog = "catalog" in capabilities or "properties" in capabilities
-        self._launch = project.launch(extractor, scratch, discover=discover and self.has_catalog, seconds=seconds)
+class AdHocTap:
+    """An extractor as Meltano would start it. Discovery has `seconds`, and so has each start."""
+
+    def __init__(self, project: Project, name: str, scratch: Path, seconds: float | None, *, discover: bool) -> None:
+        self.name, self._seconds = name, seconds
+        self._scratch = Path(tempfile.mkdtemp(dir=scratch))
+        self._launch = project.launch(name, self._scratch, discover=discover, seconds=seconds)
+        self.capabilities, self.has_catalog = project.capabilities(name), self._launch.catalog is not None
         entries = (self._launch.catalog or {}).get("streams", [])
-        #: The streams that the project selects.
-        self.streams = {entry["tap_stream_id"]: entry for entry in entries if _root(entry).get("selected", True)}
+        #: The catalog entries of the streams that the project selects.
+        self.streams = {entry["tap_stream_id"]: entry for entry in entries if _metadata(entry).get("selected", True)}
+        #: For each stream that takes another's bad rows, that other stream.
+        self.dead_letter_of = {name: _metadata(entry).get("dead-letter-of") for name, entry in self.streams.items()}
 
-    def choose(self, stream: str) -> str:
+    @cached_property
+    def is_kit_tap(self) -> bool:
+        """Whether the tap declares the kit's setting `ad_hoc`, in its Meltano definition or else in `--about`."""
+        if "ad_hoc" in self._launch.settings or "about" not in self.capabilities:
+            return "ad_hoc" in self._launch.settings
+        with self._process(["--about", "--format", "json"]) as tap:
+            try:
+                return "ad_hoc" in json.load(tap.output)["settings"]["properties"]
+            except (ValueError, KeyError, TypeError):  # another tap's --about may have any shape
+                return False
+
+    def known_stream(self, stream: str) -> str:
         if stream in self.streams:
             return stream
-        for entry in self.streams.values():  # our taps put a failed discovery into the catalog, for the run to report
-            if (reason := str(entry["schema"].get("description"))).startswith("Discovery failed: "):
-                raise ConnectorError(f"{self.name}: {reason}")
-        hint = f"Did you mean {nearest(stream, self.streams)!r}?" if self.streams else "Check its select."
-        raise ConnectorError(f"{self.name} selects no stream named {stream!r}. {hint}")
+        from singer_sdk.singerlib import Catalog  # slow to import
 
-    def keys_of(self, stream: str) -> list[str]:
+        from lakehouse_kit import discovery
+
+        for reason in discovery.errors_in(Catalog.from_dict(self._launch.catalog or {}), 0).values():
+            raise ConnectorError(f"{self.name}: Discovery failed: {reason}")
+        remedy = f"Did you mean {nearest(stream, self.streams)!r}?" if self.streams else "Check its select."
+        raise ConnectorError(f"{self.name} selects no stream named {stream!r}.", remedy)
+
+    def primary_keys(self, stream: str) -> list[str]:
         entry = self.streams[stream]
-        return list(entry.get("key_properties") or _root(entry).get("table-key-properties") or [])
+        return list(entry.get("key_properties") or _metadata(entry).get("table-key-properties") or [])
 
     @contextmanager
-    def start(
-        self,
-        *options: str,
-        stream: str | None = None,
-        extra: dict[str, Any] | None = None,
-    ) -> Iterator["Running"]:
-        """With `stream`, the tap reads the whole of that alone. It is killed at its timeout, and on the way out."""
-        launch = self._launch
-        dropped = _NOT_FOR_TRIALS if self.is_ours and stream is not None else ("batch_config",)
-        config = {name: value for name, value in launch.config.items() if name not in dropped} | (extra or {})
-        if stream is not None and isinstance(config.get("streams"), dict):
-            config["streams"] = _as_snapshots(config["streams"])
-        command = [launch.executable, "--config", _json_file(self._scratch, config), *options]
+    def start(self, *options: str, stream: str | None = None, settings: Json | None = None) -> Iterator["TapProcess"]:
+        """With `stream`, the tap reads only that one, as a snapshot. It is killed at its timeout, and at the exit."""
+        config = {name: value for name, value in self._launch.config.items() if name != "batch_config"}
+        config, catalog = config | (settings or {}), self._launch.catalog
         if stream is not None:
-            command += [self._catalog_option, _json_file(self._scratch, self._catalog_of(stream))]
-        elif launch.catalog:
-            command += [self._catalog_option, _json_file(self._scratch, launch.catalog)]
+            config = config | {"ad_hoc": True} if self.is_kit_tap else _without_change_log(config)
+            catalog = self._snapshot_catalog(stream)
+        arguments = ["--config", json_file(self._scratch, config), *options]
+        if catalog:
+            option = "--catalog" if "catalog" in self.capabilities else "--properties"
+            arguments += [option, json_file(self._scratch, catalog)]
+        with self._process(arguments) as tap:
+            yield tap
+
+    @contextmanager
+    def _process(self, arguments: list[str]) -> Iterator["TapProcess"]:
+        launch = self._launch
+        command = [launch.executable, *arguments]
         with tempfile.TemporaryFile() as log:
             try:
-                process = subprocess.Popen(
-                    command,
-                    cwd=launch.folder,
-                    env=launch.env,
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
-                    stderr=log,
-                )
+                process = Popen(command, cwd=launch.folder, env=launch.env, stdin=DEVNULL, stdout=PIPE, stderr=log)
             except OSError as error:
                 raise ConnectorError(f"Cannot start {launch.executable}: {error.strerror}.", "Install it.") from None
             with process:
-                running = Running(process, log, self._seconds)
+                tap = TapProcess(process, log, self._seconds)
                 try:
-                    yield running
+                    yield tap
                 finally:
-                    running.end()
+                    tap.stop()
 
-    def _catalog_of(self, stream: str) -> dict[str, Any]:
-        """As a snapshot, which needs no bookmark and makes no replication slot."""
+    def _snapshot_catalog(self, stream: str) -> Json:
+        """Select `stream` as FULL_TABLE, which needs no bookmark and makes no replication slot."""
         catalog = copy.deepcopy(self._launch.catalog or {})
         for entry in catalog["streams"]:
-            root = _root(entry)
-            # Without its companion, one bad event would fail an event stream.
-            is_wanted = entry["tap_stream_id"] in (stream, stream + UNDECODABLE)
-            root["selected"] = entry["selected"] = is_wanted and entry["tap_stream_id"] in self.streams
-            root["replication-method"] = entry["replication_method"] = "FULL_TABLE"
-            root.pop("replication-key", None)
+            name, metadata = entry["tap_stream_id"], _metadata(entry)
+            # Without its dead-letter stream, one bad event would fail an event stream.
+            metadata["selected"] = entry["selected"] = stream in (name, self.dead_letter_of.get(name))
+            metadata["replication-method"] = entry["replication_method"] = "FULL_TABLE"
+            metadata.pop("replication-key", None)
             entry.pop("replication_key", None)
         return catalog
 
 
-class Running:
-    def __init__(self, process: "subprocess.Popen[bytes]", log: IO[bytes], seconds: float | None) -> None:
+class TapProcess:
+    """A running tap, with its output and its log."""
+
+    def __init__(self, process: Popen[bytes], log: IO[bytes], seconds: float | None) -> None:
         assert process.stdout
         self.output: IO[bytes] = process.stdout
-        self.timed_out = False
-        self._process, self._log = process, log
-        self._timer = threading.Timer(seconds, self._time_out) if seconds else None
-        if self._timer:
-            self._timer.start()
+        self._process, self._log, self._timed_out = process, log, False
+        self._timer = threading.Timer(seconds or threading.TIMEOUT_MAX, self._time_out)
+        self._timer.start()
 
-    def problems(self) -> list[str]:
-        """Wait for the tap, and return what it complained of if it failed."""
-        if not (code := self._process.wait()):
+    def errors(self, wait_seconds: float | None = None) -> list[str]:
+        """Wait for the tap, and return its errors if it has failed."""
+        try:
+            if not (code := self._process.wait(wait_seconds)):
+                return []
+        except TimeoutExpired:
             return []
         self._log.seek(0)
-        said = problems_in(self._log.read().decode(errors="replace"), or_last_line=not self.timed_out)
-        if self.timed_out:
-            return [*said, NO_ANSWER]
-        return said or [f"The tap ended with exit code {code}, and said nothing."]
+        errors = errors_in(self._log.read().decode(errors="replace"), or_last_line=not self._timed_out)
+        return errors + [TIMED_OUT] * self._timed_out or [f"The tap ended with exit code {code}, and logged nothing."]
 
-    def end(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+    def stop(self) -> None:
+        self._timer.cancel()
         self._process.kill()
 
     def _time_out(self) -> None:
-        self.timed_out = True
+        self._timed_out = True
         self._process.kill()
 
 
-def load(scratch: Path, like: TargetSettings | None, source: IO[bytes]) -> tuple[Lakehouse, list[str]]:
-    """Have the target load `source` into a scratch lakehouse. Return that, and the target's problems."""
-    settings = msgspec.structs.asdict(like) if like else {}
-    config = {name: value for name, value in settings.items() if name.startswith(_SHAPING)}
-    config |= {"uri": str(scratch / "lakehouse"), "delete_batch_files": True}
-    command = [sys.executable, "-P", "-m", "target_lakehouse_delta", "--config", _json_file(scratch, config)]
-    env = {name: value for name, value in os.environ.items() if not name.startswith("MELTANO_")}
-    target = subprocess.run(command, stdin=source, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, env=env)
-    said = problems_in(target.stderr.decode(errors="replace")) or [f"The target ended with {target.returncode}."]
-    return Lakehouse(TargetSettings(uri=config["uri"])), said if target.returncode else []
-
-
-def _as_snapshots(settings: dict[str, Any]) -> dict[str, Any]:
-    """The PostgreSQL tap's `streams`, which Meltano nests further where a name has a dot."""
-    return {
-        name: _as_snapshots(value) if isinstance(value, dict) else value
-        for name, value in settings.items()
-        if isinstance(value, dict) or name not in _NOT_FOR_STREAMS
-    }
-
-
-def _root(entry: dict[str, Any]) -> dict[str, Any]:
-    """The stream's own metadata."""
-    items: Sequence[dict[str, Any]] = entry.get("metadata", [])
-    return next((item["metadata"] for item in items if not item["breadcrumb"]), {})
-
-
-def _json_file(folder: Path, value: Any) -> str:
+def json_file(folder: Path, value: Any) -> str:
     with tempfile.NamedTemporaryFile("w", suffix=".json", dir=folder, delete=False) as file:
         json.dump(value, file, default=str)
     return file.name
+
+
+def _without_change_log(value: Any) -> Any:
+    """A tap's config may outrank the catalog, and a LOG_BASED read would move the real load's replication slot."""
+    if isinstance(value, dict):
+        return {name: _without_change_log(item) for name, item in value.items()}
+    return "FULL_TABLE" if value == "LOG_BASED" else value
+
+
+def _metadata(entry: Json) -> Json:
+    return next((item["metadata"] for item in entry.get("metadata", []) if not item["breadcrumb"]), {})

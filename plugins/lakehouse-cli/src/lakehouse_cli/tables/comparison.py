@@ -1,4 +1,4 @@
-"""Two tables as bags of rows: no key is needed, and a row that is there twice counts twice."""
+"""Compares two tables as bags of rows: no key is needed, and a row that is there twice counts twice."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -39,7 +39,7 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def types_of(table: DeltaTable) -> dict[str, pa.DataType]:
-    """Without the columns that say when and how a row was loaded."""
+    """Return the types of all columns but `_sdc_*`."""
     schema = pa.schema(table.schema().to_arrow())
     return {column.name: column.type for column in schema if not column.name.startswith("_sdc_")}
 
@@ -55,9 +55,9 @@ def compare(source: DeltaTable, stored: DeltaTable, keys: Sequence[str], limit: 
     def scalar(query: str) -> int:
         return int(sql.execute(query, tables).read_all()[0][0].as_py())
 
-    notes = [f"{name} is only in the source" for name in theirs if name not in ours]
+    column_differences = [f"{name} is only in the source" for name in theirs if name not in ours]
     # An upsert keeps a dropped column. It is a difference while it holds values.
-    notes += [
+    column_differences += [
         f"{name} is only in the lakehouse"
         for name in ours
         if name not in theirs and scalar(f"SELECT count({quoted(name)}) FROM {live}")
@@ -66,7 +66,9 @@ def compare(source: DeltaTable, stored: DeltaTable, keys: Sequence[str], limit: 
     missing, surplus, sample = source_rows, stored_rows, list[tuple[Row, int]]()
     if shared:
         retyped = [name for name in shared if ours[name] != theirs[name]]
-        notes += [f"{name} is {theirs[name]} in the source and {ours[name]} in the lakehouse" for name in retyped]
+        column_differences += [
+            f"{name} is {theirs[name]} in the source and {ours[name]} in the lakehouse" for name in retyped
+        ]
         picked = ", ".join(f"{_comparable(name, ours[name], theirs[name])} AS c{at}" for at, name in enumerate(shared))
         columns = ", ".join(f"c{at}" for at in range(len(shared)))
         order = ", ".join(f"c{shared.index(name)}" for name in dict.fromkeys([*keys, *shared]))
@@ -84,7 +86,7 @@ def compare(source: DeltaTable, stored: DeltaTable, keys: Sequence[str], limit: 
         lakehouse_rows=stored_rows,
         only_in_source=missing,
         only_in_lakehouse=surplus,
-        column_differences=notes,
+        column_differences=column_differences,
         differences=pair(sample, keys, limit),
     )
 
@@ -105,13 +107,13 @@ def pair(rows: Sequence[tuple[Row, int]], keys: Sequence[str], limit: int) -> li
     left, found = list(rows), list[Difference]()
     while left and len(found) < limit:
         row, copies = left.pop(0)
-        rivals = [(_changed(row, other), at) for at, (other, times) in enumerate(left) if times == -copies]
-        rivals = [
+        candidates = [(_changed(row, other), at) for at, (other, times) in enumerate(left) if times == -copies]
+        candidates = [
             (changed, at)
-            for changed, at in rivals
+            for changed, at in candidates
             if (not set(changed) & set(keys) if keys else 2 * len(changed) <= len(row))
         ]
-        changed, at = min(rivals, key=lambda rival: len(rival[0]), default=([], None))
+        changed, at = min(candidates, key=lambda candidate: len(candidate[0]), default=([], None))
         other = None if at is None else left.pop(at)[0]
         source, lakehouse = (row, other) if copies > 0 else (other, row)
         kind: Any = "changed" if other else "only_in_source" if source else "only_in_lakehouse"

@@ -1,4 +1,4 @@
-"""How each table stands: its last run, its age and its last error."""
+"""Decides each table's state from its runs, its age and its files."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -51,15 +51,15 @@ class Health(msgspec.Struct, frozen=True, kw_only=True):
         return self.state in ("stale", "failed", "missing", "unreadable")
 
 
-def survey(
+def table_health(
     lakehouse: Lakehouse, history: History, settings: UtilitySettings, max_age: timedelta | None
 ) -> list[Health]:
-    now, by_table = datetime.now(UTC), entries_by_table(history.milestones())
+    now, by_table = datetime.now(UTC), entries_by_table(history.latest_by_outcome())
     loading = {(entry["pipeline_run_id"], entry["stream"]) for entry in history.loading}
 
     def examine(name: str) -> Health:
         entries = by_table.get(name, [])
-        health = judge(name, entries, now, max_age)
+        health = assess(name, entries, now, max_age)
         health = replace(
             health,
             owner=settings.owner_of(name, health.extractor),
@@ -80,11 +80,11 @@ def survey(
     shown = sorted((name for name in names if not matches(name, settings.retired)), key=str.casefold)
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(examine, shown))
-    told = {_failure_of(health) for health in found if health.state == "failed" and health.rows is not None}
+    reported = {_failure_of(health) for health in found if health.state == "failed" and health.rows is not None}
     return [
         health
         for health in found
-        if not _has_needed_no_table(health) or (health.state == "failed" and _failure_of(health) not in told)
+        if not _has_needed_no_table(health) or (health.state == "failed" and _failure_of(health) not in reported)
     ]
 
 
@@ -140,28 +140,28 @@ def _covers(failure: AuditEntry, other: AuditEntry) -> bool:
     return is_wide and fnmatchcase(other["stream"] or "", failure["stream"] or "*")
 
 
-def judge(table: str, entries: Sequence[AuditEntry], now: datetime, max_age: timedelta | None) -> Health:
+def assess(table: str, entries: Sequence[AuditEntry], now: datetime, max_age: timedelta | None) -> Health:
     if not entries:
         return Health(table=table, state="unaudited")
-    # A follower's Running row vouches for its commits. A load that has only begun changes nothing yet.
-    settled = [entry for entry in entries if entry["execution_status"] != RUNNING or entry["finished_at"]]
-    good = next((entry for entry in settled if entry["execution_status"] != FAILED), None)
-    bad = next((entry for entry in settled if entry["execution_status"] == FAILED), None)
-    age = now - time_of(good) if good else None
-    state: State = "ok" if settled else "loading"
-    if bad and bad is settled[0]:
+    # A follower's Running row counts as a success. A load that has only begun changes nothing yet.
+    finished = [entry for entry in entries if entry["execution_status"] != RUNNING or entry["finished_at"]]
+    last_success = next((entry for entry in finished if entry["execution_status"] != FAILED), None)
+    last_failure = next((entry for entry in finished if entry["execution_status"] == FAILED), None)
+    age = now - time_of(last_success) if last_success else None
+    state: State = "ok" if finished else "loading"
+    if last_failure and last_failure is finished[0]:
         state = "failed"
     elif max_age is not None and (now - time_of(entries[-1]) if age is None else age) > max_age:
         state = "stale"
     return Health(
         table=table,
         state=state,
-        loaded_at=time_of(good) if good else None,
+        loaded_at=time_of(last_success) if last_success else None,
         age_seconds=None if age is None else round(age.total_seconds(), 3),
-        verified=good["verified"] if good else None,
-        proof=good["proof"] if good else None,
+        verified=last_success["verified"] if last_success else None,
+        proof=last_success["proof"] if last_success else None,
         extractor=entries[0]["extractor"],
         last_run=entries[0],
-        last_error=bad["error"] if bad else None,
-        last_error_at=time_of(bad) if bad else None,
+        last_error=last_failure["error"] if last_failure else None,
+        last_error_at=time_of(last_failure) if last_failure else None,
     )

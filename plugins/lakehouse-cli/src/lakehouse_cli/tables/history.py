@@ -1,8 +1,8 @@
-"""The audit log as a history: one entry per stream per run, newest first."""
+"""Reads the audit log as a history: one entry per stream per run, newest first."""
 
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import pyarrow as pa
@@ -19,23 +19,25 @@ _IDENTITY = ["pipeline_run_id", "run_timestamp", "extractor", "stream"]
 
 
 class History:
+    """The finished runs of the audit log, together with the open runs."""
+
     def __init__(self, lakehouse: Lakehouse) -> None:
-        # The notes are read first, so that a run which ends meanwhile is in one or the other.
-        notes = list(lakehouse.open_runs())
+        # Open runs are read first, so that a run which ends meanwhile is in one or the other.
+        open_runs = list(lakehouse.open_runs())
         self.tables = lakehouse.table_names()
         logged = [rows for name in self.tables if is_audit_log(name) for rows in _read_log(lakehouse, name)]
-        owed = [_entry(row, is_alive) for rows, is_alive in notes for row in rows]
-        rows = pa.concat_tables([*logged, pa.Table.from_pylist(owed, AUDIT_SCHEMA)], promote_options="permissive")
+        pending = [_entry(row, is_alive) for rows, is_alive in open_runs for row in rows]
+        rows = pa.concat_tables([*logged, pa.Table.from_pylist(pending, AUDIT_SCHEMA)], promote_options="permissive")
         #: The streams that are being loaded now.
-        self.loading = [entry for entry in owed if entry["execution_status"] == RUNNING]
-        # A follower has a Running row every few minutes. Its last word stands for the run.
+        self.loading = [entry for entry in pending if entry["execution_status"] == RUNNING]
+        # A follower has a Running row every few minutes. The newest stands for the run.
         rows = _newest_first(_rename_moved_tables(rows, self.tables))
         ended_first = pc.sort_indices(pc.equal(rows["execution_status"], RUNNING))
         self._rows = _newest_first(_first_of_each(rows.take(ended_first), _IDENTITY))
         self._loaded = set(self.values("target_table"))
 
     def entries(self, limit: int | None = None, **wanted: str | list[str]) -> list[AuditEntry]:
-        """Those with one of the `wanted` values in each named column."""
+        """Return the entries with one of the `wanted` values in each named column."""
         rows = self._rows
         for column, values in wanted.items():
             allowed = pa.array([values] if isinstance(values, str) else values, pa.string())
@@ -49,8 +51,8 @@ class History:
         """Whether the target wrote the table."""
         return is_audit_log(table) or not self._loaded.isdisjoint({table, table.removesuffix("_rejected")})
 
-    def milestones(self) -> list[AuditEntry]:
-        """The newest entry of each outcome, for each stream and the place that it went to."""
+    def latest_by_outcome(self) -> list[AuditEntry]:
+        """Return the newest entry of each status, for each stream and target table."""
         keys = ["extractor", "stream", "target_table", "execution_status"]
         return list(_first_of_each(self._rows, keys).to_pylist())
 
@@ -71,8 +73,7 @@ def label_of(entry: AuditEntry) -> str:
 
 
 def time_of(entry: AuditEntry) -> datetime:
-    moment: datetime = entry["finished_at"] or entry["run_timestamp"]
-    return moment
+    return cast("datetime", entry["finished_at"] or entry["run_timestamp"])
 
 
 def _read_log(lakehouse: Lakehouse, name: str) -> list[pa.Table]:
@@ -87,7 +88,7 @@ def _read_log(lakehouse: Lakehouse, name: str) -> list[pa.Table]:
 
 
 def _entry(row: AuditRow, is_alive: bool) -> AuditEntry:
-    """A note holds the rows to write if the run died now. While it lives, a stream that it calls killed is open."""
+    """An open run holds the rows to write if it died now. While it lives, a stream that it calls killed is running."""
     entry = msgspec.structs.asdict(row)
     if is_alive and row.error == KILLED:
         entry |= {"execution_status": RUNNING, "error": None, "finished_at": None}

@@ -1,4 +1,4 @@
-"""How long after they happened an event table's events reached the hub."""
+"""Measures how long after they happened an event table's events reached the hub."""
 
 from datetime import datetime, timedelta
 
@@ -12,7 +12,7 @@ WINDOW = timedelta(hours=24)
 
 
 class Lateness(msgspec.Struct, frozen=True, kw_only=True):
-    """Over the rows of the day before the newest. The seconds are null where events carry no time of their own."""
+    """Covers the 24 hours up to the newest event. The seconds are null where events have no time of their own."""
 
     newest_event: datetime
     rows: int

@@ -1,4 +1,4 @@
-"""SQL over Delta tables, with the DataFusion engine inside the Delta library."""
+"""Runs SQL over Delta tables, with the DataFusion engine inside the Delta library."""
 
 import os
 import threading
@@ -46,15 +46,15 @@ def execute(sql: str, tables: Mapping[str, DeltaTable]) -> pa.RecordBatchReader:
         while name in names:
             name += "_"
         names.append(name)
-    schema = pa.schema(zip(names, map(_usual, result.schema.types), strict=True))
+    schema = pa.schema(zip(names, map(_stored_type, result.schema.types), strict=True))
     batches = (batch.rename_columns(names).cast(schema, safe=False) for batch in result)
     return pa.RecordBatchReader.from_batches(schema, batches)
 
 
-def _usual(kind: pa.DataType) -> pa.DataType:
-    """The type that a table would hold such values in."""
+def _stored_type(kind: pa.DataType) -> pa.DataType:
+    """Return the type that a table would hold such values in."""
     if pa.types.is_dictionary(kind):
-        return _usual(kind.value_type)
+        return _stored_type(kind.value_type)
     if pa.types.is_string_view(kind) or pa.types.is_large_string(kind):
         return pa.string()
     if pa.types.is_time64(kind):

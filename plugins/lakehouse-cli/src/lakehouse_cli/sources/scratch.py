@@ -1,0 +1,28 @@
+"""Lands Singer messages in a temporary lakehouse. The real target does it, so types and values are as in a load."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from lakehouse_cli.project.log_parsing import errors_in
+from lakehouse_cli.sources.ad_hoc import json_file
+from target_lakehouse_delta.public import Lakehouse, TargetSettings
+
+# The loader's settings that decide what a row looks like start with these.
+_ROW_SETTINGS = ("stream_map", "faker_", "flattening_", "validate_records", "on_invalid")
+
+
+def load(scratch: Path, like: TargetSettings | None, messages: IO[bytes]) -> tuple[Lakehouse, list[str]]:
+    """Return the lakehouse, and the target's errors."""
+    settings = msgspec.structs.asdict(like) if like else {}
+    config = {name: value for name, value in settings.items() if name.startswith(_ROW_SETTINGS)}
+    config |= {"uri": str(scratch / "lakehouse"), "delete_batch_files": True}
+    command = [sys.executable, "-P", "-m", "target_lakehouse_delta", "--config", json_file(scratch, config)]
+    env = {name: value for name, value in os.environ.items() if not name.startswith("MELTANO_")}
+    target = subprocess.run(command, stdin=messages, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, env=env)
+    errors = errors_in(target.stderr.decode(errors="replace")) or [f"The target ended with {target.returncode}."]
+    return Lakehouse(TargetSettings(uri=config["uri"])), errors if target.returncode else []
