@@ -20,17 +20,17 @@ _THINGS = {"lamp": "lighting", "stool": "furniture", "tray": "kitchen", "shelf":
 
 def products(count: int = PRODUCTS) -> list[dict[str, Any]]:
     """The same made-up rows on each call."""
-    chance = random.Random(1)
+    rng = random.Random(1)
     rows = []
     for number in range(1, count + 1):
-        thing = chance.choice(list(_THINGS))
+        thing = rng.choice(list(_THINGS))
         rows.append(
             {
                 "id": number,
-                "name": f"{chance.choice(_MATERIALS)} {thing}",
+                "name": f"{rng.choice(_MATERIALS)} {thing}",
                 "category": _THINGS[thing],
-                "price": chance.randrange(199, 49999) / 100,
-                "in_stock": chance.random() < 0.9,
+                "price": rng.randrange(199, 49999) / 100,
+                "in_stock": rng.random() < 0.9,
             }
         )
     return rows

@@ -31,6 +31,4 @@ def main() -> None:
                 time.sleep(1)
                 up.sell(1)
     except (OSError, OverflowError, subprocess.CalledProcessError) as error:
-        sys.exit(
-            f"Cannot start the sandbox ({error}). If a port is taken, see --help, and change meltano.yml to match."
-        )
+        sys.exit(f"Cannot start the sandbox ({error}). If a port is taken, see --help, and edit meltano.yml to match.")

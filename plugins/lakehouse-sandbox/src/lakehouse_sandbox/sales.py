@@ -15,20 +15,20 @@ _STORES = ("Leeds", "Lyon", "Porto", "Turin", "Utrecht")
 
 def send_sales(connection_string: str, count: int = SALES) -> None:
     """Each sale is one JSON event, keyed by its store. A till reports it up to a minute late."""
-    chance, catalogue, now = random.Random(1), products(), datetime.now(UTC)
+    rng, catalogue, now = random.Random(1), products(), datetime.now(UTC)
     by_store: dict[str, list[EventData]] = {}
     for _ in range(count):
-        store, product = chance.choice(_STORES), chance.choice(catalogue)
+        store, product = rng.choice(_STORES), rng.choice(catalogue)
         sale = {
             "sale_id": str(uuid.uuid4()),
             "store": store,
             "product_id": product["id"],
-            "quantity": chance.randint(1, 4),
+            "quantity": rng.randint(1, 4),
             "unit_price": product["price"],
-            "sold_at": (now - timedelta(seconds=chance.uniform(0, 60))).isoformat(timespec="milliseconds"),
+            "sold_at": (now - timedelta(seconds=rng.uniform(0, 60))).isoformat(timespec="milliseconds"),
         }
         event = EventData(json.dumps(sale))
-        event.properties = {"till": chance.randint(1, 3)}
+        event.properties = {"till": rng.randint(1, 3)}
         by_store.setdefault(store, []).append(event)
     with EventHubProducerClient.from_connection_string(connection_string) as producer:
         for store, events in by_store.items():

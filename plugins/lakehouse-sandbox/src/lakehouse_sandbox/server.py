@@ -1,4 +1,4 @@
-"""An HTTP server on loopback that answers with a plain function."""
+"""An HTTP server on loopback that responds with a plain function."""
 
 import json
 import ssl
@@ -62,19 +62,19 @@ def serve(app: App, port: int = 0, tls: ssl.SSLContext | None = None) -> Iterato
         protocol_version = "HTTP/1.1"
         disable_nagle_algorithm = True
 
-        def answer(self) -> None:
+        def respond(self) -> None:
             sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             reply = app(Request(self.command, self.path, self.headers, sent))
             body = reply.body if isinstance(reply.body, bytes) else json.dumps(reply.body).encode()
             self.send_response(reply.status)
-            usual = {"Content-Type": "application/json", "Content-Length": str(len(body))}
-            for name, value in (usual | reply.headers).items():
+            defaults = {"Content-Type": "application/json", "Content-Length": str(len(body))}
+            for name, value in (defaults | reply.headers).items():
                 self.send_header(name, value)
             self.end_headers()
             self.wfile.write(body[: reply.cut_after])
             self.close_connection |= reply.cut_after is not None
 
-        do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = answer
+        do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = respond
 
         def log_message(self, format: str, *args: Any) -> None:
             pass

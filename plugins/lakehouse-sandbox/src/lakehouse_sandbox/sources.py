@@ -1,4 +1,4 @@
-"""All three sources, running and filled."""
+"""Starts and fills all three sources."""
 
 import pickle
 from collections.abc import Iterator

@@ -1,8 +1,8 @@
-"""A catalog, and the changes to its selection that the checks make."""
+"""Validates a catalog, and makes the selections that the checks need."""
 
 import copy
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -34,7 +34,7 @@ class _Catalog(msgspec.Struct):
 
 
 def checked(value: Any) -> Catalog:
-    """Raises a ValueError that says where `value` is not a catalog."""
+    """Return a copy, or raise a ValueError that says where `value` is not a catalog."""
     msgspec.convert(value, _Catalog)
     return copy.deepcopy(dict(value))
 
@@ -64,7 +64,7 @@ def without_stream(catalog: Catalog, stream: str) -> Catalog:
 
 
 def without_fields(catalog: Catalog, streams: Collection[str]) -> tuple[Catalog, dict[str, set[str]]]:
-    """The catalog with each field deselected that may be, and those fields by stream."""
+    """Return the catalog with each field deselected that may be, and those fields by stream."""
     narrowed, dropped = copy.deepcopy(catalog), {}
     for stream, entry in entries(narrowed, streams).items():
         needed = {*(entry.get("key_properties") or ()), *(_metadata(entry).get("table-key-properties") or ())}
@@ -89,10 +89,9 @@ def _replication_key(entry: Entry) -> object:
 
 
 def _metadata(entry: Entry, *breadcrumb: str) -> dict[str, Any]:
-    """It is added if the entry has none."""
+    """Return the metadata at `breadcrumb`, and add it if the entry has none."""
     items = entry.setdefault("metadata", [])
-    item = next((item for item in items if tuple(item["breadcrumb"]) == breadcrumb), None)
-    if item is None:
+    item: Entry = next((item for item in items if tuple(item["breadcrumb"]) == breadcrumb), {})
+    if not item:
         items.append(item := {"breadcrumb": list(breadcrumb), "metadata": {}})
-    found: dict[str, Any] = item["metadata"]
-    return found
+    return cast("dict[str, Any]", item["metadata"])

@@ -1,4 +1,4 @@
-"""A run's output as Singer messages, with the rows of BATCH files as RECORDs."""
+"""Parses a run's output into Singer messages, with the rows of BATCH files as RECORDs."""
 
 import gzip
 import zlib
@@ -54,7 +54,7 @@ class Unreadable:
 
 
 def messages(run: Run) -> Iterator[tuple[int, Message | Unreadable]]:
-    """Each with the number of its line."""
+    """Yield each message with its line number."""
     with run.output.open("rb") as lines:
         for number, line in enumerate(lines, 1):
             try:

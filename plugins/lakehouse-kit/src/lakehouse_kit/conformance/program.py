@@ -2,13 +2,14 @@
 
 import os
 import signal
-import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL, Popen
 from typing import IO
 
 from lakehouse_kit.errors import ConnectorError
@@ -17,7 +18,7 @@ from lakehouse_kit.protocol.messages import json_encoder
 MAX_OUTPUT_BYTES = 1 << 30
 GRACE_SECONDS = 10
 _POLL_SECONDS = 0.01
-_SETTLE_SECONDS = 0.2
+_SIGNAL_SECONDS = 0.2
 
 Documents = Mapping[str, object]
 
@@ -44,12 +45,14 @@ class Run:
         if self.killed or not self.code:
             return self.killed and f"In {self.label}, the tap {self.killed}"
         lines = self.log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
-        said = [line for line in lines if "ERROR" in line or "CRITICAL" in line] or lines or ["It logged nothing."]
-        return f"In {self.label}, the tap exited with {self.code}: {said[-1]}"
+        errors = [line for line in lines if "ERROR" in line or "CRITICAL" in line] or lines or ["It logged nothing."]
+        return f"In {self.label}, the tap exited with {self.code}: {errors[-1]}"
 
 
 @dataclass(frozen=True)
 class Program:
+    """The tap's command. Each run gets its own folder under `scratch`."""
+
     command: Sequence[str]
     scratch: Path
     timeout: float
@@ -77,17 +80,17 @@ class Program:
         reading, writing = os.pipe()
         with (
             os.fdopen(reading, "rb", 0) as pipe,
-            os.fdopen(writing, "wb", 0) as inlet,
+            os.fdopen(writing, "wb", 0) as write_end,
             (folder / "output").open("wb+") as output,
         ):
-            inlet.write(bytes(filler))
+            write_end.write(bytes(filler))
             os.set_blocking(reading, False)
-            with self._start(folder, documents, (), {}, inlet) as tap:
+            with self._start(folder, documents, (), {}, write_end) as tap:
                 # A first write that is larger than the room never shows, so the wait has an end.
                 _wait(lambda: _waiting_bytes(reading) > filler or tap.poll() is not None, 3 * like.seconds + 10)
-                time.sleep(_SETTLE_SECONDS)
+                time.sleep(_SIGNAL_SECONDS)
                 tap.terminate()
-                time.sleep(_SETTLE_SECONDS)
+                time.sleep(_SIGNAL_SECONDS)
                 pipe.read(filler)
 
                 def is_drained() -> bool:
@@ -103,27 +106,19 @@ class Program:
     @contextmanager
     def _start(
         self, folder: Path, documents: Documents, options: Sequence[str], env: Mapping[str, str], output: IO[bytes]
-    ) -> Iterator["subprocess.Popen[bytes]"]:
+    ) -> Iterator[Popen[bytes]]:
         command = [*self.command, *options]
         for option, document in documents.items():
             (path := folder / f"{option.lstrip('-')}.json").write_bytes(json_encoder.encode(document))
             command += [option, str(path)]
         # Meltano's variables would narrow the selection. With TMPDIR, BATCH files go when the scratch folder does.
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("MELTANO_")}
+        env = {**inherited, "TMPDIR": str(folder), **env}
         try:
             with (folder / "log").open("wb") as log:
-                tap = subprocess.Popen(
-                    command,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=log,
-                    env={**inherited, "TMPDIR": str(folder), **env},
-                    start_new_session=True,
-                )
+                tap = Popen(command, stdin=DEVNULL, stdout=output, stderr=log, env=env, start_new_session=True)
         except OSError as error:
-            raise ConnectorError(
-                f"Cannot start {command[0]}: {error.strerror}.", "Give the tap's executable."
-            ) from None
+            raise ConnectorError(f"Cannot start {command[0]}: {error.strerror}.", "Give an executable.") from None
         try:
             yield tap
         finally:
@@ -157,7 +152,6 @@ def _pipe_capacity() -> int:
 
 def _waiting_bytes(pipe: int) -> int:
     import fcntl  # not on Windows
-    import struct
     import termios
 
-    return int(struct.unpack("i", fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))[0])
+    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)

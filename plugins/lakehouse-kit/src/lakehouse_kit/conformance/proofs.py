@@ -1,4 +1,4 @@
-"""The checks of what a tap claims: its receipts, and its exit code after SIGTERM."""
+"""Checks what a tap claims: its receipts, and its exit code after SIGTERM."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from lakehouse_kit.protocol.receipts import Mode, Receipt, Status, receipts_in
 
 
 def receipts_of(state: State) -> dict[str, Receipt]:
-    """Those that can be read. `receipt_problems` reports the others."""
+    """Return the receipts that can be read. `receipt_problems` reports the others."""
     try:
         return dict(receipts_in(state.value))
     except ConnectorError:
@@ -18,7 +18,7 @@ def receipts_of(state: State) -> dict[str, Receipt]:
 
 
 def receipt_problems(run: Run) -> Iterator[str]:
-    """What a target would refuse in a run that exited with 0, or would land as unverified."""
+    """Yield what a target would refuse or leave unverified, in a run that exited with 0."""
     known: dict[str, Receipt] = {}
     keys: dict[str, Sequence[str]] = {}
     sent, states = Counter[str](), 0

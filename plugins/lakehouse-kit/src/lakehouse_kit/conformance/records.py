@@ -1,4 +1,4 @@
-"""The checks of one run's messages: their order, and each record against its schema."""
+"""Checks one run's messages: their order, and each record against its schema."""
 
 import decimal
 from collections.abc import Iterator
@@ -35,25 +35,25 @@ def order_problems(run: Run) -> Iterator[str]:
 
 
 def schema_problems(run: Run) -> Iterator[str]:
-    """One for each kind of fault in each field. They name no value, as rows may be private."""
-    rules: dict[str, _Rules] = {}
-    told = set[tuple[str, str]]()
+    """Yield each kind of fault in each field once. They name no value, as rows may be private."""
+    validators: dict[str, _Validator] = {}
+    reported = set[tuple[str, str]]()
     for number, message in messages(run):
         if isinstance(message, Schema):
-            rules[message.stream] = _Rules(message)
-            faults = rules[message.stream].own_faults
-        elif isinstance(message, Row) and message.stream in rules:
+            validators[message.stream] = _Validator(message)
+            faults = validators[message.stream].own_faults
+        elif isinstance(message, Row) and message.stream in validators:
             with decimal.localcontext(_DIGITS):
-                faults = list(rules[message.stream].faults(message.record))
+                faults = list(validators[message.stream].faults(message.record))
         else:
             continue
         for fault in faults:
-            if (message.stream, fault) not in told:
-                told.add((message.stream, fault))
+            if (message.stream, fault) not in reported:
+                reported.add((message.stream, fault))
                 yield f"Stream {message.stream!r}, first on line {number}: {fault}."
 
 
-class _Rules:
+class _Validator:
     def __init__(self, message: Schema) -> None:
         self._schema, self._keys = message.schema, message.key_properties or []
         self._validator = None

@@ -1,4 +1,4 @@
-"""What a run that resumes from a STATE owes: every row that a target had not been given by then."""
+"""Checks that a run which resumes from a STATE sends every row that a target had not kept by then."""
 
 import hashlib
 from collections import Counter
@@ -14,7 +14,6 @@ from lakehouse_kit.conformance.proofs import receipts_of
 from lakehouse_kit.protocol.receipts import RECEIPT_KEY, Mode, Status
 
 _encode = msgspec.json.Encoder(decimal_format="number", order="sorted").encode
-
 _DIGEST_BYTES = 12
 
 T = TypeVar("T")
@@ -28,7 +27,7 @@ class Checkpoint:
     kept: Counter[str]
 
 
-class Rows:
+class RowDigests:
     """A run's rows as digests: of the key, and then of the whole row."""
 
     def __init__(self, run: Run) -> None:
@@ -68,16 +67,18 @@ class Rows:
         own = self._checkpoints.get(_bookmarks(checkpoint.state))
         return own is not None and own.kept <= checkpoint.kept
 
-    def lost(self, earlier: "Rows", checkpoint: Checkpoint, resumed: "Rows") -> Iterator[tuple[str, Counter[bytes]]]:
+    def lost(
+        self, earlier: "RowDigests", checkpoint: Checkpoint, resumed: "RowDigests"
+    ) -> Iterator[tuple[str, Counter[bytes]]]:
         """By stream, this run's rows that a table lacks after `earlier`, up to its checkpoint, and then `resumed`."""
         for stream, digests in self._digests.items():
-            owed = {_key(digest): digest for digest in digests}.values() if self._keys.get(stream) else digests
+            expected = {_key(digest): digest for digest in digests}.values() if self._keys.get(stream) else digests
             kept = 0 if resumed._replaces(earlier, stream) else checkpoint.kept[stream]
             landed = earlier._digests.get(stream, [])[:kept] + resumed._digests.get(stream, [])
-            if lost := self._known(stream, owed) - self._known(stream, landed):
+            if lost := self._known(stream, expected) - self._known(stream, landed):
                 yield stream, lost
 
-    def known_in(self, other: "Rows", stream: str) -> Counter[bytes]:
+    def known_in(self, other: "RowDigests", stream: str) -> Counter[bytes]:
         """Another run's rows, as `lost` names them."""
         return self._known(stream, other._digests.get(stream, []))
 
@@ -86,7 +87,7 @@ class Rows:
         forms = Counter(map(_key, set(self._digests[stream]))) if self._keys.get(stream) else Counter()
         return Counter(_key(digest) if forms[_key(digest)] == 1 else digest for digest in digests)
 
-    def _replaces(self, earlier: "Rows", stream: str) -> bool:
+    def _replaces(self, earlier: "RowDigests", stream: str) -> bool:
         """Whether this run drops the earlier one's rows from the table."""
         version = earlier._versions.get(stream)
         return stream in self._snapshots or (version is not None and self._activated.get(stream, version) != version)
@@ -102,7 +103,7 @@ def _key(digest: bytes) -> bytes:
 
 
 def spread(items: Sequence[T], most: int) -> list[T]:
-    """At most so many, evenly spaced, with the first and the last."""
+    """Return at most `most` items, evenly spaced, with the first and the last."""
     if len(items) <= most:
         return list(items)
     return [items[at * (len(items) - 1) // max(most - 1, 1)] for at in range(most)]
@@ -110,8 +111,6 @@ def spread(items: Sequence[T], most: int) -> list[T]:
 
 def _bookmarks(state: dict[str, Any]) -> bytes:
     """The state without its receipts, which say nothing of where to resume."""
-    if isinstance(marks := state.get("bookmarks"), dict):
-        marks = {
-            stream: mark | {RECEIPT_KEY: None} if isinstance(mark, dict) else mark for stream, mark in marks.items()
-        }
-    return _encode(state | {"bookmarks": marks})
+    if isinstance(found := state.get("bookmarks"), dict):
+        found = {stream: one | {RECEIPT_KEY: None} if isinstance(one, dict) else one for stream, one in found.items()}
+    return _encode(state | {"bookmarks": found})

@@ -1,4 +1,4 @@
-"""The runs of the tap that the checks share. Each is searched for secrets as it ends."""
+"""Makes the runs of the tap that the checks share. Each is searched for secrets as it ends."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -12,7 +12,7 @@ from unittest import SkipTest
 from lakehouse_kit.conformance import catalogs
 from lakehouse_kit.conformance.messages import Row, messages, row_counts
 from lakehouse_kit.conformance.program import Program, Run
-from lakehouse_kit.conformance.resuming import Rows
+from lakehouse_kit.conformance.resuming import RowDigests
 from lakehouse_kit.conformance.secrets import Secrets, texts
 from lakehouse_kit.definitions import leaves
 from lakehouse_kit.errors import ConnectorError
@@ -22,7 +22,7 @@ from lakehouse_kit.protocol.schema_inference import decode_json
 _SIGN_IN_SECONDS = 20
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Runs:
     program: Program
     config: dict[str, Any] = field(repr=False)
@@ -30,7 +30,7 @@ class Runs:
     catalog_option: str
     named_secrets: Collection[str]
     allow_change_log: bool
-    #: The first run that showed each setting, by the setting and the place.
+    #: The first run that showed each setting, by the setting and "log" or "output".
     leaks: dict[tuple[str, str], str] = field(default_factory=dict)
 
     @cached_property
@@ -83,26 +83,26 @@ class Runs:
         return Counter() if self.first.failure else row_counts(self.first)
 
     @property
-    def whole(self) -> Run:
+    def successful(self) -> Run:
         if not self.counts:
             raise SkipTest("It needs a run that succeeds, with rows.")
         return self.first
 
     @cached_property
-    def again(self) -> Rows:
-        return Rows(self.sync("a second run with no state"))
+    def again(self) -> RowDigests:
+        return RowDigests(self.sync("a second run with no state"))
 
     def sync(self, label: str, catalog: catalogs.Catalog | None = None, state: object = None, **env: str) -> Run:
         return self._searched(self.program.run(label, self._documents(catalog, state), **env))
 
     def stopped(self) -> Run:
-        return self._searched(self.program.terminate("the run that got SIGTERM", self._documents(), self.whole))
+        return self._searched(self.program.terminate("the run that got SIGTERM", self._documents(), self.successful))
 
     def mistyped(self) -> Run | None:
         if (config := self.secrets.mistyped()) == self.config:
             return None
-        hasty = replace(self.program, timeout=min(self.program.timeout, _SIGN_IN_SECONDS + 2 * self.first.seconds))
-        return self._searched(hasty.run("a run with wrong credentials", self._documents() | {"--config": config}))
+        impatient = replace(self.program, timeout=min(self.program.timeout, _SIGN_IN_SECONDS + 2 * self.first.seconds))
+        return self._searched(impatient.run("a run with wrong credentials", self._documents() | {"--config": config}))
 
     def _documents(self, catalog: catalogs.Catalog | None = None, state: object = None) -> dict[str, object]:
         documents = {self.catalog_option: catalog or self.catalog, "--state": state}
@@ -110,20 +110,20 @@ class Runs:
 
     def _searched(self, run: Run) -> Run:
         if self.secrets.settings:
-            for place, lines in (("log", _lines(run.log)), ("output", _lines(run.output)), ("output", _rows(run))):
+            for where, lines in (("log", _lines(run.log)), ("output", _lines(run.output)), ("output", _rows(run))):
                 for setting in sorted(self.secrets.found_in(lines)):
-                    self.leaks.setdefault((setting, place), run.label)
+                    self.leaks.setdefault((setting, where), run.label)
         return run
 
 
 def _lines(path: Path) -> Iterator[str]:
-    """Many at a time."""
+    """Yield many whole lines at a time."""
     with path.open(encoding="utf-8", errors="replace") as file:
         while text := file.read(1 << 20):
             yield text + file.readline()
 
 
 def _rows(run: Run) -> Iterator[str]:
-    """Those of BATCH files are not in the output itself. A tap that had to be killed may have sent millions."""
+    """Yield the rows, since those of BATCH files are not in the output. A killed tap may have sent millions."""
     sent = () if run.killed else messages(run)
     return (json_encoder.encode(row.record).decode() for _, row in sent if isinstance(row, Row))

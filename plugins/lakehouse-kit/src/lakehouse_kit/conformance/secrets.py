@@ -101,7 +101,7 @@ def _mistyped(text: str) -> str:
 
 
 def _spellings(text: str) -> Iterator[str]:
-    """Of all but the first character, so that they match the mistyped secret too."""
+    """Yield spellings without the first character, so that they match the mistyped secret too."""
     if "\n" in text:  # a PEM key, of which a log line holds one line
         text = "-" + max(text.splitlines(), key=len)
     rest = text[1:] if len(text) > MIN_LENGTH else text

@@ -1,4 +1,4 @@
-"""The checks."""
+"""Defines the conformance checks, and runs them for one tap and config."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ from lakehouse_kit.config.settings import nearest
 from lakehouse_kit.conformance import catalogs, proofs, records
 from lakehouse_kit.conformance.messages import Row, State, messages, row_counts
 from lakehouse_kit.conformance.program import Program, Run
-from lakehouse_kit.conformance.resuming import Checkpoint, Rows, spread
+from lakehouse_kit.conformance.resuming import Checkpoint, RowDigests, spread
 from lakehouse_kit.conformance.runs import Runs
 from lakehouse_kit.conformance.secrets import is_within, texts
 from lakehouse_kit.errors import ConnectorError, excerpt
@@ -25,7 +25,7 @@ MAX_PROBLEMS = 10
 
 #: A check yields its problems, and returns what it proved if there are none.
 Check = Generator[str, None, str]
-Word = str | os.PathLike[str]
+Argument = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Suite:
 
     def __init__(
         self,
-        command: Word | Sequence[Word],
+        command: Argument | Sequence[Argument],
         config: Mapping[str, Any],
         *,
         catalog: Mapping[str, Any] | None = None,
@@ -63,15 +63,9 @@ class Suite:
         self._max_resumes = max_resumes
         self._cleanup = ExitStack()
         scratch = self._cleanup.enter_context(private_folder())
-        words = [command] if isinstance(command, str | os.PathLike) else command
-        self._runs = Runs(
-            program=Program([os.fspath(word) for word in words], scratch, timeout),
-            config=dict(config),
-            given_catalog=given,
-            catalog_option=catalog_option,
-            named_secrets=secrets,
-            allow_change_log=allow_change_log,
-        )
+        arguments = [command] if isinstance(command, str | os.PathLike) else command
+        program = Program([os.fspath(one) for one in arguments], scratch, timeout)
+        self._runs = Runs(program, dict(config), given, catalog_option, secrets, allow_change_log)
 
     def __enter__(self) -> Self:
         return self
@@ -93,16 +87,18 @@ class Suite:
             remark = end.value
         except SkipTest as skip:
             if not problems:
-                return Finding(name, "skipped", self._safe([str(skip)]))
-        return Finding(name, "failed", self._safe(problems)) if problems else Finding(name, "ok", self._safe([remark]))
+                return Finding(name, "skipped", self._redacted([str(skip)]))
+        return (
+            Finding(name, "failed", self._redacted(problems))
+            if problems
+            else Finding(name, "ok", self._redacted([remark]))
+        )
 
     def require(self, name: str) -> None:
         """For a test: fail or skip as the check does."""
         finding = self.check(name)
         if finding.result != "ok":
             raise (AssertionError if finding.result == "failed" else SkipTest)("\n".join(finding.details))
-
-    # The checks
 
     def _check_discovery(self) -> Check:
         if isinstance(found := self._runs.discovered, str):
@@ -124,16 +120,16 @@ class Suite:
         return f"{self._runs.counts.total():,} rows in {len(self._runs.counts):,} stream(s)."
 
     def _check_order(self) -> Check:
-        yield from records.order_problems(self._runs.whole)
+        yield from records.order_problems(self._runs.successful)
         return "Each line is a Singer message, and each SCHEMA comes before its rows."
 
     def _check_schema(self) -> Check:
-        yield from records.schema_problems(self._runs.whole)
+        yield from records.schema_problems(self._runs.successful)
         return "Each row fits its schema, and has its key."
 
     def _check_selection(self) -> Check:
         by_size, full = [stream for stream, _ in self._runs.counts.most_common()], self._runs.catalog
-        if not (self._runs.whole and full and (streams := list(catalogs.entries(full, by_size)))):
+        if not (self._runs.successful and full and (streams := list(catalogs.entries(full, by_size)))):
             raise SkipTest("No stream with rows is in a catalog.")
         run = self._runs.sync(f"the run without {streams[0]!r}", catalogs.without_stream(full, streams[0]))
         if streams[0] in (counts := row_counts(run)):
@@ -150,15 +146,15 @@ class Suite:
         return f"A deselected stream and {sum(map(len, dropped.values())):,} deselected field(s) stayed out."
 
     def _check_resume(self) -> Check:
-        rows = Rows(self._runs.whole)
+        rows = RowDigests(self._runs.successful)
         if not (tried := spread(rows.checkpoints, self._max_resumes)):
             raise SkipTest("The tap sends no STATE.")
-        unsteady = []
+        unstable = []
         for checkpoint in tried:
             label = f"the run from the STATE on line {checkpoint.line}"
-            unsteady += yield from self._losses(rows, rows, checkpoint, label)
-        if unsteady:
-            raise SkipTest(f"Stream {unsteady[0]!r} differs from run to run. Use a source that stands still.")
+            unstable += yield from self._losses(rows, rows, checkpoint, label)
+        if unstable:
+            raise SkipTest(f"Stream {unstable[0]!r} differs from run to run. Use a source that does not change.")
         return f"No row is lost from {len(tried):,} of {len(rows.checkpoints):,} distinct STATE(s)."
 
     def _check_sigterm(self) -> Check:
@@ -166,20 +162,20 @@ class Suite:
             raise SkipTest("This system has no SIGTERM.")
         run = self._runs.stopped()
         yield from proofs.stop_problems(run, self._runs.counts)
-        rows, sent = Rows(self._runs.whole), Rows(run)
+        rows, sent = RowDigests(self._runs.successful), RowDigests(run)
         if sent.last and not rows.has_one_like(sent.last):  # the others are for the resume check
             yield from self._losses(rows, sent, sent.last, "the run from the last STATE after SIGTERM")
         return f"Exit code {run.code}, after {row_counts(run).total():,} of {self._runs.counts.total():,} rows."
 
     def _check_receipts(self) -> Check:
-        states = (message.value for _, message in messages(self._runs.whole) if isinstance(message, State))
+        states = (message.value for _, message in messages(self._runs.successful) if isinstance(message, State))
         last = None
         try:
             for state in states:
                 last = state if dict(receipts_in(state)) else last
             if last is None:
                 raise SkipTest("The tap sends none, so its loads are audited as verified = false.")
-            yield from proofs.receipt_problems(self._runs.whole)
+            yield from proofs.receipt_problems(self._runs.successful)
             resumed = self._runs.sync("the run from the last STATE", state=last)
             if resumed.failure:
                 raise SkipTest(resumed.failure)
@@ -197,26 +193,28 @@ class Suite:
             self._runs.sync("a run at debug level", LOGLEVEL="DEBUG")
         if (wrong := self._runs.mistyped()) and not wrong.failure and self._runs.counts and not row_counts(wrong):
             yield "With wrong credentials the tap sends no row and exits with 0, as for an empty source. Exit non-zero."
-        for (setting, place), label in self._runs.leaks.items():
-            yield f"The value of {setting} shows in the {place} of {label}."
+        for (setting, where), label in self._runs.leaks.items():
+            yield f"The value of {setting} shows in the {where} of {label}."
         return f"Never shown: {', '.join(secrets.settings)}. {unsearchable if secrets.unsearchable else ''}"
 
-    def _losses(self, rows: Rows, earlier: Rows, checkpoint: Checkpoint, label: str) -> Generator[str, None, list[str]]:
+    def _losses(
+        self, rows: RowDigests, earlier: RowDigests, checkpoint: Checkpoint, label: str
+    ) -> Generator[str, None, list[str]]:
         """Resume from a checkpoint of `earlier`. Return the streams of which nothing can be said."""
-        run, unsteady = self._runs.sync(label, state=checkpoint.state), []
+        run, unstable = self._runs.sync(label, state=checkpoint.state), []
         if run.failure:
             yield run.failure
             return []
-        for stream, lost in rows.lost(earlier, checkpoint, Rows(run)):
+        for stream, lost in rows.lost(earlier, checkpoint, RowDigests(run)):
             # A row that a run with no state does not send either has left the source, or differs each time.
             if gone := lost & rows.known_in(self._runs.again, stream):
                 yield f"Stream {stream!r}: {label} loses {gone.total():,} row(s) not yet kept."
             else:
-                unsteady.append(stream)
+                unstable.append(stream)
         shutil.rmtree(run.folder)
-        return unsteady
+        return unstable
 
-    def _safe(self, lines: Iterable[str]) -> list[str]:
+    def _redacted(self, lines: Iterable[str]) -> list[str]:
         return [excerpt(self._runs.secrets.redacted(line), 500) for line in lines]
 
 

@@ -1,4 +1,4 @@
-"""AMQP 1.0's values and frames, as bytes."""
+"""Encodes and decodes AMQP 1.0's values and frames."""
 
 import struct
 import uuid
@@ -146,8 +146,8 @@ def encoded_values(section: bytes) -> dict[Any, Any]:
     return found
 
 
-def frame(channel: int, code: Code, fields: list[Any], payload: bytes = b"") -> bytes:
-    return framed(channel, encode(Described(code, fields)) + payload, is_sasl=code >= Code.SASL_MECHANISMS)
+def frame(channel: int, code: Code, fields: list[Any]) -> bytes:
+    return framed(channel, encode(Described(code, fields)), is_sasl=code >= Code.SASL_MECHANISMS)
 
 
 def framed(channel: int, body: bytes, *, is_sasl: bool = False) -> bytes:

@@ -1,4 +1,4 @@
-"""One client's side of the conversation: frames in, frames out. It does no I/O."""
+"""Speaks AMQP with one client: frames in, frames out. It does no I/O."""
 
 import re
 import struct
@@ -44,15 +44,15 @@ class Connection:
         self._links: dict[int, _Link] = {}
         self._channel = self._sent = self._received = 0
         self._requests = service.Requests(hub)
-        self._idle_timeout, self._heard = hub.idle_timeout, time.monotonic()
+        self._idle_timeout, self._last_input = hub.idle_timeout, time.monotonic()
         self._is_closed = False
 
-    def take(self, data: bytes) -> None:
+    def receive(self, data: bytes) -> None:
         if self._is_closed:
             return
         if data:
-            self._heard = time.monotonic()
-        elif time.monotonic() > self._heard + self._idle_timeout:
+            self._last_input = time.monotonic()
+        elif time.monotonic() > self._last_input + self._idle_timeout:
             self._send(Code.CLOSE, _described(errors.IDLE_CONNECTION))
             self.close()
         self._input += data
@@ -70,10 +70,10 @@ class Connection:
             elif size > 8:  # else a heartbeat
                 performative, end = amqp.decode(frame, 4 * frame[4])
                 self._channel = int.from_bytes(frame[6:8])
-                self._answer(performative.code, [*performative.value, *[None] * 14], frame[end:])
+                self._handle(performative.code, [*performative.value, *[None] * 14], frame[end:])
 
-    def give(self) -> bytes:
-        """The answers so far, and the events that the client has credit for."""
+    def pending_output(self) -> bytes:
+        """Return the responses so far, and the events that the client has credit for."""
         for link in list(self._links.values()):
             if link.address not in _NODES and not self._requests.is_signed_in:
                 self._detach(link.handle, errors.UNAUTHORIZED)
@@ -81,7 +81,7 @@ class Connection:
                 self._detach(link.handle, link.reader.error)
             elif link.reader and (credit := link.credit_until - link.sent) > 0:
                 for event in self._hub.deliver(link.reader.partition, link.position, min(credit, _EVENTS_AT_ONCE)):
-                    self._transfer(link, service.stamped(event))
+                    self._transfer(link, service.annotated(event))
                     link.position = event.sequence
         output, self._output = self._output, []
         return b"".join(output)
@@ -91,8 +91,8 @@ class Connection:
         for handle in list(self._links):
             self._release(handle)
 
-    def _answer(self, code: int, fields: list[Any], payload: bytes) -> None:
-        # The client reads fields by their place, so each answer has them all.
+    def _handle(self, code: int, fields: list[Any], payload: bytes) -> None:
+        # The client reads fields by position, so each response has them all.
         match code:
             case Code.SASL_INIT:
                 self._send(Code.SASL_OUTCOME, Byte(0), None)
@@ -106,7 +106,7 @@ class Connection:
             case Code.FLOW if link := self._links.get(fields[4]):
                 link.credit_until = (fields[5] or 0) + fields[6]
             case Code.TRANSFER if link := self._links.get(fields[0]):
-                self._receive(link, fields, payload)
+                self._accept_transfer(link, fields, payload)
             case Code.DETACH if fields[0] in self._links:
                 self._detach(fields[0])
             case Code.END | Code.CLOSE:
@@ -154,7 +154,7 @@ class Connection:
         if reader := self._links.pop(handle).reader:
             self._hub.release(reader)
 
-    def _receive(self, link: _Link, fields: list[Any], payload: bytes) -> None:
+    def _accept_transfer(self, link: _Link, fields: list[Any], payload: bytes) -> None:
         _, delivery, _, message_format, settled, more = fields[:6]
         self._received += 1
         link.arriving += payload
@@ -166,10 +166,9 @@ class Connection:
         if not settled:
             self._send(Code.DISPOSITION, True, delivery, None, True, Described(Code.ACCEPTED, []), None)
         if link.address in _NODES:
-            reply = self._requests.answer(link.address, message)
-            self._transfer(
-                next(one for one in self._links.values() if one.sends and one.address == link.address), reply
-            )
+            reply = self._requests.respond(link.address, message)
+            reply_link = next(one for one in self._links.values() if one.sends and one.address == link.address)
+            self._transfer(reply_link, reply)
 
     def _transfer(self, link: _Link, message: bytes) -> None:
         handle, delivery, room = struct.pack(">I", link.handle), struct.pack(">I", self._sent), _FRAME_BYTES - 64

@@ -1,4 +1,4 @@
-"""The hub's events, and the things that can happen to a hub."""
+"""Holds the hub's events and readers, and the faults that a test can cause."""
 
 import itertools
 import threading
@@ -51,7 +51,7 @@ class Reader:
 
 
 class Hub:
-    """Its methods may be called from any thread while it is served."""
+    """An event hub in memory. Its methods may be called from any thread while it is served."""
 
     def __init__(self, name: str = "sales", partitions: int = 4, key: str = "sandbox-key") -> None:
         self.name, self.key = name, key
@@ -65,7 +65,7 @@ class Hub:
         #: How many events it has sent to consumers.
         self.delivered = 0
         # A connection is dropped, or silent, if it is older than the count.
-        self.drops = self.silences = 0
+        self.drops = self.stalls = 0
         #: While it is set, consumers get this many more events and then none, on any connection.
         self.allowance: int | None = None
         #: A connection that sends nothing for this many seconds is closed. Each is told the value when it opens.
@@ -99,11 +99,11 @@ class Hub:
         self.drops += 1
 
     def go_silent(self) -> None:
-        """The open connections stay open, and answer nothing more."""
-        self.silences += 1
+        """The open connections stay open, and send nothing more."""
+        self.stalls += 1
 
     def fail(self, request: Request, replies: Iterable[Error | None]) -> None:
-        """Answer the next such requests with these errors. A None lets one through."""
+        """Respond to the next such requests with these errors. A None lets one through."""
         self._faults[request] = iter(replies)
 
     def raise_fault(self, request: str) -> None:

@@ -17,7 +17,7 @@ from lakehouse_sandbox.hub.log import Hub
 _TICK_SECONDS = 0.02
 
 
-class _Wire:
+class _Socket:
     def __init__(self, peer: socket.socket) -> None:
         self._peer = peer
 
@@ -33,7 +33,7 @@ class _Wire:
         return data
 
 
-class _WebSocket(_Wire):
+class _WebSocket(_Socket):
     """RFC 6455, for a client that sends whole binary frames."""
 
     def __init__(self, peer: socket.socket) -> None:
@@ -42,10 +42,10 @@ class _WebSocket(_Wire):
         while b"\r\n\r\n" not in request:
             request += self._read(1 << 16)
         key = b"".join(re.findall(rb"(?i)Sec-WebSocket-Key: *(\S+)", request))
-        proof = base64.b64encode(hashlib.sha1(key + b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11").digest())
+        accept = base64.b64encode(hashlib.sha1(key + b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11").digest())
         peer.sendall(
             b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
-            b"Sec-WebSocket-Protocol: AMQPWSB10\r\nSec-WebSocket-Accept: %b\r\n\r\n" % proof
+            b"Sec-WebSocket-Protocol: AMQPWSB10\r\nSec-WebSocket-Accept: %b\r\n\r\n" % accept
         )
 
     def read(self) -> bytes:
@@ -66,22 +66,22 @@ class _Server(ThreadingTCPServer):
     request_queue_size = 128
 
 
-def _converse(hub: Hub, peer: socket.socket) -> None:
-    drops, silences, output = hub.drops, hub.silences, b""
+def _serve_connection(hub: Hub, peer: socket.socket) -> None:
+    drops, stalls, output = hub.drops, hub.stalls, b""
     peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-    wire = _WebSocket(peer) if peer.recv(1, socket.MSG_PEEK) == b"G" else _Wire(peer)
+    transport = _WebSocket(peer) if peer.recv(1, socket.MSG_PEEK) == b"G" else _Socket(peer)
     with closing(Connection(hub)) as connection:
         while True:
-            data = wire.read() if select.select([peer], [], [], 0 if output else _TICK_SECONDS)[0] else b""
+            data = transport.read() if select.select([peer], [], [], 0 if output else _TICK_SECONDS)[0] else b""
             with hub.lock:  # so that a dropped connection sees nothing of a recreated hub
                 if hub.drops > drops:
                     return
                 output = b""
-                if hub.silences == silences:
-                    connection.take(data)
-                    output = connection.give()
+                if hub.stalls == stalls:
+                    connection.receive(data)
+                    output = connection.pending_output()
             if output:
-                wire.write(output)
+                transport.write(output)
 
 
 @contextmanager
@@ -91,7 +91,7 @@ def serve_hub(hub: Hub, port: int = 0) -> Iterator[Hub]:
     class Handler(BaseRequestHandler):
         def handle(self) -> None:
             with suppress(ConnectionError):
-                _converse(hub, self.request)
+                _serve_connection(hub, self.request)
 
     with _Server(("127.0.0.1", port), Handler) as server:
         hub.port = server.server_address[1]

@@ -30,17 +30,17 @@ class Requests:
     def is_signed_in(self) -> bool:
         return time.time() < self._expires
 
-    def answer(self, node: str, request: bytes) -> bytes:
+    def respond(self, node: str, request: bytes) -> bytes:
         parts = {section.code: section.value for section, _ in amqp.sections(request)}
-        asked, value = parts[Code.APPLICATION_PROPERTIES], None
+        arguments, value = parts[Code.APPLICATION_PROPERTIES], None
         outcome: dict[str, Any] = {"status-code": 202 if node == "$cbs" else 200, "status-description": "OK"}
         try:
             self._hub.raise_fault(node)
             if node == "$cbs":
-                self._put_token(parts[Code.VALUE], asked["name"], asked["expiration"] / 1000)
+                self._put_token(parts[Code.VALUE], arguments["name"], arguments["expiration"] / 1000)
             else:
-                _check_token(self._hub, asked["security_token"], self._expires)
-                value = _properties(self._hub, asked["name"], asked.get("partition"))
+                _check_token(self._hub, arguments["security_token"], self._expires)
+                value = _properties(self._hub, arguments["name"], arguments.get("partition"))
         except RefusedError as refused:
             outcome = {
                 "status-code": refused.error.status,
@@ -103,10 +103,8 @@ def publish(hub: Hub, partition: str | None, message: bytes, *, is_batch: bool) 
 
 def _split(message: bytes) -> tuple[bytes, dict[str, Any]]:
     sections = amqp.sections(message)
-    annotations = next(
-        (amqp.encoded_values(data) for section, data in sections if section.code == Code.ANNOTATIONS), {}
-    )
-    return b"".join(data for section, data in sections if section.code > Code.ANNOTATIONS), annotations
+    annotations = (amqp.encoded_values(data) for section, data in sections if section.code == Code.ANNOTATIONS)
+    return b"".join(data for section, data in sections if section.code > Code.ANNOTATIONS), next(annotations, {})
 
 
 def start_of(log: Partition, selector: str) -> int:
@@ -122,7 +120,7 @@ def start_of(log: Partition, selector: str) -> int:
     return after
 
 
-def stamped(event: Event) -> bytes:
+def annotated(event: Event) -> bytes:
     """The event as a consumer gets it."""
     offset = b"%d" % event.sequence
     stamp = _STAMP.pack(_SEQUENCE, 0x81, event.sequence, _TIME, 0x83, event.enqueued, _OFFSET, 0xA1, len(offset))
