@@ -37,3 +37,16 @@ def test_azure_cli_user(tap, tmp_path):
     assert "--resource api://x" in api.requests[0].headers["Authorization"]
     stand_in_az(tmp_path, """echo "Please run 'az login' to setup account." >&2; exit 1""")
     tap.run(api, auth=auth, env=env).failed("az login")
+
+
+def test_outage_of_entra_id_is_retried(tap, entra):
+    entra.failure = Reply({"error": "temporarily_unavailable", "error_description": "Try later"}, 503)
+    settings = {"auth": auth_of(entra, "secret"), "ca_bundle": entra.certificate.pem, "backoff_seconds": 0.01}
+    tap.run(scripted([]), max_retries=1, **settings).failed("Entra ID gave no token", "after attempt 2")
+
+
+def test_raw_pages_sign_in_with_a_certificate(tap, entra, remote):
+    lakehouse, gateway = remote("adls")
+    options = entra.storage_options("pem", lakehouse.storage_options)
+    tap.run(scripted(items(1)), raw_uri=lakehouse.uri, raw_storage_options=options, env=entra.env).ok()
+    assert (set(gateway.tokens), lakehouse.store.folders("")) == (set(entra.tokens), ["items"])

@@ -1,4 +1,4 @@
-"""The ways to sign a request. The transport adds the result to requests for the API's own origin only."""
+"""Authenticators whose credentials never change: a bearer token, a user and password, or an API key."""
 
 import base64
 from typing import Annotated, Literal

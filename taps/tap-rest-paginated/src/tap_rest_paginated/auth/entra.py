@@ -18,7 +18,7 @@ Resource = Annotated[str, Meta(min_length=1, description="What the Entra token i
 
 
 class _Entra(Authenticator, entra.EntraSignIn, frozen=True):
-    """It can have no fields of its own, since only one base of a struct may."""
+    """Requests the token through the tap's proxy and deadline. It has no fields, as only one base of a struct may."""
 
     def credentials(self, sign_in: SignIn) -> Credentials:
         settings = msgspec.structs.asdict(self)

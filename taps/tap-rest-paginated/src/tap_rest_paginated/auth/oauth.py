@@ -17,14 +17,13 @@ from tap_rest_paginated.http import http_errors, urls
 from tap_rest_paginated.http.calls import Call
 from tap_rest_paginated.http.signing import Authenticator, Credentials, SignIn
 
-ClientId = Annotated[str, Meta(min_length=1, description="The application's id")]
-ClientSecret = Annotated[Secret | None, SENSITIVE, Meta(description="The application's secret")]
-
 
 class _Grant(Authenticator, frozen=True, kw_only=True):
+    """The settings and the token request that both grants share."""
+
     token_url: Annotated[str, Meta(description="Where OAuth2 tokens are issued")]
-    client_id: ClientId
-    client_secret: ClientSecret = None
+    client_id: Annotated[str, Meta(min_length=1, description="The application's id")]
+    client_secret: Annotated[Secret | None, SENSITIVE, Meta(description="The application's secret")] = None
     client_auth: Annotated[Literal["body", "basic"], Meta(description="How the id and secret are sent")] = "body"
     scope: Annotated[str | None, Meta(description="The scopes to ask for, with spaces between")] = None
     token_params: Annotated[dict[str, str], SENSITIVE, Meta(description="More fields of the token request")] = {}
@@ -33,8 +32,8 @@ class _Grant(Authenticator, frozen=True, kw_only=True):
         if not urls.is_http(self.token_url.strip()):
             raise ConnectorError("Setting 'auth.token_url' must be a valid URL that starts with https:// or http://.")
 
-    def _request(self, sign_in: SignIn, **grant: str) -> dict[str, Any]:
-        """The issuer's answer. It may hold tokens, so only its error members are ever quoted."""
+    def _request_token(self, sign_in: SignIn, **grant: str) -> dict[str, Any]:
+        """Return the token response. It may hold tokens, so an error quotes only its error members."""
         client_id, secret = self.client_id.strip(), (self.client_secret or "").strip()
         form, headers = grant | {"scope": self.scope or ""}, {"Content-Type": "application/x-www-form-urlencoded"}
         if self.client_auth == "basic":
@@ -43,34 +42,32 @@ class _Grant(Authenticator, frozen=True, kw_only=True):
             form |= {"client_id": client_id, "client_secret": secret}
         fields = {name: value for name, value in (form | self.token_params).items() if value}
         call = Call(self.token_url.strip(), "POST", tuple(headers.items()), urlencode(fields))
-        response, answer = sign_in.send(call), {}
+        response, payload = sign_in.send(call), {}
         with suppress(ValueError, TypeError, ArithmeticError, RecursionError):
-            answer = dict(decode_json(response.content))
+            payload = dict(decode_json(response.content))
         for name in ("access_token", "refresh_token", "id_token"):
-            add_secret(str(answer.get(name) or ""))
-        if 200 <= response.status < 300 and answer.get("access_token"):
-            return answer
-        said = " ".join(str(answer[name]) for name in ("error", "error_description") if name in answer)
-        said = response.excerpt(said.encode())
-        problem = f"{call} answered {response.status} with no access token ({said or 'no reason given'})"
+            add_secret(str(payload.get(name) or ""))
+        if 200 <= response.status < 300 and payload.get("access_token"):
+            return payload
+        reason = " ".join(str(payload[name]) for name in ("error", "error_description") if name in payload)
+        reason = response.excerpt(reason.encode())
+        cause = f"{call} answered {response.status} with no access token ({reason or 'no reason given'})"
         if response.status in http_errors.TRANSIENT:
-            raise http_errors.TransientError(problem)
+            raise http_errors.TransientError(cause)
         suspects = "auth.refresh_token, " if "refresh_token" in grant else ""
-        raise ConnectorError(
-            f"{problem}.", f"Check {suspects}auth.client_id, client_secret, client_auth and token_url."
-        )
+        raise ConnectorError(f"{cause}.", f"Check {suspects}auth.client_id, client_secret, client_auth and token_url.")
 
 
-def _credentials(answer: dict[str, Any]) -> Credentials:
+def _credentials(payload: dict[str, Any]) -> Credentials:
     lifetime = float("inf")
     with suppress(KeyError, TypeError, ValueError):
-        lifetime = float(answer["expires_in"]) or lifetime
-    return bearer(str(answer["access_token"]), lifetime)
+        lifetime = float(payload["expires_in"]) or lifetime
+    return bearer(str(payload["access_token"]), lifetime)
 
 
 class ClientCredentials(_Grant, frozen=True, tag="oauth2_client_credentials"):
     def credentials(self, sign_in: SignIn) -> Credentials:
-        return _credentials(self._request(sign_in, grant_type="client_credentials"))
+        return _credentials(self._request_token(sign_in, grant_type="client_credentials"))
 
 
 class RefreshToken(_Grant, frozen=True, kw_only=True, tag="oauth2_refresh_token"):
@@ -78,19 +75,19 @@ class RefreshToken(_Grant, frozen=True, kw_only=True, tag="oauth2_refresh_token"
     token_folder: Annotated[str | None, Meta(description="Where a rotated refresh token is kept")] = None
 
     def credentials(self, sign_in: SignIn) -> Credentials:
-        with self._file() as file:
+        with self._locked_file() as file:
             token = file.read_text() if file.exists() else self.refresh_token.strip()
             add_secret(token)
-            answer = self._request(sign_in, grant_type="refresh_token", refresh_token=token)
-            if (rotated := answer.get("refresh_token")) and rotated != token:
-                _replace(file, str(rotated))
-        return _credentials(answer)
+            payload = self._request_token(sign_in, grant_type="refresh_token", refresh_token=token)
+            if (rotated := payload.get("refresh_token")) and rotated != token:
+                _write_atomically(file, str(rotated))
+        return _credentials(payload)
 
     @contextmanager
-    def _file(self) -> Iterator[Path]:
-        """The file of this token's latest successor, locked, so that two runs never spend the same one.
+    def _locked_file(self) -> Iterator[Path]:
+        """Lock the file that holds the newest refresh token, so that two runs never use the same one.
 
-        Taking the lock also shows that the folder can be written, before the token is spent.
+        Taking the lock also proves that the folder is writable, before the issuer invalidates the old token.
         """
         from fasteners import InterProcessLock  # type: ignore[import-untyped]
 
@@ -108,7 +105,7 @@ class RefreshToken(_Grant, frozen=True, kw_only=True, tag="oauth2_refresh_token"
             ) from None
 
 
-def _replace(file: Path, text: str) -> None:
+def _write_atomically(file: Path, text: str) -> None:
     with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as draft:  # only its owner may read it
         draft.write(text)
         draft.flush()
