@@ -1,7 +1,10 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
 from lakehouse_kit.config.settings import Settings
-from lakehouse_kit.fields.masks import masks
+from lakehouse_kit.fields.masks import LoadMasks, masks
 from lakehouse_kit.fields.stream_maps import map_stream
-from lakehouse_kit.protocol.receipts import digest
+from lakehouse_kit.protocol.receipts import Mode, Receipt, Status, digest
 
 FIELDS = {name: {"type": ["string", "null"]} for name in ("id", "ssn", "mail", "cost")}
 
@@ -31,3 +34,31 @@ def test_a_field_that_is_only_copied_is_not_masked():
 def test_a_new_expression_for_a_made_key_shows():
     one, other = (masked({"key": f"{hashed}(mail)", "__key_properties__": ["key"]}) for hashed in ("md5", "sha256"))
     assert one[digest("key")] != other[digest("key")]
+
+
+def compare(stored, rules, target_rules=None, *, fields=FIELDS, separator=None, rereads_all=True):
+    """`stored` is what an earlier comparison recorded. Rules are given by field."""
+    of_tap, of_target = ({digest(name): rule for name, rule in one.items()} for one in (rules, target_rules or {}))
+    receipt = Receipt(id="one", mode=Mode.CHANGES, status=Status.COMPLETE, masks=of_tap)
+    load = LoadMasks.of(receipt, of_target, separator, fields)
+    return load.compare(fields, ["id"], lambda name, rule: stored.get(name) == rule, rereads_all=rereads_all)
+
+
+RULES = st.dictionaries(st.sampled_from(list(FIELDS)), st.sampled_from(["md5", "sha256"]))
+
+
+@given(st.lists(st.tuples(RULES, st.booleans()), max_size=5))
+def test_a_reread_clears_exactly_the_hidden_fields_that_hold_values_from_another_rule(loads):
+    stored, seen = {}, {field: {None} for field in FIELDS}  # by field, the rules of its stored values
+    for rules, rereads_all in loads:
+        changes = compare(stored, rules, rereads_all=rereads_all)
+        assert changes.to_clear == [one for one in FIELDS if rereads_all and one in rules and seen[one] != {rules[one]}]
+        stored |= changes.to_record
+        seen = {field: {rules.get(field), *(() if rereads_all else seen[field])} for field in FIELDS}
+
+
+def test_rule_for_an_object_covers_its_flattened_columns_and_a_changed_key_is_named():
+    fields = ["id", "person__ssn", "personal"]
+    assert compare({}, {}, {"person": "x"}, fields=fields, separator="__").to_clear == ["person__ssn"]
+    assert compare({}, {}, {"person": "x"}, fields=fields).to_clear == []
+    assert (compare({}, {"id": "md5"}).keys, compare({}, {"ssn": "md5"}).keys) == (["id"], [])

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
-from itertools import chain
 from typing import IO
 
 import msgspec
@@ -24,7 +23,6 @@ from target_lakehouse_delta.delta.maintenance.log_retention import expire_log
 from target_lakehouse_delta.delta.metadata import Txn, field_name
 from target_lakehouse_delta.delta.schema_evolution import SchemaPlan
 from target_lakehouse_delta.delta.table import Table, open_table
-from target_lakehouse_delta.delta.write_errors import DAMAGE_REMEDY
 from target_lakehouse_delta.files import formats
 from target_lakehouse_delta.settings import TargetSettings
 from target_lakehouse_delta.storage.locations import Locations, reaching_the_lakehouse, table_name
@@ -88,12 +86,11 @@ class Lakehouse:
     def damage(self, name: str, delta: DeltaTable) -> str | None:
         """Say what is wrong with the table's files, and what to do, in one line."""
         damage = find_damage(self._opened(name, delta))
-        return damage and f"Table {name} {damage}. {DAMAGE_REMEDY}"
+        return str(damage) if damage else None
 
     def fabric_problems(self, names: Iterable[str]) -> list[str]:
         """List why Fabric could not find or read these tables, each with its remedy."""
-        found = (fabric_limits.of_table(self._locations, name, self._table(name)) for name in names)
-        return [*fabric_limits.of_address(self._locations), *chain.from_iterable(found)]
+        return list(fabric_limits.find_problems(self._locations, ((name, self._table(name)) for name in names)))
 
     def compact(self, name: str, delta: DeltaTable) -> int:
         """Compact small files as a load would. Return how many fewer there are."""

@@ -2,10 +2,9 @@
 
 import io
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import obstore
@@ -18,8 +17,7 @@ from target_lakehouse_delta.delta.write_errors import DAMAGE_REMEDY
 _READ_BYTES = 1 << 20
 
 
-@dataclass(frozen=True)
-class DataFile:
+class DataFile(NamedTuple):
     path: str  # within the table's folder
     size: int
     partition: dict[str, Any]
@@ -43,12 +41,12 @@ def data_files(table: Table, predicate: str | None = None) -> list[DataFile]:
 
 def can_read_files(table: Table) -> bool:
     """Whether files can be read and replaced one by one. Features that other engines turn on need the library."""
-    actions, properties = table.add_actions, table.properties
+    actions = table.add_actions
     hides_rows = any(
         name.startswith("deletion_vector.") and actions[name].null_count < len(actions) for name in actions.column_names
     )
     is_elsewhere = any("://" in path for path in actions["path"].to_pylist())  # as in a shallow clone
-    has_change_feed = properties.get("delta.enableChangeDataFeed") == "true"
+    has_change_feed = table.properties.get("delta.enableChangeDataFeed") == "true"
     return not (hides_rows or is_elsewhere or has_change_feed or table.has_column_mapping)
 
 
@@ -79,27 +77,21 @@ def _open_remote(table: Table, path: str) -> object:
     return SimpleNamespace(closed=False, seek=file.seek, tell=file.tell, read=lambda size: bytes(file.read(size)))
 
 
-def find_damage(table: Table) -> str | None:
-    """Describe what a crash or a person has done to the table's files, as the end of a sentence."""
+def find_damage(table: Table) -> ConnectorError | None:
+    """Look for files that a crash or a person has cut short or deleted."""
     if table.delta is None:
         return None
-    store = table.store
+    store, entry = table.store, table.log_entry(table.version)
     files = {f"{table.path}/{file.path}": file.size for file in data_files(table) if "://" not in file.path}
-    entry = table.log_entry(table.version)
     if store.is_local:
-        damaged = [path for path, size in files.items() if not _is_intact(Path(store.address(path)), size)]
-        is_entry_empty = Path(store.address(entry)).exists() and not Path(store.address(entry)).stat().st_size
+        lost = [path for path, size in files.items() if not _is_intact(Path(store.address(path)), size)]
+        is_entry_empty = (found := store.open(entry)) and not found.size
     else:
-        sizes = {item["path"]: item["size"] for page in store.files.list(table.path) for item in page}
-        damaged, is_entry_empty = [path for path in files if sizes.get(path) != files[path]], sizes.get(entry) == 0
-    if is_entry_empty:
-        return f"has lost its last commit: version {table.version} of its log is empty"
-    return f"has lost {len(damaged)} of {len(files)} files, which are missing or damaged" if damaged else None
-
-
-def refuse_damaged(table: Table) -> None:
-    if damage := find_damage(table):
-        raise ConnectorError(f"{table.path} {damage}.", DAMAGE_REMEDY)
+        sizes = {item["path"]: item["size"] for item in store.files.list(table.path).collect()}
+        lost, is_entry_empty = [path for path in files if sizes.get(path) != files[path]], sizes.get(entry) == 0
+    what = f"{len(lost)} of {len(files)} files, which are missing or damaged"
+    what = f"its last commit: version {table.version} of its log is empty" if is_entry_empty else what
+    return ConnectorError(f"{table.path} has lost {what}.", DAMAGE_REMEDY) if lost or is_entry_empty else None
 
 
 def _is_intact(path: Path, size: int) -> bool:

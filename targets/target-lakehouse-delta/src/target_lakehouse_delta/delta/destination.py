@@ -59,8 +59,9 @@ class TableDestination:
     def prepare(self, request: CommitRequest) -> tuple[TableWrite, Callable[[], Outcome]]:
         """Return a description of the commit, for the open run's file, and the function that makes it."""
         table = self._open()
-        if table.store.is_local and not (self._is_checked or request.method == "overwrite"):
-            data_files.refuse_damaged(table)  # as a power cut in the middle of a commit can leave it
+        may_be_damaged = table.store.is_local and not self._is_checked  # by a power cut in the middle of a commit
+        if may_be_damaged and request.method != "overwrite" and (damage := data_files.find_damage(table)):
+            raise damage
         self._is_checked = True
         return TableWrite(table.path, request.id, table.version), partial(self._commit, table, request)
 

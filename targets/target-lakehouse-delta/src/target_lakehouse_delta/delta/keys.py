@@ -1,7 +1,6 @@
 """Matches rows by primary key, as the source compares it: among a request's rows, and against the stored ones."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,26 +21,17 @@ _MAX_LISTED_VALUES = 1000
 _MAX_LISTED_BYTES = 64 << 10
 
 
-@dataclass(frozen=True)
 class Key:
     """The columns by which rows are matched."""
 
-    plan: SchemaPlan
-    columns: list[str]
-    case_insensitive: frozenset[str] = frozenset()
-
-    @classmethod
-    def of(cls, plan: SchemaPlan, fields: Sequence[str], case_insensitive: Iterable[str] = ()) -> "Key":
-        columns = {field: plan.column(field, "key_properties") for field in fields}
-        folded = (columns[field] for field in case_insensitive if field in columns)
-        texts = frozenset(name for name in folded if plan.schema.field(name).type == pa.string())
-        return cls(plan, list(columns.values()), texts)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether equal keys have equal bytes, so that the Delta library matches them as `values` does."""
-        types = (self.plan.schema.field(name).type for name in self.columns)
-        return not (self.case_insensitive or any(map(pa.types.is_floating, types)))
+    def __init__(self, plan: SchemaPlan, fields: Sequence[str], case_insensitive: Container[str] = ()) -> None:
+        self.plan = plan
+        columns = {field: plan.schema.field(plan.column(field, "key_properties")) for field in fields}
+        self.columns, self._schema = [one.name for one in columns.values()], pa.schema(columns.values())
+        texts = (columns[field] for field in fields if field in case_insensitive)
+        self._folded = {one.name for one in texts if one.type == pa.string()}
+        #: Whether equal keys have equal bytes, so that the Delta library matches them as `values` does.
+        self.is_plain = not (self._folded or any(map(pa.types.is_floating, self._schema.types)))
 
     def values(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Return the batch's keys, with one spelling for equal ones: `Ann` and `ann`, -0.0 and 0.0, or two NaNs."""
@@ -52,11 +42,10 @@ class Key:
         if pa.types.is_floating(array.type):
             zero, nan = (pa.scalar(value, array.type) for value in (0.0, float("nan")))
             return pc.if_else(pc.is_nan(array), nan, pc.add(array, zero))
-        return pc.utf8_lower(array) if name in self.case_insensitive else array
+        return pc.utf8_lower(array) if name in self._folded else array
 
     def all_values(self, batches: Iterable[pa.RecordBatch]) -> pa.Table:
-        schema = pa.schema([self.plan.schema.field(name) for name in self.columns])
-        return pa.Table.from_batches(rebatch(map(self.values, batches), 100_000), schema)
+        return pa.Table.from_batches(rebatch(map(self.values, batches), 100_000), self._schema)
 
     def matches(
         self, batches: Iterable[pa.RecordBatch], wanted: pa.Table
@@ -80,12 +69,9 @@ class Key:
     def predicate(self, table: Table, wanted: pa.Table) -> str | None:
         """Return SQL that holds for every row with a `wanted` key, or None if no column can narrow the search."""
         stored = {column.name: column.type for column in table.schema}
-        usable = [
-            name
-            for name in self.columns
-            if name not in self.case_insensitive and stored.get(name) == wanted[name].type in EXACT_TYPES
-        ]
-        return " AND ".join(filter(None, (_one_of(name, wanted[name]) for name in usable))) or None
+        exact = (name for name in self.columns if stored.get(name) == wanted[name].type in EXACT_TYPES)
+        conditions = (_one_of(name, wanted[name]) for name in exact if name not in self._folded)
+        return " AND ".join(filter(None, conditions)) or None
 
 
 class KeyedRows:
@@ -95,7 +81,7 @@ class KeyedRows:
         self._blocks = request.blocks
         self.plan = plan
         self._deletes = request.hard_delete and any(DELETED_AT in block.filled for block in self._blocks)
-        self.key = Key.of(plan, request.keys if self._blocks else (), request.case_insensitive)
+        self.key = Key(plan, request.keys if self._blocks else (), request.case_insensitive)
         self._is_last = self._find_last_rows() if self.key.columns and not keeps_duplicates else None
 
     def flagged(self, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
@@ -121,10 +107,9 @@ class KeyedRows:
 
     def subtract_from(self, stored: Iterable[pa.RecordBatch]) -> Iterator[tuple[pa.RecordBatch, int, int]]:
         """Yield the stored rows that no key here touches, and how many are updated and deleted."""
-        if not self.key.columns:
+        if not (key := self.key).columns:
             yield from ((batch, 0, 0) for batch in stored)
             return
-        key = self.key
         is_delete = pa.concat_arrays([one[IS_DELETE] for one in self.flagged(key.columns)]) if self._deletes else None
         for batch, theirs, ours in key.matches(stored, key.all_values(self.flagged(key.columns))):
             deleted = 0 if is_delete is None else is_delete.take(ours).true_count

@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import date
 from pathlib import PurePosixPath
 from typing import IO
@@ -14,8 +14,8 @@ from lakehouse_kit import ConnectorError
 from target_lakehouse_delta.arrow import arrow_columns, numbers
 from target_lakehouse_delta.storage.spool import rebatch
 
-Batches = Iterable[pa.RecordBatch]
-
+_FORMATS = (".csv", ".parquet", ".jsonl")
+_ROW_GROUP_ROWS = 1_000_000
 _FORMULA = r"^(\s*[-=+@]|[\t\r])"
 
 
@@ -32,15 +32,21 @@ def file_path(template: str, run_id: str, day: date) -> str:
     return path
 
 
-def render(path: str, schema: pa.Schema, batches: Batches, *, escape_formulas: bool) -> IO[bytes]:
-    """Return the content in a temporary file, ready to be read."""
-    suffix = PurePosixPath(path).suffix.lower()
+def render(path: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch], *, escape_formulas: bool) -> IO[bytes]:
+    """Return the content in a temporary file, which the caller closes."""
+    suffix, content = PurePosixPath(path).suffix.lower(), tempfile.TemporaryFile()  # noqa: SIM115
     if suffix == ".csv" and escape_formulas:
         names = _escaped(pa.array(schema.names, pa.string())).to_pylist()
         schema = pa.schema(zip(names, schema.types, strict=True))
         batches = (pa.record_batch(list(map(_escaped, batch.columns)), schema=schema) for batch in batches)
-    content = tempfile.TemporaryFile()  # noqa: SIM115 - the caller closes it
-    _FORMATS[suffix](content, schema, batches)
+    if suffix == ".jsonl":
+        content.writelines(line + b"\n" for batch in batches for line in arrow_columns.as_json(batch))
+    else:
+        from pyarrow import csv, parquet
+
+        with (csv.CSVWriter if suffix == ".csv" else parquet.ParquetWriter)(content, schema) as writer:
+            for batch in batches if suffix == ".csv" else rebatch(batches, _ROW_GROUP_ROWS):
+                writer.write_batch(batch)
     content.seek(0)
     return content
 
@@ -49,35 +55,5 @@ def _escaped(array: pa.Array) -> pa.Array:
     """Text that a spreadsheet would run gets a leading apostrophe. A plain negative number is harmless."""
     if array.type != pa.string():
         return array
-    runs = pc.and_not(
-        pc.match_substring_regex(array, _FORMULA), pc.match_substring_regex(array, numbers.NUMBER_PATTERN)
-    )
-    return pc.if_else(runs, pc.binary_join_element_wise("'", array, ""), array)
-
-
-def _write_csv(file: IO[bytes], schema: pa.Schema, batches: Batches) -> None:
-    from pyarrow import csv
-
-    with csv.CSVWriter(file, schema) as writer:
-        for batch in batches:
-            writer.write_batch(batch)
-
-
-def _write_parquet(file: IO[bytes], schema: pa.Schema, batches: Batches) -> None:
-    from pyarrow import parquet
-
-    with parquet.ParquetWriter(file, schema) as writer:
-        for batch in rebatch(batches, 1_000_000):
-            writer.write_batch(batch)
-
-
-def _write_jsonl(file: IO[bytes], schema: pa.Schema, batches: Batches) -> None:
-    for batch in batches:
-        file.writelines(line + b"\n" for line in arrow_columns.as_json(batch))
-
-
-_FORMATS: dict[str, Callable[[IO[bytes], pa.Schema, Batches], None]] = {
-    ".csv": _write_csv,
-    ".parquet": _write_parquet,
-    ".jsonl": _write_jsonl,
-}
+    is_formula, is_number = (pc.match_substring_regex(array, one) for one in (_FORMULA, numbers.NUMBER_PATTERN))
+    return pc.if_else(pc.and_not(is_formula, is_number), pc.binary_join_element_wise("'", array, ""), array)

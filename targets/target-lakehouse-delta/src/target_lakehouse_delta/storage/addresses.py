@@ -1,7 +1,7 @@
 """Turns the addresses that Fabric's portal shows into the one address of a lakehouse."""
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from lakehouse_kit import ConnectorError
@@ -15,16 +15,11 @@ _HOST = "onelake.dfs.fabric.microsoft.com"
 _FORM = f"abfss://<workspace>@{_HOST}/<name>.Lakehouse"
 
 
-@dataclass(frozen=True)
-class Address:
+class Address(NamedTuple):
     root: str
     #: The folders of the lakehouse that the address went on to, such as `Tables/dbo`.
     inside: str = ""
     is_onelake: bool = False
-
-    @property
-    def whole(self) -> str:
-        return f"{self.root}/{self.inside}" if self.inside else self.root
 
     @property
     def means_root(self) -> bool:

@@ -15,7 +15,7 @@ MAX_TABLE_NAME_BYTES = 240
 
 
 def table_name(name: str) -> str:
-    """`name` with `_` for each character that is no letter or digit, so it is always one folder."""
+    """Put `_` for each character that is no letter or digit, so that the name is one folder."""
     safe = "".join(character if character.isalnum() else "_" for character in name)
     if len(safe.encode()) > MAX_TABLE_NAME_BYTES or safe.lower() == "_delta_log":
         raise ConnectorError(
@@ -31,23 +31,25 @@ def reaching_the_lakehouse() -> Iterator[None]:
     except ConnectorError:
         raise
     except Exception as error:
-        raise ConnectorError(
-            f"Cannot reach the lakehouse ({describe(error)}).", "Check uri and storage_options."
-        ) from error
+        cause = f"Cannot reach the lakehouse ({describe(error)})."
+        raise ConnectorError(cause, "Check uri and storage_options.") from error
 
 
 class Locations:
+    """Opens the lakehouse at `uri`, and chooses each table's folder."""
+
     def __init__(self, settings: TargetSettings) -> None:
         self.address = address = parse_address(settings.uri)
         self._schema = settings.default_target_schema
+        whole = f"{address.root}/{address.inside}"
         #: The address leads into the lakehouse, and earlier loads have put their tables there. They stay.
-        self.is_nested = bool(address.inside) and _has_tables(address.whole, settings)
+        self.is_nested = bool(address.inside) and _has_tables(whole, settings)
         if not (self.is_nested or address.means_root):
             raise ConnectorError(
                 f"uri ends in {address.inside}, but must be the lakehouse itself, which holds Tables and Files.",
                 f"Set it to {address.root}; default_target_schema chooses a schema.",
             )
-        self.store = Store(address.whole if self.is_nested else address.root, settings.storage_options)
+        self.store = Store(whole if self.is_nested else address.root, settings.storage_options)
 
     def table_path(self, name: str) -> str:
         """A new table goes into `dbo` where Fabric needs a schema. One that exists outside it stays there."""

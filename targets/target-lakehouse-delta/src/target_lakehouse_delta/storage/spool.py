@@ -18,6 +18,8 @@ MEMORY_BYTES = 96 << 20
 
 @dataclass(frozen=True, eq=False)
 class Block:
+    """A batch of rows in the spool."""
+
     schema: pa.Schema
     filled: frozenset[str]  # the columns that have a value
     rows: int
@@ -28,7 +30,7 @@ class Block:
 
 
 class Spool:
-    """A block's space is free again once nothing refers to it."""
+    """Stores blocks. A block's space is free again once nothing refers to it."""
 
     def __init__(self) -> None:
         self._in_memory = 0
@@ -43,10 +45,8 @@ class Spool:
         size = batch.get_total_buffer_size()
         fits = self._in_memory + size <= (MEMORY_BYTES // 4 if again else MEMORY_BYTES)
         load = (lambda: batch) if fits else again or self._spill(batch)
-        names = batch.schema.names
-        filled = frozenset(
-            name for name, array in zip(names, batch.columns, strict=True) if array.null_count < len(array)
-        )
+        arrays = zip(batch.schema.names, batch.columns, strict=True)
+        filled = frozenset(name for name, array in arrays if array.null_count < len(array))
         block = Block(batch.schema, filled, len(batch), tag, load, batch.nbytes)
         usage = (size, 0) if fits else (0, 0 if again else size)
         self._count(*usage)
@@ -83,7 +83,7 @@ class Spool:
 
 
 def rebatch(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:
-    """The same rows in batches of `rows` or more, or of 32 MB."""
+    """Yield the same rows in batches of `rows` or more, or of 32 MB."""
     waiting: list[pa.RecordBatch] = []
     length = size = 0
     for batch in batches:

@@ -15,11 +15,8 @@ SIZE_CLASSES = (16 << 20, 400 << 20)
 
 def compact_if_due(table: Table) -> None:
     """This follows a load that is already durable, so a failure only leaves the work to the next one."""
-    if table.delta is None:
-        return
     try:
-        files = table.add_actions
-        if len(files) < COMPACT_AT_FILES:
+        if table.delta is None or len(files := table.add_actions) < COMPACT_AT_FILES:
             return
         folders = [path.rpartition("/")[0] if table.partition_columns else "" for path in files["path"].to_pylist()]
         sizes = files["size_bytes"].to_pylist()

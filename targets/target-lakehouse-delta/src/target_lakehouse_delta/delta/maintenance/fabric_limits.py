@@ -1,6 +1,6 @@
 """Finds what would keep Fabric from finding or reading a table. Each line names the remedy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
@@ -13,16 +13,18 @@ _MAX_FILES = 1000
 _MOVE = "While no load runs, move"
 
 
-def of_address(locations: Locations) -> Iterator[str]:
+def find_problems(locations: Locations, tables: Iterable[tuple[str, Table]]) -> Iterator[str]:
     address = locations.address
     if locations.is_nested and address.is_onelake:
         yield (
             f"The tables are in {address.inside}/Tables, where Fabric does not look. {_MOVE} their folders to "
             f"Tables (Tables/{DEFAULT_SCHEMA} if the lakehouse has schemas), and set uri to {address.root}."
         )
+    for name, table in tables:
+        yield from _table_problems(locations, name, table)
 
 
-def of_table(locations: Locations, name: str, table: Table) -> Iterator[str]:
+def _table_problems(locations: Locations, name: str, table: Table) -> Iterator[str]:
     if locations.has_schemas and "." not in name:
         yield (
             f"Table {name} is outside the lakehouse's schemas, where Fabric cannot query it. {_MOVE} its folder to "

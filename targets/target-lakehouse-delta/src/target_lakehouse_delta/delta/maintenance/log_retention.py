@@ -26,7 +26,8 @@ def expire_log(table: Table, retention: timedelta, *, dry_run: bool) -> dict[str
     checkpoints = {version for version, kind, _, _ in files.values() if kind.startswith("checkpoint.")}
     oldest = min(commits, default=table.version)
     in_force_then = max((version for version, at in commits.items() if at <= now - retention), default=0)
-    first_kept = base = min(in_force_then, _last_load(table))
+    loads = (commit.version for commit, is_in_force in restores.history(table) if is_in_force and commit.id)
+    first_kept = base = min(in_force_then, next(loads, table.version))
     if first_kept <= oldest:  # no commit expires, and a log that was cut before has its base already
         first_kept, base = 0, oldest and min((one for one in checkpoints if one >= oldest - 1), default=table.version)
     elif not dry_run:
@@ -43,11 +44,6 @@ def expire_log(table: Table, retention: timedelta, *, dry_run: bool) -> dict[str
     if not dry_run:
         table.store.delete(list(expired))
     return expired
-
-
-def _last_load(table: Table) -> int:
-    loads = (commit.version for commit, is_in_force in restores.history(table) if is_in_force and commit.id)
-    return next(loads, table.version)
 
 
 def _rewind_stamps(table: Table) -> int:
@@ -68,9 +64,8 @@ def _rewind_stamps(table: Table) -> int:
 
 def _log_files(table: Table) -> dict[str, tuple[int, str, datetime, int]]:
     """Return by path the version, the rest of the name, the time and the size."""
-    items = (item for page in table.store.files.list(f"{table.path}/_delta_log") for item in page)
     return {
         item["path"]: (int(name[1]), name[2], item["last_modified"], item["size"])
-        for item in items
+        for item in table.store.files.list(f"{table.path}/_delta_log").collect()
         if (name := _VERSIONED.search(item["path"]))
     }

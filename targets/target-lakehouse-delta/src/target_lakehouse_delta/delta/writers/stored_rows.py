@@ -15,7 +15,7 @@ from lakehouse_kit.protocol.receipts import METADATA_PREFIX
 from target_lakehouse_delta.arrow import widening
 from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
 from target_lakehouse_delta.delta.keys import IS_DELETE, Key, KeyedRows, is_deleted
-from target_lakehouse_delta.delta.metadata import field_name, is_generated, is_undeclared
+from target_lakehouse_delta.delta.metadata import field_name, is_generated, is_undeclared, pack_dropped_columns
 from target_lakehouse_delta.delta.schema_evolution import SchemaPlan
 from target_lakehouse_delta.delta.writers.load import Load
 from target_lakehouse_delta.storage.spool import Block
@@ -23,12 +23,29 @@ from target_lakehouse_delta.storage.spool import Block
 _SERIAL = "block serial"
 
 
-def delete_former_children(load: Load, plan: SchemaPlan) -> Load:
+def complete(load: Load, *, keep_stored: bool) -> tuple[Load, SchemaPlan]:
+    """Add to the request what its rows take from the stored ones, and plan the columns for the result."""
+    request, plan = load.request, load.plan(keep_stored=keep_stored)
+    dropped = _dropped_columns(load) if keep_stored else []
+    if request.parents and request.keys:
+        load = _delete_former_children(load, plan)
+        plan = load.plan(keep_stored=keep_stored)
+    if not request.hard_delete and any(DELETED_AT in block.filled for block in load.request.blocks):
+        load = _fill_soft_deletes(load, plan)
+    if dropped:
+        load = _keep_dropped_values(load, plan, dropped)
+        if updates := load.table.metadata.changed(pack_dropped_columns(dropped)):  # the audit log says it once
+            changes = [*plan.changes, *(f"dropped {name} (stored values kept)" for name in dropped)]
+            return load.with_updates(updates), replace(plan, changes=changes)
+    return load, plan
+
+
+def _delete_former_children(load: Load, plan: SchemaPlan) -> Load:
     """Delete each child, stored or sent, that is older than the latest read of its parent and did not come again."""
     request, fields = load.request, load.request.parents[0].schema.names
     if not set(fields) <= set(map(field_name, plan.schema)):  # no row names a parent
         return load
-    key, parent = Key.of(plan, request.keys), Key.of(_holding_parents(plan, request.parents), fields)
+    key, parent = Key(plan, request.keys), Key(_holding_parents(plan, request.parents), fields)
     serials = pa.concat_arrays([pa.repeat(block.serial, block.rows) for block in request.parents])
     reads = parent.all_values(block.load() for block in request.parents).append_column(_SERIAL, serials)
     latest = reads.group_by(parent.columns).aggregate([(_SERIAL, "max")])
@@ -43,7 +60,7 @@ def delete_former_children(load: Load, plan: SchemaPlan) -> Load:
                 keys = plan.as_fields(batch.select(key.columns).take(older))
                 yield load.spool.put(keys.append_column(DELETED_AT, pa.repeat(now, len(keys))))
 
-    stored = replace(parent, plan=plan).candidates(load.table, latest, [*columns, DELETED_AT])
+    stored = Key(plan, fields).candidates(load.table, latest, [*columns, DELETED_AT])
     first = list(deletes((batch.filter(pc.invert(is_deleted(batch))), -1) for batch in stored))
     sent = zip(KeyedRows(request, plan).flagged(columns), (block.serial for block in request.blocks), strict=True)
     return load.with_request(blocks=[*first, *request.blocks, *deletes(sent)])
@@ -60,7 +77,7 @@ def _holding_parents(plan: SchemaPlan, parents: list[Block]) -> SchemaPlan:
     return replace(plan, schema=pa.schema(map(fitted, plan.schema)))
 
 
-def fill_soft_deletes(load: Load, plan: SchemaPlan) -> Load:
+def _fill_soft_deletes(load: Load, plan: SchemaPlan) -> Load:
     """Give each delete that brings only its key the row's last values, from this request or else from the table."""
     request, rows = load.request, KeyedRows(load.request, plan)
     key, metadata = rows.key, [name for name in plan.schema.names if name.startswith(METADATA_PREFIX)]
@@ -86,7 +103,7 @@ def fill_soft_deletes(load: Load, plan: SchemaPlan) -> Load:
     return load.with_request(blocks=[*request.blocks, *filled])
 
 
-def dropped_columns(load: Load) -> list[str]:
+def _dropped_columns(load: Load) -> list[str]:
     """Return the stored columns that the source no longer has.
 
     An inferred schema cannot tell. Neither can a tap without receipts, which does not say what the user has deselected.
@@ -98,7 +115,7 @@ def dropped_columns(load: Load) -> list[str]:
     return [
         column.name
         for column in load.table.schema
-        if (field := field_name(column)) not in masks.sent
+        if (field := field_name(column)) not in request.declared.names
         and any(field not in block.schema.names for block in request.blocks)
         and not field.startswith(METADATA_PREFIX)
         and not (is_generated(column) or is_undeclared(column))
@@ -106,10 +123,9 @@ def dropped_columns(load: Load) -> list[str]:
     ]
 
 
-def keep_dropped_values(load: Load, plan: SchemaPlan, dropped: list[str]) -> Load:
+def _keep_dropped_values(load: Load, plan: SchemaPlan, dropped: list[str]) -> Load:
     """Give each row its stored values of the `dropped` columns."""
-    request = load.request
-    key = Key.of(plan, request.keys, request.case_insensitive)
+    request, key = load.request, Key(plan, load.request.keys, load.request.case_insensitive)
     wanted = key.all_values(block.load() for block in request.blocks)
     stored = key.candidates(load.table, wanted, [*key.columns, *dropped])
     found = [(batch.select(dropped).take(theirs), ours) for batch, theirs, ours in key.matches(stored, wanted)]
@@ -117,14 +133,11 @@ def keep_dropped_values(load: Load, plan: SchemaPlan, dropped: list[str]) -> Loa
         return load
     values = pa.concat_batches([plan.as_fields(batch) for batch, _ in found])
     positions = pc.index_in(pa.arange(0, len(wanted)), pa.concat_arrays([ours for _, ours in found]))
-
-    def completed() -> Iterator[Block]:
-        start = 0
-        for block in request.blocks:
-            batch, kept = block.load(), values.take(positions.slice(start, block.rows))
-            for name in kept.schema.names:
-                batch = batch if name in block.schema.names else batch.append_column(name, kept[name])
-            start += block.rows
-            yield load.spool.put(batch)
-
-    return load.with_request(blocks=list(completed()))
+    blocks, start = [], 0
+    for block in request.blocks:
+        batch, kept = block.load(), values.take(positions.slice(start, block.rows))
+        for name in kept.schema.names:
+            batch = batch if name in block.schema.names else batch.append_column(name, kept[name])
+        blocks.append(load.spool.put(batch))
+        start += block.rows
+    return load.with_request(blocks=blocks)

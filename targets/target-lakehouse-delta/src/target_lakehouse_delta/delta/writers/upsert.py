@@ -4,12 +4,10 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from lakehouse_kit import DELETED_AT
 from target_lakehouse_delta.delta.data_files import DataFile, can_read_files, data_files, read_file
 from target_lakehouse_delta.delta.guards import refusals
 from target_lakehouse_delta.delta.keys import EXACT_TYPES, IS_DELETE, KeyedRows
-from target_lakehouse_delta.delta.metadata import Outcome, Txn, pack_dropped_columns
-from target_lakehouse_delta.delta.schema_evolution import SchemaPlan
+from target_lakehouse_delta.delta.metadata import Outcome, Txn
 from target_lakehouse_delta.delta.table import LARGE_ROW_BYTES, Table, quoted
 from target_lakehouse_delta.delta.transaction import KEEP_LOG
 from target_lakehouse_delta.delta.writers import large_rows, partitions, stored_rows
@@ -26,7 +24,8 @@ def write(load: Load) -> None:
         return
     # The types of a table that an empty extract made are guesses: its keys would stay text for ever.
     is_guess = load.request.inferred and not table.rows and table.metadata.get(Txn.SOURCE) is not None
-    load, plan = _complete_from_table(load, keep_stored=not is_guess)
+    refusals.refuse_unknown_key(table, load.request)
+    load, plan = stored_rows.complete(load, keep_stored=not is_guess)
     rows = KeyedRows(load.request, plan)
     if not is_guess and (load.newly_hidden or plan.widens):
         load.rewrite(rows)
@@ -34,24 +33,6 @@ def write(load: Load) -> None:
         load.insert(rows, overwrite=is_guess)
     elif load.request.rows:  # else its parents have no children, now or before
         _update(load, rows)
-
-
-def _complete_from_table(load: Load, *, keep_stored: bool) -> tuple[Load, SchemaPlan]:
-    """Add to the request what its rows take from the stored ones, and plan the columns for the result."""
-    request, plan = load.request, load.plan(keep_stored=keep_stored)
-    refusals.refuse_unknown_key(load.table, request)
-    dropped = stored_rows.dropped_columns(load) if keep_stored else []
-    if request.parents and request.keys:
-        load = stored_rows.delete_former_children(load, plan)
-        plan = load.plan(keep_stored=keep_stored)
-    if not request.hard_delete and any(DELETED_AT in block.filled for block in load.request.blocks):
-        load = stored_rows.fill_soft_deletes(load, plan)
-    if dropped:
-        load = stored_rows.keep_dropped_values(load, plan, dropped)
-        if updates := load.table.metadata.changed(pack_dropped_columns(dropped)):  # the audit log says it once
-            changes = [*plan.changes, *(f"dropped {name} (stored values kept)" for name in dropped)]
-            return load.with_updates(updates), replace(plan, changes=changes)
-    return load, plan
 
 
 def _update(load: Load, rows: KeyedRows) -> None:
@@ -65,11 +46,10 @@ def _update(load: Load, rows: KeyedRows) -> None:
     is_large = (
         large_rows.are_large(request.blocks) or table.row_bytes >= LARGE_ROW_BYTES or table.stored_bytes > _MERGE_BYTES
     )
-    if request.rows > max(_MERGE_ROWS, table.rows / 4):  # it touches nearly every file
-        load.rewrite(rows)
-    elif (is_large or not rows.key.is_plain) and can_read_files(table):
+    touches_most_files = request.rows > max(_MERGE_ROWS, table.rows / 4)
+    if not touches_most_files and (is_large or not rows.key.is_plain) and can_read_files(table):
         load.rewrite(rows, _files_with_keys(table, rows))
-    elif rows.key.is_plain:
+    elif not touches_most_files and rows.key.is_plain:
         _merge(load.with_row_size(request.blocks), rows)
     else:
         load.rewrite(rows)
