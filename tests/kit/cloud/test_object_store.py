@@ -79,6 +79,15 @@ def test_tokens_bypass_the_stores_proxy(signed_in, host):
     assert (signed_in("default", **options).folders(""), proxied) == ([], [])
 
 
+def test_tokens_never_go_through_the_environments_proxy(signed_in, entra, host, monkeypatch):
+    proxied = []
+    for name, value in {"http_proxy": host(proxied.append), "no_proxy": "", "NO_PROXY": ""}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ConnectorError, match="NO_PROXY"):
+        signed_in("pem")
+    assert (proxied, entra.requests) == ([], [])
+
+
 def test_wrong_certificate_password_names_the_stores_setting(signed_in):
     with pytest.raises(ConnectorError, match=r"Check mine\.certificate_password") as caught:
         signed_in("pfx", azure_certificate_password=f"not-{SECRET}")

@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
-from urllib.request import url2pathname
+from urllib.request import getproxies, proxy_bypass, url2pathname
 
 from lakehouse_kit.cloud import entra
 from lakehouse_kit.cloud.extras import import_extra
@@ -74,7 +74,8 @@ class ObjectStore:
 
     def folders(self, path: str) -> list[str]:
         if self.is_local:
-            return sorted(folder.name for folder in Path(self.uri, path).glob("*/"))
+            folder = Path(self.uri, path)
+            return sorted(inner.name for inner in folder.iterdir() if inner.is_dir()) if folder.is_dir() else []
         return [name.rpartition("/")[2] for name in self.files.list_with_delimiter(path)["common_prefixes"]]
 
     def open(self, path: str) -> StoredFile | None:
@@ -110,8 +111,14 @@ def _clients_support(sign_in: entra.EntraSignIn) -> bool:
 
 
 def _with_our_tokens(options: Options, tokens: TokenCache) -> Options:
+    """Replace the sign-in options with those that send both clients to our token endpoint, and through no proxy."""
     from lakehouse_kit.cloud.token_endpoint import serve_tokens
 
+    uses_proxy = getproxies().keys() & {"http", "all"} and not proxy_bypass("127.0.0.1")
+    if uses_proxy and "proxy_url" not in options.client:
+        raise ConnectorError(
+            "This sign-in passes tokens over loopback, which is proxied.", "Add 127.0.0.1 to NO_PROXY."
+        )
     store = {name: value for name, value in options.store.items() if name.endswith(_ADDRESS_OPTIONS)}
     store["azure_msi_endpoint"] = serve_tokens(tokens)
     # Each of these keeps one of the clients from preferring credentials that it finds in the environment.

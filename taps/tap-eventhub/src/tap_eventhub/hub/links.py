@@ -64,7 +64,7 @@ class Link:
         self._last_event_at = time.monotonic()
         self._is_blocked = False
         self._closed = threading.Event()
-        threading.Thread(target=self._run, args=(client, position), daemon=True).start()
+        in_background(lambda: self._run(client, position))
 
     def has_reached(self, last: int) -> bool:
         return self.is_attached and self._reached >= last
