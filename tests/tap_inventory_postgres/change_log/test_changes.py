@@ -32,9 +32,7 @@ def assert_mirrored(database, *tables):
 
 
 def modes(result):
-    return {
-        stream[7:]: mark["extract"]["mode"] for stream, mark in result.state["bookmarks"].items() if "extract" in mark
-    }
+    return {stream[7:]: one["extract"]["mode"] for stream, one in result.state["bookmarks"].items() if "extract" in one}
 
 
 def slot(database, column="confirmed_flush_lsn::text"):
@@ -68,7 +66,7 @@ def test_every_kind_of_change_in_every_kind_of_table(owner, lakehouse):
             DELETE FROM {table} WHERE id = 6;
             INSERT INTO {table} VALUES (6, 3, 'again'), (7, 0, {TOASTED}); UPDATE {table} SET n = 4 WHERE id = 7""")
         owner.sql(f"BEGIN; DELETE FROM {table}; ROLLBACK")
-    owner.sql("UPDATE keyless SET id = id + 1")  # for a moment, two rows share a key
+    owner.sql("UPDATE keyless SET id = id + 1")  # briefly, two rows share a key
     assert set(modes(owner.load(**settings)).values()) == {"changes"}
     assert_mirrored(owner, *tables)
     assert all(row["verified"] for row in lakehouse.audit())
@@ -305,9 +303,9 @@ def test_random_transactions_and_kills_end_in_an_equal_table(owner, lakehouse):
 
 
 def encoded(row):
-    marks = {None: b"n", pgoutput.Absent.UNCHANGED: b"u"}
+    symbols = {None: b"n", pgoutput.Absent.UNCHANGED: b"u"}
     return struct.pack(">H", len(row)) + b"".join(
-        marks.get(one) or b"t" + struct.pack(">I", len(one)) + one for one in row
+        symbols.get(one) or b"t" + struct.pack(">I", len(one)) + one for one in row
     )
 
 

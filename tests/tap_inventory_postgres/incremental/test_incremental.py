@@ -77,12 +77,12 @@ def test_what_could_lose_rows_is_refused_or_names_the_grant(database, lakehouse)
         CREATE TABLE random (id uuid PRIMARY KEY); CREATE TABLE unmarked (id int PRIMARY KEY);
         CREATE TABLE zoned (at timestamp PRIMARY KEY);
         INSERT INTO zoned VALUES ('2024-03-31 2:00'), ('2024-03-31 3:00');
-        CREATE TABLE slip (id int PRIMARY KEY); CREATE TABLE ungranted (id serial PRIMARY KEY)""")
+        CREATE TABLE typo (id int PRIMARY KEY); CREATE TABLE ungranted (id serial PRIMARY KEY)""")
     streams = {
         "public-keyless": {"replication_key": "at"},
         "public-doubled": {"replication_key": "at", "primary_keys": ["id"]},
         "public-zoned": {"replication_key": "at"},
-        "public-slip": {"replication_key": "ID"},
+        "public-typo": {"replication_key": "ID"},
         "public-random": {"replication_key": "id"},
         "public-ungranted": {"replication_key": "id", "lookback": 0},
     }
@@ -92,7 +92,7 @@ def test_what_could_lose_rows_is_refused_or_names_the_grant(database, lakehouse)
     result.failed("public-keyless", "primary_keys").failed("public-doubled", "share one value")
     result.failed("public-zoned", "share one value")
     result.failed("public-random", "uuid").failed("public-unmarked", "replication_key")
-    result.failed("public-slip", "Did you mean 'id'")
+    result.failed("public-typo", "Did you mean 'id'")
     assert "GRANT SELECT ON SEQUENCE ungranted_id_seq" in result.log
     assert not lakehouse.has("public_doubled")
 

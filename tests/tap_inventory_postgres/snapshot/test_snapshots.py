@@ -51,7 +51,7 @@ def test_discovery_lists_every_kind_of_relation_and_all_of_them_load(database, l
     assert {"public.items", "totals"} < {row["source_table"] for row in audit}
 
 
-def test_trial_then_filter_in_the_sources_zone_then_empty_table(database, lakehouse):
+def test_capped_run_then_filter_in_the_sources_zone_then_empty_table(database, lakehouse):
     database.sql(f"{ITEMS} INSERT INTO items SELECT generate_series(2, 9)")
     database.sql("ALTER TABLE items ADD at timestamp DEFAULT '2024-07-01 12:00'")
     database.sql("ALTER TABLE items ADD old timestamptz DEFAULT '1880-01-01Z'")
@@ -114,7 +114,7 @@ def test_timeouts_of_the_role_are_lifted_in_every_kind_of_session(owner):
         assert [one.value(f"SELECT max(setting) {timeouts}") for one in (between, inside, replication)] == ["0"] * 3
 
 
-def test_all_tables_come_from_one_moment_and_cannot_be_truncated_under_it(database):
+def test_all_tables_come_from_one_snapshot_and_cannot_be_truncated_under_it(database):
     database.sql(ITEMS + LARGE)
     process = database.start()
     database.wait_until(COPYING)
