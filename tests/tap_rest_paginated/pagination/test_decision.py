@@ -16,6 +16,7 @@ from tap_rest_paginated.pagination.result import PagingResult, Verdict
 from tap_rest_paginated.pagination.seen_rows import SeenRows
 from tap_rest_paginated.pagination.state import FetchedPage, PagingState, Stop
 from tap_rest_paginated.response.pages import PageReader
+from tap_rest_paginated.response.records import RecordFinder
 from tests.support.apis import items
 
 NUMBERED, LINKED = [Offset(), Offset(overlap=False), PageNumber()], [Cursor(), NextUrl()]
@@ -25,7 +26,7 @@ def states(paginator, bodies, max_requests=None):
     """The state after each of these responses, until paging stops."""
     first = paginator.first(Call("http://api/items"))
     state = PagingState(paginator=paginator, first=first, next=first, keys=["id"], max_requests=max_requests)
-    reader, seen = PageReader("$.results", None, check_total=True), SeenRows(["id"])
+    reader, seen = PageReader(RecordFinder("$.results")), SeenRows(["id"])
     for body in bodies:
         page = reader.read(Response(state.next.call, state.next.call.url, body=body))
         fetched = FetchedPage(state.next, page, page.records, seen.identify(page.records, page.records))

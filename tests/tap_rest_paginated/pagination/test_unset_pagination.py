@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from lakehouse_sandbox.server import Reply
 from tap_rest_paginated import Call, Response
 from tap_rest_paginated.response.pages import PageReader
+from tap_rest_paginated.response.records import RecordFinder
 from tap_rest_paginated.response.paging_signals import is_about_response
 from tests.support.apis import items, outcome, outcomes, routed, run_streams, says, scripted
 
@@ -181,7 +182,7 @@ def test_next_link_in_a_list_of_links_is_followed(tap):
 def test_flag_count_or_token_under_an_unknown_name_could_mean_more(name, value, is_nested):
     assume(not is_about_response(name))
     body = {"results": items(7)} | ({"meta": {name: value}} if is_nested else {name: value})
-    page = PageReader(None, None, check_total=True).read(Response(Call("http://api/x"), "http://api/x", body=body))
+    page = PageReader(RecordFinder(None)).read(Response(Call("http://api/x"), "http://api/x", body=body))
     assert [found.value for found in page.signals().maybe_more] == [value]
 
 

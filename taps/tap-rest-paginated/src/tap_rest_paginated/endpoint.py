@@ -1,4 +1,4 @@
-"""Applies one stream's settings to its pages."""
+"""Applies a stream's settings to its pages."""
 
 from functools import partial
 
@@ -14,7 +14,8 @@ from tap_rest_paginated.pagination.paginators import Automatic
 from tap_rest_paginated.pagination.result import PagingResult
 from tap_rest_paginated.pagination.seen_rows import SeenRows
 from tap_rest_paginated.pagination.state import PagingState
-from tap_rest_paginated.response.pages import Page, PageReader, Success
+from tap_rest_paginated.response.pages import Page, PageReader
+from tap_rest_paginated.response.records import RecordFinder
 from tap_rest_paginated.stream_settings import StreamSettings
 
 
@@ -30,11 +31,10 @@ class Endpoint:
         self._source = source
         self._prefetch = prefetch
         self._cap = settings.cap
-        self._rules = parse_rules(settings.pagination_rules) if settings.pagination_rules else None
-        self.call = with_variable(call, self._rules.range) if self._rules and self._rules.range else call
+        self._rules = rules = parse_rules(settings.pagination_rules) if settings.pagination_rules else None
+        self.call = with_variable(call, rules.range) if rules and rules.range else call
         self._columns = settings.columns if settings.column_mappings else None
         self._required = {field: field_getter(field, ABSENT) for field in settings.required_fields}
-        self._success = Success(settings.success_path, settings.success_value) if settings.success_path else None
         is_one_record = self._columns and self._columns.all_start_at_root
         self._records_path = settings.records_path or settings.collection_reference or ("$" if is_one_record else None)
 
@@ -65,7 +65,8 @@ class Endpoint:
             prefetch_depth=self._prefetch,
             rechecks=settings.recheck_pages,
         )
-        reader = PageReader(self._records_path, settings.total_path, self._success, check_total=settings.check_total)
+        success = settings.success_path, settings.success_value
+        reader = PageReader(RecordFinder(self._records_path), settings.total_path, settings.check_total, *success)
         shape = partial(self._shape, inherited=inherited)
         return PageIterator(state, PageFetcher(self._source, reader, seen or SeenRows(state.keys), shape), self._hint)
 
@@ -95,19 +96,18 @@ class Endpoint:
         return ", ".join(f"{path} for {column!r}" for column, path in paths.items())
 
     def _shape(self, page: Page, inherited: Record | None) -> list[Record]:
-        memory = page.response.memory
+        memory, records = page.response.memory, page.records
         if self._columns:
-            memory.add_copies(len(page.records), fields=len(self._columns.names))
-        records = self._columns.apply(page.records, page.response.body) if self._columns else page.records
+            memory.add_copies(len(records), fields=len(self._columns.names))
+            records = self._columns.apply(records, page.response.body)
         if page.response.masked and REDACTED.encode() in json_encoder.encode(records):
             raise ConnectorError(
-                "the saved records held a secret, or the value of a header that has changed since, which was left out "
-                "of them.",
+                "the saved records held a secret, or the value of a header that has changed since, which was redacted.",
                 "Set the headers as they were, or read the API instead.",
             )
         if inherited and records:
             memory.add_copies(len(records), fields=len(records[0]) + len(inherited))
-            records = [_inheriting(record, inherited) for record in records]
+            records = [_with_inherited(record, inherited) for record in records]
         for field, read in self._required.items():
             for record in records:
                 if read(record) is ABSENT:
@@ -118,7 +118,7 @@ class Endpoint:
         return records
 
 
-def _inheriting(record: Record, inherited: Record) -> Record:
+def _with_inherited(record: Record, inherited: Record) -> Record:
     for name, value in inherited.items():
         if record.get(name) is not None and str(record[name]) != str(value):
             raise ConnectorError(f"a record has its own, other {name!r}.", "Choose another name in parent_fields.")

@@ -22,7 +22,7 @@ from tap_rest_paginated.response import conventions
 from tap_rest_paginated.settings import TapSettings
 from tap_rest_paginated.stream_settings import StreamSettings
 
-# These match a name as `conventions.words` writes it. A change to any of them changes what tables have stored.
+# These match a name as `conventions.to_words` writes it. A change to any of them changes what tables have stored.
 _TENANT = re.compile(
     r"(^| )(tenant|account|org|organi[sz]ation|company|customer|workspace|project|subscription|realm|shop|store|site"
     r"|team|portal|property|instance|environment|database|db) ?(id|uuid|guid|name|code|slug|number)?$"
@@ -45,7 +45,7 @@ def source_identity(api: TapSettings, stream: StreamSettings, parent_identity: s
     shared_headers, account = ({}, ()) if parent_identity else (api.headers, _account(api.auth))
     call = api.call_of(stream)  # a declared key in its path is only a placeholder
     path = [unquote(part) for part in _VARIABLE.sub("{}", urlsplit(call.url).path).split("/") if part]
-    headers = {conventions.words(name): value for name, value in (shared_headers | stream.headers).items()}
+    headers = {conventions.to_words(name): value for name, value in (shared_headers | stream.headers).items()}
     selectors = [(name, value) for name, value in headers.items() if _may_select_a_tenant(name)]
     selectors += _tenant_values(call.values())
     # A paging variable or a parent's field is no fixed value.
@@ -64,7 +64,7 @@ def _names_a_tenant(words: str) -> bool:
 
 def _tenant_values(values: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, str]]:
     for name, value in values:
-        words = conventions.words(name)
+        words = conventions.to_words(name)
         if type(value) in (str, int) and _names_a_tenant(words):
             yield words, str(value).strip()
 

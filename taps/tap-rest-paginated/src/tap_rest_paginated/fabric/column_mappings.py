@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container
 from typing import Any
 
-from lakehouse_kit import ConnectorError, JsonSchema, Record, excerpt, rejoin_dotted
+from lakehouse_kit import ConnectorError, Record, excerpt, rejoin_dotted
 from lakehouse_kit.jsonpath import ABSENT, getter, is_empty_at, path_to
 from tap_rest_paginated.fabric.column_types import ColumnType, type_of
 from tap_rest_paginated.fabric.rules import refuse_expression
@@ -33,18 +33,9 @@ class Columns:
         for mapping in mappings if isinstance(mappings, list) else ():
             if (name := mapping["sink"]["name"]) not in declared and (kind := type_of(mapping)):
                 self._types[name] = kind
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._columns)
-
-    @property
-    def schemas(self) -> dict[str, JsonSchema]:
-        return {name: kind.schema for name, kind in self._types.items()}
-
-    @property
-    def all_start_at_root(self) -> bool:
-        return all(is_rooted for is_rooted, _ in self._columns.values())
+        self.names = list(self._columns)
+        self.schemas = {name: kind.schema for name, kind in self._types.items()}
+        self.all_start_at_root = all(is_rooted for is_rooted, _ in self._columns.values())
 
     @property
     def unmatched(self) -> dict[str, str]:

@@ -9,7 +9,7 @@ from tap_rest_paginated.fabric.rules import Range, Rules
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Response
 from tap_rest_paginated.pagination.paginators import Paginator, Probe, Request, follow, is_nothing
-from tap_rest_paginated.response import conventions
+from tap_rest_paginated.response.conventions import OFFSETS, PAGE_NUMBERS, plain, size_param
 from tap_rest_paginated.response.envelope import next_in_link_header
 from tap_rest_paginated.response.pages import Page
 from tap_rest_paginated.response.selectors import select
@@ -72,7 +72,7 @@ class _ByRange(_ByRules, frozen=True):
 
     def after(self, request: Request, page: Page) -> Request | None:
         rows, step = len(page.records), self.range.step
-        is_by_rows = self.unit == "rows" or (not self.unit and conventions.size_param(request.call, request.stride))
+        is_by_rows = self.unit == "rows" or (not self.unit and size_param(request.call, request.stride))
         if is_by_rows and rows and page.total is None and 0 < request.stride < step:
             raise ConnectorError(_SKIPS_ROWS, self._step_too_large(request.stride))
         if self.ends_on(page.response) or not self.range.holds(position := request.position + step):
@@ -146,16 +146,16 @@ class _ByRange(_ByRules, frozen=True):
 
 def paginator_for(rules: Rules, template: Call) -> Paginator:
     """For a range, `template` has been through `with_variable`."""
-    if not rules.range:
+    if not (rule := rules.range):
         return _BySelectors(rules=rules)
     values = (*urls.params_of(template.url).items(), *template.headers)
-    names = {conventions.plain(name).removeprefix("x") for name, value in values if value == rules.range.placeholder}
+    names = {plain(name).removeprefix("x") for name, value in values if value == rule.placeholder}
     unit = None
-    if rules.range.step > 0 and names & set(conventions.OFFSETS) and rules.range.start < 10**8:  # `from` may be a time
+    if rule.step > 0 and names & set(OFFSETS) and rule.start < 10**8:  # `from` may be a time
         unit = "rows"
-    elif rules.range.step > 0 and names & set(conventions.PAGE_NUMBERS):
+    elif rule.step > 0 and names & set(PAGE_NUMBERS):
         unit = "pages"
-    return _ByRange(rules=rules, range=rules.range, template=template, unit=unit)
+    return _ByRange(rules=rules, range=rule, template=template, unit=unit)
 
 
 def with_variable(call: Call, rule: Range) -> Call:

@@ -109,7 +109,7 @@ class IncrementalReader:
             if result.is_capped:
                 return
             found = _merged(found, seen.versions)
-            is_counter, is_short = self._key.is_counter(self._watermark.highest), len(found) < (result.least_total or 0)
+            is_counter, is_short = self._key.is_counter(self._watermark.highest), len(found) < result.least_total
             # Updates that moved rows between pages with no overlap may have left one behind the bookmark.
             may_have_skipped = result.may_skip_rows and bool(result.duplicates or result.updates)
             needs_second_pass = number == 1 and result.pages_with_rows > 1 and (is_counter or may_have_skipped)

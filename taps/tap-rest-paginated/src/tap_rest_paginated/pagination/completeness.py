@@ -53,8 +53,8 @@ class CompletenessCheck:
             raise self._error(f"{sign} shows that there are more")
         proof = Proof.NONE if state.has_lost_params else self._proof()
         verdict = Verdict(proof or Proof.END_SIGNAL, counts.rows, state.pages > 1, has_bare_response=proof is None)
-        is_only_guess = paginator.is_default and state.pages == 1 and counts.total != counts.rows
-        if is_only_guess and not (paginator.is_last(self._page) or self._signals.says_end):
+        is_lone_page = paginator.is_default and state.pages == 1 and counts.total != counts.rows
+        if is_lone_page and not (paginator.is_last(self._page) or self._signals.says_end):
             if signs := self._signals.maybe_more:
                 raise self._error(f"{signs[0].where} could mean that there are more")
             if reason := self._why_full():

@@ -1,4 +1,4 @@
-"""Turns a request into a page with its rows."""
+"""Gets one page of a list from the API, or from a replayed run, and identifies its rows."""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,7 +12,6 @@ from tap_rest_paginated.pagination import decision, links
 from tap_rest_paginated.pagination.paginators import Request
 from tap_rest_paginated.pagination.seen_rows import Identity, SeenRows
 from tap_rest_paginated.pagination.state import FetchedPage, PagingState
-from tap_rest_paginated.response.envelope import Envelope
 from tap_rest_paginated.response.pages import FailureError, Page, PageReader
 from tap_rest_paginated.response.records import NoRecordsError
 
@@ -22,7 +21,7 @@ class PageFetcher:
     source: Source
     reader: PageReader
     seen: SeenRows
-    shape: Callable[[Page], list[Record]] = lambda page: page.records
+    shape: Callable[[Page], list[Record]]
 
     def fetch(self, state: PagingState, request: Request) -> FetchedPage:
         """An error where the list may have ended comes back as an empty page."""
@@ -35,7 +34,7 @@ class PageFetcher:
             return FetchedPage(request, Page.past_the_end(request.call), refusal=error)
         except NoRecordsError as error:
             if state.pages and not isinstance(error, FailureError) and state.paginator.ends_on(response):
-                page = Page(response, Envelope(None, {}), [])
+                page = Page.past_the_end(request.call, response)
             elif state.is_count_reached:
                 page = Page.past_the_end(request.call)
             else:

@@ -48,7 +48,7 @@ class RecheckHint:
 class PageIterator:
     """Yields the new rows of each page of one list. It goes back over earlier pages when rows may have shifted."""
 
-    def __init__(self, state: PagingState, fetcher: PageFetcher, hint: RecheckHint | None = None) -> None:
+    def __init__(self, state: PagingState, fetcher: PageFetcher, hint: RecheckHint | None) -> None:
         self._state = state
         self._fetcher = fetcher
         self._seen = fetcher.seen
@@ -62,15 +62,14 @@ class PageIterator:
                 self._state = decision.decide(shifts.add_boundary(self._state, fetched), fetched, self._seen.calls)
                 if shifts.is_recheck_due(self._state):
                     yield from self._recheck()
-                self._prefetch()
+                self._prefetch(prefetch.guess_requests(self._state))
             _logger.debug("Paging stopped on page %d: %s.", self._state.pages, request.value)
-            self._cancel_prefetch()
             if request is not Stop.CAPPED:
                 self._verdict = CompletenessCheck(self._state, self._fetcher).verdict()
         except _CapReachedError:
-            self._state = replace(self._state, next=Stop.CAPPED, is_capped=True)
+            self._state = replace(self._state, is_capped=True)
         finally:
-            self._cancel_prefetch()
+            self._prefetch([])
             # A response counts toward max_memory_mb for as long as anything holds it.
             self._state = replace(self._state, latest=NO_PAGE, last_with_rows=NO_PAGE, retried=None)
 
@@ -108,7 +107,7 @@ class PageIterator:
             yield self._admit(fetched, has_shifted=False)
             return fetched
         if state.may_be_capped and state.counts.totals and not state.shares_cap:
-            self._state = replace(self._state, is_capped=True)  # the total lies beyond the cap, so go back for nothing
+            self._state = replace(self._state, is_capped=True)  # the total lies beyond the cap, so do not go back
             yield self._admit(fetched)
             return fetched
         # This page is read again too: an insert in the meantime pushes rows back onto it.
@@ -122,9 +121,9 @@ class PageIterator:
         """Read the pages at the unchecked boundaries again. If one has changed, recover the rows that shifted."""
         state, pages = self._state, shifts.edges_by_page(self._state)
         self._state = replace(state, boundaries=(), found_by_reread=())
-        requests = [edges[0].request for edges in pages]
         for at, edges in enumerate(pages):
-            if not (again := self._recheck_page(requests[at], requests[at : at + state.prefetch_depth])):
+            upcoming = [later[0].request for later in pages[at : at + state.prefetch_depth]]
+            if not (again := self._recheck_page(edges[0].request, upcoming)):
                 return
             if not all(shifts.is_unchanged(edge, again, self._seen) for edge in edges):
                 yield from self._recover(state, again)
@@ -137,7 +136,7 @@ class PageIterator:
         state = self._state
         has_token = not state.paginator.counts and conventions.adds_token(state.first.call, request.call)
         if not (has_token or state.may_be_capped):  # a prefetch that is then dropped may have moved the API on
-            self._expect([*upcoming, *state.prefetched[1:]])
+            self._prefetch(state.prefetched, upcoming)
         try:
             again = self._reread(request)
             if not (has_token and again.page.response.is_blank):
@@ -152,7 +151,7 @@ class PageIterator:
 
     def _recover(self, before: PagingState, changed: FetchedPage) -> Iterator[list[Record]]:
         """Reread the pages until no row can hide between them. `before` has the boundaries that were rechecked."""
-        reads = [[edge.identities for edge in boundary.edges] for boundary in before.boundaries]
+        reads = [[edge.identities for edge in boundary] for boundary in before.boundaries]
         suspects = set[Identity]().union(*before.found_by_reread, *(rows for read in reads for rows in read))
 
         def admit(page: FetchedPage, *, was_read: bool) -> list[Record]:
@@ -178,7 +177,7 @@ class PageIterator:
 
     def _look_back(self, suspects: set[Identity]) -> list[FetchedPage]:
         """Reread earlier pages until one starts on a seen row that is no suspect. A suspect may follow a hidden row."""
-        self._cancel_prefetch()
+        self._prefetch([])
         pages, history = list[FetchedPage](), self._state.history
         while history:
             request, history = history
@@ -201,16 +200,9 @@ class PageIterator:
         self._state, rows = self._seen.admit(self._state, fetched, has_shifted=has_shifted)
         return rows
 
-    def _prefetch(self) -> None:
-        state = self._state
-        if state.prefetch_depth and state.paginator.counts and isinstance(state.next, Request):
-            self._state = replace(state, prefetched=prefetch.guess_requests(state, state.next))
-            self._expect(self._state.prefetched)
-
-    def _cancel_prefetch(self) -> None:
-        self._state = replace(self._state, prefetched=())
-        self._expect([])
-
-    def _expect(self, requests: Sequence[Request]) -> None:
+    def _prefetch(self, guesses: Sequence[Request], rereads: Sequence[Request] = ()) -> None:
+        """Have these pages fetched in the background, and cancel any others."""
         if self._state.prefetch_depth:
-            self._fetcher.source.expect([request.call for request in requests])
+            self._state = replace(self._state, prefetched=guesses)
+            upcoming = [*rereads, *guesses[1:]] if rereads else guesses  # the first guess has been read by then
+            self._fetcher.source.expect([request.call for request in upcoming])

@@ -9,7 +9,7 @@ from urllib.parse import parse_qs, urlsplit
 from lakehouse_kit import ConnectorError, redact
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call
-from tap_rest_paginated.response import conventions
+from tap_rest_paginated.response.conventions import PAGE_SIZES, is_position, plain
 
 _SELF_CONTAINED = "page_info"  # Shopify documents that no filter may go with it
 
@@ -42,8 +42,7 @@ def has_token(first: Call, link: Call) -> bool:
     given = {name for name, values in _query(first.url).items() if any(values)}
     added = ((name, values[0]) for name, values in _query(link.url).items() if values[0] and name not in given)
     return urlsplit(link.url).path.rstrip("/") != urlsplit(first.url).path.rstrip("/") or any(
-        not conventions.is_position(name, value) and conventions.plain(name) not in conventions.PAGE_SIZES
-        for name, value in added
+        not is_position(name, value) and plain(name) not in PAGE_SIZES for name, value in added
     )
 
 
@@ -54,8 +53,8 @@ def _lacks(linked: list[str], sent: list[str]) -> bool:
 
 def _is_first_position(name: str, value: str) -> bool:
     """Whether the parameter says where paging starts. Under a vague name, as in `from=2020`, it may be a filter."""
-    is_vague = conventions.plain(name) in ("from", "start", "p")
-    return conventions.is_position(name, value) and not (is_vague and int(value) > 1)
+    is_vague = plain(name) in ("from", "start", "p")
+    return is_position(name, value) and not (is_vague and int(value) > 1)
 
 
 def _query(url: str) -> dict[str, list[str]]:

@@ -37,12 +37,9 @@ class Probe(NamedTuple):
 class Paginator(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
     """Builds a list's requests. Its fields are the settings under `pagination`, and its tag is the `type`."""
 
-    #: The tap numbers the pages itself, and may so ask for one that is past the end.
-    counts: ClassVar[bool] = False
-    #: A delete behind the reader can move unread rows onto pages that were read.
-    slides: ClassVar[bool] = True
-    #: What to check when paging ends early.
-    setting: ClassVar[str] = "pagination"
+    counts: ClassVar[bool] = False  # the tap numbers the pages itself, so it may ask for one past the end
+    slides: ClassVar[bool] = True  # a delete behind the reader can move unread rows onto pages that were read
+    setting: ClassVar[str] = "pagination"  # what to check when paging ends early
 
     @property
     def spans_lists(self) -> bool:

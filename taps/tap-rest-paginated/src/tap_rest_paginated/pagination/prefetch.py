@@ -10,9 +10,11 @@ from tap_rest_paginated.pagination.paginators import Request
 from tap_rest_paginated.pagination.state import PagingState
 
 
-def guess_requests(state: PagingState, certain: Request) -> tuple[Request, ...]:
-    """The `certain` next request, and those that would follow if each page were like the latest."""
-    page, guesses = state.latest.page, list(state.prefetched[1:])
+def guess_requests(state: PagingState) -> list[Request]:
+    """The next request, which is certain, and those that would follow if each page were like the latest."""
+    certain, page, guesses = state.next, state.latest.page, list(state.prefetched[1:])
+    if not (state.prefetch_depth and state.paginator.counts and isinstance(certain, Request)):
+        return []
     if not guesses or guesses[0].call != certain.call:
         guesses = [certain]
     is_full = len(page.records) >= certain.stride > 0
@@ -20,7 +22,7 @@ def guess_requests(state: PagingState, certain: Request) -> tuple[Request, ...]:
     with suppress(ConnectorError):  # if the guess is right, the error comes again in its turn
         while len(guesses) < most and (guess := state.paginator.after(guesses[-1], page)):
             guesses.append(guess)
-    return tuple(guesses)
+    return guesses
 
 
 def _pages_left(state: PagingState, request: Request) -> float:

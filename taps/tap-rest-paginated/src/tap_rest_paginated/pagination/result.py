@@ -20,11 +20,11 @@ class Verdict(Struct, frozen=True):
     full_page_error: Callable[[], ConnectorError] | None = None
 
     def __add__(self, other: "Verdict") -> "Verdict":
-        longest = max(self, other, key=lambda verdict: (verdict.longest_list, bool(verdict.full_page_error)))
+        longest = max(self, other, key=lambda one: (one.longest_list, bool(one.full_page_error)))
         has_paged = self.has_paged or other.has_paged
-        return Verdict(
+        return replace(
+            longest,
             proof=max(self.proof, other.proof, key=list(Proof).index),  # the weakest
-            longest_list=longest.longest_list,
             has_paged=has_paged,
             has_bare_response=self.has_bare_response or other.has_bare_response,
             full_page_error=None if has_paged else longest.full_page_error,
@@ -48,13 +48,13 @@ class PagingResult(Struct, frozen=True, kw_only=True):
 
     # In a sum, these describe the latest list.
     total: int | None = None
-    least_total: int | None = None  # the lowest total that the API gave during the read
+    least_total: int = 0  # the lowest total that the API gave during the read
     is_short: bool = False  # fewer rows came than that
     pages_with_rows: int = 0
     may_skip_rows: bool = False  # the pages did not overlap, so a row may have moved from one to another
 
     def __add__(self, later: "PagingResult") -> "PagingResult":
-        counts, verdicts = (self.source_rows, later.source_rows), (self.verdict, later.verdict)
+        so_far = self.source_rows
         return replace(
             later,
             rows=self.rows + later.rows,
@@ -62,11 +62,11 @@ class PagingResult(Struct, frozen=True, kw_only=True):
             requests=self.requests + later.requests,
             duplicates=self.duplicates + later.duplicates,
             updates=self.updates + later.updates,
-            source_rows=None if counts[0] is None or counts[1] is None else counts[0] + counts[1],
+            source_rows=None if so_far is None or later.source_rows is None else so_far + later.source_rows,
             is_capped=self.is_capped or later.is_capped,
             exceeds_total=self.exceeds_total or later.exceeds_total,
             has_single_use_links=self.has_single_use_links or later.has_single_use_links,
-            verdict=verdicts[0] + verdicts[1] if verdicts[0] and verdicts[1] else verdicts[0] or verdicts[1],
+            verdict=self.verdict + later.verdict if self.verdict and later.verdict else self.verdict or later.verdict,
         )
 
     @property

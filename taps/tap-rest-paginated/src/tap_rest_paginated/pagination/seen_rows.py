@@ -29,7 +29,7 @@ class SeenRows:
         self._page_hashes: set[int] = set()
         self._last_row: Identity | None = None
         self._pushed = 0  # coming rows that may be old ones, which inserts have pushed onward
-        self._is_behind = False  # the latest page ended among rows that were read before
+        self._is_behind = False  # the latest page ended among old rows, so the next cannot just follow on
 
     def __contains__(self, identity: Identity) -> bool:
         return identity in self._identities
@@ -42,11 +42,9 @@ class SeenRows:
         """Return the page's new rows, and the state with them counted. If rows have shifted, any may be an old one."""
         overlap = None if has_shifted else self._overlap(state, fetched)
         self.calls.add(fetched.request.call)
-        self._last_row = next(reversed(fetched.identities), None)
-        if fetched.identities:
-            self._is_behind = overlap is None and self._last_row in self
-            if self._is_behind:
-                self._last_row = None  # rows beyond it may have been read, so the next page cannot just follow on
+        if fetched.rows:
+            self._is_behind = overlap is None and fetched.identities[-1] in self
+        self._last_row = fetched.identities[-1] if fetched.rows and not self._is_behind else None
         state = state.with_page_total(fetched.page)
         counts, new = self._add(state.counts, fetched.rows, fetched.identities, overlap)
         return replace(state, counts=counts), new

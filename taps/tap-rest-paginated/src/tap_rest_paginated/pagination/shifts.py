@@ -6,13 +6,13 @@ once. But with no overlap, and an insert that keeps the total, only a second rea
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 from msgspec.structs import replace
 
 from tap_rest_paginated.pagination.seen_rows import Identity, SeenRows
-from tap_rest_paginated.pagination.state import Boundary, FetchedPage, PageEdge, PagingState, Stop
+from tap_rest_paginated.pagination.state import FetchedPage, PageEdge, PagingState, Stop
 from tap_rest_paginated.response import conventions
 
 # A replay must make the same requests, so no setting changes this.
@@ -41,14 +41,13 @@ def add_boundary(state: PagingState, fetched: FetchedPage) -> PagingState:
         return state
     left, right = _id_values(state.latest, state.keys), _id_values(fetched, state.keys)
     is_sorted = state.is_sorted and _is_sorted(left + right)
-    sides = ((state.latest, state.pages - 1, LAST), (fetched, state.pages, FIRST))
+    is_consecutive = is_sorted and bool(right) and abs(left[LAST] - right[FIRST]) == 1
     edges = [
-        PageEdge(one.request, index, side, one.page.records[side], one.identities, _distinct_ids(one, state.keys))
-        for one, index, side in sides
+        PageEdge(one.request, at, side, one.page.records[side], one.identities, _ids(one, state.keys), is_consecutive)
+        for one, at, side in ((state.latest, state.pages - 1, LAST), (fetched, state.pages, FIRST))
         if one.rows
     ]
-    boundary = Boundary(edges, is_sorted and bool(right) and abs(left[LAST] - right[FIRST]) == 1)
-    return replace(state, is_sorted=is_sorted, boundaries=(*state.boundaries, boundary))
+    return replace(state, is_sorted=is_sorted, boundaries=(*state.boundaries, edges))
 
 
 def is_recheck_due(state: PagingState) -> bool:
@@ -61,16 +60,15 @@ def is_recheck_due(state: PagingState) -> bool:
 def edges_by_page(state: PagingState) -> list[list[PageEdge]]:
     """What to recheck. The first page comes last: it may restart the API's paging, and so void the next link."""
     pages: dict[int, list[PageEdge]] = {}
-    for boundary in state.boundaries:
-        if not (boundary.has_consecutive_ids and state.is_sorted):  # a sorted list has no room between 20 and 21
-            for edge in boundary.edges:
-                pages.setdefault(edge.page_index, []).append(edge)
+    for edge in chain.from_iterable(state.boundaries):
+        if not (edge.is_consecutive and state.is_sorted):  # a sorted list has no room between 20 and 21
+            pages.setdefault(edge.page_index, []).append(edge)
     return [pages[index] for index in sorted(pages, key=lambda index: index == 0)]
 
 
 def is_unchanged(edge: PageEdge, again: FetchedPage, seen: SeenRows) -> bool:
     """Whether a page that was read again still has the same row at this edge, or the same rows in another order."""
-    ids = _distinct_ids(again, seen.keys)
+    ids = _ids(again, seen.keys)
     then, now = edge.ids or edge.identities, ids or again.identities
     if now and (now[edge.side] == then[edge.side] or Counter(now) == Counter(then)):
         return True
@@ -122,7 +120,7 @@ def _id_values(fetched: FetchedPage, keys: Sequence[str]) -> list[Any]:
     return [row.get(name) for row in rows]
 
 
-def _distinct_ids(fetched: FetchedPage, keys: Sequence[str]) -> list[str] | None:
+def _ids(fetched: FetchedPage, keys: Sequence[str]) -> list[str] | None:
     """Without keys, an id identifies a row better than its content, which may differ in each response."""
     ids = [] if keys else [str(one) for one in _id_values(fetched, keys) if one is not None]
     return ids if len(set(ids)) == len(fetched.rows) else None

@@ -48,13 +48,7 @@ class PageEdge(Struct, frozen=True):
     record: Record
     identities: list[Hashable]  # of all the page's rows
     ids: list[str] | None  # likewise, if the rows have no key but distinct ids
-
-
-class Boundary(Struct, frozen=True):
-    """Where two pages meet without an overlap. An empty second page has no edge."""
-
-    edges: list[PageEdge]
-    has_consecutive_ids: bool
+    is_consecutive: bool  # its integer id is one apart from that of the row across the boundary
 
 
 class RowCounts(Struct, frozen=True):
@@ -118,7 +112,7 @@ class PagingState(Struct, frozen=True, kw_only=True):
     history: History = None
     latest: FetchedPage = NO_PAGE
     last_with_rows: FetchedPage = NO_PAGE
-    prefetched: tuple[Request, ...] = ()
+    prefetched: Sequence[Request] = ()
     is_capped: bool = False
 
     # What the pages say about the end
@@ -139,7 +133,7 @@ class PagingState(Struct, frozen=True, kw_only=True):
     # Rows that shift between pages
     pages_overlap: bool = False
     is_sorted: bool = True  # by an integer id, on all pages so far
-    boundaries: tuple[Boundary, ...] = ()  # not yet rechecked
+    boundaries: tuple[list[PageEdge], ...] = ()  # where two pages meet without an overlap, until rechecked
     found_by_reread: tuple[set[Hashable], ...] = ()  # since the last recheck
 
     def with_page_requested(self) -> Self:
@@ -166,9 +160,8 @@ class PagingState(Struct, frozen=True, kw_only=True):
         if self.max_requests is None or self.shares_cap or self.is_capped:
             return self.max_requests is not None
         total, rows = self.counts.total, self.counts.rows
-        return not (
-            isinstance(self.next, Stop) or (total is not None and total * self.requests <= rows * self.max_requests)
-        )
+        will_fit = total is not None and total * self.requests <= rows * self.max_requests
+        return not (will_fit or isinstance(self.next, Stop))
 
     @property
     def is_count_reached(self) -> bool:

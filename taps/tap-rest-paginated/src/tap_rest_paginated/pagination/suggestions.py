@@ -7,6 +7,7 @@ the suggestion is one that it really takes. The stream fails either way: a guess
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -21,7 +22,15 @@ from tap_rest_paginated.http.calls import Call, Location
 from tap_rest_paginated.http.http_errors import DeadlineError, TransientError
 from tap_rest_paginated.pagination.paginators import Cursor, LinkHeader, NextUrl, Offset, PageNumber, Paginator
 from tap_rest_paginated.pagination.seen_rows import Identity
-from tap_rest_paginated.response import conventions
+from tap_rest_paginated.response.conventions import (
+    PAGE_NUMBERS,
+    PAGE_SIZES,
+    POSITIONS,
+    count_in,
+    is_link,
+    plain,
+    to_words,
+)
 from tap_rest_paginated.response.envelope import Found
 from tap_rest_paginated.response.pages import Page
 
@@ -68,17 +77,14 @@ def _first_that_works(
         try:
             following = paginator.after(paginator.first(page.response.call), page)
             return read(following.call) if following else None
-        except DeadlineError:  # it ends the search, since each further request could take as long
-            raise
-        except TransientError as error:
-            if error.response and error.response.status in (403, 429):  # a rate limit ends the search
+        except ConnectorError as error:
+            # A rate limit ends the search. So does a missed deadline, since each further request could take as long.
+            if isinstance(error, DeadlineError) or (isinstance(error, TransientError) and error.status in (403, 429)):
                 raise
-        except ConnectorError:
-            pass
-        return None
+            return None
 
     understood = None
-    try:
+    with suppress(ConnectorError):
         first_rows = read(page.response.call)
         for candidate in candidates:
             if (rows := second_page(candidate)) is None:
@@ -90,8 +96,6 @@ def _first_that_works(
                 return candidate
             if rows[:1] != first_rows[:1]:
                 understood = understood or candidate
-    except ConnectorError:
-        pass
     return understood
 
 
@@ -104,7 +108,7 @@ def _candidates(page: Page) -> Iterator[Paginator]:
     location, prefix = _location(call)
     tokens = [sign for sign in signs if isinstance(sign.value, str) and sign.value.lower() not in ("true", "false")]
     for token in tokens[:2]:
-        if conventions.count_in(token.value) is None or not re.search(r"(?i)(page|offset)$", _name(token)):
+        if count_in(token.value) is None or not re.search(r"(?i)(page|offset)$", _name(token)):
             yield from _cursors(token, flag, page)
     positions = _position_names(page, signs)
     for name in positions[:1]:
@@ -114,7 +118,7 @@ def _candidates(page: Page) -> Iterator[Paginator]:
         for name in ("starting_after", "after"):
             yield Cursor(cursor_path=last_id, cursor_param=prefix + name, location=location)
     for sign in signs[:1]:
-        if conventions.count_in(sign.value) is not None:
+        if count_in(sign.value) is not None:
             yield from islice(_cursors(sign, flag, page), 2)
     for name in positions[1:]:
         yield _numbered(name, page)
@@ -122,7 +126,7 @@ def _candidates(page: Page) -> Iterator[Paginator]:
 
 def _cursors(token: Found, flag: Found | None, page: Page) -> Iterator[Paginator]:
     call = page.response.call
-    if isinstance(token.value, str) and conventions.is_link(token.value):
+    if isinstance(token.value, str) and is_link(token.value):
         # A link to any other path may do something, so it is not tried.
         if token.value.partition("?")[0] in ("", urlsplit(call.url).path, urls.shown(call.url)):
             yield NextUrl(next_path=_selector(token))
@@ -132,7 +136,7 @@ def _cursors(token: Found, flag: Found | None, page: Page) -> Iterator[Paginator
     bare = bare[:1].lower() + bare[1:]
     names = [name, bare] if bare in ("", "token") else [bare, name]
     cursor = Cursor(cursor_path=_selector(token), has_more_path=_selector(flag) if flag else None, location=location)
-    for param in filter(None, (*names, "_".join(conventions.words(bare).split()), "cursor", "after")):
+    for param in filter(None, (*names, "_".join(to_words(bare).split()), "cursor", "after")):
         yield msgspec.structs.replace(cursor, cursor_param=prefix + param)
     if not token.where.startswith("$"):
         yield msgspec.structs.replace(cursor, cursor_param=name, location="header")
@@ -142,7 +146,7 @@ def _position_names(page: Page, signs: list[Found]) -> list[str]:
     """What the API may call its offset or its page number."""
     envelope = page.envelope
     seen = [*(name for name, _ in page.response.call.values()), *envelope.names(), *map(_name, signs)]
-    names = [name for name in seen if conventions.plain(name) in conventions.OFFSETS + conventions.PAGE_NUMBERS]
+    names = [name for name in seen if plain(name) in POSITIONS]
     names = [name for name in names if name not in ("from", "start") or name in envelope.names()]  # or a date filter
     names += [paired for name in seen for paired in _PAIRED_NAMES.get(name.lower(), ())]
     if envelope.page_count() or any("page" in name.lower() for name in seen):
@@ -152,15 +156,15 @@ def _position_names(page: Page, signs: list[Found]) -> list[str]:
 
 def _numbered(name: str, page: Page) -> Paginator:
     location, prefix = _location(page.response.call)
-    if conventions.plain(name) in conventions.PAGE_NUMBERS:
-        start = 0 if page.envelope.counts_from_zero() else None
+    if plain(name) in PAGE_NUMBERS:
+        start = 0 if page.envelope.has_number(0, "number", "page", "pagenumber") else None
         return PageNumber(page_param=prefix + name, start=start, location=location)
-    return Offset(offset_param=prefix + name, start=int(page.envelope.counts_from_one(name)), location=location)
+    return Offset(offset_param=prefix + name, start=int(page.envelope.has_number(1, name)), location=location)
 
 
 def _location(call: Call) -> tuple[Location, str]:
     """Where paging values go, and the start of their names there."""
-    in_query = any(conventions.plain(name) in conventions.PAGE_SIZES for name in urls.params_of(call.url))
+    in_query = any(plain(name) in PAGE_SIZES for name in urls.params_of(call.url))
     if in_query or not (call.body or "").lstrip().startswith("{"):
         return "query", ""
     members = dict(replace(call, url="").values())

@@ -10,6 +10,7 @@ RECORDS = ("results", "data", "items", "value", "records", "values", "rows", "co
 PAGE_SIZES = ("limit", "perpage", "pagesize", "maxresults", "top", "size", "count", "take", "first")
 OFFSETS = ("offset", "skip", "start", "startat", "startindex", "from", "pageoffset", "sysparmoffset", "resultoffset")
 PAGE_NUMBERS = ("page", "pagenumber", "pageno", "pagenum", "pageindex", "currentpage", "p")
+POSITIONS = OFFSETS + PAGE_NUMBERS
 ENVELOPE = re.compile(r"pag(e|ing|ination)|meta|info|link|cursor|^(next|data|additionaldata|result|response|d)$")
 _URL = re.compile(r"https?://|\.{0,2}/|[\w./-]*\?\S*=", re.IGNORECASE)
 
@@ -20,7 +21,7 @@ def plain(name: str) -> str:
 
 
 @lru_cache(10_000)
-def words(name: str) -> str:
+def to_words(name: str) -> str:
     """`nextPageToken` and `next_page_token` as `next page token`."""
     return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)).lower()
 
@@ -32,7 +33,7 @@ def is_link(text: str) -> bool:
 def is_position(name: str, value: str) -> bool:
     """Whether a parameter is an offset or a page number. `from` and `start` may also be a date or a time."""
     number = count_in(value)
-    return plain(name) in OFFSETS + PAGE_NUMBERS and number is not None and number < 10**7
+    return plain(name) in POSITIONS and number is not None and number < 10**7
 
 
 def count_in(value: object) -> int | None:
@@ -49,7 +50,7 @@ def steps_by_position(before: Call, after: Call) -> bool:
     """Whether an offset or a page number is among what differs between two requests."""
     earlier = dict(before.values())
     changed = (name for name, value in after.values() if value != earlier.get(name) and count_in(value) is not None)
-    return any(plain(name) in OFFSETS + PAGE_NUMBERS for name in changed)
+    return any(plain(name) in POSITIONS for name in changed)
 
 
 def adds_token(first: Call, later: Call) -> bool:

@@ -96,11 +96,8 @@ class Envelope:
         found = (*self._named(_PAGE_COUNTS), *self._in_headers(_PAGE_COUNT_HEADERS))
         return next((Found(item.where, count) for item in found if (count := count_in(item.value))), None)
 
-    def counts_from_zero(self) -> bool:
-        return any(str(item.value) == "0" for item in self._named(("number", "page", "pagenumber")))
-
-    def counts_from_one(self, offset_name: str) -> bool:
-        return any(str(item.value) == "1" for item in self._named((plain(offset_name),)))
+    def has_number(self, number: int, *names: str) -> bool:
+        return any(str(item.value) == str(number) for item in self._named(tuple(map(plain, names))))
 
     def closes_links(self) -> bool:
         """Whether the response has a field for the next page, and it is empty."""

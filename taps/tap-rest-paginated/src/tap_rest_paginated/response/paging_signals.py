@@ -17,10 +17,10 @@ from lakehouse_kit.jsonpath import path_to
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Response
 from tap_rest_paginated.http.response_secrets import REDACTED
-from tap_rest_paginated.response import conventions
+from tap_rest_paginated.response.conventions import ENVELOPE, OFFSETS, count_in, is_link, plain, to_words
 from tap_rest_paginated.response.envelope import Envelope, Found
 
-# These match a name as `conventions.words` writes it.
+# These match a name as `to_words` writes it.
 _UNRELATED = re.compile(
     r"rate ?limit|limit remain|quota|credit|throttl|^content (?!range)|^access control|nextjs|last (modif|updat)"
     r"|\b(retry|calls?|requests|usage|prev|previous|before|self|first|[cx]srf|auth|access|refresh|sync|delta|cached?)\b"
@@ -90,9 +90,9 @@ def read_signals(response: Response, envelope: Envelope, rows: int, *, trusts_co
 
 def is_about_response(name: str) -> bool:
     """Whether a field with this name is about the response, and so is no part of a record."""
-    words = conventions.words(name)
+    words = to_words(name)
     patterns = (_UNRELATED, _MORE_FLAG, _END_FLAG, _TOKEN, _PAGE_SIZE, _PAGING, _DESCRIPTIVE)
-    return bool(conventions.ENVELOPE.search(conventions.plain(name))) or any(one.search(words) for one in patterns)
+    return bool(ENVELOPE.search(plain(name))) or any(one.search(words) for one in patterns)
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class _Classifier:
         if not isinstance(node, dict) or len(path) > len(self.holders) + 2:
             return
         for name, value in node.items():
-            inner, words = (*path, name), conventions.words(name)
+            inner, words = (*path, name), to_words(name)
             if inner == self.holders[: len(inner)]:
                 yield from self.fields(value, inner) if inner != self.holders else ()
             elif value is True and _CLEAR_FLAG.search(words):
@@ -147,12 +147,12 @@ class _Classifier:
         if not (self.trusts_counts and type(value) is int and value > self.rows):
             return False
         match = _CLEAR_TOTAL.match(words)
-        nouns = (*_RECORD_NOUNS, *(conventions.plain(name).removesuffix("s") for name in self.holders))
+        nouns = (*_RECORD_NOUNS, *(plain(name).removesuffix("s") for name in self.holders))
         return match is not None and (match[1] or match[2]) in nouns
 
     def _meaning(self, words: str, value: Any, *, by_name: bool) -> _Meaning | None:
         if isinstance(value, str):
-            number = conventions.count_in(value)
+            number = count_in(value)
             value = {"true": True, "false": False}.get(value.lower(), value if number is None else number)
         if _END_FLAG.search(words) and isinstance(value, bool):
             return _Meaning.END if value else _Meaning.MORE
@@ -178,13 +178,13 @@ class _Classifier:
         if by_name or value is True:
             return not by_name
         if type(value) is int:
-            is_length = value == self.rows and conventions.plain(words) not in conventions.OFFSETS
+            is_length = value == self.rows and plain(words) not in OFFSETS
             is_count = 1 < value < 10**9 and not is_length  # a larger number is a time
             return is_count and self.trusts_counts and not self._was_sent(words, value)
         return isinstance(value, str) and self._is_token_or_link(value) and not self._was_sent(words, value)
 
     def _is_token_or_link(self, text: str) -> bool:
-        if conventions.is_link(text):
+        if is_link(text):
             params = urls.params_of(f"?{text.partition('?')[2]}")
             added = params.items() - urls.params_of(self.response.url).items()
             return not all(_is_secret(value) for _, value in added)
@@ -194,7 +194,7 @@ class _Classifier:
     def _was_sent(self, words: str, value: Any) -> bool:
         """Whether the response only repeats a value of the request. A number may be the same by chance."""
         call, is_text = self.response.call, isinstance(value, str)
-        sent = [one for name, one in (*call.values(), *call.headers) if is_text or conventions.words(name) == words]
+        sent = [one for name, one in (*call.values(), *call.headers) if is_text or to_words(name) == words]
         if is_text or not _TOKEN.search(words):
             sent += unquote(urlsplit(call.url).path).split("/")
         return urls.text(value) in map(urls.text, sent) or (is_text and _is_secret(value))
@@ -208,7 +208,7 @@ def _is_secret(text: str) -> bool:
 @lru_cache(1000)
 def _paging_header(name: str) -> str | None:
     """The words of a header's name, if they have to do with paging."""
-    words = conventions.words(name).removeprefix("x ")
+    words = to_words(name).removeprefix("x ")
     patterns = (_MORE_FLAG, _INCOMPLETE_FLAG, _END_FLAG, _TOKEN, _PAGE_SIZE, _PAGING)
     is_paging = any(pattern.search(words) for pattern in patterns)
     is_other = _UNRELATED.search(words) or (_OTHER_HEADER.search(words) and not _MORE_FLAG.search(words))

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from lakehouse_kit import ConnectorError, Record
 from lakehouse_kit.jsonpath import find_keyed, is_empty_at, is_singular, path_to
 from tap_rest_paginated.http.calls import Response
-from tap_rest_paginated.response import conventions
+from tap_rest_paginated.response.conventions import RECORDS, plain
 from tap_rest_paginated.response.paging_signals import is_about_response
 
 #: The column of a record that is a plain value, such as each of `[1, 2, 3]`.
@@ -116,14 +116,12 @@ def _guess_path(response: Response) -> str:
         return "$"
     members = body if isinstance(body, dict) else {}
     arrays = {
-        name: value
-        for name, value in members.items()
-        if isinstance(value, list) and conventions.plain(name) not in _NOT_RECORDS
+        name: value for name, value in members.items() if isinstance(value, list) and plain(name) not in _NOT_RECORDS
     }
     of_objects = [name for name, value in arrays.items() if all(isinstance(item, dict) for item in value)]
-    usual = [name for name in arrays if conventions.plain(name) in conventions.RECORDS]
-    nulls = [name for name in conventions.RECORDS if members.get(name, ()) is None]
-    is_nested = any(isinstance(members.get(name), dict) for name in conventions.RECORDS)
+    usual = [name for name in arrays if plain(name) in RECORDS]
+    nulls = [name for name in RECORDS if members.get(name, ()) is None]
+    is_nested = any(isinstance(members.get(name), dict) for name in RECORDS)
     choices = [name for name in usual if name in of_objects] or usual
     choices = choices or ([] if is_nested else of_objects or list(arrays) or nulls)
     if len(choices) != 1:
@@ -136,10 +134,10 @@ def _guess_path(response: Response) -> str:
 
 def _is_the_list(name: str, response: Response) -> bool:
     """Whether the body is only an envelope around this member, and neither a record nor the envelope of another."""
-    body, plain = response.body, conventions.plain(name)
+    body = response.body
     if _is_named_in_url(name, response):
         return True
-    is_usual = plain in (*conventions.RECORDS, "result")
+    is_usual = plain(name) in (*RECORDS, "result")
     if _holds_objects(body[name]):
         return is_usual or not has_id(body)
     if has_id(body) or any(_holds_objects(value) for _, value in _arrays(body, ())):
@@ -148,17 +146,17 @@ def _is_the_list(name: str, response: Response) -> bool:
 
 
 def has_id(body: Record) -> bool:
-    return "jsonrpc" not in body and any(conventions.plain(name) in ("id", "uuid") for name in body)
+    return "jsonrpc" not in body and any(plain(name) in ("id", "uuid") for name in body)
 
 
 def _is_named_in_url(name: str, response: Response) -> bool:
     last_segment = urlsplit(response.call.url).path.rstrip("/").rpartition("/")[2]
-    return conventions.plain(name) == conventions.plain(last_segment.partition(".")[0])
+    return plain(name) == plain(last_segment.partition(".")[0])
 
 
 def _arrays(node: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], list[Any]]]:
     for name, value in node.items() if isinstance(node, dict) and len(path) < 4 else ():
-        if conventions.plain(name) not in _NOT_RECORDS:
+        if plain(name) not in _NOT_RECORDS:
             yield from [((*path, name), value)] if isinstance(value, list) else _arrays(value, (*path, name))
 
 
@@ -167,11 +165,11 @@ def _suggestion(response: Response) -> str:
 
     def likelihood(array: tuple[tuple[str, ...], list[Any]]) -> tuple[bool, bool, bool, int]:
         (*_, name), items = array
-        is_usual = conventions.plain(name) in (*conventions.RECORDS, "features", "hits", "nodes", "edges", "docs")
+        is_usual = plain(name) in (*RECORDS, "features", "hits", "nodes", "edges", "docs")
         return _holds_objects(items), _is_named_in_url(name, response), is_usual, len(items)
 
     body = response.body if isinstance(response.body, dict) else {}
-    wrapper = next((name for name in (*conventions.RECORDS, "result") if isinstance(body.get(name), dict)), None)
+    wrapper = next((name for name in (*RECORDS, "result") if isinstance(body.get(name), dict)), None)
     inner, inner_path = (body[wrapper], path_to(wrapper)) if wrapper else (body, "$")
     arrays = list(_arrays(body, ()))
     if not any(items for _, items in arrays) and isinstance(body.get("messages"), list):  # a mail or chat API's records
