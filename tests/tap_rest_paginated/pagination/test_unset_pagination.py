@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from lakehouse_sandbox.server import Reply
 from tap_rest_paginated import Call, Response
 from tap_rest_paginated.response.pages import PageReader
-from tap_rest_paginated.response.records import RecordFinder
 from tap_rest_paginated.response.paging_signals import is_about_response
+from tap_rest_paginated.response.records import RecordFinder
 from tests.support.apis import items, outcome, outcomes, routed, run_streams, says, scripted
 
 ROWS = items(95)

@@ -79,8 +79,8 @@ class Endpoint:
 
         A column mapping that matched nothing fails only a run that `reads_all`: a few changed rows may all lack it.
         """
-        if result.verdict and result.verdict.full_page_error:
-            raise result.verdict.full_page_error()
+        if result.verdict and (error := result.verdict.full_page_error):
+            raise error()
         if not self._unmatched:
             return result.remarks
         if reads_all and not result.is_capped:

@@ -43,11 +43,11 @@ class Columns:
         return {name: path for name, path in self._unmatched.copy().items() if name in self._missed}
 
     def apply(self, records: list[Record], root: Any) -> list[Record]:
+        has_root = not isinstance(root, list)  # in a bare array, Fabric takes each element for a root
         for name, path in self._unmatched.copy().items() if records else ():  # children are read on several threads
-            self._match(name, _absolute(path), [root] if path[0] == "$" and not isinstance(root, list) else records)
-        # Where the response is a bare array, Fabric takes each element for a root.
+            self._match(name, _absolute(path), [root] if path[0] == "$" and has_root else records)
         columns = {
-            name: [read(root)] * len(records) if is_rooted and not isinstance(root, list) else list(map(read, records))
+            name: [read(root)] * len(records) if is_rooted and has_root else list(map(read, records))
             for name, (is_rooted, read) in self._columns.items()
         }
         columns |= {name: kind.convert(name, columns[name]) for name, kind in self._types.items()}

@@ -1,8 +1,6 @@
 """Checks, once paging has stopped, that the read is whole, and names the proof."""
 
-from functools import cached_property
-
-from msgspec.structs import replace
+from functools import cached_property, partial
 
 from lakehouse_kit import ConnectorError, Proof
 from tap_rest_paginated.http.http_errors import DeadlineError, TransientError, is_rate_limit
@@ -52,14 +50,14 @@ class CompletenessCheck:
         if sign := self._sign_of_more():
             raise self._error(f"{sign} shows that there are more")
         proof = Proof.NONE if state.has_lost_params else self._proof()
-        verdict = Verdict(proof or Proof.END_SIGNAL, counts.rows, state.pages > 1, has_bare_response=proof is None)
+        full_page_error = None
         is_lone_page = paginator.is_default and state.pages == 1 and counts.total != counts.rows
         if is_lone_page and not (paginator.is_last(self._page) or self._signals.says_end):
             if signs := self._signals.maybe_more:
                 raise self._error(f"{signs[0].where} could mean that there are more")
             if reason := self._why_full():
-                return replace(verdict, full_page_error=lambda: self._error(f"{reason}, so there may be more"))
-        return verdict
+                full_page_error = partial(self._error, f"{reason}, so there may be more")
+        return Verdict(proof or Proof.END_SIGNAL, counts.rows, state.pages > 1, proof is None, full_page_error)
 
     def _may_be_scroll(self, retried: FetchedPage) -> bool:
         """If the list ended on its first token, nothing has shown whether that names a position or a scroll."""

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from lakehouse_kit import Record
@@ -16,8 +17,7 @@ from tap_rest_paginated.response.pages import FailureError, Page, PageReader
 from tap_rest_paginated.response.records import NoRecordsError
 
 
-@dataclasses.dataclass(frozen=True)
-class PageFetcher:
+class PageFetcher(Struct, frozen=True):
     source: Source
     reader: PageReader
     seen: SeenRows

@@ -1,4 +1,4 @@
-"""The loop that makes the requests which the pure decisions ask for."""
+"""The loop that makes the requests which `decision` and `shifts` ask for."""
 
 import logging
 import threading

@@ -4,6 +4,7 @@ Without `state=all`, page 2 is a page of another list. Even a link with a cursor
 always sent again, and left out only if the API shows that the link's own token stands for them.
 """
 
+from functools import lru_cache
 from urllib.parse import parse_qs, urlsplit
 
 from lakehouse_kit import ConnectorError, redact
@@ -57,5 +58,6 @@ def _is_first_position(name: str, value: str) -> bool:
     return is_position(name, value) and not (is_vague and int(value) > 1)
 
 
+@lru_cache(4)  # the first URL is parsed again for each link
 def _query(url: str) -> dict[str, list[str]]:
     return parse_qs(url.partition("?")[2].partition("#")[0], keep_blank_values=True)

@@ -1,4 +1,4 @@
-"""The result of paging, which is all that the rest of the tap knows about a read."""
+"""The result of paging, which is all that callers know about a read."""
 
 from collections.abc import Callable
 
@@ -54,7 +54,7 @@ class PagingResult(Struct, frozen=True, kw_only=True):
     may_skip_rows: bool = False  # the pages did not overlap, so a row may have moved from one to another
 
     def __add__(self, later: "PagingResult") -> "PagingResult":
-        so_far = self.source_rows
+        earlier, latest = self.source_rows, later.source_rows
         return replace(
             later,
             rows=self.rows + later.rows,
@@ -62,7 +62,7 @@ class PagingResult(Struct, frozen=True, kw_only=True):
             requests=self.requests + later.requests,
             duplicates=self.duplicates + later.duplicates,
             updates=self.updates + later.updates,
-            source_rows=None if so_far is None or later.source_rows is None else so_far + later.source_rows,
+            source_rows=None if earlier is None or latest is None else earlier + latest,
             is_capped=self.is_capped or later.is_capped,
             exceeds_total=self.exceeds_total or later.exceeds_total,
             has_single_use_links=self.has_single_use_links or later.has_single_use_links,

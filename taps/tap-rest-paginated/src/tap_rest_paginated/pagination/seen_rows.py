@@ -51,12 +51,8 @@ class SeenRows:
 
     def _overlap(self, state: PagingState, fetched: FetchedPage) -> int | None:
         """How many leading rows repeat by design; None if the list has shifted or the page came before."""
-        identities, overlap, total, known = (
-            fetched.identities,
-            fetched.request.overlap,
-            fetched.page.total,
-            state.counts.total,
-        )
+        identities, overlap = fetched.identities, fetched.request.overlap
+        total, known = fetched.page.total, state.counts.total
         if self.keys or not identities:
             return overlap
         if state.pages and total is not None and total != known:

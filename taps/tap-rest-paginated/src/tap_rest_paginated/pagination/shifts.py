@@ -6,7 +6,7 @@ once. But with no overlap, and an insert that keeps the total, only a second rea
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import chain, pairwise
+from itertools import chain, filterfalse, pairwise
 from typing import Any
 
 from msgspec.structs import replace
@@ -101,8 +101,7 @@ def is_gapless(reads: Sequence[Sequence[list[Identity]]]) -> bool:
 
 
 def _merged(ranges: list[set[Identity]], rows: set[Identity]) -> list[set[Identity]]:
-    apart = [one for one in ranges if one.isdisjoint(rows)]
-    return [*apart, rows.union(*(one for one in ranges if not one.isdisjoint(rows)))]
+    return [*filter(rows.isdisjoint, ranges), rows.union(*filterfalse(rows.isdisjoint, ranges))]
 
 
 def _may_hide_rows(state: PagingState, fetched: FetchedPage) -> bool:

@@ -1,4 +1,4 @@
-"""The frozen values that say how far the read of one list has come."""
+"""The frozen state of the read of one list."""
 
 from collections.abc import Hashable, Sequence
 from enum import Enum
@@ -13,12 +13,12 @@ from tap_rest_paginated.http.http_errors import RefusedError
 from tap_rest_paginated.pagination.paginators import Paginator, Request
 from tap_rest_paginated.response.pages import Page
 
-#: The requests so far as a linked list, the latest first, so that adding one copies nothing.
+#: The requests so far, the latest first. A linked list grows without being copied.
 History = tuple[Request, "History"] | None
 
 
 class Stop(Enum):
-    """Why paging ended. The completeness check then decides whether the read is whole."""
+    """Why paging ended. That alone does not prove the read whole."""
 
     LAST_PAGE = "the page says that it is the last"
     NO_NEXT_PAGE = "the paginator has no next request"
@@ -48,7 +48,7 @@ class PageEdge(Struct, frozen=True):
     record: Record
     identities: list[Hashable]  # of all the page's rows
     ids: list[str] | None  # likewise, if the rows have no key but distinct ids
-    is_consecutive: bool  # its integer id is one apart from that of the row across the boundary
+    is_consecutive: bool  # its integer id is next to that of the row across the boundary
 
 
 class RowCounts(Struct, frozen=True):
@@ -77,7 +77,7 @@ class RowCounts(Struct, frozen=True):
 
     @property
     def has_all(self) -> bool:
-        return bool(self.totals) and self.rows >= self.totals[-1]
+        return self.total is not None and self.rows >= self.total
 
     @property
     def exceeds_total(self) -> bool:

@@ -8,12 +8,11 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 from urllib.parse import urlsplit
 
-import msgspec
+from msgspec.structs import astuple, fields, replace
 
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.jsonpath import path_to
@@ -35,6 +34,7 @@ from tap_rest_paginated.response.envelope import Found
 from tap_rest_paginated.response.pages import Page
 
 MAX_PROBES = 12
+ReadRows = Callable[[Call], list[Identity]]
 
 # By a name in the request or the response, the offsets or page numbers that APIs pair with it.
 _PAIRED_NAMES = {
@@ -58,7 +58,7 @@ _USUAL_POSITIONS = ("offset", "page", "skip", "$skip", "start", "pageNumber")
 _ALWAYS_SHOWN = ("next_path", "offset_param", "page_param", "cursor_path", "cursor_param")
 
 
-def suggest_pagination(page: Page, read: Callable[[Call], list[Identity]] | None) -> str:
+def suggest_pagination(page: Page, read: ReadRows | None) -> str:
     """The setting, as text. `read` gets the rows of a request, and is given if `page` is the first."""
     if link := page.envelope.next_link():
         return _as_setting(NextUrl(next_path=link.where) if link.where.startswith("$") else LinkHeader())
@@ -68,9 +68,7 @@ def suggest_pagination(page: Page, read: Callable[[Call], list[Identity]] | None
     return f"{_as_setting(candidates[0])}, or as the API's docs name its paging"
 
 
-def _first_that_works(
-    candidates: list[Paginator], page: Page, read: Callable[[Call], list[Identity]]
-) -> Paginator | None:
+def _first_that_works(candidates: list[Paginator], page: Page, read: ReadRows) -> Paginator | None:
     """The first that gets new rows, or else the first that the API does not ignore."""
 
     def second_page(paginator: Paginator) -> list[Identity] | None:
@@ -91,7 +89,7 @@ def _first_that_works(
                 continue
             if rows and rows[-1] not in first_rows:
                 if isinstance(candidate, PageNumber):
-                    from_zero = msgspec.structs.replace(candidate, start=0)
+                    from_zero = replace(candidate, start=0)
                     return from_zero if set(second_page(from_zero) or ()) - set(first_rows) else candidate
                 return candidate
             if rows[:1] != first_rows[:1]:
@@ -101,11 +99,11 @@ def _first_that_works(
 
 def _candidates(page: Page) -> Iterator[Paginator]:
     """The likeliest first."""
-    signals, call = page.signals(), page.response.call
-    signs = [*filter(None, [page.envelope.cursor()]), *signals.more, *signals.maybe_more]
+    signals, envelope = page.signals(), page.envelope
+    signs = [*filter(None, [envelope.cursor()]), *signals.more, *signals.maybe_more]
     flags = (sign for sign in signals.more if str(sign.value).lower() == "true")
-    flag = None if page.envelope.has_more() else next(flags, None)
-    location, prefix = _location(call)
+    flag = None if envelope.has_more() else next(flags, None)
+    location, prefix = _location(page)
     tokens = [sign for sign in signs if isinstance(sign.value, str) and sign.value.lower() not in ("true", "false")]
     for token in tokens[:2]:
         if count_in(token.value) is None or not re.search(r"(?i)(page|offset)$", _name(token)):
@@ -113,8 +111,8 @@ def _candidates(page: Page) -> Iterator[Paginator]:
     positions = _position_names(page, signs)
     for name in positions[:1]:
         yield _numbered(name, page)
-    if page.records and "id" in page.records[-1] and page.envelope.holders and page.envelope.has_more():
-        last_id = f"{path_to(*page.envelope.holders)}[-1].id"
+    if page.records and "id" in page.records[-1] and envelope.holders and envelope.has_more():
+        last_id = f"{path_to(*envelope.holders)}[-1].id"
         for name in ("starting_after", "after"):
             yield Cursor(cursor_path=last_id, cursor_param=prefix + name, location=location)
     for sign in signs[:1]:
@@ -131,15 +129,15 @@ def _cursors(token: Found, flag: Found | None, page: Page) -> Iterator[Paginator
         if token.value.partition("?")[0] in ("", urlsplit(call.url).path, urls.shown(call.url)):
             yield NextUrl(next_path=_selector(token))
         return
-    name, (location, prefix) = _name(token), _location(call)
+    name, (location, prefix) = _name(token), _location(page)
     bare = re.sub(r"(?i)^(x-)?_?(next|end)?[-_]?", "", name)
     bare = bare[:1].lower() + bare[1:]
     names = [name, bare] if bare in ("", "token") else [bare, name]
     cursor = Cursor(cursor_path=_selector(token), has_more_path=_selector(flag) if flag else None, location=location)
     for param in filter(None, (*names, "_".join(to_words(bare).split()), "cursor", "after")):
-        yield msgspec.structs.replace(cursor, cursor_param=prefix + param)
+        yield replace(cursor, cursor_param=prefix + param)
     if not token.where.startswith("$"):
-        yield msgspec.structs.replace(cursor, cursor_param=name, location="header")
+        yield replace(cursor, cursor_param=name, location="header")
 
 
 def _position_names(page: Page, signs: list[Found]) -> list[str]:
@@ -155,19 +153,20 @@ def _position_names(page: Page, signs: list[Found]) -> list[str]:
 
 
 def _numbered(name: str, page: Page) -> Paginator:
-    location, prefix = _location(page.response.call)
+    location, prefix = _location(page)
     if plain(name) in PAGE_NUMBERS:
         start = 0 if page.envelope.has_number(0, "number", "page", "pagenumber") else None
         return PageNumber(page_param=prefix + name, start=start, location=location)
     return Offset(offset_param=prefix + name, start=int(page.envelope.has_number(1, name)), location=location)
 
 
-def _location(call: Call) -> tuple[Location, str]:
+def _location(page: Page) -> tuple[Location, str]:
     """Where paging values go, and the start of their names there."""
+    call = page.response.call
     in_query = any(plain(name) in PAGE_SIZES for name in urls.params_of(call.url))
     if in_query or not (call.body or "").lstrip().startswith("{"):
         return "query", ""
-    members = dict(replace(call, url="").values())
+    members = dict(call.at("").values())
     return "body", "variables." if "variables" in members or "{" in str(members.get("query")) else ""
 
 
@@ -181,7 +180,7 @@ def _selector(found: Found) -> str:
 
 def _as_setting(paginator: Paginator) -> str:
     settings: dict[str, Any] = {"type": paginator.__struct_config__.tag}
-    for field in msgspec.structs.fields(paginator):
-        if (value := getattr(paginator, field.name)) != field.default or field.name in _ALWAYS_SHOWN:
+    for field, value in zip(fields(paginator), astuple(paginator), strict=True):
+        if value != field.default or field.name in _ALWAYS_SHOWN:
             settings[field.name] = value if str(value).isidentifier() else json.dumps(value)
     return "pagination: {" + ", ".join(f"{name}: {value}" for name, value in settings.items()) + "}"

@@ -1,4 +1,4 @@
-"""Reads totals, next links and errors from around a response's records. Paging acts on them, so names must match."""
+"""Reads totals, next links and errors beside a response's records. Paging acts on them, so only exact names count."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
