@@ -3,19 +3,16 @@
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import partial
-from typing import IO
 
 import msgspec
 import pyarrow as pa
 from deltalake import DeltaTable, write_deltalake
 
-from lakehouse_kit import DELETED_AT
 from target_lakehouse_delta.arrow import widening
-from target_lakehouse_delta.audit import audit_log, open_runs
-from target_lakehouse_delta.audit.audit_log import AUDIT_TABLE, KILLED, AuditRow
-from target_lakehouse_delta.audit.audit_log import SCHEMA as AUDIT_SCHEMA
+from target_lakehouse_delta.audit import open_runs
+from target_lakehouse_delta.audit.audit_log import AUDIT_SCHEMA, AUDIT_TABLE, KILLED, AuditRow, append_rows
 from target_lakehouse_delta.delta.data_files import find_damage
 from target_lakehouse_delta.delta.maintenance import fabric_limits
 from target_lakehouse_delta.delta.maintenance.compaction import compact
@@ -23,7 +20,7 @@ from target_lakehouse_delta.delta.maintenance.log_retention import expire_log
 from target_lakehouse_delta.delta.metadata import Txn, field_name
 from target_lakehouse_delta.delta.schema_evolution import SchemaPlan
 from target_lakehouse_delta.delta.table import Table, open_table
-from target_lakehouse_delta.files import formats
+from target_lakehouse_delta.files.formats import render_file
 from target_lakehouse_delta.settings import TargetSettings
 from target_lakehouse_delta.storage.locations import Locations, reaching_the_lakehouse, table_name
 from target_lakehouse_delta.storage.spool import Spool
@@ -31,14 +28,18 @@ from target_lakehouse_delta.storage.spool import Spool
 __all__ = [
     "AUDIT_SCHEMA",
     "AUDIT_TABLE",
-    "DELETED_AT",
     "KILLED",
     "AuditRow",
     "Lakehouse",
+    "Table",
     "TargetSettings",
+    "Txn",
+    "compact",
+    "expire_log",
     "field_name",
+    "find_damage",
     "reaching_the_lakehouse",
-    "render_csv",
+    "render_file",
     "table_name",
 ]
 
@@ -63,46 +64,19 @@ class Lakehouse:
         with ThreadPoolExecutor(8) as pool:
             return sorted(name for names in pool.map(tables_in, self._store.folders("Tables")) for name in names)
 
-    def folder(self, name: str) -> str:
-        return "Tables/" + name.replace(".", "/", 1)
+    def table(self, name: str) -> Table:
+        return open_table(self._store, "Tables/" + name.replace(".", "/", 1))
 
     def open(self, name: str) -> DeltaTable | None:
-        return self._table(name).delta
-
-    def holds_partial_load(self, name: str) -> bool:
-        """Whether the table has only the rows of a capped run."""
-        return bool(self._table(name).metadata.get(Txn.CAPPED))
-
-    def holds_log(self, name: str) -> bool:
-        """Whether the table has the events of a log."""
-        return bool(self._table(name).metadata.get(Txn.HOLDS_EVENTS))
-
-    def count_rows(self, delta: DeltaTable) -> int:
-        return self._opened("", delta).rows
-
-    def has_column_mapping(self, delta: DeltaTable) -> bool:
-        return self._opened("", delta).has_column_mapping
-
-    def damage(self, name: str, delta: DeltaTable) -> str | None:
-        """Say what is wrong with the table's files, and what to do, in one line."""
-        damage = find_damage(self._opened(name, delta))
-        return str(damage) if damage else None
+        return self.table(name).delta
 
     def fabric_problems(self, names: Iterable[str]) -> list[str]:
         """List why Fabric could not find or read these tables, each with its remedy."""
-        return list(fabric_limits.find_problems(self._locations, ((name, self._table(name)) for name in names)))
-
-    def compact(self, name: str, delta: DeltaTable) -> int:
-        """Compact small files as a load would. Return how many fewer there are."""
-        return compact(self._opened(name, delta))
-
-    def expire_log(self, name: str, retention: timedelta, *, dry_run: bool) -> dict[str, int]:
-        """Delete the log files that no version within `retention` needs, and return their sizes by path."""
-        return expire_log(self._table(name), retention, dry_run=dry_run)
+        return list(fabric_limits.find_problems(self._locations, ((name, self.table(name)) for name in names)))
 
     def retype(self, name: str, wanted: Mapping[str, pa.DataType]) -> None:
         """Rewrite a scratch table with each column in its `wanted` type, where that changes no value."""
-        table = self._table(name)
+        table = self.table(name)
 
         def retyped(column: pa.Field) -> pa.Field:
             kind = wanted.get(column.name, column.type)
@@ -118,26 +92,14 @@ class Lakehouse:
 
     def open_runs(self) -> Iterator[tuple[list[AuditRow], bool]]:
         """Yield each open run's unwritten audit rows, and whether that run is alive. It writes nothing."""
-        for item in self.files.list(open_runs.FOLDER).collect():
+        for file in self.files.list(open_runs.FOLDER).collect():
             with suppress(FileNotFoundError, msgspec.DecodeError):  # it has just finished, or was emptied
-                run = msgspec.json.decode(self.files.get(item["path"]).bytes(), type=open_runs.OpenRun)
-                is_dead = run.is_dead(item["last_modified"])
-                yield (run.final_rows(self._store) if is_dead else run.rows), not is_dead
+                run = msgspec.json.decode(self.files.get(file["path"]).bytes(), type=open_runs.OpenRun)
+                yield (run.final_rows(self._store), False) if run.is_dead(file["last_modified"]) else (run.rows, True)
 
     def recover_dead_runs(self) -> None:
         open_runs.recover_dead_runs(self._store)
 
     def audit_failure(self, run_id: str, started: datetime, extractor: str, error: str) -> None:
         row = AuditRow(pipeline_run_id=run_id, run_timestamp=started, extractor=extractor).ended(error)
-        audit_log.append_rows(self._store, self._locations.table_path(AUDIT_TABLE), [row])
-
-    def _opened(self, name: str, delta: DeltaTable) -> Table:
-        return Table(self._store, self.folder(name), delta)
-
-    def _table(self, name: str) -> Table:
-        return open_table(self._store, self.folder(name))
-
-
-def render_csv(schema: pa.Schema, batches: Iterable[pa.RecordBatch], *, escape_formulas: bool) -> IO[bytes]:
-    """Return the rows in a temporary file, as a `file:` stream would write them."""
-    return formats.render("rows.csv", schema, batches, escape_formulas=escape_formulas)
+        append_rows(self._store, self._locations.table_path(AUDIT_TABLE), [row])

@@ -18,7 +18,7 @@ from lakehouse_cli.sources.ad_hoc import AdHocTap
 from lakehouse_cli.tables.history import History
 from lakehouse_kit.config.private_files import private_folder
 from lakehouse_kit.errors import describe
-from target_lakehouse_delta.public import Lakehouse, TargetSettings, reaching_the_lakehouse, table_name
+from target_lakehouse_delta.public import Lakehouse, TargetSettings, find_damage, reaching_the_lakehouse, table_name
 
 PROBES = "Files/_lakehouse/doctor"
 
@@ -121,8 +121,8 @@ def _check_lakehouse(subject: str, settings: TargetSettings) -> Finding:
         problems.append(f"Cannot write to the lakehouse ({describe(error)}). Check its space and permissions.")
     for name in names:
         try:
-            if (table := lakehouse.open(name)) and (damage := lakehouse.damage(name, table)):
-                problems.append(damage)
+            if damage := find_damage(lakehouse.table(name)):
+                problems.append(str(damage))
             readable.append(name)
         except Exception as error:
             problems.append(f"Table {name} cannot be opened: {describe(error)}")

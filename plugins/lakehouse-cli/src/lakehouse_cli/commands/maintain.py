@@ -9,7 +9,6 @@ from pathlib import Path
 
 import click
 import msgspec
-from deltalake import DeltaTable
 
 from lakehouse_cli import output
 from lakehouse_cli.commands.options import context_options, duration_option, json_option
@@ -18,7 +17,7 @@ from lakehouse_cli.project.settings import select_tables
 from lakehouse_cli.tables.history import History
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.errors import describe
-from target_lakehouse_delta.public import KILLED, AuditRow, Lakehouse
+from target_lakehouse_delta.public import KILLED, AuditRow, Lakehouse, Table, compact, expire_log, find_damage
 
 SAFE_RETENTION = timedelta(days=7)
 _HOUR = timedelta(hours=1)
@@ -79,13 +78,13 @@ def _maintain(lakehouse: Lakehouse, name: str, retain: timedelta | None, *, forc
         # An overwrite fails if any other commit comes first, a compaction too.
         if {row.load_method for row in _loads_into(lakehouse, name)} & {"overwrite", None}:
             result.skipped = "a load is replacing it"
-        elif table := lakehouse.open(name):
-            if damage := lakehouse.damage(name, table):  # a commit on top would hide it
-                raise ConnectorError(damage)
-            result.files_joined = 0 if dry_run else lakehouse.compact(name, table)
+        elif (table := lakehouse.table(name)).delta:
+            if damage := find_damage(table):  # a commit on top would hide it
+                raise damage
+            result.files_joined = 0 if dry_run else compact(table)
             sizes = _vacuum(lakehouse, name, table, retain, force=force, dry_run=dry_run)
             result.files_removed, result.bytes_freed = len(sizes), sum(sizes)
-            expired = lakehouse.expire_log(name, _log_retention(table, retain), dry_run=dry_run)
+            expired = expire_log(lakehouse.table(name), _log_retention(table, retain), dry_run=dry_run)
             result.log_files_removed, result.bytes_freed = len(expired), sum(sizes) + sum(expired.values())
     except Exception as error:
         result.error = describe(error)
@@ -104,9 +103,9 @@ def _row(result: TableResult, dry_run: bool) -> list[object]:
     return [result.table, None if dry_run else result.files_joined, *removed, remark]
 
 
-def _log_retention(table: DeltaTable, retain: timedelta | None) -> timedelta:
+def _log_retention(table: Table, retain: timedelta | None) -> timedelta:
     """Keep the log as long as the data files, unless the table differs: its statistics hold values of their rows."""
-    properties = table.metadata().configuration
+    properties = table.properties
     own = properties.get("delta.logRetentionDuration") or properties.get("delta.deletedFileRetentionDuration")
     if retain is not None or own is None:
         return SAFE_RETENTION if retain is None else retain
@@ -116,18 +115,19 @@ def _log_retention(table: DeltaTable, retain: timedelta | None) -> timedelta:
 
 
 def _vacuum(
-    lakehouse: Lakehouse, name: str, table: DeltaTable, retain: timedelta | None, *, force: bool, dry_run: bool
+    lakehouse: Lakehouse, name: str, table: Table, retain: timedelta | None, *, force: bool, dry_run: bool
 ) -> list[int]:
     """Remove unused files, and return their sizes. The library would delete in batches, which OneLake refuses."""
-    folder = lakehouse.folder(name)
+    assert table.delta
+    folder = table.path
     items = lakehouse.files.list(folder).collect()
     if _loads_into(lakehouse, name):  # whatever the retention, its files must not pass for orphans
         items = [item for item in items if item["last_modified"] < datetime.now(UTC) - SAFE_RETENTION]
     sizes = {item["path"]: item["size"] for item in items}
-    table.update_incremental()  # after the listing, so that no file of a commit made meanwhile passes for an orphan
+    table.delta.update_incremental()  # after the listing, so that no file of a newer commit passes for an orphan
     hours = None if retain is None else -(-retain // _HOUR)
-    unused = table.vacuum(hours, dry_run=True, enforce_retention_duration=not force, full=True)
-    data_file = _COLUMN_MAPPED_FILE if lakehouse.has_column_mapping(table) else _DATA_FILE
+    unused = table.delta.vacuum(hours, dry_run=True, enforce_retention_duration=not force, full=True)
+    data_file = _COLUMN_MAPPED_FILE if table.has_column_mapping else _DATA_FILE
     is_local = "://" not in lakehouse.uri
     paths = [path for file in filter(data_file.fullmatch, unused) if (path := f"{folder}/{file}") in sizes]
     cutoff = (datetime.now(UTC) - (SAFE_RETENTION if retain is None else retain)).timestamp()

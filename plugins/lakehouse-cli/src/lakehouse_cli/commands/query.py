@@ -18,7 +18,7 @@ from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.tables import sql
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.errors import excerpt
-from target_lakehouse_delta.public import Lakehouse, render_csv
+from target_lakehouse_delta.public import Lakehouse, render_file
 
 MAX_SQL_LENGTH = 100_000
 MAX_OPERATORS = 1_000  # the engine's time grows with the cube of a chain's length
@@ -121,7 +121,7 @@ def _print_json(result: pa.RecordBatchReader) -> None:
 
 def _write_csv(result: pa.RecordBatchReader, path: str, *, escape_formulas: bool) -> None:
     """The file is touched only once the whole result is in hand."""
-    with render_csv(result.schema, result, escape_formulas=escape_formulas) as content:
+    with render_file("rows.csv", result.schema, result, escape_formulas=escape_formulas) as content:
         if path == "-":
             shutil.copyfileobj(content, sys.stdout.buffer)
             return

@@ -19,7 +19,7 @@ from lakehouse_cli.tables.comparison import Comparison, Difference, compare, typ
 from lakehouse_cli.tables.history import AuditEntry, History, is_audit_log
 from lakehouse_kit import ConnectorError, nearest
 from lakehouse_kit.config.private_files import private_folder
-from target_lakehouse_delta.public import TargetSettings, field_name
+from target_lakehouse_delta.public import TargetSettings, Txn, field_name
 
 _EXIT_SECONDS = 2
 _LABELS = {"only_in_source": "only in the source", "only_in_lakehouse": "only in the lakehouse"}
@@ -47,7 +47,7 @@ def command(
     extractor, stream = extractor or (last and last["extractor"]) or None, stream or (last and last["stream"]) or None
     if not (stored and extractor and stream):
         raise ConnectorError(f"The audit log does not say what loads {table}.", "Pass --extractor and --stream.")
-    if lakehouse.holds_log(table):
+    if lakehouse.table(table).metadata.get(Txn.HOLDS_EVENTS):
         raise ConnectorError(
             f"{table} holds events, which expire at the source, so there is nothing to compare it with."
         )
@@ -113,7 +113,7 @@ def _read_source(
     entry = next((one for one in entries if len(entries) == 1 or (last and one["stream"] == last["stream"])), None)
     if entry is None:
         raise ConnectorError("it gave no table to compare.", "Check --stream and the stream maps.", stream=stream)
-    if fresh.holds_partial_load(entry["target_table"]):
+    if fresh.table(entry["target_table"]).metadata.get(Txn.CAPPED):
         raise ConnectorError(f"{tap.name} read only part of the source, which proves nothing.", "Remove its row limit.")
     fresh.retype(entry["target_table"], types_of(stored))
     source = fresh.open(entry["target_table"])

@@ -10,7 +10,7 @@ from deltalake import DeltaTable
 
 from lakehouse_cli.tables import sql
 from lakehouse_cli.tables.sql import quoted
-from target_lakehouse_delta.public import DELETED_AT
+from lakehouse_kit import DELETED_AT
 
 Row = dict[str, Any]
 

@@ -23,7 +23,7 @@ from lakehouse_cli.tables.history import (
 )
 from lakehouse_cli.tables.lateness import Lateness, lateness_of
 from lakehouse_kit.errors import describe
-from target_lakehouse_delta.public import Lakehouse
+from target_lakehouse_delta.public import Lakehouse, find_damage
 
 State = Literal["ok", "stale", "failed", "missing", "unreadable", "loading", "unaudited"]
 #: An extractor with one of its streams, or with None for all of them.
@@ -66,10 +66,10 @@ def table_health(
             is_loading=any((entry["pipeline_run_id"], entry["stream"]) in loading for entry in entries),
         )
         try:
-            if table := lakehouse.open(name) if name in history.tables else None:
-                if damage := lakehouse.damage(name, table):
-                    return replace(health, state="unreadable", last_error=damage, last_error_at=now)
-                return replace(health, rows=lakehouse.count_rows(table), lateness=lateness_of(table))
+            if name in history.tables and (table := lakehouse.table(name)).delta:
+                if damage := find_damage(table):
+                    raise damage
+                return replace(health, rows=table.rows, lateness=lateness_of(table.delta))
         except Exception as error:
             return replace(health, state="unreadable", last_error=describe(error), last_error_at=now)
         if any(entry["table_version"] is not None for entry in entries):

@@ -8,8 +8,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_kit import ConnectorError
-from target_lakehouse_delta.public import AUDIT_SCHEMA, AUDIT_TABLE, KILLED, AuditRow, Lakehouse
+from target_lakehouse_delta.public import AUDIT_SCHEMA, AUDIT_TABLE, KILLED, AuditRow, Lakehouse, find_damage
 
 #: An audit row, by column name.
 AuditEntry = dict[str, Any]
@@ -82,8 +81,8 @@ def _read_log(lakehouse: Lakehouse, name: str) -> list[pa.Table]:
     try:
         return [pa.table(log.scan()).cast(pa.schema(log.schema().to_arrow()))]
     except pa.ArrowException:
-        if damage := lakehouse.damage(name, log):
-            raise ConnectorError(damage) from None
+        if damage := find_damage(lakehouse.table(name)):
+            raise damage from None
         raise
 
 

@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 import msgspec
 import pyarrow as pa
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict, fields, replace
 
 from lakehouse_kit.protocol.receipts import Proof
 from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
@@ -76,7 +76,7 @@ class AuditRow(msgspec.Struct, frozen=True, kw_only=True):
 
 
 _TYPES = {int: pa.int64(), int | None: pa.int64(), bool: pa.bool_(), datetime: TIMESTAMP, datetime | None: TIMESTAMP}
-SCHEMA = pa.schema([(field.name, _TYPES.get(field.type, pa.string())) for field in msgspec.structs.fields(AuditRow)])
+AUDIT_SCHEMA = pa.schema({field.name: _TYPES.get(field.type, pa.string()) for field in fields(AuditRow)})
 _IDENTITY = ["pipeline_run_id", "run_timestamp", "stream"]
 
 
@@ -92,8 +92,8 @@ def append_rows(store: Store, path: str, rows: Sequence[AuditRow], *, unless_pre
             records = [row for row in records if tuple(row[name] for name in _IDENTITY) not in present]
             updates[Txn.RECOVERED] = table.version + 1  # makes two such commits conflict
         if records:
-            blocks = [spool.put(pa.RecordBatch.from_pylist(records, SCHEMA))]
-            request = CommitRequest(method="append-only", blocks=blocks, declared=SCHEMA, id=commit_id)
+            blocks = [spool.put(pa.RecordBatch.from_pylist(records, AUDIT_SCHEMA))]
+            request = CommitRequest(method="append-only", blocks=blocks, declared=AUDIT_SCHEMA, id=commit_id)
             append.write(Load(table, request, spool, updates))
 
     table, _ = transaction.commit(open_table(store, path), commit_id, write, retry=True)

@@ -16,7 +16,7 @@ from target_lakehouse_delta.delta.keys import KeyedRows
 from target_lakehouse_delta.delta.metadata import Outcome
 from target_lakehouse_delta.delta.request import CommitRequest
 from target_lakehouse_delta.delta.schema_evolution import plan_schema
-from target_lakehouse_delta.files import formats
+from target_lakehouse_delta.files.formats import render_file
 from target_lakehouse_delta.storage.spool import Block
 from target_lakehouse_delta.storage.store import Store
 
@@ -51,7 +51,7 @@ class FileDestination:
         whole = replace(request, blocks=earlier + request.blocks, hard_delete=request.hard_delete and is_snapshot)
         plan = plan_schema(whole.blocks, whole.declared, omit=[DELETED_AT] if whole.hard_delete else [])
         rows, escape = KeyedRows(whole, plan), request.settings.escape_formulas is not False
-        content = formats.render(self.name, plan.schema, rows.live(), escape_formulas=escape)
+        content = render_file(self.name, plan.schema, rows.live(), escape_formulas=escape)
         digest = hashlib.file_digest(content, "sha256").hexdigest()  # type: ignore[call-overload]
         refusals.refuse_unproven_replacement(whole, _stored_size(self._store, self.name), content.tell(), "bytes")
         write = FileWrite(self.name, digest, rows.count_live() - sum(block.rows for block in earlier))

@@ -32,7 +32,7 @@ def file_path(template: str, run_id: str, day: date) -> str:
     return path
 
 
-def render(path: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch], *, escape_formulas: bool) -> IO[bytes]:
+def render_file(path: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch], *, escape_formulas: bool) -> IO[bytes]:
     """Return the content in a temporary file, which the caller closes."""
     suffix, content = PurePosixPath(path).suffix.lower(), tempfile.TemporaryFile()  # noqa: SIM115
     if suffix == ".csv" and escape_formulas:
