@@ -67,7 +67,7 @@ class Direct:
         assert len(self.api.requests) < 3000
         return Response(call, call.url, headers=reply.headers, body=reply.body)
 
-    def expect(self, calls):
+    def prefetch(self, calls):
         self.early = {call: self.get(call) for call in reversed(calls)}
 
 

@@ -15,7 +15,7 @@ from tap_rest_paginated.pagination.paginators import Cursor, NextUrl, Offset, Pa
 from tap_rest_paginated.pagination.result import PagingResult, Verdict
 from tap_rest_paginated.pagination.seen_rows import SeenRows
 from tap_rest_paginated.pagination.state import FetchedPage, PagingState, Stop
-from tap_rest_paginated.response.pages import PageReader
+from tap_rest_paginated.response.reader import PageReader
 from tap_rest_paginated.response.records import RecordFinder
 from tests.support.apis import items
 

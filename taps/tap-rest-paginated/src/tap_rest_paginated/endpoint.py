@@ -6,7 +6,7 @@ from lakehouse_kit import ConnectorError, Record, excerpt, json_encoder
 from lakehouse_kit.jsonpath import ABSENT, field_getter
 from tap_rest_paginated.fabric.paging import paginator_for, with_variable
 from tap_rest_paginated.fabric.rules import parse_rules
-from tap_rest_paginated.http.calls import Call, Source
+from tap_rest_paginated.http.calls import Call, ResponseSource
 from tap_rest_paginated.http.response_secrets import REDACTED
 from tap_rest_paginated.pagination.fetcher import PageFetcher
 from tap_rest_paginated.pagination.iterator import PageIterator, RecheckHint
@@ -14,7 +14,8 @@ from tap_rest_paginated.pagination.paginators import Automatic
 from tap_rest_paginated.pagination.result import PagingResult
 from tap_rest_paginated.pagination.seen_rows import SeenRows
 from tap_rest_paginated.pagination.state import PagingState
-from tap_rest_paginated.response.pages import Page, PageReader
+from tap_rest_paginated.response.pages import Page
+from tap_rest_paginated.response.reader import PageReader
 from tap_rest_paginated.response.records import RecordFinder
 from tap_rest_paginated.stream_settings import StreamSettings
 
@@ -23,7 +24,13 @@ class Endpoint:
     """Makes a stream's page iterators, shapes their records into rows, and checks the sum of their results."""
 
     def __init__(
-        self, settings: StreamSettings, call: Call, source: Source, prefetch: int = 0, *, is_replay: bool = False
+        self,
+        settings: StreamSettings,
+        call: Call,
+        source: ResponseSource,
+        prefetch: int = 0,
+        *,
+        is_replay: bool = False,
     ) -> None:
         """`prefetch` is how many pages may be requested before their turn."""
         self.settings = settings
@@ -100,7 +107,7 @@ class Endpoint:
         if self._columns:
             memory.add_copies(len(records), fields=len(self._columns.names))
             records = self._columns.apply(records, page.response.body)
-        if page.response.masked and REDACTED.encode() in json_encoder.encode(records):
+        if page.response.is_redacted and REDACTED.encode() in json_encoder.encode(records):
             raise ConnectorError(
                 "the saved records held a secret, or the value of a header that has changed since, which was redacted.",
                 "Set the headers as they were, or read the API instead.",

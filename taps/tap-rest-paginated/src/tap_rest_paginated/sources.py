@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from lakehouse_kit import LakehouseStream, Record, Stored, ThreadPool
 from tap_rest_paginated.endpoint import Endpoint
-from tap_rest_paginated.http.calls import Source
+from tap_rest_paginated.http.calls import ResponseSource
 from tap_rest_paginated.http.transport import Prefetcher, Transport
 from tap_rest_paginated.raw_pages.hidden_fields import HiddenFields
 from tap_rest_paginated.raw_pages.manifest import Manifest, Status, new_run_id
@@ -63,7 +63,7 @@ class Sources:
             _logger.info(message, stream.name, str(manifest.recheck_pages).lower())
         return Endpoint(settings, api.call_of(settings), replay, prefetch, is_replay=True)
 
-    def _live(self, stream: LakehouseStream, settings: StreamSettings) -> Source:
+    def _live(self, stream: LakehouseStream, settings: StreamSettings) -> ResponseSource:
         client, api = self._client, self._client.settings
         live = Prefetcher(client.transport, client.workers)
         if stream.limit or not api.raw_uri:

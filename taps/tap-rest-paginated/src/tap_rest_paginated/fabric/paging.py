@@ -9,7 +9,8 @@ from tap_rest_paginated.fabric.rules import Range, Rules
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Response
 from tap_rest_paginated.pagination.paginators import Paginator, Probe, Request, follow, is_nothing
-from tap_rest_paginated.response.conventions import OFFSETS, PAGE_NUMBERS, plain, size_param
+from tap_rest_paginated.pagination.params import size_param
+from tap_rest_paginated.response.conventions import OFFSETS, PAGE_NUMBERS, plain
 from tap_rest_paginated.response.envelope import next_in_link_header
 from tap_rest_paginated.response.pages import Page
 from tap_rest_paginated.response.selectors import select

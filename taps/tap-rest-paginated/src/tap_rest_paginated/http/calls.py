@@ -80,7 +80,7 @@ class Response:
     content: bytes = b""
     body: Any = None  # the content, parsed
     time: float = 0  # when it arrived, as Unix time
-    masked: bool = False  # it is a raw page from which a secret was redacted
+    is_redacted: bool = False  # it is a raw page from which a secret was redacted
     is_retry: bool = False  # an earlier attempt may have been served, and its response lost
     transcoded: bytes | None = None  # the content in UTF-8, if it came in another charset
     #: Secrets that only this response has, such as its cookies.
@@ -115,11 +115,11 @@ class Download(NamedTuple):
     read: Callable[[], bytes]  # works once
 
 
-class Source(Protocol):
+class ResponseSource(Protocol):
     """Where responses come from: the API, or the raw pages of an earlier run."""
 
     def get(self, call: Call, *, retry: bool = True) -> Response:
         """Return the whole, parsed response."""
 
-    def expect(self, calls: Sequence[Call]) -> None:
+    def prefetch(self, calls: Sequence[Call]) -> None:
         """Start these calls early, since they are likely to come next, and cancel any others."""

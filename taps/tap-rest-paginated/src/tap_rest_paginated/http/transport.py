@@ -161,7 +161,7 @@ class Prefetcher:
                 return self._transport.parser.parse(future.result())  # not on the worker, which only downloads
         return self._transport.get(call, retry=retry)
 
-    def expect(self, calls: Sequence[Call]) -> None:
+    def prefetch(self, calls: Sequence[Call]) -> None:
         for call in self._pending.keys() - calls:
             self._pending.pop(call).cancel()
         for call in calls:

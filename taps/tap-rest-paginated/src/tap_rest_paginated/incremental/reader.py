@@ -15,7 +15,7 @@ from tap_rest_paginated.incremental.replication_key import MIXED_VALUES_REMEDY, 
 from tap_rest_paginated.pagination.completeness import ShortReadError
 from tap_rest_paginated.pagination.result import PagingResult
 from tap_rest_paginated.pagination.seen_rows import SeenVersions, Versions, key_identities
-from tap_rest_paginated.response.pages import FailureError
+from tap_rest_paginated.response.reader import FailureError
 
 MAX_PASSES = 5
 

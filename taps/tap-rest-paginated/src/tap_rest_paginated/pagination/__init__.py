@@ -3,4 +3,5 @@
 Read `paginators` (which request is next), `state`, `decision` (go on or stop) and `iterator` (the loop). The loop uses
 `fetcher` and `links` to get a page, `seen_rows` to drop duplicates, `shifts` to find rows that moved, and `prefetch`.
 At the end `completeness` checks the read, `suggestions` finds the remedy if it fails, and `result` reports it.
+`params` is their helper.
 """

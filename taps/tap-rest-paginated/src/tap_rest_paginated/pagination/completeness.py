@@ -4,14 +4,14 @@ from functools import cached_property, partial
 
 from lakehouse_kit import ConnectorError, Proof
 from tap_rest_paginated.http.http_errors import DeadlineError, TransientError, is_rate_limit
+from tap_rest_paginated.pagination import params
 from tap_rest_paginated.pagination.decision import retried_scroll_error
 from tap_rest_paginated.pagination.fetcher import PageFetcher
 from tap_rest_paginated.pagination.paginators import Probe, SinglePage
 from tap_rest_paginated.pagination.result import Verdict
 from tap_rest_paginated.pagination.state import FetchedPage, PagingState
 from tap_rest_paginated.pagination.suggestions import suggest_pagination
-from tap_rest_paginated.response import conventions
-from tap_rest_paginated.response.paging_signals import Signals
+from tap_rest_paginated.response.paging_signals import Signals, read_signals
 
 # fmt: off
 USUAL_PAGE_SIZES = frozenset((10, 15, 20, 25, 30, 40, 50, 100, 150, 200, 250, 300, 500, 1000, 1024, 1500, 2000, 2500,
@@ -62,7 +62,7 @@ class CompletenessCheck:
     def _may_be_scroll(self, retried: FetchedPage) -> bool:
         """If the list ended on its first token, nothing has shown whether that names a position or a scroll."""
         state, request = self._state, retried.request
-        if state.is_scrolling or state.pages != 2 or conventions.steps_by_position(state.first.call, request.call):
+        if state.is_scrolling or state.pages != 2 or params.steps_by_position(state.first.call, request.call):
             return state.is_scrolling
         if not retried.rows:
             following = self._paginator.after(request, retried.page)
@@ -141,7 +141,7 @@ class CompletenessCheck:
 
     @cached_property
     def _signals(self) -> Signals:
-        return self._page.signals(trusts_counts=self._fetcher.reader.checks_total)
+        return read_signals(self._page, trusts_counts=self._fetcher.reader.checks_total)
 
     @property
     def _has_configured_end(self) -> bool:
@@ -149,7 +149,7 @@ class CompletenessCheck:
 
     def _why_full(self) -> str | None:
         rows = len(self._page.records)
-        if size := conventions.size_param(self._page.response.call, rows):
+        if size := params.size_param(self._page.response.call, rows):
             return f"the page is as full as {size} allows"
         return "that is a usual page size" if rows in USUAL_PAGE_SIZES else None
 

@@ -7,18 +7,19 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from lakehouse_kit import Record
-from tap_rest_paginated.http.calls import Call, Source
+from tap_rest_paginated.http.calls import Call, ResponseSource
 from tap_rest_paginated.http.http_errors import NotSavedError, RefusedError
 from tap_rest_paginated.pagination import decision, links
 from tap_rest_paginated.pagination.paginators import Request
 from tap_rest_paginated.pagination.seen_rows import Identity, SeenRows
 from tap_rest_paginated.pagination.state import FetchedPage, PagingState
-from tap_rest_paginated.response.pages import FailureError, Page, PageReader
+from tap_rest_paginated.response.pages import Page
+from tap_rest_paginated.response.reader import FailureError, PageReader
 from tap_rest_paginated.response.records import NoRecordsError
 
 
 class PageFetcher(Struct, frozen=True):
-    source: Source
+    source: ResponseSource
     reader: PageReader
     seen: SeenRows
     shape: Callable[[Page], list[Record]]

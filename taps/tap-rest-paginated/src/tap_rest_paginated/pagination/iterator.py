@@ -9,14 +9,13 @@ from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, Proof, Record
 from tap_rest_paginated.http.http_errors import RefusedError
-from tap_rest_paginated.pagination import decision, prefetch, shifts
+from tap_rest_paginated.pagination import decision, params, prefetch, shifts
 from tap_rest_paginated.pagination.completeness import CompletenessCheck
 from tap_rest_paginated.pagination.fetcher import PageFetcher
 from tap_rest_paginated.pagination.paginators import Request
 from tap_rest_paginated.pagination.result import PagingResult, Verdict
 from tap_rest_paginated.pagination.seen_rows import Identity
 from tap_rest_paginated.pagination.state import NO_PAGE, FetchedPage, PagingState, Stop
-from tap_rest_paginated.response import conventions
 from tap_rest_paginated.response.records import NoRecordsError
 
 MAX_RECOVERY_PASSES = 12
@@ -134,7 +133,7 @@ class PageIterator:
         if self._hint:
             self._hint.log()
         state = self._state
-        has_token = not state.paginator.counts and conventions.adds_token(state.first.call, request.call)
+        has_token = not state.paginator.counts and params.adds_token(state.first.call, request.call)
         if not (has_token or state.may_be_capped):  # a prefetch that is then dropped may have moved the API on
             self._prefetch(state.prefetched, upcoming)
         try:
@@ -205,4 +204,4 @@ class PageIterator:
         if self._state.prefetch_depth:
             self._state = replace(self._state, prefetched=guesses)
             upcoming = [*rereads, *guesses[1:]] if rereads else guesses  # the first guess has been read by then
-            self._fetcher.source.expect([request.call for request in upcoming])
+            self._fetcher.source.prefetch([request.call for request in upcoming])

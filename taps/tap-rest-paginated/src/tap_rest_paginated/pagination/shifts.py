@@ -11,9 +11,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tap_rest_paginated.pagination import params
 from tap_rest_paginated.pagination.seen_rows import Identity, SeenRows
 from tap_rest_paginated.pagination.state import FetchedPage, PageEdge, PagingState, Stop
-from tap_rest_paginated.response import conventions
 
 # A replay must make the same requests, so no setting changes this.
 BOUNDARIES_PER_RECHECK = 16
@@ -111,7 +111,7 @@ def _may_hide_rows(state: PagingState, fetched: FetchedPage) -> bool:
     is_whole_list = state.pages == 1 and len(before.rows) == state.counts.total
     if not fetched.rows and (len(before.rows) < request.stride or is_whole_list):
         return False
-    return paginator.slides if paginator.counts else conventions.steps_by_position(before.request.call, request.call)
+    return paginator.slides if paginator.counts else params.steps_by_position(before.request.call, request.call)
 
 
 def _id_values(fetched: FetchedPage, keys: Sequence[str]) -> list[Any]:

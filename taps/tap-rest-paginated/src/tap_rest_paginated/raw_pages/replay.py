@@ -64,7 +64,7 @@ class Replay:
             call = Call(request["url"], request["method"], tuple(request["headers"].items()), request["body"])
             self._unread[self._key(call)].append(saved)
 
-    def expect(self, calls: Sequence[Call]) -> None:
+    def prefetch(self, calls: Sequence[Call]) -> None:
         """Files are not worth prefetching."""
 
     def get(self, call: Call, *, retry: bool = True) -> Response:
@@ -79,7 +79,7 @@ class Replay:
             {name: self._restore(text.encode()).decode() for name, text in saved.headers.items()}
         )
         url = saved.redirected_to or call.url
-        response = Response(call, url, saved.status, headers, masked=saved.is_redacted, is_retry=saved.is_retry)
+        response = Response(call, url, saved.status, headers, is_redacted=saved.is_redacted, is_retry=saved.is_retry)
         return self._parser.parse(Download(response, file.size, partial(self._content, saved, file)))
 
     def check_all_read(self) -> None:

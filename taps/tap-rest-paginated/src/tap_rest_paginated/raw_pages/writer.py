@@ -11,7 +11,7 @@ import msgspec
 
 from lakehouse_kit import Record, Stored, ThreadPool
 from tap_rest_paginated.http import urls
-from tap_rest_paginated.http.calls import Call, Response, Source
+from tap_rest_paginated.http.calls import Call, Response, ResponseSource
 from tap_rest_paginated.http.http_errors import HttpError
 from tap_rest_paginated.raw_pages.hidden_fields import HiddenFields
 from tap_rest_paginated.raw_pages.manifest import MANIFEST, Manifest, SavedResponse, Status, run_folder
@@ -29,7 +29,7 @@ class RawPageWriter:
 
     def __init__(
         self,
-        source: Source,
+        source: ResponseSource,
         store: RawStore,
         redactor: Redactor,
         manifest: Manifest,
@@ -37,7 +37,7 @@ class RawPageWriter:
         hidden: HiddenFields | None,
     ) -> None:
         self.folder = run_folder(manifest.stream, manifest.run)
-        self.expect, self._get = source.expect, source.get
+        self.prefetch, self._get = source.prefetch, source.get
         self._store, self._redactor = store, redactor
         self._manifest, self._records_path, self._hidden = manifest, records_path, hidden
         self._responses: list[SavedResponse] = []

@@ -1,17 +1,10 @@
-"""Turns a response into a page, or fails if it holds an error in place of records."""
+"""Defines the page, which is what a paginator sees of a response."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
-from lakehouse_kit import ConnectorError, Record
-from lakehouse_kit.jsonpath import leading_names
-from tap_rest_paginated.http import urls
+from lakehouse_kit import Record
 from tap_rest_paginated.http.calls import Call, Response
-from tap_rest_paginated.response.conventions import count_in
-from tap_rest_paginated.response.envelope import Envelope, reports_error, status_fields
-from tap_rest_paginated.response.paging_signals import Signals, read_signals
-from tap_rest_paginated.response.records import NoRecordsError, RecordFinder, describe, has_id
-from tap_rest_paginated.response.selectors import select
+from tap_rest_paginated.response.envelope import Envelope
 
 
 @dataclass(frozen=True)
@@ -37,80 +30,3 @@ class Page:
         """Whether the page itself says that another follows."""
         flag = self.envelope.has_more()
         return bool(flag.value if flag else self.envelope.next_link() or self.envelope.next_number())
-
-    def signals(self, *, trusts_counts: bool = True) -> Signals:
-        """Unless it `trusts_counts`, a number under an unknown name is not taken for a possible total."""
-        return read_signals(self.response, self.envelope, len(self.records), trusts_counts=trusts_counts)
-
-
-class FailureError(NoRecordsError):
-    """The response says that the request failed, though its status is 200."""
-
-
-@dataclass
-class PageReader:
-    """Reads the responses of one list. What the settings leave open, the first response decides."""
-
-    finder: RecordFinder
-    total_path: str | None = None
-    checks_total: bool = True
-    success_path: str | None = None
-    success_value: urls.Scalar | None = None  # without one, any will do but null and false
-    total_source: str | None = None  # the field or header that the first response had its total in
-    _first_status: dict[str, Any] | None = None
-
-    def read(self, response: Response) -> Page:
-        body, is_first = response.body, self._first_status is None
-        remedy = "Check the stream's path, params and auth."
-        if self.success_path and response.status != 204:
-            found, wanted = select(self.success_path, response), self.success_value
-            if (found is None or found is False) if wanted is None else urls.text(found) != urls.text(wanted):
-                raise FailureError(describe(response, f"no success at {self.success_path}"), remedy)
-        if not self.success_path and reports_error(body):
-            raise FailureError(describe(response, "an error"), f"{remedy} If it is none, set success_path.")
-        is_empty = body in ([], {}) or (is_first and self._says_empty(response))
-        records = [] if is_empty else self.finder.find(response)
-        if is_first:
-            self._first_status = status_fields(body)
-        elif not (records or self.success_path) and status_fields(body) not in ({}, self._first_status):
-            raise NoRecordsError(describe(response, "no records and another status than before"), remedy)
-        envelope = self._envelope(response, records)
-        total = self._total(response, envelope, len(records), is_first=is_first) if self.checks_total else None
-        page = Page(response, envelope, records, total)
-        return replace(page, has_vague_total=True) if self._may_count_one_page(page) else page
-
-    def _may_count_one_page(self, page: Page) -> bool:
-        """Many APIs have a `count` of the page alone, which the first page cannot tell from a total."""
-        if self.total_path or not page.records or page.total != len(page.records):
-            return False
-        envelope = page.envelope
-        is_vague = (self.total_source or "").endswith(".count") and not envelope.closes_links()
-        return is_vague or page.promises_more or bool((count := envelope.page_count()) and count.value > 1)
-
-    def _says_empty(self, response: Response) -> bool:
-        """Some APIs leave an empty array out, and give only a count of 0. A record may have such a field too."""
-        body = response.body
-        if not isinstance(body, dict) or self.finder.path == "$" or (has_id(body) and not self.finder.path):
-            return False
-        is_flat = not any(isinstance(value, list | dict) for value in body.values())
-        return is_flat and set(Envelope(body, response.headers).totals().values()) == {0}
-
-    def _envelope(self, response: Response, records: list[Record]) -> Envelope:
-        finder, body = self.finder, response.body
-        are_members = finder.are_members and bool(records)
-        holders = leading_names(finder.path or "$", body)[: -1 if are_members else None]
-        is_all_records = not holders and (are_members or (bool(records) and records[0] is body))
-        return Envelope(None if is_all_records else body, response.headers, holders)
-
-    def _total(self, response: Response, envelope: Envelope, rows: int, *, is_first: bool) -> int | None:
-        if self.total_path:
-            total, self.total_source = count_in(select(self.total_path, response)), self.total_path
-            if total is None and is_first and not response.is_blank:
-                raise ConnectorError(describe(response, f"no count at {self.total_path}"), "Check total_path.")
-        else:
-            totals = {where: count for where, count in envelope.totals().items() if count >= rows}
-            if is_first:
-                self.total_source = max(totals, key=lambda where: totals[where] > rows, default=None)
-            total = totals.get(self.total_source or "")
-        # After the first page a total has earlier rows in it too. One that has not is broken, or of this page.
-        return total if is_first or (total or 0) > rows else None

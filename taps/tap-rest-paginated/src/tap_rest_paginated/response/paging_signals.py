@@ -18,7 +18,8 @@ from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Response
 from tap_rest_paginated.http.response_secrets import REDACTED
 from tap_rest_paginated.response.conventions import ENVELOPE, OFFSETS, count_in, is_link, plain, to_words
-from tap_rest_paginated.response.envelope import Envelope, Found
+from tap_rest_paginated.response.envelope import Found
+from tap_rest_paginated.response.pages import Page
 
 # These match a name as `to_words` writes it.
 _UNRELATED = re.compile(
@@ -76,8 +77,10 @@ class Signals:
     says_end: bool  # a flag, an empty next link or a page count says that this page is the last
 
 
-def read_signals(response: Response, envelope: Envelope, rows: int, *, trusts_counts: bool) -> Signals:
-    classifier = _Classifier(response, envelope.holders, rows, trusts_counts)
+def read_signals(page: Page, *, trusts_counts: bool = True) -> Signals:
+    """Unless it `trusts_counts`, a number under an unknown name is not taken for a possible total."""
+    envelope = page.envelope
+    classifier = _Classifier(page.response, envelope.holders, len(page.records), trusts_counts)
     found: dict[_Meaning, list[Found]] = {meaning: [] for meaning in _Meaning}
     totals = envelope.totals()
     for meaning, item in (*classifier.fields(envelope.body, ()), *classifier.headers()):
