@@ -28,6 +28,7 @@ COMMANDS = (
     "new-tap",
     "check-tap",
 )
+_HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True}
 
 
 class Commands(click.Group):
@@ -41,7 +42,7 @@ class Commands(click.Group):
         return command
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.group(cls=Commands, context_settings=_HELP)
 @click.version_option(package_name="lakehouse-cli")
 @context_options
 def lakehouse() -> None:

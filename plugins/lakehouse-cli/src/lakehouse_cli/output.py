@@ -62,13 +62,12 @@ def highlighted(cell: Text) -> Text:
     return Text(f"[{cell.plain}]", style="bold yellow")
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], right: Iterable[str] = ()) -> None:
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> None:
     """Columns with nothing in them are left out. Lines are never wrapped, so that they can be searched."""
     cells = [[cell if isinstance(cell, Text) else Text(plain(_format(cell))) for cell in row] for row in rows]
-    shown = [at for at in range(len(headers)) if not cells or any(_is_filled(row[at]) for row in cells)]
-    aligned = set(right)
+    shown = [at for at in range(len(headers)) if not cells or any(row[at].plain or row[at].style for row in cells)]
     columns = [
-        Column(Text(plain(headers[at])), justify="right" if headers[at] in aligned else "left", no_wrap=True)
+        Column(Text(plain(headers[at])), justify="right" if headers[at] in right else "left", no_wrap=True)
         for at in shown
     ]
     table = Table(*columns, box=None, pad_edge=False, header_style="bold")
@@ -81,8 +80,10 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], right:
         click.echo(line.rstrip())
 
 
-def _is_filled(cell: Text) -> bool:
-    return bool(cell.plain or cell.style)
+def print_checks(results: Iterable[tuple[str, str, Sequence[object]]], summary: str) -> None:
+    rows = [[check, state(result), detail] for check, result, details in results for detail in details]
+    print_table(["Check", "Result", ""], rows)
+    click.echo(f"\n{summary}")
 
 
 def _format(cell: object) -> str:

@@ -1,4 +1,4 @@
-"""`lakehouse check-tap`."""
+"""`lakehouse check-tap` runs the conformance suite."""
 
 import sys
 from typing import Any
@@ -20,8 +20,8 @@ from lakehouse_kit.runtime.command import read_json_object
 @click.option("--properties", is_flag=True, help="Pass the catalog as --properties, as the oldest taps want it.")
 @click.option("--secret", "secrets", multiple=True, metavar="SETTING", help="One more setting that must not show.")
 @click.option("--skip", multiple=True, type=click.Choice(CHECKS), help="A check to leave out.")
-@click.option("--max-resumes", type=click.IntRange(1), default=20, show_default=True, help="STATEs to resume from.")
-@click.option("--timeout", type=click.FloatRange(0.1, 86400), default=300, show_default=True, help="Seconds a run.")
+@click.option("--max-resumes", type=click.IntRange(1), default=20, help="STATEs to resume from.")
+@click.option("--timeout", type=click.FloatRange(0.1, 86400), default=300, help="Seconds a run.")
 @click.option("--allow-change-log", is_flag=True, help="Read LOG_BASED streams, which moves their replication slot.")
 @json_option
 def command(config: str, catalog: str | None, properties: bool, skip: list[str], as_json: bool, **options: Any) -> None:
@@ -38,9 +38,7 @@ def command(config: str, catalog: str | None, properties: bool, skip: list[str],
     if as_json:
         output.print_json({"ok": not failed, "checks": findings})
     else:
-        rows = [[one.check, output.state(one.result), line] for one in findings for line in one.details]
-        output.print_table(["Check", "Result", ""], rows)
-        output.echo()
-        output.echo(f"{output.count(failed, 'check')} failed." if failed else "No check failed.")
+        results = [(one.check, one.result, one.details) for one in findings]
+        output.print_checks(results, f"{output.count(failed, 'check')} failed." if failed else "No check failed.")
     if failed:
         sys.exit(1)

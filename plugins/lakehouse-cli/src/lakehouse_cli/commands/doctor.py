@@ -1,11 +1,11 @@
-"""`lakehouse doctor`."""
+"""`lakehouse doctor` checks the project, its sources and its lakehouses."""
 
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import cast
+from typing import TypeVar
 
 import click
 import msgspec
@@ -29,6 +29,10 @@ class Finding(msgspec.Struct, frozen=True):
     remark: str | None = None
 
 
+Subject = AdHocTap | TargetSettings | Finding
+T = TypeVar("T")
+
+
 @click.command("doctor")
 @click.argument("extractors", nargs=-1)
 @timeout_option
@@ -41,45 +45,45 @@ def command(extractors: tuple[str, ...], timeout: float, as_json: bool) -> None:
     """
     context = CliContext.current()
     with private_folder() as scratch, ThreadPoolExecutor(8) as pool:
-        findings, subjects = [], list[tuple[str, object]]()
+        subjects: dict[str, Subject] = {}
         if context.has_project:
-            project = context.project
-            findings.append(_check_project(context))
-            names = [known(name, project.extractors, "extractor") for name in extractors or project.extractors]
-            subjects += [(name, _attempt(_prepare_tap, project, name, scratch, timeout)) for name in names]
+            subjects["meltano.yml"] = _attempt("meltano.yml", _check_project, context)
+            for name in extractors or context.project.extractors:
+                known(name, context.project.extractors, "extractor")
+                subjects[name] = _attempt(name, _prepare_tap, context.project, name, scratch, timeout)
         loaders = context.project.loaders if context.has_project and not context.has_uri else []
-        lakehouses = [(name, _attempt(context.target_settings, name)) for name in loaders]
-        subjects += lakehouses or [("lakehouse", _attempt(context.target_settings))]
+        lakehouses = {name: _attempt(name, context.target_settings, name) for name in loaders}
+        subjects |= lakehouses or {"lakehouse": _attempt("lakehouse", context.target_settings)}
         # Meltano's code has run in one thread. Only the waiting for sources and stores is concurrent.
-        findings += pool.map(lambda subject: _check(*subject), subjects)
+        findings = list(pool.map(lambda name: _attempt(name, _check, name, subjects[name]), subjects))
     problems = sum(len(finding.problems) for finding in findings)
     if as_json:
         output.print_json({"ok": not problems, "checks": findings})
     else:
-        rows = [
-            [finding.subject, output.state("failed" if finding.problems else "ok"), text]
-            for finding in findings
-            for text in finding.problems or [finding.remark or ""]
+        results = [
+            (one.subject, "failed" if one.problems else "ok", one.problems or [one.remark or ""]) for one in findings
         ]
-        output.print_table(["Check", "Result", ""], rows)
-        output.echo()
-        output.echo(f"{output.count(problems, 'problem')} found." if problems else "No problem found.")
+        output.print_checks(results, f"{output.count(problems, 'problem')} found." if problems else "No problem found.")
     if problems:
         sys.exit(1)
 
 
-def _attempt(call: Callable[..., object], *arguments: object) -> object:
-    """Return the result or the error, so that one failure hides no other."""
+def _attempt(name: str, call: Callable[..., T], *arguments: object) -> T | Finding:
+    """Return the result, or the error as a finding, so that one failure hides no other."""
     try:
         return call(*arguments)
     except Exception as error:
-        return error
+        return Finding(name, [describe(error)])
 
 
-def _check(name: str, subject: object) -> Finding:
-    if not isinstance(subject, Exception):
-        subject = _attempt(_check_source if isinstance(subject, AdHocTap) else _check_lakehouse, name, subject)
-    return Finding(name, [describe(subject)]) if isinstance(subject, Exception) else cast("Finding", subject)
+def _check(name: str, subject: Subject) -> Finding:
+    if not isinstance(subject, AdHocTap):
+        return subject if isinstance(subject, Finding) else _check_lakehouse(name, subject)
+    # Taps on the SDK have --test. Discovery is the nearest thing that the others have.
+    with subject.start("--test" if {"about", "test"} & set(subject.capabilities) else "--discover") as process:
+        for _ in process.output:
+            pass
+        return Finding(name, process.errors(), "the source answers")
 
 
 def _check_project(context: CliContext) -> Finding:
@@ -89,8 +93,8 @@ def _check_project(context: CliContext) -> Finding:
         for job in project.job_names
         for step in project.unknown_steps(job)
     ]
-    if isinstance(loader := _attempt(lambda: context.loader), Exception):
-        problems.append(describe(loader))
+    if isinstance(failure := _attempt("", lambda: context.loader), Finding):
+        problems += failure.problems
     return Finding("meltano.yml", problems, output.count(len(project.job_names), "job"))
 
 
@@ -98,14 +102,6 @@ def _prepare_tap(project: Project, name: str, scratch: Path, seconds: float) -> 
     # With the catalog, a kit tap tests only what is selected, and asks for no deselected column.
     discover = "about" in project.capabilities(name) and project.has_catalog_rules(name)
     return AdHocTap(project, name, scratch, seconds, discover=discover)
-
-
-def _check_source(name: str, tap: AdHocTap) -> Finding:
-    # Taps on the SDK have --test. Discovery is the nearest thing that the others have.
-    with tap.start("--test" if {"about", "test"} & set(tap.capabilities) else "--discover") as process:
-        for _ in process.output:
-            pass
-        return Finding(name, process.errors(), "the source answers")
 
 
 def _check_lakehouse(subject: str, settings: TargetSettings) -> Finding:

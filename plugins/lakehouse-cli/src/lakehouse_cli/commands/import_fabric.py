@@ -1,4 +1,4 @@
-"""`lakehouse import-fabric`."""
+"""`lakehouse import-fabric` converts a pipeline."""
 
 from pathlib import Path, PurePosixPath
 

@@ -1,4 +1,4 @@
-"""`lakehouse maintain`."""
+"""`lakehouse maintain` compacts and vacuums tables."""
 
 import re
 import sys

@@ -1,4 +1,4 @@
-"""`lakehouse new-tap`."""
+"""`lakehouse new-tap` writes a new tap."""
 
 import shlex
 from pathlib import Path
@@ -12,7 +12,7 @@ from lakehouse_cli.scaffold.package import DEFINE, KINDS, Package, tap_name
 
 @click.command("new-tap")
 @click.argument("name")
-@click.option("--kind", type=click.Choice(KINDS), default="rest", show_default=True, help="A stream file, or Python.")
+@click.option("--kind", type=click.Choice(KINDS), default="rest", help="A stream file, or Python.")
 @click.option("--directory", type=click.Path(path_type=Path), help="Where to write it. Default: ./tap-NAME.")
 @click.option("--kit-url", metavar="URL", help="Git URL or clone of Lakehouse Connectors. Default: this command's own.")
 def command(name: str, kind: str, directory: Path | None, kit_url: str | None) -> None:

@@ -17,7 +17,7 @@ _CONTEXT_OPTIONS = {
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 timeout_option = click.option(
-    "--timeout", type=click.FloatRange(0.1, 86400), default=60, show_default=True, help="Seconds to wait for a source."
+    "--timeout", type=click.FloatRange(0.1, 86400), default=60, help="Seconds to wait for a source."
 )
 
 

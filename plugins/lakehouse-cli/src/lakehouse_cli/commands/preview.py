@@ -1,4 +1,4 @@
-"""`lakehouse preview`."""
+"""`lakehouse preview` shows a source's first rows."""
 
 import json
 import sys
@@ -32,7 +32,7 @@ class _Message(msgspec.Struct):
 @click.command("preview")
 @click.argument("extractor")
 @click.argument("streams", nargs=-1)
-@click.option("--rows", type=click.IntRange(1, 10_000), default=5, show_default=True, help="Rows of each stream.")
+@click.option("--rows", type=click.IntRange(1, 10_000), default=5, help="Rows of each stream.")
 @timeout_option
 @json_option
 @context_options

@@ -1,4 +1,4 @@
-"""`lakehouse query`."""
+"""`lakehouse query` runs a SELECT."""
 
 import io
 import re
@@ -37,7 +37,7 @@ _READS = re.compile(
 @click.argument("statement", metavar="SQL")
 @click.option("--csv", "csv_path", metavar="FILE", help="Write every row to FILE, or with - to standard output.")
 @click.option("--no-escape-formulas", is_flag=True, help="In CSV, put no ' before text that starts like a formula.")
-@click.option("--limit", type=click.IntRange(1, 10**9), default=100, show_default=True, help="Rows on the screen.")
+@click.option("--limit", type=click.IntRange(1, 10**9), default=100, help="Rows on the screen.")
 @json_option
 @context_options
 def command(statement: str, csv_path: str | None, no_escape_formulas: bool, limit: int, as_json: bool) -> None:

@@ -1,4 +1,4 @@
-"""`lakehouse reconcile`."""
+"""`lakehouse reconcile` compares a table with its source."""
 
 import sys
 from pathlib import Path
@@ -16,7 +16,7 @@ from lakehouse_cli.project.meltano_project import known
 from lakehouse_cli.sources import scratch
 from lakehouse_cli.sources.ad_hoc import AdHocTap
 from lakehouse_cli.tables.comparison import Comparison, Difference, compare, types_of
-from lakehouse_cli.tables.history import AuditEntry, History, is_audit_log
+from lakehouse_cli.tables.history import AuditEntry, History
 from lakehouse_kit import ConnectorError, nearest
 from lakehouse_kit.config.private_files import private_folder
 from target_lakehouse_delta.public import TargetSettings, Txn, field_name
@@ -30,7 +30,7 @@ _LABELS = {"only_in_source": "only in the source", "only_in_lakehouse": "only in
 @click.option("--extractor", help="The extractor that reads the source. Default: the one that last loaded TABLE.")
 @click.option("--stream", help="Its stream. Default: the one that last loaded TABLE.")
 @click.option("--key", "keys", multiple=True, help="A column that identifies a row in the report. May be repeated.")
-@click.option("--limit", type=click.IntRange(0, 1000), default=20, show_default=True, help="Differences to show.")
+@click.option("--limit", type=click.IntRange(0, 1000), default=20, help="Differences to show.")
 @json_option
 @context_options
 def command(
@@ -77,12 +77,10 @@ def command(
 
 def _find(name: str, history: History) -> tuple[str, AuditEntry | None]:
     """Return the table, and the last run that wrote it."""
-    tables = [table for table in history.tables if not is_audit_log(table)]
+    tables = history.data_tables
     writes = [entry for entry in history.latest_by_outcome() if entry["table_version"] is not None]
     found = {name} & set(tables)
-    found = found or {
-        table for table in tables if name.casefold() in (table.casefold(), table.casefold().split(".")[-1])
-    }
+    found = found or {one for one in tables if name.casefold() in (one.casefold(), one.casefold().split(".")[-1])}
     found = found or {
         entry["target_table"]
         for entry in writes

@@ -1,4 +1,4 @@
-"""`lakehouse run`."""
+"""`lakehouse run` runs a job."""
 
 import sys
 import uuid

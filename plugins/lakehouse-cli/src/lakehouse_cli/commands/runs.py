@@ -1,4 +1,4 @@
-"""`lakehouse runs`."""
+"""`lakehouse runs` lists past runs."""
 
 import click
 
@@ -17,7 +17,7 @@ _ERROR_WIDTH = 80
 @click.argument("run_id", required=False)
 @click.option("--table", help="Only runs into this table; a name or a pattern.")
 @click.option("--failed", is_flag=True, help="Only failures.")
-@click.option("--limit", type=click.IntRange(1, 10**9), default=20, show_default=True, help="The most lines.")
+@click.option("--limit", type=click.IntRange(1, 10**9), default=20, help="The most lines.")
 @json_option
 @context_options
 def command(run_id: str | None, table: str | None, failed: bool, limit: int, as_json: bool) -> None:

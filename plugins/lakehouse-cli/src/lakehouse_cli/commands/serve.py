@@ -1,4 +1,4 @@
-"""`lakehouse serve`."""
+"""`lakehouse serve` serves the page."""
 
 import ipaddress
 import logging
@@ -17,8 +17,8 @@ from lakehouse_kit import ConnectorError
 
 
 @click.command("serve")
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8750, show_default=True, help="0 takes a free one.")
+@click.option("--host", default="127.0.0.1", help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8750, help="0 takes a free one.")
 @context_options
 def command(host: str, port: int) -> None:
     """Serve a page with the tables' freshness, the history, and a Run now button per job.

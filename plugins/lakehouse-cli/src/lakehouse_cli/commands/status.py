@@ -1,4 +1,4 @@
-"""`lakehouse status`."""
+"""`lakehouse status` shows the tables' health."""
 
 import sys
 from datetime import timedelta
@@ -72,18 +72,13 @@ def _print(found: list[Health]) -> None:
             label = "failed" if health.state in ("failed", "unreadable") else "has recovered; it last failed"
             remarks.append(f"{health.table} {label} {ago(health.last_error_at)}: {health.last_error}")
         if health.state == "failed" and health.rows is None and not health.loaded_at:
-            remarks.append(
-                f"{health.table} was never loaded. If it is not wanted, list it under retired in meltano.yml."
-            )
+            remarks.append(f"{health.table} was never loaded. To hide it, list it under retired in meltano.yml.")
     for line in ["", *remarks] if remarks else []:
         echo(line)
 
 
 def _events(lateness: Lateness) -> str:
     text = f"newest event {ago(lateness.newest_event)}"
-    if lateness.median_seconds is None or lateness.p95_seconds is None or lateness.max_seconds is None:
-        return text
-    return (
-        f"{text}; lateness {span(lateness.median_seconds)} median, {span(lateness.p95_seconds)} p95, "
-        f"{span(lateness.max_seconds)} at most"
-    )
+    figures = {"median": lateness.median_seconds, "p95": lateness.p95_seconds, "at most": lateness.max_seconds}
+    known = ", ".join(f"{span(seconds)} {name}" for name, seconds in figures.items() if seconds is not None)
+    return f"{text}; lateness {known}" if known else text

@@ -1,4 +1,4 @@
-"""`lakehouse watch`."""
+"""`lakehouse watch` polls for trigger files."""
 
 import signal
 import sys
@@ -23,9 +23,7 @@ from lakehouse_kit.errors import describe
 
 @click.command("watch")
 @click.argument("jobs", nargs=-1)
-@click.option(
-    "--interval", type=click.FloatRange(0.05, 86400), default=5, show_default=True, help="Seconds between polls."
-)
+@click.option("--interval", type=click.FloatRange(0.05, 86400), default=5, help="Seconds between polls.")
 @click.option("--once", is_flag=True, help="Run what is waiting and exit, with 1 if a run did not succeed.")
 @json_option
 @context_options

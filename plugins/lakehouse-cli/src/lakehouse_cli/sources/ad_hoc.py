@@ -4,15 +4,14 @@ import copy
 import json
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from lakehouse_cli.project.log_parsing import TIMED_OUT, errors_in
-from lakehouse_cli.project.meltano_project import Project
+from lakehouse_cli.project.meltano_project import Launch, Project
 from lakehouse_kit import ConnectorError, nearest
 
 Json = dict[str, Any]
@@ -37,7 +36,7 @@ class AdHocTap:
         """Whether the tap declares the kit's setting `ad_hoc`, in its Meltano definition or else in `--about`."""
         if "ad_hoc" in self._launch.settings or "about" not in self.capabilities:
             return "ad_hoc" in self._launch.settings
-        with self._process(["--about", "--format", "json"]) as tap:
+        with closing(TapProcess(self._launch, ["--about", "--format", "json"], self._seconds)) as tap:
             try:
                 return "ad_hoc" in json.load(tap.output)["settings"]["properties"]
             except (ValueError, KeyError, TypeError):  # another tap's --about may have any shape
@@ -59,9 +58,8 @@ class AdHocTap:
         entry = self.streams[stream]
         return list(entry.get("key_properties") or _metadata(entry).get("table-key-properties") or [])
 
-    @contextmanager
-    def start(self, *options: str, stream: str | None = None, settings: Json | None = None) -> Iterator["TapProcess"]:
-        """With `stream`, the tap reads only that one, as a snapshot. It is killed at its timeout, and at the exit."""
+    def start(self, *options: str, stream: str | None = None, settings: Json | None = None) -> "closing[TapProcess]":
+        """With `stream`, the tap reads only that one, as a snapshot."""
         config = {name: value for name, value in self._launch.config.items() if name != "batch_config"}
         config, catalog = config | (settings or {}), self._launch.catalog
         if stream is not None:
@@ -71,24 +69,7 @@ class AdHocTap:
         if catalog:
             option = "--catalog" if "catalog" in self.capabilities else "--properties"
             arguments += [option, json_file(self._scratch, catalog)]
-        with self._process(arguments) as tap:
-            yield tap
-
-    @contextmanager
-    def _process(self, arguments: list[str]) -> Iterator["TapProcess"]:
-        launch = self._launch
-        command = [launch.executable, *arguments]
-        with tempfile.TemporaryFile() as log:
-            try:
-                process = Popen(command, cwd=launch.folder, env=launch.env, stdin=DEVNULL, stdout=PIPE, stderr=log)
-            except OSError as error:
-                raise ConnectorError(f"Cannot start {launch.executable}: {error.strerror}.", "Install it.") from None
-            with process:
-                tap = TapProcess(process, log, self._seconds)
-                try:
-                    yield tap
-                finally:
-                    tap.stop()
+        return closing(TapProcess(self._launch, arguments, self._seconds))
 
     def _snapshot_catalog(self, stream: str) -> Json:
         """Select `stream` as FULL_TABLE, which needs no bookmark and makes no replication slot."""
@@ -104,33 +85,37 @@ class AdHocTap:
 
 
 class TapProcess:
-    """A running tap, with its output and its log."""
+    """A running tap. It is killed at its timeout, and by `close`."""
 
-    def __init__(self, process: Popen[bytes], log: IO[bytes], seconds: float | None) -> None:
-        assert process.stdout
-        self.output: IO[bytes] = process.stdout
-        self._process, self._log, self._timed_out = process, log, False
+    def __init__(self, launch: Launch, arguments: list[str], seconds: float | None) -> None:
+        self._log, self._timed_out = tempfile.TemporaryFile(), False  # noqa: SIM115
+        command = [launch.executable, *arguments]
+        try:
+            self._tap = Popen(command, cwd=launch.folder, env=launch.env, stdin=DEVNULL, stdout=PIPE, stderr=self._log)
+        except OSError as error:
+            raise ConnectorError(f"Cannot start {launch.executable}: {error.strerror}.", "Install it.") from None
+        self.output = cast("IO[bytes]", self._tap.stdout)
         self._timer = threading.Timer(seconds or threading.TIMEOUT_MAX, self._time_out)
         self._timer.start()
 
     def errors(self, wait_seconds: float | None = None) -> list[str]:
         """Wait for the tap, and return its errors if it has failed."""
-        try:
-            if not (code := self._process.wait(wait_seconds)):
-                return []
-        except TimeoutExpired:
+        with suppress(TimeoutExpired):
+            self._tap.wait(wait_seconds)
+        if not (code := self._tap.returncode):
             return []
         self._log.seek(0)
         errors = errors_in(self._log.read().decode(errors="replace"), or_last_line=not self._timed_out)
         return errors + [TIMED_OUT] * self._timed_out or [f"The tap ended with exit code {code}, and logged nothing."]
 
-    def stop(self) -> None:
+    def close(self) -> None:
         self._timer.cancel()
-        self._process.kill()
+        with self._log, self._tap:
+            self._tap.kill()
 
     def _time_out(self) -> None:
         self._timed_out = True
-        self._process.kill()
+        self._tap.kill()
 
 
 def json_file(folder: Path, value: Any) -> str:

@@ -11,16 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from lakehouse_cli.project.settings import UtilitySettings, matches
-from lakehouse_cli.tables.history import (
-    FAILED,
-    RUNNING,
-    AuditEntry,
-    History,
-    is_audit_log,
-    knows_its_table,
-    label_of,
-    time_of,
-)
+from lakehouse_cli.tables.history import FAILED, RUNNING, AuditEntry, History, knows_its_table, label_of, time_of
 from lakehouse_cli.tables.lateness import Lateness, lateness_of
 from lakehouse_kit.errors import describe
 from target_lakehouse_delta.public import Lakehouse, find_damage
@@ -76,7 +67,7 @@ def table_health(
             return replace(health, state="missing")
         return health
 
-    names = {*by_table, *(name for name in history.tables if not is_audit_log(name))}
+    names = {*by_table, *history.data_tables}
     shown = sorted((name for name in names if not matches(name, settings.retired)), key=str.casefold)
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(examine, shown))

@@ -24,7 +24,8 @@ class History:
         # Open runs are read first, so that a run which ends meanwhile is in one or the other.
         open_runs = list(lakehouse.open_runs())
         self.tables = lakehouse.table_names()
-        logged = [rows for name in self.tables if is_audit_log(name) for rows in _read_log(lakehouse, name)]
+        self.data_tables = [name for name in self.tables if not _is_audit_log(name)]
+        logged = [rows for name in self.tables if _is_audit_log(name) for rows in _read_log(lakehouse, name)]
         pending = [_entry(row, is_alive) for rows, is_alive in open_runs for row in rows]
         rows = pa.concat_tables([*logged, pa.Table.from_pylist(pending, AUDIT_SCHEMA)], promote_options="permissive")
         #: The streams that are being loaded now.
@@ -48,7 +49,7 @@ class History:
 
     def has_loaded(self, table: str) -> bool:
         """Whether the target wrote the table."""
-        return is_audit_log(table) or not self._loaded.isdisjoint({table, table.removesuffix("_rejected")})
+        return _is_audit_log(table) or not self._loaded.isdisjoint({table, table.removesuffix("_rejected")})
 
     def latest_by_outcome(self) -> list[AuditEntry]:
         """Return the newest entry of each status, for each stream and target table."""
@@ -56,7 +57,7 @@ class History:
         return list(_first_of_each(self._rows, keys).to_pylist())
 
 
-def is_audit_log(table: str) -> bool:
+def _is_audit_log(table: str) -> bool:
     return table.rpartition(".")[2] == AUDIT_TABLE
 
 
