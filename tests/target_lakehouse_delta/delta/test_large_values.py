@@ -14,11 +14,11 @@ from tests.support.singer import TEXT, records, schema
 
 
 @pytest.fixture
-def deliver(monkeypatch):
+def commit_rows(monkeypatch):
     """Loads rows of 10 KB in this process, in parts of a few rows."""
     monkeypatch.setattr(large_rows, "PART_BYTES", 50_000)
 
-    def deliver(lakehouse, method, ids, letter, partition_by=None, **more):
+    def commit_rows(lakehouse, method, ids, letter, partition_by=None, **more):
         rows = [{"id": number, "day": f"a b%é/{number % 2}", "body": letter * 10_000, **more} for number in ids]
         batch, spool = pa.RecordBatch.from_pylist(rows), Spool()
         keys, settings = ("id",) if method == "upsert" else (), StreamSettings(partition_by=partition_by)
@@ -28,7 +28,7 @@ def deliver(monkeypatch):
         outcome = TableDestination(lakehouse.store, "Tables/items", spool).commit(request)
         return outcome.inserted, outcome.updated, outcome.deleted
 
-    return deliver
+    return commit_rows
 
 
 def letters(lakehouse):
@@ -36,17 +36,17 @@ def letters(lakehouse):
 
 
 @pytest.mark.parametrize(("kind", "partition_by"), [("local", None), ("local", ["day"]), ("onelake", ["day"])])
-def test_each_load_method_is_one_commit(lakehouse, remote, deliver, kind, partition_by):
+def test_each_load_method_is_one_commit(lakehouse, remote, commit_rows, kind, partition_by):
     lakehouse = lakehouse if kind == "local" else remote(kind)[0]
-    assert deliver(lakehouse, "overwrite", range(20, 30), "x", partition_by) == (10, 0, 0)
-    assert deliver(lakehouse, "overwrite", range(12), "a", note="new column") == (12, 0, 10)
+    assert commit_rows(lakehouse, "overwrite", range(20, 30), "x", partition_by) == (10, 0, 0)
+    assert commit_rows(lakehouse, "overwrite", range(12), "a", note="new column") == (12, 0, 10)
     before = set(lakehouse.delta().file_uris())
-    assert deliver(lakehouse, "upsert", [1, 12], "b", note="changed") == (1, 1, 0)
+    assert commit_rows(lakehouse, "upsert", [1, 12], "b", note="changed") == (1, 1, 0)
     assert len(before - set(lakehouse.delta().file_uris())) == 1 < len(before)
-    assert deliver(lakehouse, "append-only", range(13, 19), "c", note=None) == (6, 0, 0)
+    assert commit_rows(lakehouse, "append-only", range(13, 19), "c", note=None) == (6, 0, 0)
     assert (letters(lakehouse), lakehouse.delta().version()) == ("abaaaaaaaaaabcccccc", 3)
     assert lakehouse.column("day") == [f"a b%é/{number % 2}" for number in range(19)]
-    assert deliver(lakehouse, "upsert", [2], "d", note="kept", extra=1.5) == (0, 1, 0)
+    assert commit_rows(lakehouse, "upsert", [2], "d", note="kept", extra=1.5) == (0, 1, 0)
     assert lakehouse.column("extra")[:4] == [None, None, 1.5, None]
     assert pa.table(lakehouse.delta().scan(["id"], "id = 2"))["id"].to_pylist() == [2]
     if kind == "local":
@@ -54,13 +54,13 @@ def test_each_load_method_is_one_commit(lakehouse, remote, deliver, kind, partit
         assert [list(row.values())[:3] for row in found] == [[r["id"], r["day"], r["note"]] for r in lakehouse.rows()]
 
 
-def test_parts_keep_a_tables_column_mapping_and_constraints(lakehouse, deliver):
+def test_parts_keep_a_tables_column_mapping_and_constraints(lakehouse, commit_rows):
     columns, check = {"id": "long", "day": "string", "body": "string"}, {"delta.constraints.small": "id < 20"}
     create_table(lakehouse, columns, check, ["columnMapping", "checkConstraints"])
-    deliver(lakehouse, "overwrite", range(10), "a")
-    deliver(lakehouse, "upsert", [1], "b")
+    commit_rows(lakehouse, "overwrite", range(10), "a")
+    commit_rows(lakehouse, "upsert", [1], "b")
     with pytest.raises(Exception, match="check constraint `small`"):
-        deliver(lakehouse, "append-only", range(10, 30), "c")
+        commit_rows(lakehouse, "append-only", range(10, 30), "c")
     assert letters(lakehouse) == "abaaaaaaaa"
 
 

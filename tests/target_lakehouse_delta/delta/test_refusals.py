@@ -25,7 +25,7 @@ def filled(lakehouse):
 
 
 @pytest.mark.parametrize("mode", ["changes", "log"])
-def test_delta_cannot_overwrite(filled, mode):
+def test_incremental_load_cannot_overwrite(filled, mode):
     messages = extract(records([1], part=0), mode)
     refused(filled, messages, "Unset load_method", load_method="overwrite")
     refused(filled, messages, "{run_id}", **allow(file="Files/items.csv"))

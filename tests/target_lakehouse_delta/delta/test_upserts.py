@@ -48,7 +48,7 @@ def test_soft_deleted_row_keeps_its_last_values_through_snapshots(lakehouse):
     assert again[3][2] > DELETED  # the snapshot lacks it
 
 
-def test_dropped_column_keeps_its_values_and_is_noted_once(lakehouse):
+def test_dropped_column_keeps_its_values_and_is_audited_once(lakehouse):
     first = records([1, 2], name="a", city="Oslo", extra=1)
     lakehouse.load(extract(first, "changes", schema(keys=["id"], name=TEXT, city=TEXT))).ok()
     for name, noted in (("b", "dropped city (stored values kept)"), ("c", None)):

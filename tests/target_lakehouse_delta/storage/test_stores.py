@@ -99,7 +99,7 @@ def test_store_that_rejects_batch_delete(remote):
     assert [note["size"] for note in files.list("Files").collect()] == [0]
 
 
-def test_stale_checkpoint_hint_is_mended(lakehouse):
+def test_stale_checkpoint_hint_is_discarded(lakehouse):
     lakehouse.load(commits(3), batch_size_rows=1).ok()
     (lakehouse.path / "Tables/items/_delta_log/_last_checkpoint").write_text('{"version":1,"size":3}')
     lakehouse.load(commits(1, first=3)).ok()
