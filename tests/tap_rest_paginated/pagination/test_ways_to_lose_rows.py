@@ -217,7 +217,7 @@ def test_quiet_list_that_never_answers_the_same_twice_is_whole_also_in_replay(ta
     flipped = [stream | {"recheck_pages": "recheck_pages" in stream} for stream in streams]
     again = tap.run(url, streams=flipped, raw_uri=str(tmp_path / "raw"), replay="latest").ok()
     assert [outcome(again, name) for name in cases] == [outcome(live, name) for name in cases]
-    assert again.log.count("the run was kept with recheck_pages") == len(cases)
+    assert again.log.count("the run was saved with recheck_pages") == len(cases)
 
 
 def test_rows_with_no_id_and_a_time_of_response_fail_if_they_move(tap):

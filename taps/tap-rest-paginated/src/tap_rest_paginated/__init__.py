@@ -1,4 +1,7 @@
-"""A Singer tap that reads every page of a JSON API, or fails. Other packages build on the names listed here."""
+"""A Singer tap that reads every page of a JSON API, or fails. Other packages build on the names listed here.
+
+To follow a row, read `tap`, `stream`, `sources` and `endpoint`.
+"""
 
 from tap_rest_paginated.declarative import declarative_tap
 from tap_rest_paginated.http.calls import Call, Response

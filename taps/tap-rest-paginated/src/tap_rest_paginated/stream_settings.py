@@ -115,15 +115,16 @@ class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
         if "://" in (self.path or "").partition("?")[0]:
             raise ConnectorError("path is a whole URL.", "Give the part after base_url.")
         for name in ("path", "params", "headers", "body", "collection_reference"):
-            for value in _nested(getattr(self, name)):
+            for value in _nested(msgspec.structs.asdict(self)[name]):
                 refuse_expression(value, name)
 
     def _check_combination(self) -> None:
+        given = msgspec.structs.asdict(self)
         for name, needed in _NEEDS.items():
-            if _is_set(getattr(self, name)) and not _is_set(getattr(self, needed)):
+            if _is_set(given[name]) and not _is_set(given[needed]):
                 raise ConnectorError(f"{name} has no meaning without {needed}.", "Set that too.")
         for first, second in _EITHER:
-            if getattr(self, first) and getattr(self, second):
+            if given[first] and given[second]:
                 raise ConnectorError(f"{first} and {second} cannot both be set.", "Remove one.")
         if (format := self.replication_format) and format not in TIME_FORMATS and "%" not in format:
             names = ", ".join(TIME_FORMATS)
