@@ -10,20 +10,16 @@ import pytest
 from tests.support.programs import Lakehouse, finish, missing, wait_for
 from tests.support.singer import records, schema, snapshot
 
-ENTRY_PATHS = pytest.mark.parametrize("env", [{}, {"LOGLEVEL": "info"}], ids=["plain", "through the SDK"])
 
-
-@ENTRY_PATHS
-def test_mistyped_setting(lakehouse, env):
-    lakehouse.load(snapshot([1]), env=env, load_metod="upsert").failed("load_metod", "load_method")
+def test_mistyped_setting(lakehouse):
+    lakehouse.load(snapshot([1]), load_metod="upsert").failed("load_metod", "load_method")
     assert (lakehouse.last_audit("execution_status"), "load_metod" in lakehouse.last_audit("error")) == ("Failed", True)
 
 
-@ENTRY_PATHS
-def test_signal_during_the_imports(lakehouse, env):
+def test_signal_during_the_imports(lakehouse):
     if not Path("/proc/self/status").exists():
         missing("Linux's /proc")
-    target = lakehouse.start(env=env)
+    target = lakehouse.start()
 
     def handles_sigterm():
         caught = Path(f"/proc/{target.pid}/status").read_text().partition("SigCgt:")[2].split()[0]

@@ -78,7 +78,7 @@ def stopped_at_each_write(remote, load, signum):
 
 
 @pytest.mark.parametrize("load", LOADS)
-def test_table_is_the_old_or_the_new_one_and_a_rerun_mends_the_audit_log(remote, load):
+def test_table_is_the_old_or_the_new_one_and_a_rerun_completes_the_audit_log(remote, load):
     _, second, old, new = LOADS[load]
     seen = []
     for lakehouse, stopped in stopped_at_each_write(remote, load, signal.SIGKILL):

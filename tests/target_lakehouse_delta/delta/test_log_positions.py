@@ -84,7 +84,10 @@ def test_partition_with_no_rows_must_go_on_where_a_run_left_it(lakehouse):
 
 def test_trial_stores_no_position(lakehouse):
     lakehouse.load(events([8, 9], status="partial")).ok()
-    assert lakehouse.last_audit("rows_inserted", "note") == (0, "A trial of a log is not stored: left out 2 rows.")
+    assert lakehouse.last_audit("rows_inserted", "note") == (
+        0,
+        "A capped read of a log is not stored: left out 2 rows.",
+    )
     lakehouse.load(events([0, 8, 9, 9])).ok()
     assert lakehouse.ids() == [0, 8, 9, 9]
 

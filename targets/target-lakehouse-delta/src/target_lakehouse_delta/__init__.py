@@ -1,4 +1,8 @@
-"""A Singer target for Delta tables, on a local disk or in Microsoft Fabric."""
+"""A Singer target for Delta tables, on a local disk or in Microsoft Fabric.
+
+A row passes `target`, `run`, `singer/`, `coordinator`, `stream_loader` (which asks `commit/`), `sink/`, `arrow/`,
+and `delta/` or `files/`. `audit/` records the result.
+"""
 
 import logging
 

@@ -59,18 +59,16 @@ class TargetSettings(CommonSettings, frozen=True, kw_only=True):
         return config | {"streams": rejoin_streams(config.get("streams"))}
 
     def of(self, stream: str) -> StreamSettings:
-        """Each setting from the stream's own entry, or else from the longest matching pattern that has it."""
-        keys = sorted((key for key in self.streams if _names(key, stream)), key=lambda key: (key == stream, len(key)))
+        """Return each setting from the stream's own entry, or else the longest matching pattern, or the top level."""
+        keys = sorted((key for key in self.streams if _matches(key, stream)), key=lambda key: (key == stream, len(key)))
         entries = (msgspec.structs.asdict(self.streams[key]).items() for key in keys)
-        return StreamSettings(**{name: value for entry in entries for name, value in entry if value is not None})
+        found = {name: value for entry in entries for name, value in entry if value is not None}
+        return StreamSettings(**{"load_method": self.load_method, **found})
 
     def unused_streams(self, streams: Collection[str]) -> list[str]:
         """The keys of `streams` that match none of these."""
-        return [key for key in self.streams if not any(_names(key, stream) for stream in streams)]
-
-    def method_of(self, stream: str) -> LoadMethod | None:
-        return self.of(stream).load_method or self.load_method
+        return [key for key in self.streams if not any(_matches(key, stream) for stream in streams)]
 
 
-def _names(key: str, stream: str) -> bool:
+def _matches(key: str, stream: str) -> bool:
     return key == stream or fnmatchcase(stream, key)

@@ -1,18 +1,24 @@
-"""The Singer target."""
+"""The singer-sdk plugin: the command line, the settings and the signal handler."""
 
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any, ClassVar
 
 import click
 from singer_sdk import Target
 from singer_sdk.helpers.capabilities import CapabilitiesEnum, PluginCapabilities, TargetCapabilities
 
+from lakehouse_kit import ConnectorError, describe
+from lakehouse_kit.config.settings import parse_settings
 from lakehouse_kit.runtime.plugin import Plugin
-from target_lakehouse_delta.run import Run
+from target_lakehouse_delta.run import run
 from target_lakehouse_delta.settings import TargetSettings
-from target_lakehouse_delta.singer.chunks import Chunks
-from target_lakehouse_delta.startup import settings_for_run
+from target_lakehouse_delta.singer.chunks import ChunkReader
+from target_lakehouse_delta.sink.context import RunContext
+
+_LOCATION_SETTINGS = ("uri", "storage_options", "default_target_schema")
 
 
 class TargetLakehouseDelta(Plugin[TargetSettings], Target):
@@ -34,12 +40,22 @@ class TargetLakehouseDelta(Plugin[TargetSettings], Target):
     ]
 
     def __init__(self, **kwargs: Any) -> None:
-        self._chunks = Chunks()
+        self._chunks = ChunkReader()
         super().__init__(**kwargs)
 
     @classmethod
     def read_settings(cls, config: Mapping[str, Any]) -> TargetSettings:
-        return settings_for_run(config)
+        """A run that cannot start because of its settings is still audited."""
+        try:
+            return parse_settings(TargetSettings, config)
+        except ConnectorError as error:
+            with suppress(Exception):  # the lakehouse cannot be reached, so the error is all that there is
+                location = {name: config[name] for name in _LOCATION_SETTINGS if name in config}
+                settings = parse_settings(TargetSettings, location)
+                if config.get("uri") or Path(settings.uri).is_dir():  # else the typo may be in `uri` itself
+                    context = RunContext(settings)
+                    context.auditor.finalize([context.blank_row.ended(describe(error))])
+            raise
 
     @classmethod
     def start(cls, arguments: dict[str, Any], **files: IO[str] | None) -> None:
@@ -52,5 +68,6 @@ class TargetLakehouseDelta(Plugin[TargetSettings], Target):
         self._chunks.stop(signum)
 
     def listen(self, file_input: IO[str] | None = None) -> None:  # type: ignore[misc]
-        """Load the pipe. The SDK's own loop goes record by record, and lets messages overtake each other."""
-        Run(self.settings).load(self._chunks, file_input or sys.stdin)
+        """The SDK's own loop goes record by record, and lets messages overtake each other."""
+        self._chunks.start(file_input or sys.stdin)  # first, so that the tap need not wait while the store opens
+        run(RunContext(self.settings), self._chunks)

@@ -7,6 +7,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 from msgspec import structs
@@ -14,7 +15,7 @@ from msgspec import structs
 from lakehouse_kit.config.settings import CommonSettings, JsonSchema
 from lakehouse_kit.errors import ConnectorError
 from lakehouse_kit.protocol.messages import Record
-from lakehouse_kit.protocol.receipts import DELETED_AT
+from lakehouse_kit.protocol.receipts import DELETED_AT, METADATA_PREFIX
 
 REMOVING = (None, "__NULL__")  # the rules that leave a field out
 
@@ -110,7 +111,13 @@ def map_stream(
                 one.stream_alias, mapped_schema, tuple(mapped_keys or ()), computed, transform, rule, tuple(fields)
             )
         )
-    return _passing_deletes(streams, settings, name, schema, keys) if DELETED_AT in kept else streams
+    if DELETED_AT not in kept:
+        return streams
+    if any("__filter__" in rule for rule in rules.values()):
+        raise ConnectorError(
+            "a row that stops passing __filter__ would stay in the table.", "Remove the filter.", stream=name
+        )
+    return pass_deletes(settings, name, schema, keys, streams, [stream.keys for stream in streams])
 
 
 def rules_for(stream: str, stream_maps: dict[str, Any]) -> dict[str, Rule]:
@@ -160,32 +167,44 @@ def _keeping(transform: Transform, kept: Sequence[str]) -> Transform:
     return keeping if kept else transform
 
 
-def _passing_deletes(
-    streams: list[MappedStream], settings: CommonSettings, name: str, schema: JsonSchema, keys: Sequence[str]
+def pass_deletes(
+    settings: CommonSettings,
+    name: str,
+    schema: JsonSchema,
+    keys: Sequence[str],
+    streams: Sequence[MappedStream],
+    table_keys: Sequence[Sequence[str]],
 ) -> list[MappedStream]:
-    """A delete brings only its key, so only the key's expressions are applied to it."""
-    if any("__filter__" in rule for rule in rules_for(name, settings.stream_maps).values()):
-        raise ConnectorError(
-            "a row that stops passing __filter__ would stay in the table.", "Remove the filter.", stream=name
-        )
-    for_deletes = map_keys(settings, name, schema, keys, {key for stream in streams for key in stream.keys})
+    """Make the `streams` that `map_stream` gave pass a delete on as a delete, whatever they do to other records.
 
-    def either(whole: MappedStream, key_only: MappedStream) -> Transform:
-        def transform(record: Record) -> Record | None:
-            if record.get(DELETED_AT) is None:
-                return whole.apply([record])[0]
-            (mapped,) = key_only.apply([record])
-            return {key: mapped.get(key) for key in whole.keys} | {DELETED_AT: record[DELETED_AT]}
+    A delete that brings only its key meets no filter, and only the expressions that make its stream's `table_keys`.
+    """
+    all_keys = set(keys).union(*table_keys)
+    key_maps = cache(partial(_map_keys, settings, name, schema, keys, all_keys))
 
-        return transform
+    def transform(index: int, record: Record) -> Record | None:
+        stream = streams[index]
+        if not record.get(DELETED_AT):
+            return next(iter(stream.apply([record])), None)
+        deleted = {DELETED_AT: record[DELETED_AT]}
+        metadata = {field: value for field, value in record.items() if field.startswith(METADATA_PREFIX)}
+        if any(value is not None for field, value in record.items() if field not in all_keys and field not in metadata):
+            return next((deleted | mapped for mapped in stream.apply([record])), None)
+        (mapped,) = key_maps()[index].apply([record])
+        kept = {field: value for field, value in metadata.items() if field in stream.schema["properties"]}
+        return kept | {key: mapped.get(key) for key in table_keys[index]} | deleted
 
-    return [
-        replace(whole, transform=either(whole, key_only)) if whole.changes_records else whole
-        for whole, key_only in zip(streams, for_deletes, strict=True)
-    ]
+    def passing(index: int, stream: MappedStream) -> MappedStream:
+        if not stream.rule or DELETED_AT in stream.rule:
+            return stream
+        declared = {field: one for field, one in schema["properties"].items() if field == DELETED_AT}
+        mapped_schema = stream.schema | {"properties": stream.schema["properties"] | declared}
+        return replace(stream, schema=mapped_schema, transform=partial(transform, index))
+
+    return [passing(index, stream) for index, stream in enumerate(streams)]
 
 
-def map_keys(
+def _map_keys(
     settings: CommonSettings, name: str, schema: JsonSchema, keys: Sequence[str], mapped_keys: Container[str]
 ) -> list[MappedStream]:
     """As `map_stream`, with no filter, and with only the expressions that make the `mapped_keys`."""

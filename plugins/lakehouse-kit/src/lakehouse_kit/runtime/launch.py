@@ -5,7 +5,7 @@ import os
 from pkgutil import resolve_name
 
 
-def launch(plugin: str) -> None:
+def launch(plugin: str, **click_options: object) -> None:
     """Import the tap or target class named `module:Class`, and run its command line."""
     # Arrow's allocator gives memory back at once, and the kernel would zero a huge page for each block.
     os.environ.setdefault("MIMALLOC_ALLOW_THP", "0")
@@ -14,4 +14,4 @@ def launch(plugin: str) -> None:
     plugin_class = resolve_name(plugin)
     gc.freeze()
     gc.enable()
-    plugin_class.cli()
+    plugin_class.cli(**click_options)

@@ -17,7 +17,7 @@ class ArrowRows:
     batch: pa.RecordBatch
     first_row: int
     file: str
-    again: Callable[[], pa.RecordBatch] | None = None  # reads the batch once more, where that is cheap
+    reread: Callable[[], pa.RecordBatch] | None = None  # reads the batch once more, where that is cheap
 
     def __len__(self) -> int:
         return len(self.batch)

@@ -63,7 +63,7 @@ class Prepared(Protocol):
 
     def __len__(self) -> int: ...
 
-    def parse(self, parser: "BlockParser") -> "Parsed": ...
+    def parse(self, parser: "BlockParser") -> "Parsed | None": ...
 
     def as_records(self) -> Records: ...
 
@@ -100,7 +100,7 @@ class BlockParser:
         return self.columns.get(name) or Column(name)
 
     def parse(self, records: Records) -> Parsed:
-        if self.flat and (columns := self.flat.records(records.data, len(records))):
+        if self.flat and (columns := self.flat.read_records(records.data, len(records))):
             return Parsed(columns, {})
         with suppress(ValueError, OverflowError, RecursionError):
             rows = self._decoder.decode_lines(records.data) if self._decoder else []

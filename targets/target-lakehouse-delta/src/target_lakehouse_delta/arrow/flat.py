@@ -32,14 +32,14 @@ class FlatReader:
         types = [_read_as(column) for column in columns]
         return cls(columns, types) if columns and None not in types else None
 
-    def records(self, data: bytes, count: int) -> Columns | None:
+    def read_records(self, data: bytes, count: int) -> Columns | None:
         """`count` records, one per line."""
         if not data.startswith(b"{") or data.count(b"\n{") != count - 1:  # Arrow takes `null` for a record
             return None
         table = self._read(data, count, self._record, threads=True)
         return None if table is None else self._checked(table.columns)
 
-    def messages(self, chunk: bytes, count: int, stream: str) -> tuple[Columns, int | None] | None:
+    def read_messages(self, chunk: bytes, count: int, stream: str) -> tuple[Columns, int | None] | None:
         """`count` lines that are all RECORDs of `stream` and of one version, which is returned too."""
         table = self._read(chunk, count, self._message, threads=False) if chunk.startswith(b"{") else None
         if table is None or table["record"].null_count:

@@ -1,4 +1,4 @@
-"""The files that a BATCH message names, local or remote."""
+"""Reads the files that a BATCH message names, local or remote."""
 
 import gzip
 import os
@@ -42,9 +42,8 @@ class BatchFile:
 
     def read(self, encoding: dict[str, Any]) -> Iterator[Records | ArrowRows]:
         if encoding.get("format") not in ("jsonl", "parquet"):
-            raise ConnectorError(
-                f"BATCH format {encoding.get('format')!r} is unknown. Have the tap write jsonl or parquet."
-            )
+            cause = f"BATCH format {encoding.get('format')!r} is unknown."
+            raise ConnectorError(cause, "Have the tap write jsonl or parquet.")
         try:
             with self._open() as file:
                 if encoding["format"] == "parquet":
@@ -75,29 +74,26 @@ class BatchFile:
     def _parquet(self, file: IO[bytes]) -> Iterator[ArrowRows]:
         from pyarrow import parquet
 
-        row, reader, status = (
-            1,
-            parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False),
-            os.fstat(file.fileno()),
-        )
+        reader = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        row, status = 1, os.fstat(file.fileno())
         for group in range(reader.num_row_groups):
             size = reader.metadata.row_group(group)
             row_bytes = _row_bytes(reader, group)
             is_small = size.num_rows <= 2 * _PARQUET_ROWS and size.num_rows * row_bytes <= _GROUP_BYTES
             if is_small and size.num_rows and not self._store:
-                again = partial(self._read_group, group, (status.st_size, status.st_mtime_ns))
-                yield ArrowRows(again(), row, self.name, again)
+                reread = partial(self._read_group, group, (status.st_size, status.st_mtime_ns))
+                yield ArrowRows(reread(), row, self.name, reread)
                 row += size.num_rows
                 continue
             for batch in reader.iter_batches(max(1, min(_PARQUET_ROWS, _PIECE_BYTES // row_bytes)), [group]):
                 yield ArrowRows(batch, row, self.name)
                 row += len(batch)
 
-    def _read_group(self, group: int, stamp: tuple[int, int]) -> pa.RecordBatch:
+    def _read_group(self, group: int, opened_as: tuple[int, int]) -> pa.RecordBatch:
         from pyarrow import parquet
 
         status = Path(self._path).stat()
-        if (status.st_size, status.st_mtime_ns) != stamp:
+        if (status.st_size, status.st_mtime_ns) != opened_as:
             raise ConnectorError(
                 f"the BATCH file {self.name} changed before its commit.", "Give each run its own folder."
             )

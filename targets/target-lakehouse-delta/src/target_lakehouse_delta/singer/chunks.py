@@ -1,4 +1,4 @@
-"""Standard input as chunks of whole lines, with a time limit on each wait."""
+"""Reads the input as chunks of whole lines, with a time limit on each wait."""
 
 import os
 import queue
@@ -20,7 +20,7 @@ _TICK_SECONDS = 0.05
 
 
 def whole_lines(read: Callable[[int], bytes]) -> Iterator[bytes]:
-    """Chunks that end in a newline. Only the last may not."""
+    """Yield chunks that end in a newline. Only the last may not."""
     start = bytearray()  # of a line whose end has not come yet
     while piece := read(_CHUNK_BYTES):
         first_end = piece.find(b"\n")
@@ -38,7 +38,7 @@ def whole_lines(read: Callable[[int], bytes]) -> Iterator[bytes]:
         yield bytes(start)
 
 
-class Chunks:
+class ChunkReader:
     """A thread reads ahead, so that an idle or stopped pipe cannot keep the run waiting."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class Chunks:
         self.stopped_by: str | None = None
 
     def start(self, file: IO[str]) -> None:
-        threading.Thread(target=self._pump, args=(file,), daemon=True).start()
+        threading.Thread(target=self._read_into_queue, args=(file,), daemon=True).start()
 
     def stop(self, signum: int) -> None:
         """Read on for a few seconds, for the tap's closing receipts. Meltano sends no EOF."""
@@ -56,8 +56,8 @@ class Chunks:
         self._deadline = min(self._deadline, time.monotonic() + GRACE_SECONDS)
 
     def __iter__(self) -> Iterator[bytes]:
-        """Yield each chunk, and an empty one whenever the pipe has been idle for a moment."""
-        for _ in self._turns():
+        """Yield each chunk, and an empty one whenever the pipe has been idle briefly."""
+        for _ in self._waits_allowed():
             try:
                 item = self._queue.get(timeout=_TICK_SECONDS)
             except queue.Empty:
@@ -68,12 +68,12 @@ class Chunks:
                 raise item
             yield item
 
-    def _turns(self) -> Iterator[object]:
+    def _waits_allowed(self) -> Iterator[object]:
         while time.monotonic() < self._deadline:
             yield None
         yield from range(self._queue.qsize())  # a slow commit may have used up the time, with the receipts waiting
 
-    def _pump(self, file: IO[str]) -> None:
+    def _read_into_queue(self, file: IO[str]) -> None:
         try:
             descriptor = file.fileno()
             if sys.platform == "linux":

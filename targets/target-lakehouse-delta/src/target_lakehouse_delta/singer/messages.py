@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
@@ -27,26 +26,19 @@ class Message(msgspec.Struct, gc=False):
     manifest: list[str] | None = None
 
 
-@dataclass(frozen=True)
-class RecordBlock:
+class RecordBlock(NamedTuple):
     stream: str
     version: int | None
     records: Records | Prepared
 
 
-@dataclass(frozen=True)
-class Control:
-    message: Message
-    line: int
-
-
-class CutLineError(ConnectorError):
+class TruncatedInputError(ConnectorError):
     """The input ends inside a message."""
 
 
 _PIECE_BYTES = 192 << 10  # the objects made from this much stay in the processor's cache
 _DECODER = msgspec.json.Decoder(Message)
-_NEEDS = {
+_REQUIRED_FIELDS = {
     "RECORD": ("stream",),
     "SCHEMA": ("stream", "schema"),
     "STATE": ("value",),
@@ -60,28 +52,27 @@ class MessageReader:
         self._keep_times = keep_times
         self.lines = 0
 
-    def number(self, count: int) -> range:
-        """The numbers of the next `count` lines."""
+    def _next_lines(self, count: int) -> range:
         self.lines += count
         return range(self.lines - count + 1, self.lines + 1)
 
-    def read(self, chunk: bytes) -> Iterator[RecordBlock | Control]:
-        """The chunk's messages in order, except that RECORDs between two others are grouped by stream."""
+    def read(self, chunk: bytes) -> Iterator[RecordBlock | Message]:
+        """Yield the messages in order, except that RECORDs between two others are grouped by stream."""
         start = 0
         while start < len(chunk):
             end = chunk.find(b"\n", start + _PIECE_BYTES) + 1 or len(chunk)
             yield from self._read_piece(chunk[start:end])
             start = end
 
-    def _read_piece(self, chunk: bytes) -> Iterator[RecordBlock | Control]:
-        lines = self.number(count_lines(chunk))
+    def _read_piece(self, chunk: bytes) -> Iterator[RecordBlock | Message]:
+        lines = self._next_lines(count_lines(chunk))
         try:
             messages = _DECODER.decode_lines(chunk)
         except (ValueError, RecursionError):
             messages = []
         yield from self._group(messages, lines) if len(messages) == len(lines) else self._read_each(chunk, lines[0])
 
-    def _read_each(self, chunk: bytes, first: int) -> Iterator[RecordBlock | Control]:
+    def _read_each(self, chunk: bytes, first: int) -> Iterator[RecordBlock | Message]:
         messages, lines = [], []
         try:
             for number, line in enumerate(chunk.split(b"\n"), first):
@@ -93,7 +84,7 @@ class MessageReader:
             raise
         yield from self._group(messages, lines)
 
-    def _group(self, messages: list[Message], lines: Sequence[int]) -> Iterator[RecordBlock | Control]:
+    def _group(self, messages: list[Message], lines: Sequence[int]) -> Iterator[RecordBlock | Message]:
         # This loop is the hot spot of interleaved streams, so a group is one list: message, line, message, line.
         groups: dict[object, list[Any]] = defaultdict(list)
         for pair in zip(messages, lines, strict=True):
@@ -103,7 +94,7 @@ class MessageReader:
             else:
                 yield from map(self._block, groups.values())
                 groups.clear()
-                yield Control(_checked(*pair), pair[1])
+                yield _checked(*pair)
         yield from map(self._block, groups.values())
 
     def _block(self, group: list[Any]) -> RecordBlock:
@@ -119,9 +110,9 @@ def count_lines(chunk: bytes) -> int:
 
 
 def _checked(message: Message, line: int) -> Message:
-    if message.type not in _NEEDS:
+    if message.type not in _REQUIRED_FIELDS:
         raise ConnectorError(f"Line {line:,} is a message of the unknown type {message.type[:40]!r}.", "Check the tap.")
-    for name in _NEEDS[message.type]:
+    for name in _REQUIRED_FIELDS[message.type]:
         if not (value := getattr(message, name)) and value not in (0, []):
             raise ConnectorError(f"Line {line:,} is a {message.type} message with no {name}.", "Check the tap.")
     return message
@@ -146,7 +137,7 @@ def decode_line(line: bytes, number: int, *, whole: bool) -> Message:
         ) from None
     except ValueError as error:
         if not whole:
-            raise CutLineError(
+            raise TruncatedInputError(
                 f"The input ends in the middle of line {number:,}: the tap crashed.", "See its log."
             ) from None
         raise ConnectorError(

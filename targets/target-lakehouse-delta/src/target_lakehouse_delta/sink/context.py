@@ -1,14 +1,12 @@
-"""What the streams of one run share."""
+"""What the sinks of one run share."""
 
 import os
 import uuid
-from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import NamedTuple
 
 from lakehouse_kit import ConnectorError
 from target_lakehouse_delta import logger
-from target_lakehouse_delta.audit.audit_log import AUDIT_TABLE, AuditRow
+from target_lakehouse_delta.audit.audit_log import AUDIT_TABLE, KILLED, AuditRow
 from target_lakehouse_delta.audit.open_runs import PendingCommit, RunAuditor
 from target_lakehouse_delta.delta.destination import TableDestination
 from target_lakehouse_delta.files import formats
@@ -18,18 +16,22 @@ from target_lakehouse_delta.storage.locations import Locations, reaching_the_lak
 from target_lakehouse_delta.storage.spool import Spool
 
 
-class _Owner(NamedTuple):
-    label: str
-    stream: str | None
+class PathConflictError(ConnectorError):
+    """Two streams lead to one table or file."""
+
+    def __init__(self, cause: str, other_stream: str | None) -> None:
+        super().__init__(cause, "Give one another table under streams.")
+        self.other_stream = other_stream
 
 
-class Context:
-    def __init__(self, settings: TargetSettings, audit_rows: Callable[[], list[AuditRow]]) -> None:
+class RunContext:
+    """Opens the lakehouse, gives each stream a destination of its own, and collects the audit rows."""
+
+    def __init__(self, settings: TargetSettings) -> None:
         self.settings = settings
         self._locations = Locations(settings)
-        self.store = self._locations.store
         self.spool = Spool()
-        self.waiting_bytes = 0  # of records that are not parsed yet
+        self.unparsed_bytes = 0  # of all streams
         self.blank_row = AuditRow(
             pipeline_run_id=os.environ.get("MELTANO_RUN_ID") or str(uuid.uuid4()),
             run_timestamp=datetime.now(UTC),
@@ -37,51 +39,44 @@ class Context:
         )
         with reaching_the_lakehouse():
             audit_path = self._locations.table_path(AUDIT_TABLE)
-            self.auditor = RunAuditor(self.store, audit_path)
+            self.auditor = RunAuditor(self._locations.store, audit_path)
         if self._locations.is_nested and self._locations.address.is_onelake:
             logger.warning("uri leads into the lakehouse, where Fabric finds no table. See `lakehouse doctor`.")
-        self._audit_rows = audit_rows
-        self._owners = {audit_path.casefold(): _Owner("the audit log", None)}
+        self._rows: dict[object, AuditRow | None] = {}
+        self._owners: dict[str, tuple[str, str | None]] = {audit_path.casefold(): ("the audit log", None)}
 
-    def note_progress(self, pending: PendingCommit | None = None) -> None:
-        self.auditor.save_progress(self._audit_rows(), pending)
+    def count_unparsed(self, size: int) -> None:
+        self.unparsed_bytes += size
+
+    def set_audit_row(self, sink: object, row: AuditRow | None) -> None:
+        self._rows[sink] = row
+
+    def audit_rows(self) -> list[AuditRow]:
+        """Return the rows to write if the run ended now."""
+        return [row if row.finished_at else row.ended(KILLED) for row in self._rows.values() if row]
+
+    def save_progress(self, pending: PendingCommit | None = None) -> None:
+        self.auditor.save_progress(self.audit_rows(), pending)
 
     def destination(self, stream: str) -> TableDestination | FileDestination:
-        settings = self.settings.of(stream)
+        settings, label = self.settings.of(stream), f"stream {stream!r}"
         if settings.file is None:
-            return self._table(self._table_name(stream), _Owner(f"stream {stream!r}", stream))
+            return self._table(stream, "", label)
         if settings.table is not None or settings.partition_by:
             raise ConnectorError("file cannot go with table or partition_by.", "Remove one under streams.")
         path = formats.file_path(settings.file, self.blank_row.pipeline_run_id, self.blank_row.run_timestamp.date())
-        self._claim(path, _Owner(f"stream {stream!r}", stream))
-        return FileDestination(self.store, path)
+        return FileDestination(self._locations.store, self._claim(path, stream, label))
 
     def quarantine(self, stream: str) -> TableDestination:
-        return self._table(
-            f"{self._table_name(stream)}_rejected", _Owner(f"the rejected records of {stream!r}", stream)
-        )
+        return self._table(stream, "_rejected", f"the rejected records of {stream!r}")
 
-    def _table_name(self, stream: str) -> str:
-        return table_name((self.settings.of(stream).table or "").strip() or stream)
+    def _table(self, stream: str, suffix: str, label: str) -> TableDestination:
+        path = self._locations.table_path(table_name((self.settings.of(stream).table or "").strip() or stream) + suffix)
+        return TableDestination(self._locations.store, self._claim(path, stream, label), self.spool)
 
-    def _table(self, name: str, owner: _Owner) -> TableDestination:
-        path = self._locations.table_path(name)
-        self._claim(path, owner)
-        return TableDestination(self.store, path, self.spool)
-
-    def _claim(self, path: str, owner: _Owner) -> None:
+    def _claim(self, path: str, stream: str, label: str) -> str:
         # Fabric, macOS and Windows do not tell names apart by case.
-        if holder := self._owners.get(path.casefold()):
-            raise ClashError(
-                f"{path} would hold both {holder.label} and {owner.label}. Give one another table under streams.",
-                holder.stream,
-            )
-        self._owners[path.casefold()] = owner
-
-
-class ClashError(ConnectorError):
-    """Two streams lead to one place."""
-
-    def __init__(self, message: str, other_stream: str | None) -> None:
-        super().__init__(message)
-        self.other_stream = other_stream
+        if owner := self._owners.get(path.casefold()):
+            raise PathConflictError(f"{path} would hold both {owner[0]} and {label}.", owner[1])
+        self._owners[path.casefold()] = (label, stream)
+        return path

@@ -1,191 +1,163 @@
-"""One stream on its way into one table or file, and its audit row."""
-
-from dataclasses import dataclass
+"""One stream on its way into one table or file."""
 
 from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.fields.stream_maps import MappedStream
-from lakehouse_kit.protocol.receipts import Mode, Proof, Receipt, Stamp
+from lakehouse_kit.protocol.receipts import Mode, Receipt, Stamp
 from target_lakehouse_delta.audit.audit_log import KILLED, AuditRow
 from target_lakehouse_delta.audit.open_runs import PendingCommit
+from target_lakehouse_delta.commit.actions import Commit
 from target_lakehouse_delta.delta.destination import TableDestination
 from target_lakehouse_delta.delta.request import CommitRequest
 from target_lakehouse_delta.files.destination import FileDestination
 from target_lakehouse_delta.settings import LoadMethod
 from target_lakehouse_delta.sink import quarantine
-from target_lakehouse_delta.sink.context import Context
-from target_lakehouse_delta.sink.staging import Staged, Staging
+from target_lakehouse_delta.sink.context import RunContext
+from target_lakehouse_delta.sink.staging import StagedBlocks, Staging
 
 _NO_KEY = (
-    "an upsert needs a key, and the stream has none. "
-    "Set key_properties for it under streams, or load_method: append-only."
+    "an upsert needs a key, and the stream has none.",
+    "Set key_properties for it under streams, or load_method: append-only.",
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Occasion:
-    """Why a commit is made now."""
-
-    receipt: Receipt | None = None
-    version: int | None = None
-    activates: bool = False  # only the rows of `version` stay
-    final: bool = False  # with this commit the stream has succeeded
-    proof: Proof = Proof.NONE
-
-
 class Sink:
-    def __init__(self, context: Context, name: str) -> None:
-        self._context = context
-        self.name = name
-        self.row = replace(context.blank_row, stream=name, source_table=name)
+    """Chooses the load method, turns staged rows into a `CommitRequest`, and keeps the stream's audit row."""
+
+    def __init__(self, context: RunContext, name: str) -> None:
+        self._context, self.name = context, name
         self.settings = context.settings.of(name)
-        self.configured = context.settings.method_of(name)
-        self.method: LoadMethod = "append-only"
-        self.staging: Staging | None = None
+        self.staging: Staging | None = None  # from the first SCHEMA on
+        self._method: LoadMethod = "append-only"
         self._keys: tuple[str, ...] = ()
         self._soft_delete_keys: tuple[str, ...] = ()
         self._activated = False
         self._destination: TableDestination | FileDestination | None = None
         self._quarantine: TableDestination | None = None
+        self.set_row(replace(context.blank_row, stream=name, source_table=name))
 
     @property
     def table(self) -> TableDestination | None:
         return self._destination if isinstance(self._destination, TableDestination) else None
 
-    @property
-    def writes_once(self) -> bool:
-        """Whether each commit replaces the one before, so that none can be made half way."""
-        return self.method == "overwrite" or self.settings.file is not None
+    def set_row(self, row: AuditRow) -> None:
+        self.row = row
+        self._context.set_audit_row(self, row)
 
-    def _claim(self) -> None:
-        if self._destination is None:
-            self._destination = self._context.destination(self.name)
-            self.row = replace(self.row, target_table=self._destination.name)
-            if self._context.settings.on_invalid == "quarantine":
-                self._quarantine = self._context.quarantine(self.name)
+    def update_row(self, **changes: object) -> None:
+        self.set_row(replace(self.row, **changes))
 
     def prepare(self, mapped: MappedStream | None, receipt: Receipt | None) -> None:
         """Take a new SCHEMA or a new extract, and choose the load method."""
-        self._claim()
-        mapped = mapped or (self.staging.mapped if self.staging else None)
-        mode = receipt.mode if receipt else None
-        keys = tuple(self.settings.key_properties or ())
-        if mapped and self.settings.key_properties is None:
-            keys = mapped.keys
-        self.method = self._choose(mode, keys)
-        self.row = replace(self.row, load_method=self.method, source_table=(receipt and receipt.source) or self.name)
+        if self._destination is None:
+            self._destination = self._context.destination(self.name)
+            self.update_row(target_table=self._destination.name)
+            if self._context.settings.on_invalid == "quarantine":
+                self._quarantine = self._context.quarantine(self.name)
+        mode, configured_keys = receipt.mode if receipt else None, self.settings.key_properties
+        keys = mapped.keys if mapped and configured_keys is None else tuple(configured_keys or ())
+        self._method = self._choose_method(mode, keys)
+        self.update_row(load_method=self._method, source_table=(receipt and receipt.source) or self.name)
         if mapped is None:
             return
-        if self.method == "upsert" and not keys and mapped.schema["properties"]:
-            raise ConnectorError(_NO_KEY)
-        by_key = self.method == "upsert" or (self.method == "overwrite" and mode is None and self.table is not None)
-        self._keys = keys if by_key else ()
+        if self._method == "upsert" and not keys and mapped.schema["properties"]:
+            raise ConnectorError(*_NO_KEY)
+        by_key = self._method == "upsert" or (self._method == "overwrite" and mode is None and self.table is not None)
+        self._keys = never_null = keys if by_key else ()
         self._soft_delete_keys = () if self._context.settings.hard_delete else keys
-        never_null = self._keys
         if receipt and mode is Mode.LOG:
             if not (receipt.partition_column and receipt.sequence_column):
                 raise ConnectorError("its log receipt lacks partition_column or sequence_column.", "Correct the tap.")
             never_null += (receipt.partition_column, receipt.sequence_column)
-        if self.staging:
-            self.staging.describe(mapped, never_null)
-        else:
-            self.staging = Staging(self._context, mapped, never_null)
+        self.staging = self.staging or Staging(self._context)
+        self.staging.set_schema(mapped, never_null)
 
-    def _choose(self, mode: Mode | None, keys: tuple[str, ...]) -> LoadMethod:
-        file, is_incremental = self.settings.file, mode in (Mode.CHANGES, Mode.LOG)
+    def _choose_method(self, mode: Mode | None, keys: tuple[str, ...]) -> LoadMethod:
+        file, configured = self.settings.file, self.settings.load_method
+        is_incremental, only_new = mode in (Mode.CHANGES, Mode.LOG), f"a {mode} stream sends only what is new"
         if file is not None:
             if is_incremental and "{run_id}" not in file:
                 raise ConnectorError(
-                    f"a {mode} stream sends only what is new, which would replace all of {file}.",
-                    "Put {run_id} in the file's path.",
+                    f"{only_new}, which would replace all of {file}.", "Put {run_id} in the file's path."
                 )
             return "append-only" if is_incremental else "overwrite"
-        if self.configured == "overwrite" and is_incremental:
-            raise ConnectorError(
-                f"a {mode} stream sends only what is new, and load_method: overwrite would keep only that.",
-                "Unset load_method.",
-            )
-        if self.configured and not (self.configured == "overwrite" and self._activated):
-            return self.configured
+        if configured == "overwrite" and is_incremental:
+            raise ConnectorError(f"{only_new}, and load_method: overwrite would keep only that.", "Unset load_method.")
+        if configured and not (configured == "overwrite" and self._activated):
+            return configured
         if mode is Mode.SNAPSHOT:
             return "overwrite"
         return "upsert" if mode is Mode.CHANGES or (mode is None and keys) else "append-only"
 
-    def check_final(self) -> None:
-        """Raise now if the last commit of a stream with no closing signal would be refused."""
-        if self.method == "overwrite" and self.table and self.staging:
-            self.table.check_overwrite(self._request(self.staging, self.staging.safe(), Occasion()))
-
-    def check_resumption(self, receipt: Receipt) -> str | None:
-        """Raise if a log does not go on where the table stops. Return the gap, if the settings allow one."""
-        if self.table is None:
-            return None
-        gap = self.table.find_position_gap(receipt)
+    def check_log_positions(self, receipt: Receipt) -> str | None:
+        """Raise if a log does not continue where the table stops. Return an audit note if the gap is allowed."""
+        gap = self.table.find_position_gap(receipt) if self.table else None
         return self._accept(gap, "Restore the tap's state or let it start earlier. If they are gone,")
 
-    def check_stamp(self, stamp: Stamp) -> str | None:
-        """Raise if the table lacks rows that the tap's state builds on. Return the gap, if the settings allow one."""
-        if self.table is None:
-            return None
-        gap = self.table.find_lost_rows(stamp)
+    def check_stamp(self, stamp: Stamp | None) -> str | None:
+        """Do the same if the table lacks rows that the tap's state builds on."""
+        gap = self.table.find_lost_rows(stamp) if self.table and stamp else None
         return self._accept(gap, "Run the tap without its state (meltano run --full-refresh), or")
 
     def _accept(self, gap: str | None, remedy: str) -> str | None:
         if gap and not self.settings.allow_gap:
-            raise ConnectorError(f"{gap}. {remedy} set allow_gap: true for the stream, under streams, for one run.")
+            raise ConnectorError(f"{gap}.", f"{remedy} set allow_gap: true for the stream, under streams, for one run.")
         return gap and f"Accepted that {gap}."
 
-    def commit(self, occasion: Occasion) -> None:
-        """Commit the rows up to the last checkpoint."""
+    def dry_run(self, commit: Commit) -> None:
+        """Raise now if a record is invalid, or if the commit is an overwrite that would be refused."""
+        if self.staging:
+            request = self._request(self.staging, self.staging.checkpointed(), commit)
+            if request.method == "overwrite" and self.table:
+                self.table.check_overwrite(request)
+
+    def commit(self, commit: Commit) -> None:
         if self.staging is None or self._destination is None:
             return
-        context, staged = self._context, self.staging.take_safe()
-        is_stamped = occasion.receipt is not None and occasion.receipt.stamp is not None  # though a map left no row
-        if not (
-            staged.blocks or staged.rejects or staged.parents or occasion.final or occasion.activates or is_stamped
-        ):
+        staged = self.staging.take_checkpointed()
+        is_stamped = commit.receipt is not None and commit.receipt.stamp is not None  # though a map left no row
+        if not (any(staged) or commit.final or is_stamped):
             return
-        request = self._request(self.staging, staged, occasion)
+        request = self._request(self.staging, staged, commit)
         if request.method == "upsert" and request.rows and not request.keys:  # rows under an empty SCHEMA
-            raise ConnectorError(_NO_KEY)
+            raise ConnectorError(*_NO_KEY)
         if self._quarantine and request.rejected:  # first, so that no kill can lose them
-            self._quarantine.commit(
-                CommitRequest(method="append-only", blocks=staged.rejects, declared=quarantine.SCHEMA)
-            )
-            self.row = replace(self.row, rows_rejected=self.row.rows_rejected + request.rejected)
+            rejects = CommitRequest(method="append-only", blocks=staged.rejects, declared=quarantine.SCHEMA)
+            self._quarantine.commit(rejects)
+            self.update_row(rows_rejected=self.row.rows_rejected + request.rejected)
         row = replace(self.row, rows_transferred=self.row.rows_transferred + request.rows)
-        if occasion.activates:
+        if self._activates(commit):
             row = replace(row, load_method=request.method)
-        write, commit = self._destination.prepare(request)
-        context.note_progress(PendingCommit(write, _ended(row, occasion)))
-        self.row = row.plus(commit())
-        if occasion.activates:  # rows of the version that come after it must add to it
+        write, make_commit = self._destination.prepare(request)
+        self._context.save_progress(PendingCommit(write, row.ended(None if commit.final else KILLED, commit.proof)))
+        self.set_row(row.plus(make_commit()))
+        if self._activates(commit):  # rows of the version that come after it must add to it
             self._activated = True
-            self.method = self._choose(None, self._keys)
+            self._method = self._choose_method(None, self._keys)
 
-    def _request(self, staging: Staging, staged: Staged, occasion: Occasion) -> CommitRequest:
+    def _activates(self, commit: Commit) -> bool:
+        return commit.activates and self.settings.load_method != "append-only"
+
+    def _request(self, staging: Staging, staged: StagedBlocks, commit: Commit) -> CommitRequest:
+        activates, settings = self._activates(commit), self._context.settings
         return CommitRequest(
-            method="overwrite" if occasion.activates else self.method,
-            blocks=[block for block in staged.blocks if not occasion.activates or block.tag == occasion.version],
+            method="overwrite" if activates else self._method,
+            blocks=[block for block in staged.rows if not activates or block.tag == commit.version],
             declared=staging.declared,
             parents=staged.parents,
             keys=self._keys,
             soft_delete_keys=self._soft_delete_keys,
             case_insensitive=staging.case_insensitive,
             masks=staging.masks,
-            separator=self._context.settings.separator,
-            inferred=staging.mapped.schema.get("additionalProperties") is True,
-            hard_delete=self._context.settings.hard_delete,
-            keep_metadata=self._context.settings.add_record_metadata,
+            separator=settings.separator,
+            inferred=staging.is_inferred,
+            hard_delete=settings.hard_delete,
+            keep_metadata=settings.add_record_metadata,
             rejected=sum(block.rows for block in staged.rejects),
-            receipt=occasion.receipt,
-            version=occasion.version,
-            closed=occasion.activates or occasion.receipt is not None,
+            receipt=commit.receipt,
+            version=commit.version,
+            closed=activates or commit.receipt is not None,
             settings=self.settings,
             run_id=self.row.pipeline_run_id,
         )
-
-
-def _ended(row: AuditRow, occasion: Occasion) -> AuditRow:
-    return row.ended(None, occasion.proof) if occasion.final else row.ended(KILLED)

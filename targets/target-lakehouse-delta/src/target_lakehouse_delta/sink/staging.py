@@ -1,8 +1,9 @@
-"""One stream's rows between the pipe and their commit: mapped, parsed, validated and spooled."""
+"""Maps, parses, validates and spools one stream's rows until their commit."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import groupby
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,7 +17,8 @@ from target_lakehouse_delta.arrow.arrow_columns import ArrowRows
 from target_lakehouse_delta.arrow.blocks import BlockParser, Invalid, Parsed, Prepared, Records
 from target_lakehouse_delta.arrow.flat import FlatReader
 from target_lakehouse_delta.arrow.schemas import Column, Form, columns_of
-from target_lakehouse_delta.sink.context import Context
+from target_lakehouse_delta.commit.policy import RowLabel
+from target_lakehouse_delta.sink.context import RunContext
 from target_lakehouse_delta.sink.quarantine import rejected_rows
 from target_lakehouse_delta.sink.record_metadata import RecordMetadata
 from target_lakehouse_delta.storage.spool import Block
@@ -26,57 +28,39 @@ _SMALL_BLOCK_BYTES = 64 << 10
 _ALL_STREAMS_BYTES = 32 << 20
 
 
-@dataclass
-class Staged:
-    blocks: list[Block] = field(default_factory=list)
-    rejects: list[Block] = field(default_factory=list)
-    parents: list[Block] = field(default_factory=list)
-
-    def absorb(self, other: "Staged") -> None:
-        self.blocks += other.blocks
-        self.rejects += other.rejects
-        self.parents += other.parents
-        other.blocks, other.rejects, other.parents = [], [], []
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What the pipe says about some rows."""
-
-    tag: int | None = None
-    version: int | None = None
+class StagedBlocks(NamedTuple):
+    rows: list[Block]
+    rejects: list[Block]
+    parents: list[Block]
 
 
 class Staging:
-    """Rows up to the last checkpoint are safe to commit. The ones after it are not, yet."""
+    """Keeps the rows up to the last checkpoint, which may be committed, apart from the pending ones after it."""
 
-    def __init__(self, context: Context, mapped: MappedStream, never_null: Sequence[str]) -> None:
-        self._context = context
-        settings = context.settings
-        self._metadata = RecordMetadata(context.blank_row.run_timestamp) if settings.add_record_metadata else None
-        self._safe, self._tail = Staged(), Staged()
+    def __init__(self, context: RunContext) -> None:
+        self._context, self._settings = context, context.settings
+        self._metadata = RecordMetadata(context.blank_row.run_timestamp) if self._settings.add_record_metadata else None
+        self._checkpointed, self._pending = StagedBlocks([], [], []), StagedBlocks([], [], [])
         # Parsing waits for a full block, because some taps send a STATE after every record.
-        self._waiting: list[tuple[Origin, Records]] = []
-        self._waiting_bytes = 0
-        self._safe_waiting = 0
-        self.describe(mapped, never_null)
+        self._unparsed: list[tuple[RowLabel, Records]] = []
+        self._unparsed_bytes = 0
+        self._unparsed_checkpointed = 0  # how many entries of `_unparsed` came before the checkpoint
 
-    def describe(self, mapped: MappedStream, never_null: Sequence[str]) -> None:
-        self.parse()
-        self.mapped = mapped
-        self._never_null = never_null
-        validate = self._context.settings.validate_records
-        columns = columns_of(mapped.schema, validate=validate)
+    def set_schema(self, mapped: MappedStream, never_null: Sequence[str]) -> None:
+        self._parse_all()
+        self._mapped, self._never_null = mapped, never_null
+        self.is_inferred = mapped.schema.get("additionalProperties") is True
+        columns = columns_of(mapped.schema, validate=self._settings.validate_records)
         self._parser = BlockParser([self._adapted(column) for column in columns])
 
     def _adapted(self, column: Column) -> Column:
-        if column.name in self.mapped.computed:
+        if column.name in self._mapped.computed:
             # The SDK declares an expression as text unless it knows better, so then its values decide.
             column = Column(column.name) if column.arrow_type == pa.string() else column.lenient()
         if column.name in self._never_null:
             may_be_text = column.form is Form.TIMESTAMP and not column.strict_format
             return replace(column, is_key=True, form=Form.TEXT if may_be_text else column.form)
-        if self._never_null and DELETED_AT in self.mapped.schema["properties"]:  # a delete may bring only its key
+        if self._never_null and DELETED_AT in self._mapped.schema["properties"]:  # a delete may bring only its key
             return replace(column, required=False, types=column.types | {"null"})
         return column
 
@@ -88,96 +72,101 @@ class Staging:
     @property
     def masks(self) -> dict[str, str]:
         """The fields that the target's own stream map leaves out or changes."""
-        is_open = self.mapped.schema.get("additionalProperties") is True
-        return masks(self.mapped, self.mapped.source_fields, (), is_open=is_open)
+        return masks(self._mapped, self._mapped.source_fields, (), is_open=self.is_inferred)
 
     @property
     def case_insensitive(self) -> frozenset[str]:
         """The fields that the source compares without regard to case."""
-        fields = self.mapped.schema["properties"].items()
+        fields = self._mapped.schema["properties"].items()
         return frozenset(name for name, one in fields if isinstance(one, dict) and one.get("x-case-insensitive"))
 
     @property
     def flat_reader(self) -> FlatReader | None:
-        return None if self.mapped.changes_records or self._metadata else self._parser.flat
+        return None if self._mapped.changes_records or self._metadata else self._parser.flat
 
-    def add(self, rows: Records | Prepared, origin: Origin) -> None:
+    def add(self, rows: Records | Prepared, label: RowLabel) -> None:
         if isinstance(rows, Records):
-            self._waiting.append((origin, rows))
-            self._count_waiting(len(rows.data))
-            crowded = self._context.waiting_bytes > _ALL_STREAMS_BYTES
-            if self._waiting_bytes >= (_SMALL_BLOCK_BYTES if crowded else _BLOCK_BYTES):
-                self.parse()
+            self._unparsed.append((label, rows))
+            self._count_unparsed(len(rows.data))
+            crowded = self._context.unparsed_bytes > _ALL_STREAMS_BYTES
+            if self._unparsed_bytes >= (_SMALL_BLOCK_BYTES if crowded else _BLOCK_BYTES):
+                self._parse_all()
             return
-        self.parse()
-        parsed = None if self.mapped.changes_records else rows.parse(self._parser)
+        self._parse_all()
+        parsed = None if self._mapped.changes_records else rows.parse(self._parser)
         if parsed and not self._checked(parsed, len(rows)).invalid:
-            self._keep(parsed, len(rows), None, origin, self._tail, self._again(rows))
+            batch = self._to_batch(parsed, len(rows), None, label)
+            self._pending.rows.append(self._context.spool.put(batch, label.tag, self._rereader(rows)))
         else:
-            self._stage(rows.as_records(), origin, self._tail)
+            self._stage(rows.as_records(), label, self._pending)
 
     def add_parents(self, parents: list[Record]) -> None:
         """The rows that follow replace all children of these parents."""
-        self.parse()
-        parents = map_parents(self._context.settings, self.mapped, parents)
+        self._parse_all()
+        parents = map_parents(self._settings, self._mapped, parents)
         columns = {}
         for name in parents[0]:
             column = self._parser.column(name).lenient()
             # An inferred schema calls a key text until it has seen a row, so there the values decide.
             column = Column(name) if column.form is Form.TEXT else column
             columns[name], _ = values.from_tokens(column, [loose_json.dumps(parent[name]) for parent in parents])
-        self._tail.parents.append(self._context.spool.put(pa.record_batch(columns)))
+        self._pending.parents.append(self._context.spool.put(pa.record_batch(columns)))
 
-    def _again(self, rows: Prepared) -> Callable[[], pa.RecordBatch] | None:
-        if not isinstance(rows, ArrowRows) or not rows.again or self._metadata:
+    def _rereader(self, rows: Prepared) -> Callable[[], pa.RecordBatch] | None:
+        if not isinstance(rows, ArrowRows) or not rows.reread or self._metadata:
             return None
-        read, file, parser = rows.again, rows.file, self._parser
+        read, file, parser = rows.reread, rows.file, self._parser
         return lambda: pa.record_batch(ArrowRows(read(), 1, file).parse(parser).columns)
 
     def checkpoint(self) -> None:
-        self._safe.absorb(self._tail)
-        self._safe_waiting = len(self._waiting)
+        if any(self._pending):
+            for checkpointed, pending in zip(self._checkpointed, self._pending, strict=True):
+                checkpointed += pending
+            self._pending = StagedBlocks([], [], [])
+        self._unparsed_checkpointed = len(self._unparsed)
 
-    def safe(self) -> Staged:
-        self._parse(self._safe_waiting, self._safe)
-        return self._safe
+    def checkpointed(self) -> StagedBlocks:
+        self._parse(self._unparsed_checkpointed, self._checkpointed)
+        return self._checkpointed
 
-    def take_safe(self) -> Staged:
-        taken, self._safe = self.safe(), Staged()
+    def take_checkpointed(self) -> StagedBlocks:
+        taken, self._checkpointed = self.checkpointed(), StagedBlocks([], [], [])
         return taken
 
     def discard(self) -> None:
-        self._safe, self._tail, self._waiting = Staged(), Staged(), []
-        self._count_waiting(-self._waiting_bytes)
-        self._safe_waiting = 0
+        self._checkpointed, self._pending = StagedBlocks([], [], []), StagedBlocks([], [], [])
+        self._take_unparsed(len(self._unparsed))
 
-    def parse(self) -> None:
-        self._parse(self._safe_waiting, self._safe)
-        self._parse(len(self._waiting), self._tail)
+    def _parse_all(self) -> None:
+        self.checkpointed()
+        self._parse(len(self._unparsed), self._pending)
 
-    def _count_waiting(self, size: int) -> None:
-        self._waiting_bytes += size
-        self._context.waiting_bytes += size
+    def _take_unparsed(self, count: int) -> list[tuple[RowLabel, Records]]:
+        taken, self._unparsed, self._unparsed_checkpointed = self._unparsed[:count], self._unparsed[count:], 0
+        self._count_unparsed(-sum(len(records.data) for _, records in taken))
+        return taken
 
-    def _parse(self, count: int, into: Staged) -> None:
-        due, self._waiting = self._waiting[:count], self._waiting[count:]
-        self._count_waiting(-sum(len(records.data) for _, records in due))
-        self._safe_waiting = 0
-        for (origin, _), parts in groupby(due, lambda item: (item[0], item[1].file)):
-            self._stage(Records.join([records for _, records in parts]), origin, into)
+    def _count_unparsed(self, size: int) -> None:
+        self._unparsed_bytes += size
+        self._context.count_unparsed(size)
 
-    def _stage(self, records: Records, origin: Origin, into: Staged) -> None:
-        if self.mapped.changes_records:
+    def _parse(self, count: int, into: StagedBlocks) -> None:
+        for (label, _), parts in groupby(self._take_unparsed(count), lambda item: (item[0], item[1].file)):
+            self._stage(Records.join([records for _, records in parts]), label, into)
+
+    def _stage(self, records: Records, label: RowLabel, into: StagedBlocks) -> None:
+        if self._mapped.changes_records:
             records = self._map(records)
         while len(records):
             parsed = self._checked(self._parser.parse(records), len(records))
             if not parsed.invalid:
-                self._keep(parsed, len(records), records.times, origin, into)
+                batch = self._to_batch(parsed, len(records), records.times, label)
+                into.rows.append(self._context.spool.put(batch, label.tag))
                 return
-            if self._context.settings.on_invalid == "fail":
+            if self._settings.on_invalid == "fail":
                 raise _refusal(records, parsed.invalid)
             texts = records.texts()
-            rejected = rejected_rows(self._context.blank_row, self.mapped.name, records, texts, parsed.invalid)
+            rejected = rejected_rows(self._context.blank_row, self._mapped.name, records, texts, parsed.invalid)
             into.rejects.append(self._context.spool.put(rejected))
             valid = [row for row in range(len(records)) if row not in parsed.invalid]
             records = records.only(valid, [texts[row] for row in valid])
@@ -190,8 +179,8 @@ class Staging:
             except (ValueError, RecursionError):
                 record = None
             if not isinstance(record, dict):  # it cannot be masked, so it must not reach the quarantine either
-                raise ConnectorError(f"{_place(records, row)}: the record is not a JSON object.", "Check the tap.")
-            for mapped in self.mapped.apply([record]):
+                raise ConnectorError(f"{_line_of(records, row)}: the record is not a JSON object.", "Check the tap.")
+            for mapped in self._mapped.apply([record]):
                 rows.append(row)
                 texts.append(loose_json.dumps(mapped))
         return records.only(rows, texts)
@@ -203,22 +192,13 @@ class Staging:
                 parsed.invalid.setdefault(row, Invalid(name, "is a key, and is null or missing"))
         return parsed
 
-    def _keep(
-        self,
-        parsed: Parsed,
-        rows: int,
-        times: list[bytes] | None,
-        origin: Origin,
-        into: Staged,
-        again: Callable[[], pa.RecordBatch] | None = None,
-    ) -> None:
-        columns = self._metadata.add(parsed.columns, rows, times, origin.version) if self._metadata else parsed.columns
+    def _to_batch(self, parsed: Parsed, rows: int, times: list[bytes] | None, label: RowLabel) -> pa.RecordBatch:
+        columns = self._metadata.add(parsed.columns, rows, times, label.version) if self._metadata else parsed.columns
         # A batch with no columns still has to know its length.
-        batch = pa.record_batch(columns) if columns else pa.record_batch({"": pa.nulls(rows)}).select([])
-        into.blocks.append(self._context.spool.put(batch, origin.tag, again))
+        return pa.record_batch(columns) if columns else pa.record_batch({"": pa.nulls(rows)}).select([])
 
 
-def _place(records: Records, row: int) -> str:
+def _line_of(records: Records, row: int) -> str:
     return f"line {records.lines[row]}" + (f" of {records.file}" if records.file else "")
 
 
@@ -226,6 +206,6 @@ def _refusal(records: Records, invalid: dict[int, Invalid]) -> ConnectorError:
     row = min(invalid)
     subject = "the record" if invalid[row].column is None else f"column {invalid[row].column!r}"
     return ConnectorError(
-        f"{_place(records, row)}: {subject} {invalid[row].reason}.",
+        f"{_line_of(records, row)}: {subject} {invalid[row].reason}.",
         "Correct the source or its schema, or set on_invalid: quarantine.",
     )

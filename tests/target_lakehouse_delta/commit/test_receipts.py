@@ -53,6 +53,13 @@ def test_tap_that_sends_nothing_is_audited_as_failed(lakehouse):
     assert lakehouse.last_audit("execution_status", "stream") == ("Failed", None)
 
 
+@pytest.mark.parametrize("early", ["items", "other"])
+def test_stream_that_began_before_the_first_receipt_lands_no_row(lakehouse, early):
+    opening, checkpoint = receipt("running", mode="changes"), receipt("running", 0, "changes")
+    result = lakehouse.load(schema(early), opening, records([1], early), checkpoint, batch_size_rows=1)
+    assert (result.failed(f"'{early}'", "before the first receipt").out, lakehouse.has(early)) == (b"", False)
+
+
 def test_receipt_that_was_not_opened_here_and_a_repeated_one_change_nothing(lakehouse):
     lakehouse.load(snapshot([1]), receipt("running"), receipt("complete", 0, source_rows=0)).ok()
     lakehouse.load(receipt("complete", 1), schema(), records([2]), receipt("complete", 1)).ok()
@@ -113,10 +120,9 @@ def test_load_method_overrides_the_receipt(lakehouse, method, ids):
     assert lakehouse.ids() == ids
 
 
-@pytest.mark.parametrize("env", [{}, {"LOGLEVEL": "info"}], ids=["plain command", "the SDK's command"])
 @pytest.mark.parametrize("closes", [True, False])
-def test_after_sigterm_it_reads_on_for_the_receipt_and_never_waits_for_eof(lakehouse, closes, env):
-    target = lakehouse.start(receipt("running"), schema(), records([1]), env=env)
+def test_after_sigterm_it_reads_on_for_the_receipt_and_never_waits_for_eof(lakehouse, closes):
+    target = lakehouse.start(receipt("running"), schema(), records([1]))
     wait_for(lambda: list(lakehouse.path.glob("Files/_lakehouse/open_runs/*.json")), "the target")
     target.terminate()
     send(target, [receipt("complete", 1)] if closes else [])

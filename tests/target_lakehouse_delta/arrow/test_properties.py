@@ -1,4 +1,4 @@
-"""Parsing, widening and merging, on generated values."""
+"""Parsing and widening, on generated values."""
 
 import json
 from datetime import UTC, datetime, timedelta, timezone
@@ -11,8 +11,6 @@ from hypothesis import strategies as st
 from target_lakehouse_delta.arrow.blocks import BlockParser, Records
 from target_lakehouse_delta.arrow.schemas import columns_of
 from target_lakehouse_delta.delta.schema_evolution import NO_COLUMNS, plan_schema
-from target_lakehouse_delta.singer.chunks import whole_lines
-from target_lakehouse_delta.singer.messages import MessageReader, RecordBlock
 from target_lakehouse_delta.storage.spool import Spool
 
 NUMBERS = st.one_of(
@@ -88,35 +86,11 @@ def test_fast_parsers_agree_with_the_record_by_record_one(field, tokens):
 
 
 ZONES = st.none() | st.integers(-14 * 60, 14 * 60).map(lambda minutes: timezone(timedelta(minutes=minutes)))
-MOMENTS = st.datetimes(datetime(2, 1, 1), datetime(9998, 1, 1), timezones=ZONES)  # noqa: DTZ001
+TIMESTAMPS = st.datetimes(datetime(2, 1, 1), datetime(9998, 1, 1), timezones=ZONES)  # noqa: DTZ001
 
 
-@given(in_blocks(MOMENTS), st.sampled_from("T "))
-def test_timestamps_keep_their_moment(blocks, separator):
-    texts = [[f'"{moment.isoformat(separator)}"' for moment in block] for block in blocks]
-    sent = [moment.replace(tzinfo=moment.tzinfo or UTC) for block in blocks for moment in block]
+@given(in_blocks(TIMESTAMPS), st.sampled_from("T "))
+def test_timestamps_keep_their_instant(blocks, separator):
+    texts = [[f'"{value.isoformat(separator)}"' for value in block] for block in blocks]
+    sent = [value.replace(tzinfo=value.tzinfo or UTC) for block in blocks for value in block]
     assert landed({"type": "string", "format": "date-time"}, texts) == sent
-
-
-@given(st.lists(st.tuples(st.sampled_from(["a", "b", "STATE", ""]), st.text()), max_size=12), st.integers(1, 200))
-def test_messages_keep_their_order_and_lines_however_the_pipe_is_cut(messages, size):
-    def line(stream, text):
-        message = {"type": "RECORD", "stream": stream, "record": {"t": text}}
-        return stream and json.dumps(
-            {"type": "STATE", "value": text} if stream == "STATE" else message, ensure_ascii=False
-        )
-
-    data = "".join(line(*message) + "\n" for message in messages).encode()
-    pieces = (data[start : start + size] for start in range(0, len(data), size))
-    reader, seen, last_state = MessageReader(keep_times=False), {}, 0
-    for chunk in whole_lines(lambda _: next(pieces, b"")):
-        for item in reader.read(chunk):
-            if isinstance(item, RecordBlock):
-                assert min(item.records.lines) > last_state
-                texts = zip(item.records.lines, item.records.texts(), strict=True)
-                seen |= {number: (item.stream, json.loads(text)["t"]) for number, text in texts}
-            else:
-                assert item.line > max(seen, default=0)
-                last_state = item.line
-                seen[item.line] = ("STATE", json.loads(bytes(item.message.value)))
-    assert seen == {number: message for number, message in enumerate(messages, 1) if message[0]}

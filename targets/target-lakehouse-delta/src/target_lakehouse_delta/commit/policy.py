@@ -1,0 +1,106 @@
+"""What the two commit policies share: a stream's phase, its row counts, and the form of a decision."""
+
+from enum import Enum, auto
+from typing import NamedTuple, Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from target_lakehouse_delta.commit.actions import Action, Checkpoint, Commit, Discard, End, Fail
+from target_lakehouse_delta.settings import StreamSettings
+
+
+class Phase(Enum):
+    OPEN = auto()
+    SUCCEEDED = auto()
+    ABORTED = auto()  # the tap gave up or died. Its checkpoints hold, and a new extract may follow
+    FAILED = auto()  # the tap's bookmark may be ahead of the table, so no later STATE is printed
+    FATAL = auto()  # as FAILED, and the whole run ends
+
+
+class RowCounts(Struct, frozen=True):
+    """Each received row is pending, checkpointed, durable or discarded."""
+
+    received: int = 0
+    checkpointed: int = 0  # waiting for their commit
+    durable: int = 0
+    discarded: int = 0
+
+    @property
+    def pending(self) -> int:
+        """The rows after the last checkpoint."""
+        return self.received - self.checkpointed - self.durable - self.discarded
+
+    def plus(self, rows: int) -> Self:
+        return replace(self, received=self.received + rows)
+
+    def after(self, action: Action) -> Self:
+        """Return the counts once `action` has been carried out, so that a failed commit makes no row durable."""
+        match action:
+            case Checkpoint():
+                return replace(self, checkpointed=self.checkpointed + self.pending)
+            case Commit(superseded=superseded):
+                durable = self.durable + self.checkpointed - superseded
+                return replace(self, checkpointed=0, durable=durable, discarded=self.discarded + superseded)
+            case Discard():
+                return replace(self, checkpointed=0, discarded=self.received - self.durable)
+        return self
+
+
+class RowLabel(NamedTuple):
+    tag: int | None  # see `Block.tag`
+    version: int | None  # for `_sdc_table_version`
+
+
+class CommitPolicy(Struct, frozen=True, kw_only=True):
+    """The state of one stream. Each `on_…` method takes an event, and returns the next state and what to do."""
+
+    outputs: tuple[StreamSettings, ...]  # the settings of each stream that the stream maps make of this one
+    phase: Phase = Phase.OPEN
+    counts: RowCounts = RowCounts()
+    has_schema: bool = False
+
+    @property
+    def is_open(self) -> bool:
+        return self.phase is Phase.OPEN
+
+    @property
+    def has_failed(self) -> bool:
+        return self.phase not in (Phase.OPEN, Phase.SUCCEEDED)
+
+    def rows_before_state(self) -> int | None:
+        """Return how many rows must be durable before a STATE that came now is printed, or None for never."""
+        return self.counts.durable + self.counts.checkpointed if self._allows_state() else None
+
+    def label(self, version: int | None) -> RowLabel:
+        """Return what to keep with the rows that `on_rows` has just taken."""
+        raise NotImplementedError
+
+    def on_schema(self, outputs: tuple[StreamSettings, ...]) -> "Decision":
+        return self._then(outputs=outputs, has_schema=True)
+
+    def on_rows(self, rows: int, version: int | None) -> "Decision":
+        raise NotImplementedError
+
+    def on_state(self) -> "Decision":
+        return self._then()
+
+    def on_commit_due(self) -> "Decision":
+        raise NotImplementedError
+
+    def on_error(self, error: Exception, phase: Phase | None = None) -> "Decision":
+        """A message was invalid, or an action failed."""
+        return self._then(Fail(error), Discard(), phase=phase or Phase.FATAL)
+
+    def on_run_failed(self, error: str) -> "Decision":
+        """The run has failed, through no fault of this stream."""
+        return self._then(Discard(), End(error), phase=Phase.FAILED)
+
+    def _allows_state(self) -> bool:
+        raise NotImplementedError
+
+    def _then(self, *actions: Action, **changes: object) -> "Decision":
+        return (replace(self, **changes) if changes else self), actions
+
+
+Decision = tuple[CommitPolicy, tuple[Action, ...]]

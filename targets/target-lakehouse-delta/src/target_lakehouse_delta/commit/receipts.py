@@ -1,0 +1,177 @@
+"""The commit policy for a tap that sends receipts."""
+
+from typing import Self
+
+from msgspec.structs import replace
+
+from lakehouse_kit import ConnectorError
+from lakehouse_kit.errors import excerpt
+from lakehouse_kit.protocol.receipts import Mode, Proof, Receipt, Stamp, Status, refuse_miscount
+from target_lakehouse_delta.commit import actions as do
+from target_lakehouse_delta.commit.policy import CommitPolicy, Decision, Phase, RowLabel
+
+Actions = tuple[do.Action, ...]
+
+
+class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
+    """Commits only rows that a receipt has counted. A stream may send several extracts in turn."""
+
+    receipt: Receipt  # of the current extract, with the positions of its last checkpoint
+    allow_filtered: bool = False
+    extract_ids: frozenset[str] = frozenset()
+    uncounted: int = 0  # the received rows that this extract's receipts leave out: earlier extracts, and parents
+    in_step: bool = False  # the tap's bookmark is not ahead of the rows that were kept
+    builds_on: Stamp | None = None  # until the extract's first commit has checked it
+    stored_partitions: frozenset[tuple[str | None, str]] = frozenset()  # with their epoch
+    proof: Proof = Proof.SOURCE_COUNT  # the weakest of its extracts
+
+    @property
+    def commits_at_checkpoints(self) -> bool:
+        return self.receipt.mode is not Mode.SNAPSHOT and all(output.file is None for output in self.outputs)
+
+    def label(self, version: int | None) -> RowLabel:
+        last_checkpoint = self.counts.received - self.counts.pending
+        return RowLabel(last_checkpoint if self.receipt.mode is Mode.LOG else None, version)
+
+    def on_rows(self, rows: int, version: int | None) -> Decision:
+        counts = self.counts.plus(rows)
+        if self.phase is Phase.SUCCEEDED:
+            late = ConnectorError("records came after its closing receipt, and were not loaded.", "Check the tap.")
+            return replace(self, counts=counts).on_error(late)
+        return self._then(counts=counts) if self.is_open else self._then(do.Discard(), counts=counts, in_step=False)
+
+    def on_receipt(self, receipt: Receipt) -> Decision:
+        if self.phase in (Phase.FAILED, Phase.FATAL):
+            return self._then()
+        if receipt.id not in self.extract_ids:  # only an extract that opens in this pipe counts
+            return self._open(receipt) if receipt.opens else self._then()
+        if not self.is_open or receipt.id != self.receipt.id:
+            return self._then()
+        latest = replace(self.receipt, status=receipt.status, resumes=receipt.resumes)
+        latest = replace(latest, source_rows=receipt.source_rows, source_ids=receipt.source_ids)
+        arrived, sent = self._arrived(), receipt.rows or 0
+        policy = replace(self, receipt=latest, in_step=arrived == sent or (self.allow_filtered and arrived < sent))
+        after, actions = policy._advance(receipt) if receipt.status is Status.RUNNING else policy._close(receipt)
+        return after, (do.UpdateAuditRow(receipt.source_rows, receipt.note, receipt.id), *actions)
+
+    def on_commit_due(self) -> Decision:
+        return self._flush()
+
+    def on_end_of_input(self, cause: str, remedy: str, phase: Phase = Phase.ABORTED) -> Decision:
+        error = ConnectorError(f"the extract was still open after {self._arrived():,} rows: {cause}", remedy)
+        return self._abort(error, phase)
+
+    def on_error(self, error: Exception, phase: Phase | None = None) -> Decision:
+        # The other streams go on, but a log may never end, and its failure would stay unseen.
+        return super().on_error(error, phase if self.receipt.mode is Mode.LOG else Phase.FAILED)
+
+    def _allows_state(self) -> bool:
+        return self.in_step and not self.counts.pending and self.phase not in (Phase.FAILED, Phase.FATAL)
+
+    def _arrived(self) -> int:
+        return self.counts.received - self.uncounted
+
+    def _open(self, receipt: Receipt) -> Decision:
+        if self.extract_ids and self.is_open:
+            return self.on_end_of_input("the tap opened another.", "Check the tap.", Phase.FAILED)
+        return self._then(
+            do.OpenExtract(receipt),
+            phase=Phase.OPEN,
+            receipt=replace(receipt, starts={}, ends={}),  # the first checkpoint has them checked
+            extract_ids=self.extract_ids | {receipt.id},
+            uncounted=self.counts.received,
+            in_step=True,
+            # Rows that a mapper filters out cause no commit, so there a table's stamp may rightly be behind.
+            builds_on=None if self.allow_filtered else receipt.stamp,
+        )
+
+    def _advance(self, receipt: Receipt) -> Decision:
+        if receipt.parents and receipt.mode is Mode.CHANGES:
+            # They wait for a commit as rows do, and so hold back the STATE.
+            counts, uncounted = self.counts.plus(len(receipt.parents)), self.uncounted + len(receipt.parents)
+            return self._then(do.ReplaceChildren(receipt.parents), counts=counts, uncounted=uncounted)
+        parents_need_schema = self.counts.pending and not self.has_schema
+        if self.in_step and self.commits_at_checkpoints and not parents_need_schema:
+            return self._checkpoint(receipt)
+        return self._then()
+
+    def _close(self, receipt: Receipt) -> Decision:
+        arrived, sent = self._arrived(), receipt.rows or 0
+        if receipt.status is Status.FAILED:
+            reason = receipt.error or "the tap failed and gave no reason. See its log."
+            return self._abort(ConnectorError(excerpt(reason, 1500)))
+        if not self.in_step:
+            error = ConnectorError(
+                f"the tap sent {sent:,} rows but {arrived:,} arrived.",
+                "If a mapper filters the stream, set allow_filtered: true for it under streams; "
+                "if it renames it, set receipt_from for the new name.",
+            )
+            return self._abort(error, Phase.FAILED)
+        lacks_schema = not self.has_schema and not sent
+        if receipt.status is Status.PARTIAL and lacks_schema:  # the tap has skipped the stream, and its note says why
+            return self._then(do.Discard(), do.End(), phase=Phase.SUCCEEDED, in_step=not self.counts.pending)
+        if receipt.status is Status.PARTIAL and receipt.mode is Mode.LOG and self.commits_at_checkpoints:
+            return self._close_capped_log(receipt)
+        if receipt.status is Status.COMPLETE and receipt.mode is Mode.SNAPSHOT:
+            try:
+                refuse_miscount(receipt.source_rows, sent + receipt.filtered)
+            except ConnectorError as error:
+                return self.on_error(error)
+        proof = max(self.proof, _proof_of(receipt, arrived), key=list(Proof).index)
+        policy = replace(self, proof=proof, has_schema=self.has_schema or lacks_schema)
+        policy, checkpoint = policy._checkpoint(receipt)
+        policy = replace(policy, phase=Phase.SUCCEEDED, receipt=replace(policy.receipt, proof=receipt.proof))
+        policy, commit = policy._commit(final=True)
+        return policy, (*([do.UseEmptySchema()] if lacks_schema else []), *checkpoint, *commit, do.End(proof=proof))
+
+    def _close_capped_log(self, receipt: Receipt) -> Decision:
+        """A capped read may start anywhere and stop inside an event, so its positions would hide the real run's."""
+        policy, actions = self._flush()
+        if rows := self.counts.pending:
+            note = f"A capped read of a log is not stored: left out {rows:,} rows."
+            actions += (do.UpdateAuditRow(receipt.source_rows, note, "capped"),)
+        return policy._then(*actions, do.Discard(), do.End(), phase=Phase.SUCCEEDED)
+
+    def _abort(self, error: ConnectorError, phase: Phase = Phase.ABORTED) -> Decision:
+        """The extract is not whole, but its rows up to the last checkpoint are still good."""
+        policy, commit = self._flush()
+        # A snapshot moves no bookmark, so its rows need not hold back the STATE of other streams.
+        in_step = self.receipt.mode is Mode.SNAPSHOT or not self.counts.pending
+        return policy._then(do.Fail(error), *commit, do.Discard(), phase=phase, in_step=in_step)
+
+    def _checkpoint(self, receipt: Receipt) -> tuple[Self, Actions]:
+        known = replace(self.receipt, stamp=receipt.stamp)
+        if receipt.mode is not Mode.LOG:
+            return replace(self, receipt=replace(known, masks=receipt.masks)), (do.Checkpoint(),)
+        is_new_epoch = receipt.epoch not in (None, known.epoch)
+        policy, actions = self._flush() if is_new_epoch else (self, ())  # a commit holds one epoch
+        if is_new_epoch:
+            known = replace(known, epoch=receipt.epoch, starts={}, ends={})
+        stored = policy.stored_partitions
+        reached = {name: last for name, last in receipt.reached.items() if (known.epoch, name) not in stored}
+        latest = replace(known, starts=receipt.starts, ends=receipt.ends, reached=reached)
+        starts, ends = (
+            dict(latest.starts.items() - known.starts.items()),
+            dict(latest.ends.items() - known.ends.items()),
+        )
+        if starts or ends:
+            actions += (do.CheckLogPositions(replace(latest, starts=starts, ends=ends)),)
+        return replace(policy, receipt=latest), (*actions, do.Checkpoint())
+
+    def _flush(self) -> tuple[Self, Actions]:
+        return self._commit(final=False) if self.counts.checkpointed else (self, ())
+
+    def _commit(self, *, final: bool) -> tuple[Self, Actions]:
+        receipt = self.receipt
+        builds_on = self.builds_on if receipt.resumes else None
+        commit = do.Commit(receipt=receipt, builds_on=builds_on, final=final, proof=self.proof)
+        stored = self.stored_partitions | {(receipt.epoch, name) for name in receipt.reached}
+        return replace(self, builds_on=None, stored_partitions=stored), (commit,)
+
+
+def _proof_of(closing: Receipt, arrived: int) -> Proof:
+    """A capped read proves nothing, and neither does a count that a mapper's filter has made useless."""
+    if closing.status is not Status.COMPLETE or arrived != (closing.rows or 0):
+        return Proof.NONE
+    is_counted = closing.source_rows == arrived + closing.filtered
+    return closing.proof or (Proof.SOURCE_COUNT if is_counted else Proof.END_SIGNAL)  # an older tap names none

@@ -1,0 +1,181 @@
+"""Loads one stream: asks its commit policy what each message means, and has its sinks do that."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from lakehouse_kit import ConnectorError, Record
+from lakehouse_kit.errors import describe, excerpt, report
+from lakehouse_kit.fields.stream_maps import map_stream, pass_deletes
+from lakehouse_kit.protocol.receipts import Mode, Receipt
+from lakehouse_kit.protocol.schema_inference import Inference, decode_json
+from target_lakehouse_delta import logger
+from target_lakehouse_delta.arrow.blocks import Prepared, Records
+from target_lakehouse_delta.arrow.flat import FlatReader
+from target_lakehouse_delta.commit import actions as do
+from target_lakehouse_delta.commit.plain import PlainPolicy
+from target_lakehouse_delta.commit.policy import CommitPolicy, Decision
+from target_lakehouse_delta.singer.batch_files import BatchFile
+from target_lakehouse_delta.singer.messages import Message, RecordBlock
+from target_lakehouse_delta.sink.context import RunContext
+from target_lakehouse_delta.sink.sink import Sink
+from target_lakehouse_delta.sink.staging import Staging
+
+
+class StreamLoader:
+    """Carries out the decisions of one stream's policy."""
+
+    def __init__(self, context: RunContext, name: str, policy: CommitPolicy) -> None:
+        self._context, self.name, self.policy = context, name, policy
+        self.error: str | None = None
+        # Stream maps can turn the stream into several, or none. Its first SCHEMA shows which.
+        self.sinks = [Sink(context, name)]
+        self._receipt: Receipt | None = None  # the opening one
+        self._schema: tuple[Any, list[str]] | None = None  # with its keys
+        self._notes: dict[str, str] = {}
+        self._parents: list[list[Record]] = []  # they wait here for the first SCHEMA
+        self._batch_files: list[tuple[int, BatchFile]] = []  # to delete, each with the rows received up to its end
+
+    @property
+    def flat_reader(self) -> FlatReader | None:
+        """What may parse the stream's RECORD lines as they are read."""
+        return self.sinks[0].staging.flat_reader if len(self.sinks) == 1 and self.sinks[0].staging else None
+
+    def take(self, message: RecordBlock | Message) -> None:
+        """Take any message but a STATE."""
+        if isinstance(message, RecordBlock):
+            self._add_rows(message.records, message.version)
+        elif message.type == "BATCH":
+            for url in message.manifest or ():
+                file = BatchFile(url, self._context.settings)
+                for rows in file.read(message.encoding or {}):
+                    self._add_rows(rows, message.version)
+                if self._context.settings.delete_batch_files and self.policy.is_open:
+                    self._batch_files.append((self.policy.counts.received, file))
+        elif message.type == "SCHEMA" and not self.policy.has_failed:
+            keys = message.key_properties or []
+            if (schema := (decode_json(message.schema), [keys] if isinstance(keys, str) else keys)) != self._schema:
+                self._set_schema(*schema)
+            self.apply(self.policy.on_schema(tuple(sink.settings for sink in self.sinks)))
+        elif message.type == "ACTIVATE_VERSION":
+            self._read_stored_version(message.version)
+            if isinstance(self.policy, PlainPolicy):
+                self.apply(self.policy.on_activate_version(message.version or 0))
+
+    def apply(self, decision: Decision) -> None:
+        """If an action raises, the caller passes the error to the policy's `on_error`."""
+        self.policy, actions = decision
+        for action in actions:
+            self._carry_out(action)
+            self.policy = replace(self.policy, counts=self.policy.counts.after(action))
+
+    def _carry_out(self, action: do.Action) -> None:
+        match action:
+            case do.Checkpoint():
+                for staging in self._stagings():
+                    staging.checkpoint()
+            case do.Commit():
+                self._commit(action)
+            case do.DryRun(commit):
+                for sink in self.sinks:
+                    sink.dry_run(commit)
+            case do.Discard():
+                self._parents, self._batch_files = [], []
+                for staging in self._stagings():
+                    staging.discard()
+            case do.OpenExtract(receipt):
+                self._open_extract(receipt)
+            case do.UseEmptySchema():
+                self._set_schema(Inference().schema(), [])
+            case do.ReplaceChildren(parents):
+                self._parents.append(parents)
+                self._stage_parents()
+            case do.UpdateAuditRow(source_rows, note, key):
+                for sink in self.sinks:
+                    sink.update_row(source_rows=source_rows)
+                self._add_note(key, note)
+            case do.CheckLogPositions(receipt):
+                for gap in filter(None, (sink.check_log_positions(receipt) for sink in self.sinks)):
+                    self._add_note(gap, gap)
+            case do.Fail(error):
+                self._carry_out(do.End(report(logger, error, self.name)))
+            case do.End(error, proof):
+                self.error = self.error or error
+                for sink in self.sinks:
+                    sink.set_row(sink.row.ended(self.error, proof))
+
+    def _open_extract(self, receipt: Receipt) -> None:
+        self._receipt, self.error = receipt, None  # this extract makes up for one that the tap gave up
+        for sink in self.sinks:
+            sink.update_row(source_table=receipt.source or sink.name, finished_at=None)
+        if self._schema:
+            self._set_schema(*self._schema)
+        elif not self._context.settings.stream_maps:  # its table is known already, and a refusal need not wait
+            self.sinks[0].prepare(None, receipt)
+
+    def _set_schema(self, schema: Any, keys: list[str]) -> None:
+        if not isinstance(schema, dict) or not isinstance(schema.get("properties"), dict):
+            raise ConnectorError("its SCHEMA has no properties.", "Correct the tap.")
+        self._schema, settings = (schema, keys), self._context.settings
+        streams = map_stream(settings, self.name, schema, keys)
+        if self._receipt is None or self._receipt.mode is Mode.CHANGES:  # in other modes `_sdc_deleted_at` is data
+            table_keys = [settings.of(stream.name).key_properties or stream.keys for stream in streams]
+            streams = pass_deletes(settings, self.name, schema, keys, streams, table_keys)
+        if len({stream.name for stream in streams}) < len(streams):
+            raise ConnectorError("two of its stream maps have the same name.", "Rename one in stream_maps.")
+        known = {sink.name: sink for sink in self.sinks}
+        self.sinks = [known.get(stream.name) or Sink(self._context, stream.name) for stream in streams]
+        for sink in set(known.values()).difference(self.sinks):
+            self._context.set_audit_row(sink, None)
+        for sink, stream in zip(self.sinks, streams, strict=True):
+            sink.update_row(note=self._note())
+            sink.prepare(stream, self._receipt)
+        self._stage_parents()
+
+    def _add_rows(self, rows: Records | Prepared, version: int | None) -> None:
+        self._read_stored_version(version)
+        self.apply(self.policy.on_rows(len(rows), version))
+        if self.policy.is_open:
+            if self._schema is None:
+                raise ConnectorError("a record came before its SCHEMA.", "Correct the tap.")
+            for staging in self._stagings():
+                staging.add(rows, self.policy.label(version))
+
+    def _stage_parents(self) -> None:
+        while self._parents and self._schema:
+            parents = self._parents.pop(0)
+            for staging in self._stagings():
+                staging.add_parents(parents)
+
+    def _stagings(self) -> list[Staging]:
+        return [sink.staging for sink in self.sinks if sink.staging]
+
+    def _read_stored_version(self, version: int | None) -> None:
+        if isinstance(self.policy, PlainPolicy) and self.policy.needs_stored_version(version):
+            tables = [sink.table.active_version() for sink in self.sinks if sink.table]
+            versions = {active for active, _ in tables}
+            stored = (versions.pop() if len(versions) == 1 else None, any(has_rows for _, has_rows in tables))
+            self.policy = replace(self.policy, stored=stored)
+
+    def _add_note(self, key: str, note: str | None) -> None:
+        if note and note != self._notes.get(key):
+            self._notes[key] = note
+            for sink in self.sinks:
+                sink.update_row(note=self._note())
+            self._context.save_progress()  # before a STATE can pass what the note is about
+
+    def _note(self) -> str | None:
+        return excerpt(" ".join(dict.fromkeys(self._notes.values())), 3000) or None
+
+    def _commit(self, commit: do.Commit) -> None:
+        for gap in filter(None, (sink.check_stamp(commit.builds_on) for sink in self.sinks)):
+            self._add_note(gap, gap)
+        for sink in self.sinks:
+            sink.commit(commit)
+        counts = self.policy.counts
+        while self._batch_files and self._batch_files[0][0] <= counts.received - counts.pending:
+            _, file = self._batch_files.pop(0)
+            try:
+                file.delete()
+            except Exception as error:
+                logger.warning("Could not delete the BATCH file %s: %s", file.name, describe(error))
