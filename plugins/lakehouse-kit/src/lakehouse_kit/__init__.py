@@ -1,6 +1,6 @@
 """Base classes for Singer taps whose extracts are proven whole. A tap needs only the names listed here.
 
-`tap` is the command line. It has `sync` run each `stream`, which yields rows and `stream_events`. A `stream_sync`
+`tap` is the command line. It has `sync` run each `stream`, which yields rows and `stream_messages`. A `stream_sync`
 selects the fields and keeps the `state`, and its `stream_writer` writes the Singer messages.
 """
 
@@ -33,12 +33,12 @@ from lakehouse_kit.runtime.launch import launch
 from lakehouse_kit.runtime.threads import ThreadPool, current_task, in_background
 from lakehouse_kit.secrets import add_if_secret, add_secret, is_secret, redact, spellings
 from lakehouse_kit.state import StreamState
-from lakehouse_kit.stream_events import (
+from lakehouse_kit.stream_messages import (
     Bookmark,
     Checkpoint,
-    Event,
     Failure,
     LogPositions,
+    Message,
     ReplaceChildren,
     Report,
     Restart,
@@ -64,7 +64,6 @@ __all__ = [
     "Checkpoint",
     "ConnectorError",
     "EntraAuth",
-    "Event",
     "Failure",
     "FieldPolicy",
     "HighWatermark",
@@ -73,6 +72,7 @@ __all__ = [
     "LakehouseTap",
     "LogPositions",
     "LogStream",
+    "Message",
     "Mode",
     "ObjectStore",
     "Positive",

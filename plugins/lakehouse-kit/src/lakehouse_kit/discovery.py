@@ -9,8 +9,8 @@ from lakehouse_kit.config.settings import JsonSchema
 from lakehouse_kit.protocol.blocks import Block
 from lakehouse_kit.protocol.schema_inference import nested_schema
 from lakehouse_kit.stream import LakehouseStream
-from lakehouse_kit.stream_events import Failure, Rows, Schema
-from lakehouse_kit.sync import events_of
+from lakehouse_kit.stream_messages import Failure, Rows, Schema
+from lakehouse_kit.sync import messages_of
 
 SAMPLE_ROWS = 1000
 _FAILED = "Discovery failed: "
@@ -25,9 +25,9 @@ def sample(root: LakehouseStream, group: Sequence[LakehouseStream]) -> dict[str,
         return {}
     first_blocks: dict[str, Block] = {}
     declared: dict[str, JsonSchema] = {}
-    with closing(events_of(root)) as events:
-        for event in events:
-            match event:
+    with closing(messages_of(root)) as messages:
+        for message in messages:
+            match message:
                 case Failure(error):
                     raise error
                 case Schema(stream, schema, keys):

@@ -16,7 +16,7 @@ from lakehouse_kit.protocol.receipts import RECEIPT_KEY, Receipt, Stamp, next_st
 class StreamState(msgspec.Struct, frozen=True, kw_only=True):
     """One stream's entry under `bookmarks`. Subclass it to keep more, with a default for each field, and no floats.
 
-    The kit writes these two fields, whatever a `State` event has in them.
+    The kit writes these two fields, whatever a `State` message has in them.
     """
 
     replication_key: str | None = None

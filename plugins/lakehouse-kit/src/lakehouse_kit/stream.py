@@ -1,4 +1,4 @@
-"""The stream contract. A stream describes itself and yields rows and events. It writes nothing, and calls nobody."""
+"""The stream contract. A stream describes itself and yields rows and messages. It writes nothing, and calls nobody."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ from lakehouse_kit.protocol.receipts import Mode
 from lakehouse_kit.protocol.schema_inference import Inference, with_fields
 from lakehouse_kit.runtime.signals import Interrupts
 from lakehouse_kit.state import InputState, StreamState
-from lakehouse_kit.stream_events import Event, Report
+from lakehouse_kit.stream_messages import Message, Report
 
 BLOCK_ROWS = 1000
 
@@ -81,7 +81,7 @@ class LakehouseStream(Stream):
 
     # What a stream may override
 
-    def get_blocks(self) -> Iterator[Block | Event]:
+    def get_blocks(self) -> Iterator[Block | Message]:
         """Yield the rows a block at a time. Raise if the source cannot be read whole."""
         results, skipped = (self.post_process(record) for record in self.get_records(None)), 0
         while block := list(islice(results, BLOCK_ROWS)):

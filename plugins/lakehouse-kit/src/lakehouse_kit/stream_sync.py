@@ -1,4 +1,4 @@
-"""One stream during a run: it takes the stream's rows and events, and keeps its counts, bookmark and receipts."""
+"""One stream during a run: it takes the stream's rows and messages, and keeps its counts, bookmark and receipts."""
 
 import uuid
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from lakehouse_kit.runtime.metrics import StreamMetrics
 from lakehouse_kit.secrets import redact
 from lakehouse_kit.state import OutputState, StreamState
 from lakehouse_kit.stream import LakehouseStream, LogStream
-from lakehouse_kit.stream_events import Bookmark, LogPositions, Report, Rows, Schema, State, StreamEvent
+from lakehouse_kit.stream_messages import Bookmark, LogPositions, Report, Rows, Schema, State, StreamMessage
 from lakehouse_kit.stream_writer import StreamWriter
 
 
@@ -75,21 +75,21 @@ class StreamSync:
     def start_reading(self) -> None:
         self._metrics = StreamMetrics(self.stream.name, self.stream.logger)
 
-    def take(self, event: StreamEvent) -> None:
-        """Handle an event that concerns no other stream."""
-        match event:
+    def take(self, message: StreamMessage) -> None:
+        """Handle a message that concerns no other stream."""
+        match message:
             case Rows(_, block):
                 self._send(block)
             case Schema():
-                self._declare(event)
+                self._declare(message)
             case State(_, state):
                 self._unsaved_state = state
             case Bookmark():
-                self._bookmark, self._yields_bookmarks = event, True
+                self._bookmark, self._yields_bookmarks = message, True
             case Report():
-                self._reported |= event.facts()
+                self._reported |= message.facts()
             case LogPositions():
-                self._positions = event
+                self._positions = message
 
     # Rows
 
@@ -112,18 +112,18 @@ class StreamSync:
         if self._metrics:
             self._metrics.add(len(block), self._facts.source_rows)
 
-    def _declare(self, event: Schema) -> None:
+    def _declare(self, message: Schema) -> None:
         fields = self._fields
-        if event.primary_keys is not None:
-            fields = replace(fields, primary_keys=event.primary_keys)
-        if event.source_fields not in (None, fields.source_fields):
-            fields = replace(fields, source_fields=event.source_fields)
+        if message.primary_keys is not None:
+            fields = replace(fields, primary_keys=message.primary_keys)
+        if message.source_fields not in (None, fields.source_fields):
+            fields = replace(fields, source_fields=message.source_fields)
             for name in fields.unknown_fields:
                 self._warn(f"it has no field {name!r} to hide. Check that the field was not renamed.")
         self._infers_schema = False
-        if (fields, event.schema) != (self._fields, self._schema):
+        if (fields, message.schema) != (self._fields, self._schema):
             self._fields = fields
-            self._set_schema(event.schema)
+            self._set_schema(message.schema)
 
     def _declare_columns(self, batch: Any) -> None:
         from lakehouse_kit.protocol import arrow_json

@@ -13,15 +13,15 @@ from lakehouse_kit.protocol.receipts import Mode
 from lakehouse_kit.runtime.signals import Interrupted
 from lakehouse_kit.state import OutputState
 from lakehouse_kit.stream import LakehouseStream, LogStream, RunContext, group_by_root
-from lakehouse_kit.stream_events import (
+from lakehouse_kit.stream_messages import (
     Bookmark,
     Checkpoint,
-    Event,
     Failure,
+    Message,
     ReplaceChildren,
     Restart,
     Rows,
-    StreamEvent,
+    StreamMessage,
 )
 from lakehouse_kit.stream_sync import StreamSync
 
@@ -46,12 +46,12 @@ def sync(streams: Sequence[LakehouseStream], context: RunContext, discovery_erro
         raise ReportedError("A stream failed.")
 
 
-def events_of(root: LakehouseStream) -> Generator[Event, None, None]:
+def messages_of(root: LakehouseStream) -> Generator[Message, None, None]:
     """What `get_blocks` yields, with a bare block as `Rows`. Closing it lets the stream clean up."""
-    items: Iterable[Block | Event] = root.get_blocks()
+    items: Iterable[Block | Message] = root.get_blocks()
     try:
         for item in items:
-            yield item if isinstance(item, Event) else Rows(root, item)
+            yield item if isinstance(item, Message) else Rows(root, item)
     finally:
         if isinstance(items, Generator):
             items.close()
@@ -87,24 +87,24 @@ class GroupSync:
     def _read(self) -> None:
         root, limit = self._root, self._context.limit
         root_sync, follows = self.members[root], isinstance(root, LogStream) and root.follows
-        with self._context.interrupts.polled(when=follows), closing(events_of(root)) as events:
-            for event in events:
-                self._handle(event)
-                if isinstance(event, Rows) and event.stream is root:
+        with self._context.interrupts.polled(when=follows), closing(messages_of(root)) as messages:
+            for message in messages:
+                self._handle(message)
+                if isinstance(message, Rows) and message.stream is root:
                     if limit is not None and root_sync.rows_read >= limit:
                         break
                     if root.is_sorted and root.replication_key and root_sync.mode is Mode.CHANGES:
                         self._checkpoint()
             self._checkpoint(closing=list(self.members.values()), is_last=True)
 
-    def _handle(self, event: Event) -> None:
-        if isinstance(event, Checkpoint):
+    def _handle(self, message: Message) -> None:
+        if isinstance(message, Checkpoint):
             self._checkpoint()
-        elif isinstance(event, Failure):
-            self._fail(event.streams, event.error)
-        elif member := self.members.get(event.stream):
+        elif isinstance(message, Failure):
+            self._fail(message.streams, message.error)
+        elif member := self.members.get(message.stream):
             try:
-                self._handle_for(member, event)
+                self._handle_for(member, message)
             except Exception as error:
                 if isinstance(error, TargetGoneError) or member.stream is self._root:
                     raise
@@ -114,18 +114,18 @@ class GroupSync:
                     raise
                 self._fail([member.stream], error)
 
-    def _handle_for(self, member: StreamSync, event: StreamEvent) -> None:
-        if isinstance(event, ReplaceChildren):
+    def _handle_for(self, member: StreamSync, message: StreamMessage) -> None:
+        if isinstance(message, ReplaceChildren):
             with self._context.interrupts.held():
-                member.replace_children(event.parents)
-        elif isinstance(event, Restart) and member.is_open:
+                member.replace_children(message.parents)
+        elif isinstance(message, Restart) and member.is_open:
             with self._context.interrupts.held():
                 self._checkpoint(closing=[member])
-                member.restart(event.mode)
+                member.restart(message.mode)
                 self._state.write()
         else:
             try:
-                member.take(event)
+                member.take(message)
             except UnsortedError:
                 # The checkpoints so far have moved the bookmark past rows that had not come yet.
                 member.take(Bookmark(member.stream, member.stream.bookmark))

@@ -14,6 +14,7 @@ from lakehouse_kit import (
     LakehouseTap,
     LogPositions,
     LogStream,
+    Message,
     Proof,
     Record,
     Report,
@@ -21,7 +22,6 @@ from lakehouse_kit import (
     State,
     excerpt,
 )
-from lakehouse_kit import Event as Message
 from tap_eventhub import rows
 from tap_eventhub.bodies.formats import UndecodableError
 from tap_eventhub.events import Event, EventBatch

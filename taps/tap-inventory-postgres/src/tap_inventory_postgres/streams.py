@@ -4,7 +4,7 @@ from typing import Any
 
 from lakehouse_kit import DELETED_AT, LakehouseStream, LakehouseTap, Mode
 from tap_inventory_postgres.catalog import options
-from tap_inventory_postgres.catalog.plan import Events, Request
+from tap_inventory_postgres.catalog.plan import Messages, Request
 from tap_inventory_postgres.catalog.relations import Relation
 from tap_inventory_postgres.change_log.reader import read_change_log
 from tap_inventory_postgres.connection.factory import SessionFactory
@@ -23,7 +23,7 @@ class ChangeLog(LakehouseStream):
         super().__init__(tap, name="change log")
         self._sessions, self.origin = sessions, sessions.origin
 
-    def get_blocks(self) -> Events:
+    def get_blocks(self) -> Messages:
         run = self.tap.run_context
         tables = [one.request() for one in self.children if isinstance(one, TableStream) and one.is_active]
         states = {name: run.state.of(name, TableState) for name, saved in run.state.streams.items() if "lsn" in saved}
@@ -88,6 +88,6 @@ class TableStream(LakehouseStream):
             bookmark=self.bookmark,
         )
 
-    def get_blocks(self) -> Events:
+    def get_blocks(self) -> Messages:
         tables = (one for one in self.tap.streams.values() if isinstance(one, TableStream) and not one.parent)
         return self._snapshot.read(self.name, (table.request() for table in tables if table.is_active))

@@ -14,9 +14,9 @@ from lakehouse_kit import (
     Bookmark,
     Checkpoint,
     ConnectorError,
-    Event,
     LakehouseStream,
     LakehouseTap,
+    Message,
     Mode,
     Record,
     Report,
@@ -75,7 +75,7 @@ class RestStream(LakehouseStream):
         """A replay reports those of the saved run, once it has read the manifest."""
         return [] if self._api.replay else [self._source_id]
 
-    def get_blocks(self) -> Iterator[Event]:
+    def get_blocks(self) -> Iterator[Message]:
         for stream in self._group()[1:]:
             if self.mode is Mode.CHANGES and stream.is_active and not stream.primary_keys:
                 raise ConnectorError(f"its child {stream.name!r} is upserted, so it needs a key.", "Set primary_keys.")
@@ -99,7 +99,7 @@ class RestStream(LakehouseStream):
                 sources.close("failed")
             raise
 
-    def _read(self, sources: Sources, start: Manifest) -> Iterator[Event]:
+    def _read(self, sources: Sources, start: Manifest) -> Iterator[Message]:
         reads_all = start.bookmark_before is None or not self.settings.replication_param
         for stream in self._group():
             yield Report(stream, resumes=not reads_all, source_identities=[stream._source_id])
@@ -134,14 +134,14 @@ class RestStream(LakehouseStream):
         elif changes and saves_state:
             yield from self._state(changes.bookmark, changes.hides_nulls)
 
-    def _rows(self, parents: list[Record], children: list[ChildReader], sources: Sources) -> Iterator[Event]:
+    def _rows(self, parents: list[Record], children: list[ChildReader], sources: Sources) -> Iterator[Message]:
         """Yield a page's descendants and then its own rows, in smaller blocks if memory is short."""
-        for event in chain(*(child.read(parents) for child in children), [Rows(self, parents)]):
-            if isinstance(event, Rows) and not self.limit:
-                sources.add_fields(event.stream.name, event.block)
-                yield from (Rows(event.stream, block) for block in self._client.memory.blocks(event.block))
+        for message in chain(*(child.read(parents) for child in children), [Rows(self, parents)]):
+            if isinstance(message, Rows) and not self.limit:
+                sources.add_fields(message.stream.name, message.block)
+                yield from (Rows(message.stream, block) for block in self._client.memory.blocks(message.block))
             else:
-                yield event
+                yield message
 
     # Child streams
 
@@ -182,7 +182,7 @@ class RestStream(LakehouseStream):
     def bookmark_order(self, value: Stored) -> Any:
         return self._key.position(value) if self._key else ordered(value)
 
-    def _state(self, bookmark: Stored | None, hides_nulls: bool) -> Iterator[Event]:
+    def _state(self, bookmark: Stored | None, hides_nulls: bool) -> Iterator[Message]:
         yield Bookmark(self, bookmark)
         for stream in self._group():
             shape, source_id = (None, None) if bookmark is None else (stream._shape, stream._source_id)

@@ -11,10 +11,10 @@ from msgspec import structs
 from lakehouse_kit import (
     DELETED_AT,
     ConnectorError,
-    Event,
     FieldPolicy,
     JsonSchema,
     LakehouseStream,
+    Message,
     Schema,
     State,
     Stored,
@@ -28,7 +28,7 @@ from tap_inventory_postgres.settings import StreamSettings
 from tap_inventory_postgres.state import TableState
 from tap_inventory_postgres.types.columns import Column
 
-Events = Generator[Event, None, None]
+Messages = Generator[Message, None, None]
 
 logger = logging.getLogger(APPLICATION)
 
@@ -43,7 +43,7 @@ def warn(stream: str, message: str) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    stream: LakehouseStream  # readers only name it in their events
+    stream: LakehouseStream  # readers only name it in their messages
     name: str
     is_upserted: bool  # as it is by every method but FULL_TABLE
     options: StreamSettings

@@ -8,7 +8,7 @@ import pyarrow as pa
 from psycopg2 import errorcodes
 
 from lakehouse_kit import DELETED_AT, ConnectorError, JsonSchema, Rows
-from tap_inventory_postgres.catalog.plan import Events
+from tap_inventory_postgres.catalog.plan import Messages
 from tap_inventory_postgres.change_log.pgoutput import Absent, Begin, Change, Layout, Row
 from tap_inventory_postgres.change_log.publication import Table
 from tap_inventory_postgres.connection.errors import sqlstate
@@ -72,7 +72,7 @@ class ChangeBuffer:
             self._rows.append(new)
             self._deleted.append(None)
 
-    def flush(self) -> Events:
+    def flush(self) -> Messages:
         yield from self._declare()
         if self._rows:
             texts = [self._as_text(values) for values in zip(*self._rows, strict=True)]
@@ -119,12 +119,12 @@ class ChangeBuffer:
         keys = f"SELECT {typed} FROM unnest({', '.join(arrays)}) AS keys({names})"
         return copy(session, self.plan.to_copy(f"({names}) IN ({keys})"), self._converter.csv_types)
 
-    def _batch(self, texts: list[pa.Array], deleted: pa.Array) -> Events:
+    def _batch(self, texts: list[pa.Array], deleted: pa.Array) -> Messages:
         batch = self._converter.convert(texts).append_column(DELETED_AT, deleted)
         yield from self._declare()
         yield Rows(self.plan.stream, batch)
 
-    def _declare(self) -> Events:
+    def _declare(self) -> Messages:
         if (schema := self._converter.schema) != self._schema:
             self._schema = schema
             yield self.plan.declare(schema | {"properties": schema["properties"] | _DELETED_AT_SCHEMA})

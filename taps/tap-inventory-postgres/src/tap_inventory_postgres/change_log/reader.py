@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from lakehouse_kit import Checkpoint, ConnectorError, Failure, Mode, Report, Restart, Rows
 from tap_inventory_postgres.catalog import keys
 from tap_inventory_postgres.catalog.identity import Server
-from tap_inventory_postgres.catalog.plan import Events, Plan, Planner, Request, inform, logger
+from tap_inventory_postgres.catalog.plan import Messages, Plan, Planner, Request, inform, logger
 from tap_inventory_postgres.change_log import publication, resume
 from tap_inventory_postgres.change_log.buffer import ChangeBuffer
 from tap_inventory_postgres.change_log.pgoutput import Begin, Change, Commit, Layout, Truncate
@@ -39,7 +39,7 @@ class _Run:
 
 def read_change_log(
     sessions: SessionFactory, requests: list[Request], states: Mapping[str, TableState], active: Container[object]
-) -> Events:
+) -> Messages:
     """`states` has every stream with a position, selected or not. The kit removes failed streams from `active`."""
     session = sessions.session()
     server, slot = Server.of(session, sessions.address), Slot(sessions, session)
@@ -72,7 +72,7 @@ def read_change_log(
         yield from _isolated(run, [request], shared.read(request.name, unlogged.values()))
 
 
-def _replicate(run: _Run, tables: list[publication.Table], problems: list[ConnectorError]) -> Events:
+def _replicate(run: _Run, tables: list[publication.Table], problems: list[ConnectorError]) -> Messages:
     session, slot, is_test = run.session, run.slot, any(table.plan.limit for table in tables)
     if tables and session.version >= 13:
         yield from publication.Publication(session, run.publication).publish(tables, for_real=not (problems or is_test))
@@ -108,7 +108,7 @@ def _replicate(run: _Run, tables: list[publication.Table], problems: list[Connec
         yield from _isolated(run, due, _take_snapshots(run, due, is_first=status is None))
 
 
-def _read_changes(run: _Run, buffers: list[ChangeBuffer]) -> Events:
+def _read_changes(run: _Run, buffers: list[ChangeBuffer]) -> Messages:
     yield from _flush(run, buffers)  # which declares their schemas
     by_table = {buffer.plan.relation.oid: buffer for buffer in buffers}
     start = min(buffer.position for buffer in buffers)
@@ -143,7 +143,7 @@ def _read_changes(run: _Run, buffers: list[ChangeBuffer]) -> Events:
     yield from _flush(run, buffers, run.end)
 
 
-def _flush(run: _Run, buffers: list[ChangeBuffer], position: int | None = None) -> Events:
+def _flush(run: _Run, buffers: list[ChangeBuffer], position: int | None = None) -> Messages:
     """Yield the buffered rows. At the end of a transaction, also move each table to its `position`."""
     for buffer in buffers:
         plan = buffer.plan
@@ -155,7 +155,7 @@ def _flush(run: _Run, buffers: list[ChangeBuffer], position: int | None = None) 
             yield plan.save(TableState(lsn=lsn, shape=plan.state.shape, server=run.server.digests))
 
 
-def _take_snapshots(run: _Run, requests: list[Plan], *, is_first: bool) -> Events:
+def _take_snapshots(run: _Run, requests: list[Plan], *, is_first: bool) -> Messages:
     for request in requests:
         if request.name in run.states:
             inform(request.name, "the log cannot bring it up to date, so it is copied anew.")
@@ -167,7 +167,7 @@ def _take_snapshots(run: _Run, requests: list[Plan], *, is_first: bool) -> Event
     snapshot = Snapshot(run.session, requests, exported)
     planner, copied = Planner(run.session, requests), []
 
-    def copy_table(request: Request) -> Events:
+    def copy_table(request: Request) -> Messages:
         with snapshot.savepoint(request.name) as session:
             plan = planner.plan(request)  # as the snapshot has it
             table = publication.Table(plan, publication.parts_of(session, plan.relation))
@@ -181,13 +181,13 @@ def _take_snapshots(run: _Run, requests: list[Plan], *, is_first: bool) -> Event
         yield plan.save(TableState(lsn=format_lsn(position), shape=shapes[plan.name], server=run.server.digests))
 
 
-def _isolated(run: _Run, requests: Sequence[Request], events: Events) -> Events:
-    """Fail only these streams if `events` raises, and stop reading rows once the kit has failed them all."""
+def _isolated(run: _Run, requests: Sequence[Request], messages: Messages) -> Messages:
+    """Fail only these streams if `messages` raises, and stop reading rows once the kit has failed them all."""
     try:
-        with closing(events):
-            for event in events:
-                yield event
-                if type(event) is Rows and not any(request.stream in run.active for request in requests):
+        with closing(messages):
+            for message in messages:
+                yield message
+                if type(message) is Rows and not any(request.stream in run.active for request in requests):
                     return
     except Exception as error:
         yield Failure(error, [request.stream for request in requests])

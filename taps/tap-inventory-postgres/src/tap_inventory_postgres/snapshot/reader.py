@@ -2,13 +2,13 @@
 
 from lakehouse_kit import ConnectorError, Report, Rows
 from tap_inventory_postgres.catalog import keys
-from tap_inventory_postgres.catalog.plan import Events, Plan
+from tap_inventory_postgres.catalog.plan import Messages, Plan
 from tap_inventory_postgres.connection.session import Session
 from tap_inventory_postgres.snapshot.copy import copy
 from tap_inventory_postgres.types.converter import Converter
 
 
-def read_table(session: Session, plan: Plan, since: str | None = None) -> Events:
+def read_table(session: Session, plan: Plan, since: str | None = None) -> Messages:
     """Yield the rows that meet the condition `since`, or else all rows, which are counted first."""
     converter, rows, count, is_partial = Converter(plan.columns), 0, None, False
     yield (declared := plan.declare(converter.schema))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from lakehouse_kit import Bookmark, ConnectorError, Report
 from tap_inventory_postgres.catalog.identity import Server
-from tap_inventory_postgres.catalog.plan import Events, Plan, Planner, Request, warn
+from tap_inventory_postgres.catalog.plan import Messages, Plan, Planner, Request, warn
 from tap_inventory_postgres.connection.factory import SessionFactory
 from tap_inventory_postgres.incremental import watermark
 from tap_inventory_postgres.snapshot.reader import read_table
@@ -17,12 +17,12 @@ class SharedSnapshot:
 
     def __init__(self, sessions: SessionFactory) -> None:
         self._sessions = sessions
-        #: For each stream that is still to be read, its first event or why it cannot be read.
+        #: For each stream that is still to be read, its first message or why it cannot be read.
         self._unread: dict[str, Report | Exception] = {}
         self._watermarks: dict[str, watermark.Watermark] = {}
         self._snapshot: Snapshot | None = None
 
-    def read(self, stream: str, together_with: Iterable[Request]) -> Events:
+    def read(self, stream: str, together_with: Iterable[Request]) -> Messages:
         """`together_with` are all the streams that share the snapshot, this one included."""
         if not self._unread:
             requests = list(together_with)
@@ -63,7 +63,7 @@ class SharedSnapshot:
         self._snapshot = Snapshot(session, list(self._plans.values()))
         self._planner = Planner(session, requests)  # a column may have changed before the lock
 
-    def _read(self, request: Request) -> Events:
+    def _read(self, request: Request) -> Messages:
         assert self._snapshot
         with self._snapshot.savepoint(request.name) as session:
             plan, since, state = self._planner.plan(request), None, TableState()

@@ -84,11 +84,11 @@ class ChildReader:
                 records += more
                 size += more_size
                 if len(records) >= BLOCK_ROWS or size >= BLOCK_BYTES:
-                    yield from self._events(sets, records)
+                    yield from self._messages(sets, records)
                     sets, records, size = [], [], 0
-            yield from self._events(sets, records)
+            yield from self._messages(sets, records)
 
-    def _events(self, sets: list[Record], records: list[Record]) -> Iterator[Rows | ReplaceChildren]:
+    def _messages(self, sets: list[Record], records: list[Record]) -> Iterator[Rows | ReplaceChildren]:
         yield from self._replace(sets)
         for child in self._children:
             yield from child.read(records)

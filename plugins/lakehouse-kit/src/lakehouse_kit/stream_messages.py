@@ -1,4 +1,4 @@
-"""What a stream's `get_blocks` may yield besides its own rows. An event names the stream, or the child, it is about."""
+"""The messages that `get_blocks` may yield besides its own rows. Each names the stream, or the child, it is about."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -18,19 +18,19 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class StreamEvent:
+class StreamMessage:
     stream: "Stream"
 
 
 @dataclass(frozen=True)
-class Rows(StreamEvent):
+class Rows(StreamMessage):
     """Rows of a child stream. Yield them before the parent's rows that they belong to."""
 
     block: Block
 
 
 @dataclass(frozen=True)
-class Schema(StreamEvent):
+class Schema(StreamMessage):
     """Declares the rows that follow. An argument that is left out keeps its value."""
 
     schema: JsonSchema
@@ -40,24 +40,24 @@ class Schema(StreamEvent):
 
 
 @dataclass(frozen=True)
-class State(StreamEvent):
+class State(StreamMessage):
     """The stream's own state, which is saved at the next checkpoint or at the end of the read."""
 
     state: StreamState
 
 
 @dataclass(frozen=True)
-class Bookmark(StreamEvent):
+class Bookmark(StreamMessage):
     """Where the next run resumes, saved like a `State`. None has it read all rows.
 
-    From a stream's first such event on, the kit no longer takes its bookmark from its rows.
+    From a stream's first such message on, the kit no longer takes its bookmark from its rows.
     """
 
     value: Stored | None
 
 
 @dataclass(frozen=True)
-class Report(StreamEvent):
+class Report(StreamMessage):
     """Facts about the read, for the receipt and the audit row. One that is left out keeps its value."""
 
     _: KW_ONLY
@@ -81,7 +81,7 @@ class Report(StreamEvent):
 
 
 @dataclass(frozen=True)
-class ReplaceChildren(StreamEvent):
+class ReplaceChildren(StreamMessage):
     """The child's rows that follow are all the children of these parents, so the target deletes their others."""
 
     #: Each parent as the child's columns that name it, such as `{"order_id": 7}`.
@@ -89,14 +89,14 @@ class ReplaceChildren(StreamEvent):
 
 
 @dataclass(frozen=True)
-class Restart(StreamEvent):
+class Restart(StreamMessage):
     """Closes the stream's extract as complete and opens another, such as a new snapshot after changes."""
 
     mode: Mode
 
 
 @dataclass(frozen=True)
-class LogPositions(StreamEvent):
+class LogPositions(StreamMessage):
     """What the target needs to see a gap in a `LogStream`. Each mapping is by partition."""
 
     #: Names the log that the sequence numbers count in. Yield a `Checkpoint` before it changes.
@@ -122,4 +122,4 @@ class Failure:
     streams: Sequence["Stream"]
 
 
-Event: TypeAlias = StreamEvent | Checkpoint | Failure
+Message: TypeAlias = StreamMessage | Checkpoint | Failure
