@@ -86,15 +86,15 @@ def test_link_that_can_neither_take_nor_stand_for_the_parameters_fails(tap, host
     assert not other.requests
 
 
-def test_run_that_was_kept_with_the_links_as_written_replays_unproven(tap, host, tmp_path):
+def test_run_that_was_saved_with_the_links_as_written_replays_unproven(tap, host, tmp_path):
     url, raw = host(listing(lambda at, size: f"?page={at // size + 1}", by_page)), tmp_path / "raw"
     stream = {"params": {"per_page": 7}}
     live = tap.run(url, stream, raw_uri=str(raw)).ok()
     assert tap.run(url, stream, raw_uri=str(raw), replay="latest").ok().receipt()["proof"] == "end_signal"
     (file,) = raw.glob("items/*/*/manifest.json")
     manifest = json.loads(file.read_text())
-    for kept in manifest["responses"]:  # as an earlier release asked
-        kept["request"]["url"] = kept["request"]["url"].replace("&per_page=7", "")
+    for saved in manifest["responses"]:  # as an earlier release asked
+        saved["request"]["url"] = saved["request"]["url"].replace("&per_page=7", "")
     file.write_text(json.dumps(manifest))
     replayed = tap.run(url, stream, raw_uri=str(raw), replay="latest").ok()
     assert (replayed.records, replayed.receipt()["proof"]) == (live.records, "none")
