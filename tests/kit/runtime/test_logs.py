@@ -9,7 +9,7 @@ from meltano.core.logging.parsers import SingerSDKLogParser
 from singer_sdk.logging import StructuredFormatter
 
 from lakehouse_kit import ConnectorError, add_secret
-from lakehouse_kit.errors import report
+from lakehouse_kit.errors import RelayedError, report
 from lakehouse_kit.runtime import metrics
 from tests.support.programs import json_file, run
 
@@ -78,6 +78,8 @@ def test_a_structured_log_has_the_errors_fields_and_no_secret(tmp_path):
         (ConnectorError("it broke.", "Retry."), "a", "Stream 'a': it broke. Retry."),
         (ConnectorError("it broke.", stream="child"), "a", "Stream 'child': it broke."),
         (ConnectorError("it broke."), "public-*", "it broke."),
+        (ConnectorError("Stream ended early."), "a", "Stream 'a': Stream ended early."),
+        (RelayedError("Stream 'a': it broke."), "a", "Stream 'a': it broke."),
         (OSError("no\nroute for swordfish-9"), "a", "Stream 'a': OSError: no route for ***"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Errors as one line that is safe to log and to store."""
+"""Defines errors with fields, and makes of any error one line that is safe to log and to store."""
 
 import logging
 import re
@@ -8,7 +8,7 @@ from lakehouse_kit.secrets import redact
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _MAX_LENGTH = 1500
-_MAX_LENGTH_WITH_SQL = 1000  # leaves room for the stream's name and for what the target adds, so that neither cuts it
+_MAX_LENGTH_WITH_SQL = 1000  # leaves room for what the target adds, so that it does not cut the SQL
 _SQL_IN_LOG = "(SQL that is too long to repeat here. The tap's log and `lakehouse doctor` print it whole.)"
 
 
@@ -31,50 +31,46 @@ class ReportedError(ConnectorError):
     """Ends a run whose failures are already in the log."""
 
 
+class RelayedError(ConnectorError):
+    """Repeats an error line from another process, which has already put the stream's name in it."""
+
+
 def one_line(text: str) -> str:
-    """All of `text` on one line, redacted."""
+    """Return all of `text` on one line, redacted."""
     return " ".join(_CONTROLS.sub(" ", redact(text)).split())
 
 
 def excerpt(text: str, limit: int = 200) -> str:
-    """The start of `text` on one line. It is redacted before the cut, so half a secret cannot show."""
+    """Return the start of `text` on one line. It is redacted before the cut, so half a secret cannot show."""
     line = one_line(text)
     return line if len(line) <= limit else f"{line[:limit]}..."
 
 
+def in_stream(error: BaseException, stream: str | None) -> ConnectorError:
+    """Return `error` as a `ConnectorError` of `stream`, unless it already names one."""
+    if not isinstance(error, ConnectorError):
+        error = ConnectorError(f"{type(error).__name__}: {error}")
+    # After a failed discovery, a pattern of Meltano's `select` stands in for the streams' names.
+    if error.stream is not None or isinstance(error, RelayedError) or stream is None or "*" in stream:
+        return error
+    return ConnectorError(error.cause, error.remedy, stream=stream, sql=error.sql)
+
+
 def describe(error: BaseException) -> str:
-    """One redacted line for any exception, short enough to store. It has an error's SQL whole, or says where it is."""
-    text = str(error) if isinstance(error, ConnectorError) else f"{type(error).__name__}: {error}"
-    if not (sql := _sql_of(error)):
+    """Return one redacted line that is short enough to store. It has an error's SQL whole, or says where it is."""
+    error = in_stream(error, None)
+    text, sql = str(error), error.sql
+    if not sql or len(one_line(text)) <= _MAX_LENGTH_WITH_SQL:
         return excerpt(text, _MAX_LENGTH)
-    if len(line := one_line(text)) <= _MAX_LENGTH_WITH_SQL:
-        return line
     return f"{excerpt(text.removesuffix(sql), _MAX_LENGTH_WITH_SQL)} {_SQL_IN_LOG}"
 
 
 def report(logger: logging.Logger, error: BaseException, stream: str | None = None) -> str:
-    """Log `error` as one line, with its traceback at debug level, and return the line to store.
-
-    A structured log also gets the error's fields, under `error`.
-    """
-    line, prefix = describe(error), ""
-    # After a failed discovery, a pattern of Meltano's `select` stands in for the streams' names.
-    if stream is not None and "*" not in stream and not line.startswith("Stream "):
-        prefix = f"Stream {stream!r}: "
-    fields = error_fields(error) | ({"stream": stream} if prefix else {})
-    logger.error("%s%s", prefix, one_line(str(error)) if _sql_of(error) else line, extra={"error": fields})
+    """Log `error` as one line, with its fields for a structured log, and return the line to store."""
+    named = in_stream(error, stream)
+    texts = {"cause": excerpt(named.cause, _MAX_LENGTH), "remedy": one_line(named.remedy), "sql": one_line(named.sql)}
+    extra = {"error": {"stream": named.stream, **texts}}
+    logger.error("%s", one_line(str(named)) if named.sql else describe(named), extra=extra)
     if logger.isEnabledFor(logging.DEBUG):
         logger.debug("%s", "".join(traceback.format_exception(error)))
-    return prefix + line
-
-
-def error_fields(error: BaseException) -> dict[str, str | None]:
-    """Return the redacted arguments of a `ConnectorError` that says the same as `error`."""
-    if not isinstance(error, ConnectorError):
-        return error_fields(ConnectorError(describe(error)))
-    texts = {"cause": excerpt(error.cause, _MAX_LENGTH), "remedy": one_line(error.remedy), "sql": one_line(error.sql)}
-    return {"stream": error.stream and redact(error.stream), **texts}
-
-
-def _sql_of(error: BaseException) -> str:
-    return error.sql if isinstance(error, ConnectorError) else ""
+    return describe(named)

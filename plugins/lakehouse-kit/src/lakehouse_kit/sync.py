@@ -6,7 +6,7 @@ from contextlib import closing
 from singer_sdk import Stream
 
 from lakehouse_kit.bookmarks import UnsortedError
-from lakehouse_kit.errors import ConnectorError, ReportedError, report
+from lakehouse_kit.errors import ConnectorError, RelayedError, ReportedError, report
 from lakehouse_kit.protocol.blocks import Block
 from lakehouse_kit.protocol.messages import TargetGoneError
 from lakehouse_kit.protocol.receipts import Mode
@@ -77,7 +77,7 @@ class GroupSync:
                 member.start_reading()
                 # Such a catalog lists no fields, so running on would send the ones that the user deselects.
                 if member.is_open and member.stream.name in discovery_errors:
-                    raise ConnectorError(discovery_errors[member.stream.name])
+                    raise RelayedError(discovery_errors[member.stream.name])
             self._read()
         except TargetGoneError:
             raise

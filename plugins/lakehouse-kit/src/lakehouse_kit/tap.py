@@ -16,7 +16,7 @@ from singer_sdk.helpers.capabilities import CapabilitiesEnum, PluginCapabilities
 from lakehouse_kit import discovery
 from lakehouse_kit.config.meltano import is_under_meltano, meltano_streams, unused_exclusions
 from lakehouse_kit.config.settings import Settings, T, nearest
-from lakehouse_kit.errors import ConnectorError, describe
+from lakehouse_kit.errors import ConnectorError, describe, in_stream
 from lakehouse_kit.fields.stream_maps import unused_maps
 from lakehouse_kit.protocol import batch_files, messages
 from lakehouse_kit.protocol.blocks import Block
@@ -141,8 +141,8 @@ class LakehouseTap(Plugin[T], Tap):
                 self.run_context.sampled.update(discovery.sample(root, group))
             except Exception as error:
                 if not defers_errors:
-                    raise ConnectorError(describe(error), stream=root.name) from error
-                self._defer(describe(error), group)
+                    raise in_stream(error, root.name) from error
+                self._defer(describe(in_stream(error, root.name)), group)
 
     def _defer(self, reason: str, streams: Sequence[LakehouseStream]) -> None:
         self.logger.warning("Discovery of %s failed: %s", ", ".join(repr(stream.name) for stream in streams), reason)

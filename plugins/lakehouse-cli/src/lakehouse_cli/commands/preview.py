@@ -48,8 +48,10 @@ def command(extractor: str, streams: tuple[str, ...], rows: int, timeout: float,
         tap = AdHocTap(context.project, extractor, folder, timeout, discover=True)
         if not tap.streams and tap.has_catalog:
             raise ConnectorError(f"{extractor} selects no stream.", "Check its select in meltano.yml.")
-        usual = [name for name in tap.streams if not tap.dead_letter_of[name]]
-        chosen: list[str | None] = [tap.known_stream(name) for name in dict.fromkeys(streams or usual or tap.streams)]
+        defaults = [name for name in tap.streams if not tap.dead_letter_of[name]]
+        chosen: list[str | None] = [
+            tap.known_stream(name) for name in dict.fromkeys(streams or defaults or tap.streams)
+        ]
         with ThreadPoolExecutor(3) as pool:
             samples = list(pool.map(lambda stream: _sample(tap, stream, rows), chosen or [None]))
         problems = [problem for _, own in samples for problem in own]

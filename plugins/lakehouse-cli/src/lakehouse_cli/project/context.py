@@ -52,7 +52,7 @@ class CliContext:
         return DEFAULT_LOADER if DEFAULT_LOADER in loaders else next(iter(loaders), None)
 
     def loader_of(self, extractor: str) -> str | None:
-        """The lakehouse loader that a job gives this extractor, or else the usual one."""
+        """The lakehouse loader that a job gives this extractor, or else the default."""
         loads = (load for name in self.project.job_names for load in self.project.job(name).loads)
         paired = (load.loader for load in loads if load.extractor == extractor and load.loader in self.project.loaders)
         return next(paired, self.loader)

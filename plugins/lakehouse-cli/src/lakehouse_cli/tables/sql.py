@@ -18,9 +18,9 @@ def with_deep_stacks(work: Callable[[], None]) -> None:
     It sizes its own threads when it first opens a table, so that must be part of `work`.
     """
     os.environ["RUST_MIN_STACK"] = str(_STACK_BYTES // 4)
-    usual = threading.stack_size(_STACK_BYTES)
+    previous = threading.stack_size(_STACK_BYTES)
     done = in_background(work)
-    threading.stack_size(usual)
+    threading.stack_size(previous)
     try:
         done.result()
     except (KeyboardInterrupt, SystemExit) as stop:  # Python aborts if it winds down while the engine is at work
