@@ -64,7 +64,12 @@ def test_failed_stream_does_not_hold_back_the_others(tap, lakehouse):
         return Reply(items(2)) if request.path == "/good" else Reply({"detail": "no"}, 403)
 
     extracted = tap.run(api, streams=[{"name": "bad"}, {"name": "good"}]).failed("403")
-    lakehouse.load(extracted.out).failed("Stream 'bad'", "403")
+    loaded = lakehouse.load(extracted.out).failed("Stream 'bad'", "403")
+    for result in (extracted, loaded):
+        points = [json.loads(line.partition("METRIC: ")[2]) for line in result.log.splitlines() if "METRIC: " in line]
+        found = {(point["tags"]["stream"], point["tags"].get("status", point["value"])) for point in points}
+        assert found == {("bad", 0), ("bad", "failed"), ("good", 2), ("good", "succeeded")}
+        assert result.log.count("Stream 'bad'") == 1
     assert (lakehouse.ids("good"), lakehouse.has("bad")) == ([1, 2], False)
     assert [(row["stream"], row["execution_status"]) for row in lakehouse.audit()] == [
         ("bad", "Failed"),

@@ -85,7 +85,7 @@ def test_partition_value_that_is_too_long_for_a_folder(lakehouse):
     result = lakehouse.load(KEYED, records([2], name="ж" * 48), **settings).failed(
         "'name'", "too long", "another column"
     )
-    assert len(result.log.splitlines()) == 1
+    assert sum("METRIC: " not in line for line in result.log.splitlines()) == 1
     assert ("ж" in result.log, "%D0" in result.log, lakehouse.ids()) == (False, False, [1])
 
 

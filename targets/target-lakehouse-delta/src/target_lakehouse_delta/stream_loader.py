@@ -9,6 +9,7 @@ from lakehouse_kit.errors import describe, excerpt, report
 from lakehouse_kit.fields.stream_maps import map_stream, pass_deletes
 from lakehouse_kit.protocol.receipts import Mode, Receipt
 from lakehouse_kit.protocol.schema_inference import Inference, decode_json
+from lakehouse_kit.runtime.metrics import StreamMetrics
 from target_lakehouse_delta import logger
 from target_lakehouse_delta.arrow.blocks import Prepared, Records
 from target_lakehouse_delta.arrow.flat import FlatReader
@@ -32,6 +33,7 @@ class StreamLoader:
         self.sinks = [Sink(context, name)]
         self._receipt: Receipt | None = None  # the opening one
         self._schema: tuple[Any, list[str]] | None = None  # with its keys
+        self._metrics: StreamMetrics | None = StreamMetrics(name, logger)  # None between extracts
         self._notes: dict[str, str] = {}
         self._parents: list[list[Record]] = []  # they wait here for the first SCHEMA
         self._batch_files: list[tuple[int, BatchFile]] = []  # to delete, each with the rows received up to its end
@@ -103,9 +105,13 @@ class StreamLoader:
                 self.error = self.error or error
                 for sink in self.sinks:
                     sink.set_row(sink.row.ended(self.error, proof))
+                if self._metrics:
+                    self._metrics.close(succeeded=self.error is None)
+                self._metrics = None
 
     def _open_extract(self, receipt: Receipt) -> None:
         self._receipt, self.error = receipt, None  # this extract makes up for one that the tap gave up
+        self._metrics = self._metrics or StreamMetrics(self.name, logger)
         for sink in self.sinks:
             sink.update_row(source_table=receipt.source or sink.name, finished_at=None)
         if self._schema:
@@ -140,6 +146,8 @@ class StreamLoader:
                 raise ConnectorError("a record came before its SCHEMA.", "Correct the tap.")
             for staging in self._stagings():
                 staging.add(rows, self.policy.label(version))
+            if self._metrics:
+                self._metrics.add(len(rows))
 
     def _stage_parents(self) -> None:
         while self._parents and self._schema:

@@ -5,7 +5,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError
-from lakehouse_kit.errors import excerpt
+from lakehouse_kit.errors import RelayedError, excerpt
 from lakehouse_kit.protocol.receipts import Mode, Proof, Receipt, Stamp, Status, refuse_miscount
 from target_lakehouse_delta.commit import actions as do
 from target_lakehouse_delta.commit.policy import CommitPolicy, Decision, Phase, RowLabel
@@ -98,8 +98,8 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
     def _close(self, receipt: Receipt) -> Decision:
         arrived, sent = self._arrived(), receipt.rows or 0
         if receipt.status is Status.FAILED:
-            reason = receipt.error or "the tap failed and gave no reason. See its log."
-            return self._abort(ConnectorError(excerpt(reason, 1500)))
+            unexplained = ConnectorError("the tap failed and gave no reason.", "See its log.")
+            return self._abort(RelayedError(excerpt(receipt.error, 1500)) if receipt.error else unexplained)
         if not self.in_step:
             error = ConnectorError(
                 f"the tap sent {sent:,} rows but {arrived:,} arrived.",
