@@ -1,8 +1,8 @@
 """Reads and writes the files under an address: a local folder, or one in OneLake, ADLS or S3."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _RETRIES = 5
 _SCOPE = "https://storage.azure.com/.default"
 _ADDRESS_OPTIONS = ("account_name", "storage_endpoint", "use_emulator", "use_fabric_endpoint")
+_KEY_VARIABLES = {"AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_ACCESS_KEY", "AZURE_STORAGE_MASTER_KEY"}
 
 
 class StoredFile(NamedTuple):
@@ -40,8 +41,9 @@ class ObjectStore:
         #: Both are set if the store signs in with Entra ID. The cache requests no token until it is asked for one.
         self.sign_in: entra.EntraSignIn | None = None
         self.tokens: TokenCache | None = None
-        #: For the Delta library.
-        self.options: dict[str, str] = {}
+        #: Whether the clients get those tokens from our own endpoint.
+        self.serves_tokens = False
+        self._options: dict[str, str] = {}
         if parts is None or self.is_local:
             self.uri = str(Path(url2pathname(parts.netloc + parts.path) if parts else uri).expanduser().resolve())
             return
@@ -51,16 +53,33 @@ class ObjectStore:
                 f"Give a folder, or an abfss://, az:// or s3:// address, with credentials in {setting}.",
             )
         checked = CLOUDS[parts.scheme].check(options, setting)
-        self.sign_in = checked.sign_in
-        if self.sign_in:
+        if checked.sign_in:
+            self.sign_in = checked.sign_in
             self.tokens = _token_cache(self.sign_in, setting, checked.client.get("proxy_url"))
-            if not _clients_support(self.sign_in):
+            self.serves_tokens = _needs_our_tokens(checked)
+            if self.serves_tokens:
                 checked = _with_our_tokens(checked, self.tokens)
+        # Both clients would prefer credentials in the environment. obstore does not once it has the first of these
+        # options, nor does the Delta library once it has the second, with any value.
+        config = checked.store
+        if checked.credential_type:
+            config = {"azure_credential_type": checked.credential_type, "azure_use_azure_cli": "false"} | config
         self.uri = uri.rstrip("/")
-        self.options = checked.store | checked.client | {"max_retries": str(_RETRIES)}
+        self._options = config | checked.client | {"max_retries": str(_RETRIES)}
         retries = {"max_retries": _RETRIES, "retry_timeout": timedelta(minutes=3)}
         from_url = import_extra("obstore.store", "An object store").from_url
-        self.files = from_url(self.uri, config=checked.store, client_options=checked.client, retry_config=retries)
+        self.files = from_url(self.uri, config=config, client_options=checked.client, retry_config=retries)
+
+    @property
+    def options(self) -> dict[str, str]:
+        """The options for the Delta library. None of them keeps it from preferring an account key in a variable."""
+        if self._options.get("azure_credential_type") not in (None, "access_key", "bearer_token"):
+            for variable in _KEY_VARIABLES & os.environ.keys():
+                raise ConnectorError(
+                    f"The Delta library would sign in with the variable {variable}, and not in the way that you chose.",
+                    "Unset the variable for this program.",
+                )
+        return self._options
 
     @functools.cached_property
     def files(self) -> "obstore.store.ObjectStore":
@@ -104,10 +123,11 @@ def _token_cache(sign_in: entra.EntraSignIn, setting: str, proxy: str | None) ->
     return TokenCache(sign_in, _SCOPE, setting=setting, proxy=proxy)
 
 
-def _clients_support(sign_in: entra.EntraSignIn) -> bool:
-    """Whether obstore and the Delta library can sign in this way themselves, with no need for azure-identity."""
-    has_certificate = isinstance(sign_in, entra.ServicePrincipal) and sign_in.certificate_path
-    return not (has_certificate or isinstance(sign_in, entra.DefaultChain))
+def _needs_our_tokens(options: Options) -> bool:
+    """Whether only azure-identity can sign in this way, and obstore and the Delta library cannot."""
+    if options.sign_in == entra.ManagedIdentity() and "azure_msi_endpoint" not in options.store:
+        return "AZURE_CLIENT_SECRET" in os.environ  # obstore would take that principal's id for the identity's
+    return options.credential_type is None
 
 
 def _with_our_tokens(options: Options, tokens: TokenCache) -> Options:
@@ -121,7 +141,5 @@ def _with_our_tokens(options: Options, tokens: TokenCache) -> Options:
         )
     store = {name: value for name, value in options.store.items() if name.endswith(_ADDRESS_OPTIONS)}
     store["azure_msi_endpoint"] = serve_tokens(tokens)
-    # Each of these keeps one of the clients from preferring credentials that it finds in the environment.
-    store |= {"azure_credential_type": "managed_identity", "azure_use_azure_cli": "false"}
     direct = ",".join(filter(None, (options.client.get("proxy_excludes"), "127.0.0.1")))
-    return replace(options, store=store, client=options.client | {"proxy_excludes": direct})
+    return Options(store, options.client | {"proxy_excludes": direct}, "managed_identity", options.sign_in)

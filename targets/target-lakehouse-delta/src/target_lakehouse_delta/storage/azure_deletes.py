@@ -18,7 +18,7 @@ from lakehouse_kit.cloud.entra import ManagedIdentity
 def delete_each(store: ObjectStore, paths: Sequence[str]) -> None:
     parts = urlsplit(store.uri)
     given = {name.removeprefix("azure_storage_").removeprefix("azure_"): value for name, value in store.options.items()}
-    if isinstance(store.sign_in, ManagedIdentity) and "msi_endpoint" in given:
+    if isinstance(store.sign_in, ManagedIdentity) and "msi_endpoint" in given and not store.serves_tokens:
         # azure-identity would ask the cloud's own address instead.
         raise ConnectorError("Files cannot be deleted with azure_msi_endpoint.", "Set IDENTITY_ENDPOINT in its place.")
     host = parts.hostname if parts.username else f"{given.get('account_name')}.blob.core.windows.net"
