@@ -1,5 +1,6 @@
 """The stream contract, in process: what a stream yields, and the Singer messages that come of it."""
 
+import json
 import signal
 from types import SimpleNamespace
 
@@ -245,3 +246,23 @@ def test_reread_parents_go_in_one_state_ahead_of_their_children(sync):
     parents = [state["bookmarks"]["lines"]["extract"].get("parents") for state in states(result)]
     assert parents == [None, [{"order_id": 0}], None]
     assert [message["type"] for message in result.messages[:3]] == ["STATE", "STATE", "SCHEMA"]
+
+
+def test_extract_after_a_restart_has_metrics_too(sync, caplog):
+    def get_blocks(self):
+        yield from ([{"id": 1, "at": 5}], Restart(self, Mode.SNAPSHOT), [{"id": 1}, {"id": 2}])
+
+    caplog.set_level("INFO")
+    sync(get_blocks, replication_key="at").ok()
+    points = [json.loads(line.removeprefix("METRIC: ")) for line in caplog.messages if line.startswith("METRIC")]
+    assert [point["value"] for point in points if point["metric"] == "record_count"] == [1, 2]
+
+
+def test_field_that_a_stream_deselects_in_its_own_metadata_does_not_land_without_a_catalog(sync):
+    def metadata(self):
+        mapping = LakehouseStream.metadata.fget(self)
+        mapping["properties", "at"].selected = False
+        return mapping
+
+    schema = {"type": "object", "properties": {"id": {}, "at": {}}}
+    assert sync(yielding([1]), schema=schema, metadata=property(metadata)).ok().records == [{"id": 1}]

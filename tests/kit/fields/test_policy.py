@@ -71,3 +71,8 @@ def test_deselected_field_stays_withheld_under_a_new_name():
     assert first == {"2": "ssn"}
     assert withhold_renamed(["id", "tax_id"], {"1": "id", "2": "tax_id"}, first) == first
     assert withhold_renamed(["id", "ssn"], {"1": "id", "2": "ssn"}, first) == {}
+
+
+def test_key_that_the_catalog_deselects_does_not_land():
+    chosen = policy({("ssn",): False, ("name",): True}, primary_keys=["ssn"])
+    assert chosen.apply([{"ssn": "x", "name": "a"}])[0] == [{"name": "a"}]

@@ -143,14 +143,12 @@ class LakehouseStream(Stream):
     @property
     def fields(self) -> FieldPolicy:
         """Which fields may land. The kit applies it to all rows, so a stream need only ask in order to read less."""
-        if self.tap.input_catalog:
-            catalog = {breadcrumb[1::2]: selected for breadcrumb, selected in self.mask.items() if breadcrumb}
-        else:
-            catalog = {(name,): True for name in self.schema.get("properties", {})}
+        # The SDK keeps the first mask that it makes, so discovery must not ask for one before it has the schema.
+        mask = self.mask if self.tap.input_catalog or self.limit is None else {}
         return FieldPolicy(
             stream=self.name,
             settings=self.tap.settings,
-            catalog=catalog,
+            catalog={breadcrumb[1::2]: selected for breadcrumb, selected in mask.items() if breadcrumb},
             rules=SelectRules.of(self.name),
             infers_schema=self.infers_schema,
             primary_keys=self.primary_keys,

@@ -71,6 +71,7 @@ class StreamSync:
     def restart(self, mode: Mode) -> None:
         self._reported |= {"source_rows": None, "skipped_rows": 0}
         self.open(mode)
+        self.start_reading()
 
     def start_reading(self) -> None:
         self._metrics = StreamMetrics(self.stream.name, self.stream.logger)

@@ -78,11 +78,10 @@ class FieldPolicy:
 
     @cached_property
     def selection(self) -> Selection:
-        required = {*self.primary_keys, *self.kept_columns}
-        # The kit reads the replication key before it selects, so a catalog may deselect it. A stream that selects
-        # its own fields has to read the key, and sends it.
-        if (key := self.replication_key) and (self.source_fields or self.catalog.get((key,), True)):
-            required.add(key)
+        # The kit reads the replication key before it selects, so a catalog may deselect a key. A stream that selects
+        # its own fields has to read its keys, and sends them.
+        keys = filter(None, (*self.primary_keys, self.replication_key))
+        required = {*self.kept_columns, *(key for key in keys if self.source_fields or self.catalog.get((key,), True))}
         return Selection(self.catalog, self.rules, self.infers_schema, required, self.source_fields)
 
     @property
