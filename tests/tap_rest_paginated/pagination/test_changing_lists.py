@@ -99,10 +99,10 @@ def test_list_that_loses_a_row_and_gains_one_anywhere_before_every_request(seed)
 def test_result_is_capped_or_else_proves_every_row(style, count, total, cap):
     iterator = pages(Api(style, items(count), 7, total), max_pages=cap)
     rows, result = [row for block in iterator for row in block], iterator.result
-    assert rows == items(result.rows)
+    assert rows == items(iterator.state.counts.rows)
     assert result.requests <= cap
     assert result.proof.verifies != result.is_capped
-    assert result.is_capped or (result.rows, result.source_rows) == (count, count if total else None)
+    assert result.is_capped or (len(rows), result.source_rows) == (count, count if total else None)
 
 
 def test_missed_deadline_of_a_probe_for_page_zero_is_no_end_signal():

@@ -146,7 +146,7 @@ class ChildReader:
                 if (len(first) >= PREFETCH_ROWS or held_by_task() >= BLOCK_BYTES) and not settings.cap:
                     break
         except RefusedError as error:
-            if error.status != 404 or pages.result.pages:
+            if error.status != 404 or pages.state.pages:
                 raise
             if not settings.skip_missing:
                 remedy = f"{error.remedy} If a 404 means that there are none, set skip_missing."

@@ -9,8 +9,7 @@ from tap_rest_paginated.fabric.rules import Range, Rules
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Response
 from tap_rest_paginated.pagination.paginators import Paginator, Probe, Request, follow, is_nothing
-from tap_rest_paginated.pagination.params import size_param
-from tap_rest_paginated.response.conventions import OFFSETS, PAGE_NUMBERS, plain
+from tap_rest_paginated.response.conventions import OFFSETS, PAGE_NUMBERS, plain, size_param
 from tap_rest_paginated.response.envelope import next_in_link_header
 from tap_rest_paginated.response.pages import Page
 from tap_rest_paginated.response.selectors import select
@@ -107,7 +106,7 @@ class _ByRange(_ByRules, frozen=True):
     def _probe(self, position: int, why: str, *, shifted: bool = False) -> Probe:
         return Probe(self._call(position), _SKIPS_ROWS, why, shifted)
 
-    def why_short(self, first: Request, last: Request, page: Page, total: int) -> str | None:
+    def why_short(self, last: Request, page: Page, total: int) -> str | None:
         stride = max(last.stride, len(page.records))
         reasons = []
         if self.range.start > self._usual_start:

@@ -15,6 +15,7 @@ from tap_rest_paginated.incremental.replication_key import MIXED_VALUES_REMEDY, 
 from tap_rest_paginated.pagination.completeness import ShortReadError
 from tap_rest_paginated.pagination.result import PagingResult
 from tap_rest_paginated.pagination.seen_rows import SeenVersions, Versions, key_identities
+from tap_rest_paginated.pagination.state import PagingState
 from tap_rest_paginated.response.reader import FailureError
 
 MAX_PASSES = 5
@@ -103,16 +104,16 @@ class IncrementalReader:
                 return
             seen = SeenVersions(self._settings.primary_keys, self._key.version_of, self._sent)
             highest_before = self._watermark.highest
-            result, has_missed = yield from self._read_pass(call, seen, found if number > 1 else None)
+            result, state, has_missed = yield from self._read_pass(call, seen, found if number > 1 else None)
             counted = replace(result, duplicates=0) if number > 1 else result
             self.result = replace(self.result + counted, source_rows=self.result.source_rows)
             if result.is_capped:
                 return
             found = _merged(found, seen.versions)
-            is_counter, is_short = self._key.is_counter(self._watermark.highest), len(found) < result.least_total
+            is_counter, is_short = self._key.is_counter(self._watermark.highest), len(found) < state.counts.least_total
             # Updates that moved rows between pages with no overlap may have left one behind the bookmark.
-            may_have_skipped = result.may_skip_rows and bool(result.duplicates or result.updates)
-            needs_second_pass = number == 1 and result.pages_with_rows > 1 and (is_counter or may_have_skipped)
+            may_have_skipped = state.may_skip_rows and bool(result.duplicates or result.updates)
+            needs_second_pass = number == 1 and state.pages_with_rows > 1 and (is_counter or may_have_skipped)
             if not (is_short or has_missed or needs_second_pass):
                 break
             if number == MAX_PASSES or (is_short and number > 1 and not has_missed):
@@ -120,11 +121,11 @@ class IncrementalReader:
                     f"{number} passes over the pages found {len(found):,} records, and some may still be missing.",
                     "Check primary_keys, and ask in params for an order that updates do not change.",
                 )
-        if result.rows and not self._has_seen_key:
+        if state.counts.rows and not self._has_seen_key:
             raise ConnectorError(f"no record has a value for {self._key.name!r}.", "Check replication_key.")
         self.result = replace(self.result, source_rows=None if end or number > 1 else result.source_rows)
         if not (is_counter and number > 1):
-            elapsed = datetime.now(UTC) - self._started if result.pages > 1 or end else timedelta()
+            elapsed = datetime.now(UTC) - self._started if state.pages > 1 or end else timedelta()
             self._advance(self._watermark.highest, elapsed, end)
         elif not may_have_skipped:
             # Each update up to this value was made before the last pass began, so that pass has it.
@@ -132,19 +133,19 @@ class IncrementalReader:
 
     def _read_pass(
         self, call: Call, seen: SeenVersions, earlier: Versions | None
-    ) -> Generator[list[Record], None, tuple[PagingResult, bool]]:
-        """Page through the list once. Return the result, and whether it has a row that the `earlier` passes missed."""
+    ) -> Generator[list[Record], None, tuple[PagingResult, PagingState, bool]]:
+        """Page through the list once. Return how it ended, and whether it has a row that `earlier` passes missed."""
         key, settings, highest_before, has_missed = self._key, self._settings, self._watermark.highest, False
         pages = self._endpoint.pages(call, seen, requests_made=self.result.requests, shares_cap=self._shares_cap)
         try:
             for block in pages:
-                values, so_far = [one for one in map(key.value_of, block) if one not in (None, "")], pages.result
+                values, so_far = [one for one in map(key.value_of, block) if one not in (None, "")], pages.state.counts
                 self._watermark.observe(values)
                 self._has_seen_key |= bool(values)
                 self._null_key_rows += len(block) - len(values)
                 if earlier is not None:
                     has_missed = has_missed or self._has_missed_row(block, earlier, highest_before)
-                elif so_far.pages_with_rows and block and key.is_counter(self._watermark.highest):
+                elif pages.state.pages_with_rows and block and key.is_counter(self._watermark.highest):
                     pages.skip_rechecks()  # a second pass is now sure to come, and that one is rechecked
                 self.result = replace(self.result, source_rows=None if settings.window_days else so_far.total)
                 yield block
@@ -153,14 +154,14 @@ class IncrementalReader:
                     raise ShortReadError(cause, "Narrow the filter.")
         except (RefusedError, FailureError) as error:
             is_bad_request = isinstance(error, RefusedError) and error.status in (400, 422)
-            if is_bad_request and pages.result.is_short:  # this is how many APIs refuse to page past their limit
+            if is_bad_request and pages.state.counts.is_short:  # many APIs refuse this way to page past their limit
                 raise ShortReadError(error.cause, error.remedy) from None
-            if not pages.result.pages and (is_bad_request or isinstance(error, FailureError)):
+            if not pages.state.pages and (is_bad_request or isinstance(error, FailureError)):
                 raise _FilterRefusedError(error.cause, error.remedy) from None
             raise
         finally:
             self._sent = _merged(self._sent, seen.versions)
-        return pages.result, has_missed
+        return pages.result, pages.state, has_missed
 
     def _has_missed_row(self, block: list[Record], earlier: Versions, highest: Stored | None) -> bool:
         """Whether a row is new to the `earlier` passes, although it is older than the `highest` value they saw."""

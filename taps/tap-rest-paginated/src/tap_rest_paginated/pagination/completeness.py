@@ -4,13 +4,13 @@ from functools import cached_property, partial
 
 from lakehouse_kit import ConnectorError, Proof
 from tap_rest_paginated.http.http_errors import DeadlineError, TransientError, is_rate_limit
-from tap_rest_paginated.pagination import params
 from tap_rest_paginated.pagination.decision import retried_scroll_error
 from tap_rest_paginated.pagination.fetcher import PageFetcher
 from tap_rest_paginated.pagination.paginators import Probe, SinglePage
 from tap_rest_paginated.pagination.result import Verdict
 from tap_rest_paginated.pagination.state import FetchedPage, PagingState
 from tap_rest_paginated.pagination.suggestions import suggest_pagination
+from tap_rest_paginated.response.conventions import size_param, steps_by_position
 from tap_rest_paginated.response.paging_signals import Signals, read_signals
 
 # fmt: off
@@ -49,7 +49,7 @@ class CompletenessCheck:
         self._check_total()
         if sign := self._sign_of_more():
             raise self._error(f"{sign} shows that there are more")
-        proof = Proof.NONE if state.has_lost_params else self._proof()
+        proof = Proof.NONE if self._fetcher.has_lost_params else self._proof()
         full_page_error = None
         is_lone_page = paginator.is_default and state.pages == 1 and counts.total != counts.rows
         if is_lone_page and not (paginator.is_last(self._page) or self._signals.says_end):
@@ -62,7 +62,7 @@ class CompletenessCheck:
     def _may_be_scroll(self, retried: FetchedPage) -> bool:
         """If the list ended on its first token, nothing has shown whether that names a position or a scroll."""
         state, request = self._state, retried.request
-        if state.is_scrolling or state.pages != 2 or params.steps_by_position(state.first.call, request.call):
+        if state.is_scrolling or state.pages != 2 or steps_by_position(state.first.call, request.call):
             return state.is_scrolling
         if not retried.rows:
             following = self._paginator.after(request, retried.page)
@@ -149,7 +149,7 @@ class CompletenessCheck:
 
     def _why_full(self) -> str | None:
         rows = len(self._page.records)
-        if size := params.size_param(self._page.response.call, rows):
+        if size := size_param(self._page.response.call, rows):
             return f"the page is as full as {size} allows"
         return "that is a usual page size" if rows in USUAL_PAGE_SIZES else None
 

@@ -1,6 +1,7 @@
-"""Decides after each page whether paging goes on, stops or fails. Every function here is pure."""
+"""Decides after each page whether paging goes on, stops or fails, and what to prefetch. Every function here is pure."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -22,10 +23,9 @@ def decide(state: PagingState, fetched: FetchedPage, requested: Container[Call])
     may_skip_page = page.response.is_retry and state.pages and not state.paginator.counts
     state = replace(
         state,
-        history=(request, state.history),
         pages=state.pages + 1,
         pages_with_rows=state.pages_with_rows + (len(page.records) > request.overlap),
-        pages_overlap=bool(request.overlap) if state.pages == 1 else state.pages_overlap,
+        may_skip_rows=(state.paginator.slides and not request.overlap) if state.pages == 1 else state.may_skip_rows,
         latest=fetched,
         last_with_rows=fetched if page.records or not state.pages else state.last_with_rows,
         retried=fetched if may_skip_page else state.retried,
@@ -45,6 +45,24 @@ def decide_again(state: PagingState, reread: FetchedPage, requested: Container[C
     if reread.rows and state.counts.rows > state.counts_before_page.rows:
         state = _read_end_signals(state, has_progressed=True)
     return _choose_next(state, requested)
+
+
+def guess_requests(state: PagingState, earlier: Sequence[Request]) -> list[Request]:
+    """Return the next request, and those that would follow if each page were like the latest. They are prefetched.
+
+    A page that came early is as good as any: both sides of each page boundary are checked, whichever was read first.
+    """
+    certain, page, guesses = state.next, state.latest.page, list(earlier[1:])
+    if not (state.prefetch_depth and state.paginator.counts and isinstance(certain, Request)):
+        return []
+    if not guesses or guesses[0].call != certain.call:
+        guesses = [certain]
+    is_full = len(page.records) >= certain.stride > 0
+    most = min(state.prefetch_depth, state.requests_left, _pages_left(state, certain)) if is_full else 0
+    with suppress(ConnectorError):  # if the guess is right, the error comes again in its turn
+        while len(guesses) < most and (guess := state.paginator.after(guesses[-1], page)):
+            guesses.append(guess)
+    return guesses
 
 
 def may_be_missing(state: PagingState, request: Request, status: int) -> bool:
@@ -125,6 +143,15 @@ def _is_scroll(state: PagingState) -> bool:
     # Without a total, a key or ids, a page that repeats with a fresh time in each row would look new for ever.
     can_detect_loop = counts.total is not None or state.keys or page.ids
     return state.is_scrolling or (bool(can_detect_loop) and not counts.has_all)
+
+
+def _pages_left(state: PagingState, request: Request) -> float:
+    counts = state.counts
+    if counts.total is not None:
+        return (counts.total - counts.rows) // max(1, request.stride - request.overlap) + 1
+    if counts.rows == counts.vague_total:
+        return 1
+    return state.page_count - state.pages if state.page_count else float("inf")
 
 
 def _refuse_endless_paging(state: PagingState) -> None:

@@ -1,21 +1,22 @@
-"""The loop that makes the requests which `decision` and `shifts` ask for."""
+"""Runs the paging loop: it makes the requests that `decision` and `shifts` ask for, and yields the rows."""
 
 import logging
 import threading
 from collections.abc import Generator, Iterator, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, Proof, Record
 from tap_rest_paginated.http.http_errors import RefusedError
-from tap_rest_paginated.pagination import decision, params, prefetch, shifts
+from tap_rest_paginated.pagination import decision, shifts
 from tap_rest_paginated.pagination.completeness import CompletenessCheck
 from tap_rest_paginated.pagination.fetcher import PageFetcher
 from tap_rest_paginated.pagination.paginators import Request
 from tap_rest_paginated.pagination.result import PagingResult, Verdict
 from tap_rest_paginated.pagination.seen_rows import Identity
 from tap_rest_paginated.pagination.state import NO_PAGE, FetchedPage, PagingState, Stop
+from tap_rest_paginated.response.conventions import adds_token
 from tap_rest_paginated.response.records import NoRecordsError
 
 MAX_RECOVERY_PASSES = 12
@@ -48,94 +49,92 @@ class PageIterator:
     """Yields the new rows of each page of one list. It goes back over earlier pages when rows may have shifted."""
 
     def __init__(self, state: PagingState, fetcher: PageFetcher, hint: RecheckHint | None) -> None:
-        self._state = state
+        self.state = state
         self._fetcher = fetcher
         self._seen = fetcher.seen
         self._hint = hint
         self._verdict: Verdict | None = None
+        self._history: list[Request] = []  # one for each page so far
+        self._guesses: Sequence[Request] = ()
+        self._found_by_reread: set[Identity] = set()  # since the last recheck
+        self._has_single_use_links = False
 
     def __iter__(self) -> Iterator[list[Record]]:
         try:
-            while isinstance(request := self._state.next, Request):
+            while isinstance(request := self.state.next, Request):
                 fetched = yield from self._read_page(request)
-                self._state = decision.decide(shifts.add_boundary(self._state, fetched), fetched, self._seen.calls)
-                if shifts.is_recheck_due(self._state):
+                self._history.append(fetched.request)
+                self.state = decision.decide(shifts.add_boundary(self.state, fetched), fetched, self._seen.calls)
+                if shifts.is_recheck_due(self.state):
                     yield from self._recheck()
-                self._prefetch(prefetch.guess_requests(self._state))
-            _logger.debug("Paging stopped on page %d: %s.", self._state.pages, request.value)
+                self._prefetch(decision.guess_requests(self.state, self._guesses))
+            _logger.debug("Paging stopped on page %d: %s.", self.state.pages, request.value)
             if request is not Stop.CAPPED:
-                self._verdict = CompletenessCheck(self._state, self._fetcher).verdict()
+                self._verdict = CompletenessCheck(self.state, self._fetcher).verdict()
         except _CapReachedError:
-            self._state = replace(self._state, is_capped=True)
+            self.state = replace(self.state, is_capped=True)
         finally:
             self._prefetch([])
             # A response counts toward max_memory_mb for as long as anything holds it.
-            self._state = replace(self._state, latest=NO_PAGE, last_with_rows=NO_PAGE, retried=None)
+            self.state = replace(self.state, latest=NO_PAGE, last_with_rows=NO_PAGE, retried=None)
 
     @property
     def result(self) -> PagingResult:
-        state, counts, verdict = self._state, self._state.counts, self._verdict
+        state, counts, verdict = self.state, self.state.counts, self._verdict
         proven_rows = counts.rows if verdict and verdict.proof is Proof.SOURCE_COUNT else None
         return PagingResult(
-            rows=counts.rows,
-            pages=state.pages,
             requests=state.requests,
             duplicates=counts.duplicates,
             updates=counts.updates,
             source_rows=proven_rows if verdict else counts.total,
             is_capped=state.is_capped,
             exceeds_total=counts.exceeds_total,
-            has_single_use_links=state.has_single_use_links,
+            has_single_use_links=self._has_single_use_links,
             verdict=verdict,
-            total=counts.total,
-            least_total=counts.least_total,
-            is_short=counts.is_short,
-            pages_with_rows=state.pages_with_rows,
-            may_skip_rows=state.pages > 1 and state.paginator.slides and not state.pages_overlap,
         )
 
     def skip_rechecks(self) -> None:
-        """For a caller that will read the whole list again."""
-        self._state = replace(self._state, rechecks=False)
+        """Recheck no more page boundaries. A caller may ask for that if it will read the whole list again."""
+        self.state = replace(self.state, rechecks=False)
 
     def _read_page(self, request: Request) -> Generator[list[Record], None, FetchedPage]:
         """Yield the next page's new rows, and any that it shows to have shifted onto earlier pages."""
-        state = self._state.with_page_requested()
-        self._state, fetched = self._fetcher.fetch_next(state, request)
+        self.state = state = self.state.with_page_requested()
+        fetched = self._fetcher.fetch_next(state, request)
         if not shifts.shows_shift(state, fetched, self._seen):
             yield self._admit(fetched, has_shifted=False)
             return fetched
         if state.may_be_capped and state.counts.totals and not state.shares_cap:
-            self._state = replace(self._state, is_capped=True)  # the total lies beyond the cap, so do not go back
+            self.state = replace(state, is_capped=True)  # the total lies beyond the cap, so do not go back
             yield self._admit(fetched)
             return fetched
         # This page is read again too: an insert in the meantime pushes rows back onto it.
         pages = [*self._look_back(set()), fetched, self._reread(fetched.request)]
-        found = {identity for page in pages for identity in page.identities if identity not in self._seen}
-        self._state = replace(self._state, found_by_reread=(*self._state.found_by_reread, found))
+        self._found_by_reread.update(*map(self._unseen, pages))
         yield from map(self._admit, pages)
         return pages[-1]
 
     def _recheck(self) -> Iterator[list[Record]]:
         """Read the pages at the unchecked boundaries again. If one has changed, recover the rows that shifted."""
-        state, pages = self._state, shifts.edges_by_page(self._state)
-        self._state = replace(state, boundaries=(), found_by_reread=())
-        for at, edges in enumerate(pages):
-            upcoming = [later[0].request for later in pages[at : at + state.prefetch_depth]]
-            if not (again := self._recheck_page(edges[0].request, upcoming)):
+        state, suspects, pages = self.state, self._found_by_reread, shifts.edges_to_recheck(self.state)
+        self.state, self._found_by_reread = replace(state, boundaries=()), set()
+        requests = list(pages)
+        for at, request in enumerate(requests):
+            if not (again := self._recheck_page(request, requests[at : at + state.prefetch_depth])):
                 return
-            if not all(shifts.is_unchanged(edge, again, self._seen) for edge in edges):
-                yield from self._recover(state, again)
+            if not all(shifts.is_unchanged(edge, again, self._seen) for edge in pages[request]):
+                reads = [[edge.identities for edge in boundary] for boundary in state.boundaries]
+                yield from self._recover(again, reads, suspects.union(*chain.from_iterable(reads)))
                 return
 
     def _recheck_page(self, request: Request, upcoming: list[Request]) -> FetchedPage | None:
         """Return None if the page's link works only once."""
         if self._hint:
             self._hint.log()
-        state = self._state
-        has_token = not state.paginator.counts and params.adds_token(state.first.call, request.call)
+        state = self.state
+        has_token = not state.paginator.counts and adds_token(state.first.call, request.call)
         if not (has_token or state.may_be_capped):  # a prefetch that is then dropped may have moved the API on
-            self._prefetch(state.prefetched, upcoming)
+            self._prefetch(self._guesses, upcoming)
         try:
             again = self._reread(request)
             if not (has_token and again.page.response.is_blank):
@@ -145,16 +144,17 @@ class PageIterator:
                 error.remedy = f"{error.remedy} That was a second read, which recheck_pages: false turns off.".strip()
                 raise
         # As with any cursor, the API is trusted to keep the position.
-        self._state = replace(self._state, rechecks=False, has_single_use_links=True)
+        self._has_single_use_links = True
+        self.skip_rechecks()
         return None
 
-    def _recover(self, before: PagingState, changed: FetchedPage) -> Iterator[list[Record]]:
-        """Reread the pages until no row can hide between them. `before` has the boundaries that were rechecked."""
-        reads = [[edge.identities for edge in boundary] for boundary in before.boundaries]
-        suspects = set[Identity]().union(*before.found_by_reread, *(rows for read in reads for rows in read))
+    def _recover(
+        self, changed: FetchedPage, reads: list[list[list[Identity]]], suspects: set[Identity]
+    ) -> Iterator[list[Record]]:
+        """Reread the pages until no row can hide between them. Each of `reads` has the rows of adjacent pages."""
 
         def admit(page: FetchedPage, *, was_read: bool) -> list[Record]:
-            new = [identity for identity in page.identities if identity not in self._seen]
+            new = self._unseen(page)
             if was_read and not self._seen.keys and len(new) == len(page.rows) > 1:
                 raise ConnectorError(*_UNSTABLE_ROWS)  # they may be the old ones, with a later time in each
             suspects.update(new)
@@ -167,19 +167,18 @@ class PageIterator:
                 yield admit(page, was_read=bool(after and after.rows))  # the last rows may be new ones
             reads.append([page.identities for page in pages])
             if shifts.is_gapless(reads):
-                self._state = decision.decide_again(self._state, pages[-1], self._seen.calls)
+                self.state = decision.decide_again(self.state, pages[-1], self._seen.calls)
                 return
         raise ConnectorError(
-            f"rows keep moving between pages after {self._state.counts.rows:,} records, so some may be missed.",
+            f"rows keep moving between pages after {self.state.counts.rows:,} records, so some may be missed.",
             "Use pagination type offset or cursor, or ask in params for an order that changes less.",
         )
 
     def _look_back(self, suspects: set[Identity]) -> list[FetchedPage]:
         """Reread earlier pages until one starts on a seen row that is no suspect. A suspect may follow a hidden row."""
         self._prefetch([])
-        pages, history = list[FetchedPage](), self._state.history
-        while history:
-            request, history = history
+        pages: list[FetchedPage] = []
+        for request in reversed(self._history):
             pages.insert(0, self._reread(request))
             if any(first in self._seen and first not in suspects for first in pages[0].identities[:1]):
                 break
@@ -189,19 +188,22 @@ class PageIterator:
         return pages
 
     def _reread(self, request: Request) -> FetchedPage:
-        if self._state.may_be_capped:
-            if self._state.requests_left <= 0:
+        if self.state.may_be_capped:
+            if self.state.requests_left <= 0:
                 raise _CapReachedError
-            self._state = replace(self._state, requests=self._state.requests + 1)
-        return self._fetcher.fetch(self._state, request)
+            self.state = replace(self.state, requests=self.state.requests + 1)
+        return self._fetcher.fetch(self.state, request)
+
+    def _unseen(self, fetched: FetchedPage) -> list[Identity]:
+        return [identity for identity in fetched.identities if identity not in self._seen]
 
     def _admit(self, fetched: FetchedPage, *, has_shifted: bool = True) -> list[Record]:
-        self._state, rows = self._seen.admit(self._state, fetched, has_shifted=has_shifted)
+        self.state, rows = self._seen.admit(self.state, fetched, has_shifted=has_shifted)
         return rows
 
     def _prefetch(self, guesses: Sequence[Request], rereads: Sequence[Request] = ()) -> None:
         """Have these pages fetched in the background, and cancel any others."""
-        if self._state.prefetch_depth:
-            self._state = replace(self._state, prefetched=guesses)
+        if self.state.prefetch_depth:
+            self._guesses = guesses
             upcoming = [*rereads, *guesses[1:]] if rereads else guesses  # the first guess has been read by then
             self._fetcher.source.prefetch([request.call for request in upcoming])

@@ -61,7 +61,7 @@ class Paginator(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
         """`last` and `page`, here and below, are the last with rows."""
         return []
 
-    def why_short(self, first: Request, last: Request, page: Page, total: int) -> str | None:
+    def why_short(self, last: Request, page: Page, total: int) -> str | None:
         """The reason that fewer rows came than the total, if the settings show it."""
         return None
 

@@ -1,4 +1,4 @@
-"""The result of paging, which is all that callers know about a read."""
+"""The result of paging, which a stream reports to the target and to the user."""
 
 from collections.abc import Callable
 
@@ -34,8 +34,6 @@ class Verdict(Struct, frozen=True):
 class PagingResult(Struct, frozen=True, kw_only=True):
     """What a read has found so far. The results of a stream's parents, date windows or passes add up with `+`."""
 
-    rows: int = 0
-    pages: int = 0
     requests: int = 0  # those that count toward max_pages
     duplicates: int = 0  # rows that came again with the same key, and were dropped
     updates: int = 0  # rows that came again in a newer version
@@ -46,19 +44,9 @@ class PagingResult(Struct, frozen=True, kw_only=True):
     has_single_use_links: bool = False
     verdict: Verdict | None = None  # None until a list has been read to its end
 
-    # In a sum, these describe the latest list.
-    total: int | None = None
-    least_total: int = 0  # the lowest total that the API gave during the read
-    is_short: bool = False  # fewer rows came than that
-    pages_with_rows: int = 0
-    may_skip_rows: bool = False  # the pages did not overlap, so a row may have moved from one to another
-
     def __add__(self, later: "PagingResult") -> "PagingResult":
         earlier, latest = self.source_rows, later.source_rows
-        return replace(
-            later,
-            rows=self.rows + later.rows,
-            pages=self.pages + later.pages,
+        return PagingResult(
             requests=self.requests + later.requests,
             duplicates=self.duplicates + later.duplicates,
             updates=self.updates + later.updates,

@@ -11,9 +11,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tap_rest_paginated.pagination import params
+from tap_rest_paginated.pagination.paginators import Request
 from tap_rest_paginated.pagination.seen_rows import Identity, SeenRows
 from tap_rest_paginated.pagination.state import FetchedPage, PageEdge, PagingState, Stop
+from tap_rest_paginated.response.conventions import steps_by_position
 
 # A replay must make the same requests, so no setting changes this.
 BOUNDARIES_PER_RECHECK = 16
@@ -43,8 +44,8 @@ def add_boundary(state: PagingState, fetched: FetchedPage) -> PagingState:
     is_sorted = state.is_sorted and _is_sorted(left + right)
     is_consecutive = is_sorted and bool(right) and abs(left[LAST] - right[FIRST]) == 1
     edges = [
-        PageEdge(one.request, at, side, one.page.records[side], one.identities, _ids(one, state.keys), is_consecutive)
-        for one, at, side in ((state.latest, state.pages - 1, LAST), (fetched, state.pages, FIRST))
+        PageEdge(one.request, side, one.page.records[side], one.identities, _ids(one, state.keys), is_consecutive)
+        for one, side in ((state.latest, LAST), (fetched, FIRST))
         if one.rows
     ]
     return replace(state, is_sorted=is_sorted, boundaries=(*state.boundaries, edges))
@@ -57,13 +58,13 @@ def is_recheck_due(state: PagingState) -> bool:
     return isinstance(state.next, Stop) or (len(state.boundaries) >= BOUNDARIES_PER_RECHECK and not state.may_be_capped)
 
 
-def edges_by_page(state: PagingState) -> list[list[PageEdge]]:
-    """What to recheck. The first page comes last: it may restart the API's paging, and so void the next link."""
-    pages: dict[int, list[PageEdge]] = {}
-    for edge in chain.from_iterable(state.boundaries):
+def edges_to_recheck(state: PagingState) -> dict[Request, list[PageEdge]]:
+    """Group the edges by page. The first page comes last: it may restart the API's paging, and void the next link."""
+    pages: dict[Request, list[PageEdge]] = {}
+    for edge in sorted(chain.from_iterable(state.boundaries), key=lambda edge: edge.request == state.first):
         if not (edge.is_consecutive and state.is_sorted):  # a sorted list has no room between 20 and 21
-            pages.setdefault(edge.page_index, []).append(edge)
-    return [pages[index] for index in sorted(pages, key=lambda index: index == 0)]
+            pages.setdefault(edge.request, []).append(edge)
+    return pages
 
 
 def is_unchanged(edge: PageEdge, again: FetchedPage, seen: SeenRows) -> bool:
@@ -111,7 +112,7 @@ def _may_hide_rows(state: PagingState, fetched: FetchedPage) -> bool:
     is_whole_list = state.pages == 1 and len(before.rows) == state.counts.total
     if not fetched.rows and (len(before.rows) < request.stride or is_whole_list):
         return False
-    return paginator.slides if paginator.counts else params.steps_by_position(before.request.call, request.call)
+    return paginator.slides if paginator.counts else steps_by_position(before.request.call, request.call)
 
 
 def _id_values(fetched: FetchedPage, keys: Sequence[str]) -> list[Any]:

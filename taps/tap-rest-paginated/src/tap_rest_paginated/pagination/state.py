@@ -13,9 +13,6 @@ from tap_rest_paginated.http.http_errors import RefusedError
 from tap_rest_paginated.pagination.paginators import Paginator, Request
 from tap_rest_paginated.response.pages import Page
 
-#: The requests so far, the latest first. A linked list grows without being copied.
-History = tuple[Request, "History"] | None
-
 
 class Stop(Enum):
     """Why paging ended. That alone does not prove the read whole."""
@@ -43,7 +40,6 @@ class PageEdge(Struct, frozen=True):
     """The first or the last row of a page, kept to compare with a second read of that page."""
 
     request: Request
-    page_index: int
     side: int  # 0 or -1
     record: Record
     identities: list[Hashable]  # of all the page's rows
@@ -109,10 +105,8 @@ class PagingState(Struct, frozen=True, kw_only=True):
     requests: int = 0  # the pages, and the rereads of a read that may be capped
     pages: int = 0
     pages_with_rows: int = 0
-    history: History = None
     latest: FetchedPage = NO_PAGE
     last_with_rows: FetchedPage = NO_PAGE
-    prefetched: Sequence[Request] = ()
     is_capped: bool = False
 
     # What the pages say about the end
@@ -124,17 +118,10 @@ class PagingState(Struct, frozen=True, kw_only=True):
     is_scrolling: bool = False  # the token stays the same while the API moves on, so no page can be read again
     retried: FetchedPage | None = None
 
-    # Next links
-    first_identities: list[Hashable] = []
-    resends_params: bool | None = None  # None until a link has been tried with its dropped parameters
-    has_lost_params: bool = False  # a replayed run followed links without them, which the API may have needed
-    has_single_use_links: bool = False
-
     # Rows that shift between pages
-    pages_overlap: bool = False
+    may_skip_rows: bool = False  # the pages do not overlap, so a row can move from one to another unseen
     is_sorted: bool = True  # by an integer id, on all pages so far
     boundaries: tuple[list[PageEdge], ...] = ()  # where two pages meet without an overlap, until rechecked
-    found_by_reread: tuple[set[Hashable], ...] = ()  # since the last recheck
 
     def with_page_requested(self) -> Self:
         return replace(self, requests=self.requests + 1, counts_before_page=self.counts)
@@ -176,7 +163,7 @@ class PagingState(Struct, frozen=True, kw_only=True):
 
     def why_short(self) -> str | None:
         last = self.last_with_rows
-        return self.paginator.why_short(self.first, last.request, last.page, self.counts.least_total)
+        return self.paginator.why_short(last.request, last.page, self.counts.least_total)
 
     def loop_error(self) -> ConnectorError:
         return ConnectorError(

@@ -3,6 +3,8 @@
 import re
 from functools import lru_cache
 
+from tap_rest_paginated.http.calls import Call
+
 # Names are as `plain` writes them.
 RECORDS = ("results", "data", "items", "value", "records", "values", "rows", "content", "entries")
 PAGE_SIZES = ("limit", "perpage", "pagesize", "maxresults", "top", "size", "count", "take", "first")
@@ -37,3 +39,21 @@ def is_position(name: str, value: str) -> bool:
 def count_in(value: object) -> int | None:
     text = str(value)
     return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else None
+
+
+def size_param(call: Call, rows: int) -> str | None:
+    """The parameter that asks for just this many rows."""
+    return next((name for name, value in call.values() if str(value) == str(rows) and plain(name) in PAGE_SIZES), None)
+
+
+def steps_by_position(before: Call, after: Call) -> bool:
+    """Whether an offset or a page number is among what differs between two requests."""
+    earlier = dict(before.values())
+    changed = (name for name, value in after.values() if value != earlier.get(name) and count_in(value) is not None)
+    return any(plain(name) in POSITIONS for name in changed)
+
+
+def adds_token(first: Call, later: Call) -> bool:
+    """Whether a later request has text of the API's own, such as a signature, which may be good for only one use."""
+    earlier = dict(first.values())
+    return any(isinstance(one, str) and one != earlier.get(name) and not one.isdigit() for name, one in later.values())
