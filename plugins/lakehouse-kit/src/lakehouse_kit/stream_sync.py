@@ -186,7 +186,8 @@ class StreamSync:
         if self._withheld:
             names = sorted(self._withheld)
             self._warn(f"Withheld {names}: the catalog deselects other fields and does not list these.")
-        self.stream.logger.info("Stream %r: read %s records.", self.stream.name, f"{self.rows_read:,}")
+        line = f"Stream {self.stream.name!r}: read {self.rows_read:,} records."
+        self.stream.logger.info("%s", line, extra={"progress": line})  # it repeats the last `record_count`
 
     def fail(self, reason: str) -> None:
         if self.is_open:
