@@ -21,7 +21,7 @@ from lakehouse_kit.config.settings import (
     rejoin_dotted,
     rejoin_streams,
 )
-from lakehouse_kit.errors import ConnectorError, describe, excerpt
+from lakehouse_kit.errors import ConnectorError, describe, excerpt, naming_stream
 from lakehouse_kit.fields.policy import FieldPolicy
 from lakehouse_kit.fields.selection import withhold_renamed
 from lakehouse_kit.hosts import canonical_host
@@ -106,6 +106,7 @@ __all__ = [
     "json_encoder",
     "launch",
     "meltano_streams",
+    "naming_stream",
     "nearest",
     "ordered",
     "private_folder",

@@ -3,6 +3,8 @@
 import logging
 import re
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from lakehouse_kit.secrets import redact
 
@@ -33,6 +35,16 @@ class ReportedError(ConnectorError):
 
 class RelayedError(ConnectorError):
     """Repeats an error line from another process, which has already put the stream's name in it."""
+
+
+@contextmanager
+def naming_stream(name: str) -> Iterator[None]:
+    """Name the stream in a `ConnectorError` that names none. The kit would otherwise name the top-level stream."""
+    try:
+        yield
+    except ConnectorError as error:
+        error.stream = error.stream or name
+        raise
 
 
 def one_line(text: str) -> str:

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from lakehouse_kit.bookmarks import HighWatermark, stored
 from lakehouse_kit.config.settings import JsonSchema
-from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.errors import naming_stream
 from lakehouse_kit.fields.stream_maps import MappedStream
 from lakehouse_kit.protocol.blocks import Block, column_values
 from lakehouse_kit.protocol.messages import Record, json_encoder
@@ -164,11 +164,8 @@ class StreamSync:
                 writer.write_schema()
             writer.flush()
         if closing and self.is_open and self.mode is Mode.SNAPSHOT and not self._is_partial:
-            try:
+            with naming_stream(stream.name):
                 refuse_miscount(facts.source_rows, self.rows_read + facts.skipped_rows)
-            except ConnectorError as error:
-                error.stream = stream.name
-                raise
         can_move = self._followed_key and (closing or stream.is_sorted)
         if can_move and (value := stream.next_bookmark(self._watermark.highest)) is not None:
             self._bookmark = Bookmark(stream, stored(value))

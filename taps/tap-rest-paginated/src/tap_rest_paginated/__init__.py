@@ -1,6 +1,6 @@
 """A Singer tap that reads every page of a JSON API, or fails. Other packages build on the names listed here.
 
-To follow a row, read `tap`, `stream`, `sources` and `endpoint`.
+To follow a row, read `tap`, `stream`, `sources`, `endpoint` and `group`.
 """
 
 from tap_rest_paginated.declarative import declarative_tap

@@ -11,10 +11,9 @@ from tap_rest_paginated.endpoint import Endpoint
 from tap_rest_paginated.http.calls import ResponseSource
 from tap_rest_paginated.http.transport import Prefetcher, Transport
 from tap_rest_paginated.raw_pages.hidden_fields import HiddenFields
-from tap_rest_paginated.raw_pages.manifest import Manifest, Status, new_run_id
 from tap_rest_paginated.raw_pages.redaction import Redactor
-from tap_rest_paginated.raw_pages.replay import Replay, read_manifest
-from tap_rest_paginated.raw_pages.store import RawStore
+from tap_rest_paginated.raw_pages.replay import Replay
+from tap_rest_paginated.raw_pages.store import Manifest, RawStore, Status, new_run_id
 from tap_rest_paginated.raw_pages.writer import RawPageWriter
 from tap_rest_paginated.settings import TapSettings
 from tap_rest_paginated.stream_settings import StreamSettings
@@ -28,7 +27,6 @@ class Client:
     def __init__(self, settings: TapSettings) -> None:
         self.settings, self.run = settings, new_run_id()
         self.transport = Transport(settings, settings.auth, settings.path_key)
-        self.memory = self.transport.parser.budget
         self.workers = ThreadPool(settings.max_concurrency)
         if settings.max_concurrency > 1:
             # A worker needs the GIL after each read of its socket, and would wait up to 5 ms each time.
@@ -43,7 +41,8 @@ class Sources:
     """Opens the endpoints of one top-level stream and its descendants. `start` describes the read as it begins."""
 
     def __init__(self, client: Client, start: Manifest) -> None:
-        self._client, self._start = client, start
+        self._client, self._start, self.memory = client, start, client.transport.parser.budget
+        self.memory.release_latest()  # the stream before this one has sent all its rows
         self._redactor = Redactor(client.settings.key_like_headers, client.settings.key_like_params, start.run)
         self._replays: list[Replay] = []
         self._writers: dict[str, RawPageWriter] = {}
@@ -53,7 +52,7 @@ class Sources:
         prefetch = 2 * api.max_concurrency if api.max_concurrency > 1 and not settings.parent else 0
         if not api.replay:
             return Endpoint(settings, api.call_of(settings), self._live(stream, settings), prefetch)
-        manifest = read_manifest(client.store, stream.name, self._start.run)
+        manifest = client.store.read_manifest(stream.name, self._start.run)
         replay = Replay(client.store, client.transport.parser, self._redactor, manifest)
         if not stream.limit:
             self._replays.append(replay)
@@ -71,9 +70,8 @@ class Sources:
         hidden = None if api.allow_unmasked_raw_pages else HiddenFields(stream, settings.columns.names)
         manifest = replace(self._start, stream=stream.name, recheck_pages=settings.recheck_pages)
         path = settings.records_path or settings.collection_reference
-        writer = RawPageWriter(live, client.store, self._redactor, manifest, path, hidden)
-        self._writers[stream.name] = writer
-        _logger.info("Stream %r: saving its responses in %s under raw_uri.", stream.name, writer.folder)
+        writer = self._writers[stream.name] = RawPageWriter(live, client.store, self._redactor, manifest, path, hidden)
+        _logger.info("Stream %r: saving its responses in %s under raw_uri.", stream.name, manifest.folder)
         return writer
 
     def add_fields(self, stream: str, records: list[Record]) -> None:

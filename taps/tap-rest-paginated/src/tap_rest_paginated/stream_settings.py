@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from lakehouse_kit import ConnectorError, JsonSchema, Positive
+from lakehouse_kit import ConnectorError, JsonSchema, Positive, naming_stream
 from lakehouse_kit.jsonpath import compile_path, field_getter
 from tap_rest_paginated.fabric.column_mappings import Columns, Mappings
 from tap_rest_paginated.fabric.rules import parse_rules, refuse_expression
@@ -76,15 +76,13 @@ class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
     skip_missing: bool = False
 
     def __post_init__(self) -> None:
-        try:
+        with naming_stream(self.name):
             self._check_request()
             self._check_combination()
             self._check_paths()
             self._check_schema()
             parse_rules(self.pagination_rules or {})
             _ = self.columns
-        except ConnectorError as error:
-            raise ConnectorError(error.cause, error.remedy, stream=self.name) from None
 
     @property
     def verb(self) -> str:

@@ -1,7 +1,7 @@
 """Fills a parent's fields into the placeholders of a child stream's request, such as `orders/{id}/lines`."""
 
 import re
-from collections.abc import Callable
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
@@ -20,43 +20,46 @@ _IN_BODY = re.compile(rf'(?<!\\)"{_IN_TEXT.pattern}"|{_IN_TEXT.pattern}')
 
 
 class CallTemplate:
+    """A child stream's call, with its placeholders."""
+
     def __init__(self, call: Call, settings: StreamSettings) -> None:
         rule = parse_rules(settings.pagination_rules or {}).range
         self._range_variable = rule and rule.variable
         self._call = call
-        used: dict[str, None] = {}
-        self.fill(lambda field: used.setdefault(field, None) or "x")
+        used = defaultdict[str, str](lambda: "x")  # filling in dummy values shows which fields are asked for
+        self.fill(used)
         #: The parent's fields that the request uses.
         self.fields = list(used)
 
-    def fill(self, value_of: Callable[[str], Any]) -> Call:
+    def fill(self, values: Record) -> Call:
         """Return the call for one parent. Each value stays text: it cannot leave its segment or its string."""
 
         def in_url(match: re.Match[str]) -> str:
             field = match[1] or match[2]
             if field == self._range_variable and "parent." not in match[0]:
                 return match[0]
-            if (text := urls.text(value_of(field))) in ("", ".", "..") and "?" not in call.url[: match.start()]:
+            if (text := urls.text(values[field])) in ("", ".", "..") and "?" not in call.url[: match.start()]:
                 cause = f"a parent's {field} is {text!r}, which would lead to another path."
                 raise ConnectorError(cause, "Filter it out.")
             return quote(text, safe="")
 
+        def in_header(match: re.Match[str]) -> str:
+            return urls.text(values[match[1]])
+
         def in_body(match: re.Match[str]) -> str:
             if match[1]:
-                return json_encoder.encode(value_of(match[1])).decode()
-            text = urls.text(value_of(match[2]))
+                return json_encoder.encode(values[match[1]]).decode()
+            text = urls.text(values[match[2]])
             return json_encoder.encode(text).decode()[1:-1] if is_json else quote(text, safe="")
 
         call = self._call
         is_json = (call.body or "").lstrip().startswith(("{", "["))
-        headers = tuple(
-            (name, _IN_TEXT.sub(lambda match: urls.text(value_of(match[1])), text)) for name, text in call.headers
-        )
+        headers = tuple((name, _IN_TEXT.sub(in_header, text)) for name, text in call.headers)
         body = call.body and _IN_BODY.sub(in_body, call.body)
         return replace(call, url=_IN_URL.sub(in_url, call.url), headers=headers, body=body)
 
 
-def field_of(parent: Record, field: str, *, required: bool) -> Any:
+def field_of(parent: Record, field: str, *, required: bool = False) -> Any:
     """Return a field by its name, or a nested one by `a.b` or its JSONPath."""
     value = parent.get(field, ABSENT)
     if value is ABSENT and "." in field:

@@ -3,13 +3,12 @@
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from lakehouse_kit import ConnectorError, LakehouseStream, Record, ReplaceChildren, Rows, ThreadPool
+from lakehouse_kit import ConnectorError, LakehouseStream, Record, ReplaceChildren, Rows, ThreadPool, naming_stream
 from tap_rest_paginated.child_streams.call_template import CallTemplate, field_of
-from tap_rest_paginated.child_streams.parent_columns import ChildSets, copied_fields
+from tap_rest_paginated.child_streams.parent_columns import ParentColumns
 from tap_rest_paginated.endpoint import Endpoint
 from tap_rest_paginated.http.calls import Call
 from tap_rest_paginated.http.http_errors import RefusedError
@@ -38,23 +37,22 @@ class _Prefetched:
 
 
 class ChildReader:
-    """Reads one child stream, and through `children` its descendants. `sets` is given in an incremental run."""
+    """Reads one child stream, and through `children` its descendants."""
 
     def __init__(
         self,
         stream: LakehouseStream,
         endpoint: Endpoint,
+        columns: ParentColumns,
         workers: ThreadPool,
-        sets: ChildSets | None,
         children: Sequence["ChildReader"],
     ) -> None:
         self.stream, self.endpoint = stream, endpoint
-        self._workers, self._sets, self._children = workers, sets, children
+        self._columns, self._workers, self._children = columns, workers, children
         self._template = CallTemplate(endpoint.call, endpoint.settings)
         if not self._template.fields:
             cause = "it has a parent, but uses none of its fields."
             raise ConnectorError(cause, "Write a path like orders/{id}.", stream=stream.name)
-        self._copied = copied_fields(endpoint.settings, self._template.fields)
         self._times_replaced = Counter[Identity]()  # by set, if they follow the parent's
         self._seen_parents: set[Identity] = set()
         self._seen_requests: set[Identity] = set()
@@ -78,7 +76,7 @@ class ChildReader:
     def read(self, parents: list[Record]) -> Iterator[Rows | ReplaceChildren]:
         """Most parents have few children, and each block has a cost, so their rows are joined into larger blocks."""
         sets, records, size = list[Record](), list[Record](), 0
-        with naming_errors(self.stream):
+        with naming_stream(self.stream.name):
             for more_sets, more, more_size in self._pieces(parents[:SAMPLE_PARENTS] if self.stream.limit else parents):
                 sets += more_sets
                 records += more
@@ -101,31 +99,32 @@ class ChildReader:
             yield from child._replace_along_with(sets)
 
     def _replace_along_with(self, parent_sets: list[Record]) -> Iterator[ReplaceChildren]:
-        if self._sets and self._sets.follows_parent:
-            sets = list(filter(None, map(self._sets.of, parent_sets)))
+        if self._columns.follows_parent:
+            sets = list(filter(None, map(self._columns.set_of, parent_sets)))
             self._times_replaced.update(set(map(digest, sets)))
             yield from self._replace(sets)
 
     def _pieces(self, parents: list[Record]) -> Iterator[_Piece]:
-        pending: deque[tuple[Future[_Prefetched], list[Record], bool]] = deque()
+        """Keep the workers busy with the next parents, and yield the rows of the earliest."""
+        columns, pending = self._columns, deque[tuple[Future[_Prefetched], list[Record], bool]]()
         try:
             for parent in parents:
-                its_set = self._sets.of(parent) if self._sets else None
-                replaced = [its_set] if its_set and self._sets and not self._sets.follows_parent else []
+                its_set = columns.set_of(parent)
+                replaced = [its_set] if its_set and not columns.follows_parent else []
                 values = {name: field_of(parent, name, required=True) for name in self._template.fields}
                 if None in values.values():
                     self._skipped_parents += 1
                     yield replaced, [], 0
                     continue
-                inherited = {name: field_of(parent, field, required=False) for name, field in self._copied.items()}
-                inherited |= its_set or {}
+                inherited = {name: field_of(parent, field) for name, field in columns.copied.items()} | its_set
+                # Parents may share their children, which are then read once, and again whenever they are replaced.
                 times = self._times_replaced[digest(its_set)] if self._times_replaced else 0
-                is_new = _add(self._seen_requests, (values, inherited, times))  # two parents may share their children
+                is_new = _add(self._seen_requests, (values, inherited, times))
                 # In an incremental run, a parent that is updated meanwhile comes again.
-                keys = self._sets.parent_keys if self._sets else ()
-                is_updated = bool(keys) and not _add(self._seen_parents, [parent[key] for key in keys])
+                key = [parent[name] for name in columns.parent_keys]
+                is_updated = bool(key) and not _add(self._seen_parents, key)
                 if is_new or is_updated:
-                    prefetch = partial(self._prefetch, self._template.fill(values.__getitem__), inherited)
+                    prefetch = partial(self._prefetch, self._template.fill(values), inherited)
                     pending.append((self._workers.submit(prefetch), replaced, is_updated or times > 1))
                 if len(pending) >= 2 * self._workers.count:
                     yield from self._finish(*pending.popleft())
@@ -170,20 +169,10 @@ class ChildReader:
         if primary_keys := self.endpoint.settings.primary_keys:
             keys = key_identities(records, primary_keys)
             if not (is_reread or self._seen_keys.isdisjoint(keys)):
-                column = next(iter(self._copied), "a column from parent_fields")
+                column = next(iter(self._columns.copied), "a column from parent_fields")
                 raise ConnectorError("two parents have a child with the same key.", f"Add {column} to primary_keys.")
             self._seen_keys.update(keys)
         return records
-
-
-@contextmanager
-def naming_errors(stream: LakehouseStream) -> Iterator[None]:
-    """Name the stream in an error. Without that, the kit would name the top-level stream."""
-    try:
-        yield
-    except ConnectorError as error:
-        error.stream = error.stream or stream.name
-        raise
 
 
 def _add(seen: set[Identity], value: object) -> bool:

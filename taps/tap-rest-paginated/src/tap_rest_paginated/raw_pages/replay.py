@@ -15,39 +15,8 @@ from tap_rest_paginated.http.calls import Call, Download, Response
 from tap_rest_paginated.http.http_errors import NotSavedError
 from tap_rest_paginated.http.parsing import Parser
 from tap_rest_paginated.http.response_secrets import REDACTED
-from tap_rest_paginated.raw_pages.manifest import MANIFEST, VERSION, Manifest, SavedResponse, run_folder, stream_folder
 from tap_rest_paginated.raw_pages.redaction import Redactor
-from tap_rest_paginated.raw_pages.store import RawStore
-
-_RUN_ID = re.compile(r"\d{8}T\d{12}Z-[0-9a-f]{6}")
-
-
-def find_run(store: RawStore, stream: str, wanted: str) -> str:
-    """Return the id of the run that `replay` names: by its id, by its folder, or as `latest`."""
-    if wanted.strip().lower() != "latest":
-        if named := _RUN_ID.search(wanted):
-            return named[0]
-        raise ConnectorError(f"replay names no run: {wanted!r}.", "Give the name of a run's folder, or latest.")
-    for day in sorted(store.folders(folder := stream_folder(stream)), reverse=True):
-        if runs := list(filter(_RUN_ID.fullmatch, store.folders(f"{folder}/{day}"))):
-            return max(runs)
-    raise ConnectorError("raw_uri holds no run of this stream to replay.", "Check raw_uri.")
-
-
-def read_manifest(store: RawStore, stream: str, run: str) -> Manifest:
-    """Raise unless the run is complete."""
-    folder = run_folder(stream, run)
-    if (file := store.open(f"{folder}/{MANIFEST}")) is None:
-        raise _incomplete(folder, "it has no manifest")
-    try:
-        manifest = msgspec.json.decode(file.read(), type=Manifest)
-    except msgspec.DecodeError as error:
-        raise _incomplete(folder, f"its manifest is damaged: {error}") from None
-    if manifest.manifest_version > VERSION:
-        raise ConnectorError(f"a later release saved the run {folder}.", "Upgrade the tap to replay it.")
-    if manifest.status != "complete":
-        raise _incomplete(folder, f"its status is {manifest.status}")
-    return msgspec.structs.replace(manifest, stream=stream, run=run)  # the folder may have been renamed
+from tap_rest_paginated.raw_pages.store import Manifest, RawStore, SavedResponse, incomplete
 
 
 class Replay:
@@ -56,8 +25,7 @@ class Replay:
     def __init__(self, store: RawStore, parser: Parser, redactor: Redactor, manifest: Manifest) -> None:
         self._store, self._parser, self._redactor, self._base_url = store, parser, redactor, parser.settings.base_url
         self._secret_params = {name for name, value in urls.params_of(self._base_url).items() if is_secret(name, value)}
-        self._folder = run_folder(manifest.stream, manifest.run)
-        self._header_checks = manifest.header_checks
+        self._folder, self._header_checks = manifest.folder, manifest.header_checks
         self._unread: dict[bytes, deque[SavedResponse]] = defaultdict(deque)
         for saved in manifest.responses:
             request = saved.request
@@ -74,7 +42,7 @@ class Replay:
         saved = unread.popleft()
         file = self._store.open(f"{self._folder}/{saved.file}") if re.fullmatch(r"\d+\.\w+", saved.file) else None
         if file is None:
-            raise _incomplete(self._folder, f"{saved.file} is missing")
+            raise incomplete(self._folder, f"{saved.file} is missing")
         headers = CaseInsensitiveDict(
             {name: self._restore(text.encode()).decode() for name, text in saved.headers.items()}
         )
@@ -98,7 +66,7 @@ class Replay:
     def _content(self, saved: SavedResponse, file: StoredFile) -> bytes:
         content = file.read()
         if hashlib.sha256(content).hexdigest() != saved.sha256:
-            raise _incomplete(self._folder, f"{saved.file} is changed")
+            raise incomplete(self._folder, f"{saved.file} is changed")
         return self._restore(content) if saved.is_redacted else content
 
     def _restore(self, content: bytes) -> bytes:
@@ -109,7 +77,3 @@ class Replay:
     @cached_property
     def _restorable(self) -> dict[str, str]:
         return self._redactor.restorable(self._header_checks)
-
-
-def _incomplete(folder: str, reason: str) -> ConnectorError:
-    return ConnectorError(f"the saved run {folder} is incomplete ({reason}).", "Set replay to a complete one.")

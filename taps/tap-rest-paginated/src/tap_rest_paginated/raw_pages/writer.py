@@ -14,9 +14,8 @@ from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Response, ResponseSource
 from tap_rest_paginated.http.http_errors import HttpError
 from tap_rest_paginated.raw_pages.hidden_fields import HiddenFields
-from tap_rest_paginated.raw_pages.manifest import MANIFEST, Manifest, SavedResponse, Status, run_folder
 from tap_rest_paginated.raw_pages.redaction import Redactor
-from tap_rest_paginated.raw_pages.store import RawStore
+from tap_rest_paginated.raw_pages.store import Manifest, RawStore, SavedResponse, Status
 
 #: A larger page is written at once, so that pages do not pile up in memory.
 MAX_QUEUED_BYTES = 1 << 20
@@ -36,7 +35,7 @@ class RawPageWriter:
         records_path: str | None,
         hidden: HiddenFields | None,
     ) -> None:
-        self.folder = run_folder(manifest.stream, manifest.run)
+        self._folder = manifest.folder
         self.prefetch, self._get = source.prefetch, source.get
         self._store, self._redactor = store, redactor
         self._manifest, self._records_path, self._hidden = manifest, records_path, hidden
@@ -47,7 +46,7 @@ class RawPageWriter:
         self._lock = threading.Lock()
         self._writes: deque[Future[None]] = deque()
         self._failure: BaseException | None = None
-        self._write_manifest()
+        store.write_manifest(manifest)
 
     def get(self, call: Call, *, retry: bool = True) -> Response:
         try:
@@ -66,7 +65,8 @@ class RawPageWriter:
         with self._lock:
             self._await_writes(0)
             fields = sorted(map(self._redactor.text, self._fields))
-            self._write_manifest(
+            manifest = msgspec.structs.replace(
+                self._manifest,
                 status=status,
                 bookmark_after=bookmark,
                 header_checks=self._redactor.header_checks(self._placeholders),
@@ -74,6 +74,7 @@ class RawPageWriter:
                 fields=fields,
                 responses=self._responses,
             )
+            self._store.write_manifest(manifest)
 
     def _save(self, response: Response) -> None:
         redactor, call = self._redactor, response.call
@@ -100,7 +101,7 @@ class RawPageWriter:
             )
             self._responses.append(saved)
             self._placeholders.update(redactor.placeholders_in(redacted or b""))
-            self._writes.append(self._threads.submit(partial(self._store.put, f"{self.folder}/{saved.file}", content)))
+            self._writes.append(self._threads.submit(partial(self._store.put, f"{self._folder}/{saved.file}", content)))
             self._await_writes(2 * self._threads.count if len(content) <= MAX_QUEUED_BYTES else 0)
 
     def _await_writes(self, leave: int) -> None:
@@ -109,7 +110,3 @@ class RawPageWriter:
             self._failure = self._writes.popleft().exception()
         if self._failure:
             raise self._failure
-
-    def _write_manifest(self, **results: object) -> None:
-        manifest = msgspec.json.encode(msgspec.structs.replace(self._manifest, **results))
-        self._store.put(f"{self.folder}/{MANIFEST}", msgspec.json.format(manifest))
