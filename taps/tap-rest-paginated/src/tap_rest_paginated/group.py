@@ -16,7 +16,7 @@ class GroupReader:
     def __init__(
         self, root: LakehouseStream, endpoint: Endpoint, children: list[ChildReader], sources: Sources, reads_all: bool
     ) -> None:
-        """`root` is the top-level stream, and `endpoint` its own. `reads_all` is false if a bookmark filters the rows."""
+        """`root` is the top-level stream, with its `endpoint`. `reads_all` is false if a bookmark filters the rows."""
         self.endpoint, self._root, self._children, self._sources = endpoint, root, children, sources
         self._descendants = [reader for child in children for reader in child.with_descendants()]
         self._reads_all = reads_all and root.limit is None
