@@ -19,7 +19,7 @@ from target_lakehouse_delta.stream_loader import StreamLoader
 
 
 class Coordinator:
-    """Has the run's streams. Each gets its commit policy once, from its first message."""
+    """Holds the run's streams, and chooses each one's commit policy once, from its first message."""
 
     def __init__(self, context: RunContext) -> None:
         self._context, self._settings = context, context.settings

@@ -93,8 +93,7 @@ class StreamLoader:
                 self._parents.append(parents)
                 self._stage_parents()
             case do.UpdateAuditRow(source_rows, note, key):
-                for sink in self.sinks:
-                    sink.update_row(source_rows=source_rows)
+                self._update_rows(source_rows=source_rows)
                 self._add_note(key, note)
             case do.CheckLogPositions(receipt):
                 for gap in filter(None, (sink.check_log_positions(receipt) for sink in self.sinks)):
@@ -112,8 +111,7 @@ class StreamLoader:
     def _open_extract(self, receipt: Receipt) -> None:
         self._receipt, self.error = receipt, None  # this extract makes up for one that the tap gave up
         self._metrics = self._metrics or StreamMetrics(self.name, logger)
-        for sink in self.sinks:
-            sink.update_row(source_table=receipt.source or sink.name, finished_at=None)
+        self._update_rows(source_table=receipt.source or self.name, finished_at=None)
         if self._schema:
             self._set_schema(*self._schema)
         elif not self._context.settings.stream_maps:  # its table is known already, and a refusal need not wait
@@ -133,8 +131,8 @@ class StreamLoader:
         self.sinks = [known.get(stream.name) or Sink(self._context, stream.name) for stream in streams]
         for sink in set(known.values()).difference(self.sinks):
             self._context.set_audit_row(sink, None)
+        self._update_rows()
         for sink, stream in zip(self.sinks, streams, strict=True):
-            sink.update_row(note=self._note())
             sink.prepare(stream, self._receipt)
         self._stage_parents()
 
@@ -168,12 +166,13 @@ class StreamLoader:
     def _add_note(self, key: str, note: str | None) -> None:
         if note and note != self._notes.get(key):
             self._notes[key] = note
-            for sink in self.sinks:
-                sink.update_row(note=self._note())
+            self._update_rows()
             self._context.save_progress()  # before a STATE can pass what the note is about
 
-    def _note(self) -> str | None:
-        return excerpt(" ".join(dict.fromkeys(self._notes.values())), 3000) or None
+    def _update_rows(self, **changes: object) -> None:
+        note = excerpt(" ".join(dict.fromkeys(self._notes.values())), 3000) if self._notes else None
+        for sink in self.sinks:
+            sink.update_row(note=note, **changes)
 
     def _commit(self, commit: do.Commit) -> None:
         for gap in filter(None, (sink.check_stamp(commit.builds_on) for sink in self.sinks)):

@@ -1,4 +1,4 @@
-"""A block from a Parquet BATCH file, as the same columns that its records would give."""
+"""Turns rows of a Parquet BATCH file into the same columns that its records would give."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

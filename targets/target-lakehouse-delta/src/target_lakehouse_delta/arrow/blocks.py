@@ -1,4 +1,4 @@
-"""A block of records as Arrow columns, by the fastest of three parsers that can take it.
+"""Parses a block of records into Arrow columns, with the fastest of three parsers that can take it.
 
 Arrow's reader takes flat records. msgspec takes any that are as their SCHEMA says, also with nested values
 and long numbers. The rest go record by record, which also finds what is invalid and why.

@@ -1,4 +1,4 @@
-"""Blocks of flat records through Arrow's own JSON reader, with no Python object per value.
+"""Parses flat records with Arrow's own JSON reader, with no Python object per value.
 
 The reader is lax and says little, so whatever is in doubt goes back to the slower parsers, which decide.
 """

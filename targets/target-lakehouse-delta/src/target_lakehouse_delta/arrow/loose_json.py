@@ -1,4 +1,4 @@
-"""JSON as Python taps write it, which may hold NaN and half surrogate pairs. msgspec refuses both."""
+"""Reads and writes JSON as Python taps do, with NaN and half surrogate pairs. msgspec refuses both."""
 
 import base64
 from datetime import date, time

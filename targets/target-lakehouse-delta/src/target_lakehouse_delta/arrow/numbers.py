@@ -1,4 +1,4 @@
-"""Numbers from their text, into a type that holds every one as written."""
+"""Parses numbers into a type that holds every one as written."""
 
 from collections.abc import Iterable
 from decimal import Decimal, InvalidOperation

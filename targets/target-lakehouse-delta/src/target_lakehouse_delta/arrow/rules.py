@@ -1,4 +1,4 @@
-"""The JSON Schema keywords that a column's type does not already enforce, such as `enum` or `maxLength`."""
+"""Checks the JSON Schema keywords that a column's type does not already enforce, such as `enum` or `maxLength`."""
 
 import math
 from collections.abc import Iterator
@@ -13,15 +13,7 @@ from lakehouse_kit.errors import excerpt
 _ROUNDING = Fraction(1, 10**9)
 _BOUNDS = {"multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _KEYWORDS = _BOUNDS | {"enum", "const", "minLength", "maxLength", "pattern", "minItems", "maxItems"}
-_KEYWORDS |= {
-    "uniqueItems",
-    "items",
-    "prefixItems",
-    "contains",
-    "properties",
-    "required",
-    "patternProperties",
-}
+_KEYWORDS |= {"uniqueItems", "items", "prefixItems", "contains", "properties", "required", "patternProperties"}
 _KEYWORDS |= {"additionalProperties", "minProperties", "maxProperties", "allOf", "not", "if", "$ref"}
 
 

@@ -1,17 +1,17 @@
-"""What a stream's JSON Schema asks of each column."""
+"""Works out what a stream's JSON Schema asks of each column."""
 
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from enum import Enum, auto
+from enum import Enum
 from typing import Any
 
 import pyarrow as pa
 
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.config.settings import JsonSchema
+from target_lakehouse_delta.arrow import timestamps
 from target_lakehouse_delta.arrow.numbers import MAX_DIGITS
 from target_lakehouse_delta.arrow.rules import Rules
-from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
 
 JSON_TYPES = frozenset({"null", "boolean", "integer", "number", "string", "object", "array"})
 _NUMERIC = frozenset({"integer", "number"})
@@ -20,26 +20,16 @@ _UPPER_BOUNDS = ("maximum", "exclusiveMaximum")
 
 
 class Form(Enum):
-    ANY = auto()  # the values decide
-    TEXT = auto()
-    BOOLEAN = auto()
-    INTEGER = auto()
-    NUMBER = auto()
-    DECIMAL = auto()
-    TIMESTAMP = auto()
-    DATE = auto()
+    """What a column holds, with its usual Arrow type."""
 
-
-_ARROW_TYPES = {
-    Form.ANY: pa.null(),
-    Form.TEXT: pa.string(),
-    Form.BOOLEAN: pa.bool_(),
-    Form.INTEGER: pa.int64(),
-    Form.NUMBER: pa.float64(),
-    Form.DECIMAL: pa.decimal128(MAX_DIGITS, 0),
-    Form.TIMESTAMP: TIMESTAMP,
-    Form.DATE: pa.date32(),
-}
+    ANY = pa.null()  # the values decide
+    TEXT = pa.string()
+    BOOLEAN = pa.bool_()
+    INTEGER = pa.int64()
+    NUMBER = pa.float64()
+    DECIMAL = pa.decimal128(MAX_DIGITS, 0)
+    TIMESTAMP = timestamps.TIMESTAMP
+    DATE = pa.date32()
 
 
 @dataclass(frozen=True)
@@ -56,7 +46,7 @@ class Column:
     @property
     def arrow_type(self) -> pa.DataType:
         """The column's type unless its values widen it."""
-        return self.decimal or _ARROW_TYPES[self.form]
+        return self.decimal or self.form.value
 
     def lenient(self) -> "Column":
         return replace(self, types=JSON_TYPES, required=False, strict_format=False, rules=None)
@@ -69,14 +59,8 @@ def columns_of(schema: JsonSchema, *, validate: bool = True) -> list[Column]:
     columns = [_column(name, field, schema) for name, field in fields.items()]
     if not validate:
         return [column.lenient() for column in columns]
-    return [
-        replace(
-            column,
-            required=column.name in names,
-            rules=Rules.of(column.name, fields[column.name], schema, is_decimal=column.form is Form.DECIMAL),
-        )
-        for column in columns
-    ]
+    rules = (Rules.of(one.name, fields[one.name], schema, is_decimal=one.form is Form.DECIMAL) for one in columns)
+    return [replace(one, required=one.name in names, rules=rule) for one, rule in zip(columns, rules, strict=True)]
 
 
 def _column(name: str, field: Any, root: JsonSchema) -> Column:
@@ -88,13 +72,8 @@ def _column(name: str, field: Any, root: JsonSchema) -> Column:
     form = _form(types - {"null"}, filled)
     decimal = _decimal_type(filled[0]) if form is Form.DECIMAL else None
     strings = [option for option in filled if "string" in _types(option, name)]
-    return Column(
-        name,
-        form,
-        types | {"integer"} if "number" in types else types,
-        decimal,
-        strict_format=all("format" in option for option in strings),
-    )
+    strict_format = all("format" in option for option in strings)
+    return Column(name, form, types | {"integer"} if "number" in types else types, decimal, strict_format=strict_format)
 
 
 def _options(field: JsonSchema, root: JsonSchema, depth: int) -> list[JsonSchema]:

@@ -1,4 +1,4 @@
-"""Timestamps and dates from their text."""
+"""Parses timestamps and dates."""
 
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -13,7 +13,7 @@ _EARLIEST, _LATEST = -62_135_596_800_000_000, 253_402_300_799_999_999
 
 
 def parse(text: pa.Array, kind: pa.DataType) -> tuple[pa.Array, list[int]]:
-    """The values as `kind`, or else their text, with the rows that hold no ISO 8601 moment at all.
+    """Return the values as `kind`, or else their text, with the rows that hold no ISO 8601 value at all.
 
     A timestamp with no offset counts as UTC. Digits past the microsecond are cut: Delta has no finer type.
     """
@@ -25,11 +25,11 @@ def parse(text: pa.Array, kind: pa.DataType) -> tuple[pa.Array, list[int]]:
         array = _cast(text, kind)
     if array is None:
         values = text.to_pylist()
-        moments = [None if value is None else _moment(value) for value in values]
-        invalid = [row for row, value in enumerate(values) if value is not None and moments[row] is None]
+        parsed = [None if value is None else _from_iso(value) for value in values]
+        invalid = [row for row, value in enumerate(values) if value is not None and parsed[row] is None]
         if invalid or kind != TIMESTAMP:  # a date column that holds times widens
             return text, invalid
-        array = pa.array(moments, TIMESTAMP)
+        array = pa.array(parsed, TIMESTAMP)
     array = array.cast(TIMESTAMP) if kind == TIMESTAMP else array
     return (array if is_in_range(array) else text), []
 
@@ -47,9 +47,9 @@ def _cast(text: pa.Array, *kinds: pa.DataType) -> pa.Array | None:
     return None
 
 
-def _moment(text: str) -> datetime | None:
+def _from_iso(text: str) -> datetime | None:
     try:
-        moment = datetime.fromisoformat(text.upper())
+        value = datetime.fromisoformat(text.upper())
     except ValueError:
         return None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return value if value.tzinfo else value.replace(tzinfo=UTC)

@@ -1,4 +1,4 @@
-"""One column of a block, from the JSON text of its values."""
+"""Builds and validates one column, from the JSON text of its values."""
 
 import re
 from collections.abc import Iterable
@@ -130,8 +130,8 @@ def _is_numeric(text: pa.Array) -> bool:
     return bool(pc.all(pc.match_substring_regex(text, f"{numbers.NUMBER_PATTERN}|^(NaN|-?Infinity)$")).as_py())
 
 
-def rows_where(mask: pa.Array) -> list[int]:
-    return list(pc.indices_nonzero(mask).to_pylist())
+def rows_where(condition: pa.Array) -> list[int]:
+    return list(pc.indices_nonzero(condition).to_pylist())
 
 
 def _unquoted(text: pa.Array, is_string: pa.Array) -> pa.Array:

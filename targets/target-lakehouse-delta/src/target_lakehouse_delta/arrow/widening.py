@@ -1,4 +1,4 @@
-"""Which one type holds all the values of a column: integer, then decimal or double, then text."""
+"""Finds the type that holds all the values of a column: integer, then decimal or double, then text."""
 
 from collections.abc import Callable, Iterable
 

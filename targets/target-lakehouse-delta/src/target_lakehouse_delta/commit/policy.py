@@ -103,4 +103,5 @@ class CommitPolicy(Struct, frozen=True, kw_only=True):
         return (replace(self, **changes) if changes else self), actions
 
 
-Decision = tuple[CommitPolicy, tuple[Action, ...]]
+Actions = tuple[Action, ...]
+Decision = tuple[CommitPolicy, Actions]

@@ -8,9 +8,7 @@ from lakehouse_kit import ConnectorError
 from lakehouse_kit.errors import RelayedError, excerpt
 from lakehouse_kit.protocol.receipts import Mode, Proof, Receipt, Stamp, Status, refuse_miscount
 from target_lakehouse_delta.commit import actions as do
-from target_lakehouse_delta.commit.policy import CommitPolicy, Decision, Phase, RowLabel
-
-Actions = tuple[do.Action, ...]
+from target_lakehouse_delta.commit.policy import Actions, CommitPolicy, Decision, Phase, RowLabel
 
 
 class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
@@ -54,8 +52,8 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
         after, actions = policy._advance(receipt) if receipt.status is Status.RUNNING else policy._close(receipt)
         return after, (do.UpdateAuditRow(receipt.source_rows, receipt.note, receipt.id), *actions)
 
-    def on_commit_due(self) -> Decision:
-        return self._flush()
+    def on_commit_due(self) -> tuple[Self, Actions]:
+        return self._commit(final=False) if self.counts.checkpointed else (self, ())
 
     def on_end_of_input(self, cause: str, remedy: str, phase: Phase = Phase.ABORTED) -> Decision:
         error = ConnectorError(f"the extract was still open after {self._arrived():,} rows: {cause}", remedy)
@@ -126,7 +124,7 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
 
     def _close_capped_log(self, receipt: Receipt) -> Decision:
         """A capped read may start anywhere and stop inside an event, so its positions would hide the real run's."""
-        policy, actions = self._flush()
+        policy, actions = self.on_commit_due()
         if rows := self.counts.pending:
             note = f"A capped read of a log is not stored: left out {rows:,} rows."
             actions += (do.UpdateAuditRow(receipt.source_rows, note, "capped"),)
@@ -134,7 +132,7 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
 
     def _abort(self, error: ConnectorError, phase: Phase = Phase.ABORTED) -> Decision:
         """The extract is not whole, but its rows up to the last checkpoint are still good."""
-        policy, commit = self._flush()
+        policy, commit = self.on_commit_due()
         # A snapshot moves no bookmark, so its rows need not hold back the STATE of other streams.
         in_step = self.receipt.mode is Mode.SNAPSHOT or not self.counts.pending
         return policy._then(do.Fail(error), *commit, do.Discard(), phase=phase, in_step=in_step)
@@ -144,7 +142,7 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
         if receipt.mode is not Mode.LOG:
             return replace(self, receipt=replace(known, masks=receipt.masks)), (do.Checkpoint(),)
         is_new_epoch = receipt.epoch not in (None, known.epoch)
-        policy, actions = self._flush() if is_new_epoch else (self, ())  # a commit holds one epoch
+        policy, actions = self.on_commit_due() if is_new_epoch else (self, ())  # a commit holds one epoch
         if is_new_epoch:
             known = replace(known, epoch=receipt.epoch, starts={}, ends={})
         stored = policy.stored_partitions
@@ -157,9 +155,6 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
         if starts or ends:
             actions += (do.CheckLogPositions(replace(latest, starts=starts, ends=ends)),)
         return replace(policy, receipt=latest), (*actions, do.Checkpoint())
-
-    def _flush(self) -> tuple[Self, Actions]:
-        return self._commit(final=False) if self.counts.checkpointed else (self, ())
 
     def _commit(self, *, final: bool) -> tuple[Self, Actions]:
         receipt = self.receipt

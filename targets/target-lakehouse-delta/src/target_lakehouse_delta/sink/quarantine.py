@@ -1,4 +1,4 @@
-"""The rows of `<table>_rejected`."""
+"""Builds the rows of `<table>_rejected`."""
 
 import pyarrow as pa
 
@@ -20,9 +20,8 @@ SCHEMA = pa.schema(
 )
 
 
-def rejected_rows(
-    run: AuditRow, stream: str, records: Records, texts: list[bytes], invalid: dict[int, Invalid]
-) -> pa.RecordBatch:
+def rejected_rows(run: AuditRow, stream: str, records: Records, invalid: dict[int, Invalid]) -> pa.RecordBatch:
+    texts = records.texts()
     rows = [
         {
             "pipeline_run_id": run.pipeline_run_id,

@@ -1,4 +1,4 @@
-"""The `_sdc_*` columns of `add_record_metadata`."""
+"""Adds the `_sdc_*` columns of `add_record_metadata`."""
 
 import time
 from datetime import UTC, datetime

@@ -1,4 +1,4 @@
-"""One stream on its way into one table or file."""
+"""Writes one stream into one table or file."""
 
 from msgspec.structs import replace
 

@@ -166,7 +166,7 @@ class Staging:
             if self._settings.on_invalid == "fail":
                 raise _refusal(records, parsed.invalid)
             texts = records.texts()
-            rejected = rejected_rows(self._context.blank_row, self._mapped.name, records, texts, parsed.invalid)
+            rejected = rejected_rows(self._context.blank_row, self._mapped.name, records, parsed.invalid)
             into.rejects.append(self._context.spool.put(rejected))
             valid = [row for row in range(len(records)) if row not in parsed.invalid]
             records = records.only(valid, [texts[row] for row in valid])
