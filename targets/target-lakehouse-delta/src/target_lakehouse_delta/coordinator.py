@@ -1,7 +1,7 @@
 """Routes each message to its stream, and decides what concerns all streams: STATE, and when to commit."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import TypeVar
 
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.errors import ReportedError
@@ -16,6 +16,8 @@ from target_lakehouse_delta.commit.receipts import ReceiptPolicy
 from target_lakehouse_delta.singer.messages import Message, RecordBlock
 from target_lakehouse_delta.sink.context import PathConflictError, RunContext
 from target_lakehouse_delta.stream_loader import StreamLoader
+
+T = TypeVar("T")
 
 
 class Coordinator:
@@ -37,8 +39,7 @@ class Coordinator:
             self._take_state(bytes(message.value))
             return
         name = message.stream or ""
-        with self._catching(self.streams.get(name) or self._add_stream(name, None)) as stream:
-            stream.take(message)
+        self._attempt(self.streams.get(name) or self._add_stream(name, None), StreamLoader.take, message)
 
     def commit(self) -> None:
         """Commit the checkpointed rows, and print the STATE that they belong to."""
@@ -50,8 +51,8 @@ class Coordinator:
     def commit_after_pause(self) -> None:
         """A tap with no receipts may never send a STATE, so a pause in its output is a checkpoint."""
         if not (self.has_receipts or any(policy.defers_commit for _, policy in self._plain())):
-            for stream, policy in self._plain():
-                stream.apply(policy.on_state())
+            for stream in self.open_streams():
+                stream.take_state()
             self._commit_streams()
 
     def finish(self, stopped_by: str | None) -> None:
@@ -61,16 +62,14 @@ class Coordinator:
             reason = (f"the run was stopped by {stopped_by}.", "Run it again.") if stopped_by else crashed
             for stream in self.open_streams():
                 if isinstance(stream.policy, ReceiptPolicy):
-                    with self._catching(stream):
-                        stream.apply(stream.policy.on_end_of_input(*reason))
+                    self._attempt(stream, StreamLoader.apply, stream.policy.on_end_of_input(*reason))
             self._print_state()
             return
         if stopped_by:  # SDK taps exit cleanly on a signal, so the end of the input proves nothing
             raise ConnectorError(f"The run was stopped by {stopped_by} before the tap had finished.", "Run it again.")
         for decide in (PlainPolicy.on_end_of_input, PlainPolicy.on_all_checked):
             for stream, policy in self._plain():
-                with self._catching(stream):
-                    stream.apply(decide(policy))
+                self._attempt(stream, StreamLoader.apply, decide(policy))
         if self._held.latest:
             write_lines(self._held.latest + b"\n")
 
@@ -97,9 +96,7 @@ class Coordinator:
         if self.has_receipts and not advanced:
             return
         moved, self._moved = self._moved, set()
-        for stream in moved:
-            stream.apply(stream.policy.on_state())
-        self._held = self._held.hold(text, {stream.name: stream.policy.rows_before_state() for stream in moved})
+        self._held = self._held.hold(text, {stream.name: stream.take_state() for stream in moved})
         self.has_new_checkpoint = True
         limit = self._settings.batch_size_rows
         if limit and any(stream.policy.counts.checkpointed >= limit for stream in moved):
@@ -125,15 +122,13 @@ class Coordinator:
         advanced = False
         for name, receipt in receipts:
             if (stream := self.streams.get(name)) and isinstance(stream.policy, ReceiptPolicy):
-                with self._catching(stream):
-                    stream.apply(decision := stream.policy.on_receipt(receipt))
-                    advanced |= any(isinstance(action, do.Checkpoint | do.End) for action in decision[1])
+                is_sound = self._attempt(stream, StreamLoader.apply, decision := stream.policy.on_receipt(receipt))
+                advanced |= is_sound and any(isinstance(action, do.Checkpoint | do.End) for action in decision[1])
         return advanced
 
     def _commit_streams(self) -> None:
         for stream in self.open_streams():
-            with self._catching(stream):
-                stream.apply(stream.policy.on_commit_due())
+            self._attempt(stream, StreamLoader.apply, stream.policy.on_commit_due())
         self._print_state()
 
     def _print_state(self) -> None:
@@ -141,12 +136,11 @@ class Coordinator:
         if text:
             write_lines(text + b"\n")
 
-    @contextmanager
-    def _catching(self, stream: StreamLoader) -> Iterator[StreamLoader]:
-        """Fail the stream on an error, and end the run if its policy says so."""
+    def _attempt(self, stream: StreamLoader, step: Callable[[StreamLoader, T], None], argument: T) -> bool:
+        """Return whether the stream is still sound after `step`. End the run if its policy says so."""
         self._moved.add(stream)
         try:
-            yield stream
+            step(stream, argument)
         except Exception as error:
             stream.apply(stream.policy.on_error(error))
             if isinstance(error, PathConflictError):  # both fail, or their order would decide whose rows land
@@ -154,8 +148,9 @@ class Coordinator:
                     if any(sink.name == error.other_stream for sink in other.sinks):
                         self._moved.add(other)
                         other.apply(other.policy.on_error(error, Phase.FAILED))
-        if stream.policy.phase is Phase.FATAL:
+        if stream.error and stream.policy.phase is Phase.FATAL:
             raise ReportedError(f"The run ended early. {stream.error}")
+        return stream.error is None
 
     def _plain(self) -> list[tuple[StreamLoader, PlainPolicy]]:
         return [(stream, stream.policy) for stream in self.open_streams() if isinstance(stream.policy, PlainPolicy)]

@@ -31,6 +31,7 @@ class StreamLoader:
         self.error: str | None = None
         # Stream maps can turn the stream into several, or none. Its first SCHEMA shows which.
         self.sinks = [Sink(context, name)]
+        self._stagings: list[Staging] = []  # of the sinks, from then on
         self._receipt: Receipt | None = None  # the opening one
         self._schema: tuple[Any, list[str]] | None = None  # with its keys
         self._metrics: StreamMetrics | None = StreamMetrics(name, logger)  # None between extracts
@@ -41,7 +42,7 @@ class StreamLoader:
     @property
     def flat_reader(self) -> FlatReader | None:
         """What may parse the stream's RECORD lines as they are read."""
-        return self.sinks[0].staging.flat_reader if len(self.sinks) == 1 and self.sinks[0].staging else None
+        return self._stagings[0].flat_reader if len(self._stagings) == 1 else None
 
     def take(self, message: RecordBlock | Message) -> None:
         """Take any message but a STATE."""
@@ -64,6 +65,11 @@ class StreamLoader:
             if isinstance(self.policy, PlainPolicy):
                 self.apply(self.policy.on_activate_version(message.version or 0))
 
+    def take_state(self) -> int | None:
+        decision, rows = self.policy.on_state()
+        self.apply(decision)
+        return rows
+
     def apply(self, decision: Decision) -> None:
         """If an action raises, the caller passes the error to the policy's `on_error`."""
         self.policy, actions = decision
@@ -74,7 +80,7 @@ class StreamLoader:
     def _carry_out(self, action: do.Action) -> None:
         match action:
             case do.Checkpoint():
-                for staging in self._stagings():
+                for staging in self._stagings:
                     staging.checkpoint()
             case do.Commit():
                 self._commit(action)
@@ -83,7 +89,7 @@ class StreamLoader:
                     sink.dry_run(commit)
             case do.Discard():
                 self._parents, self._batch_files = [], []
-                for staging in self._stagings():
+                for staging in self._stagings:
                     staging.discard()
             case do.OpenExtract(receipt):
                 self._open_extract(receipt)
@@ -134,6 +140,7 @@ class StreamLoader:
         self._update_rows()
         for sink, stream in zip(self.sinks, streams, strict=True):
             sink.prepare(stream, self._receipt)
+        self._stagings = [sink.staging for sink in self.sinks if sink.staging]
         self._stage_parents()
 
     def _add_rows(self, rows: Records | Prepared, version: int | None) -> None:
@@ -142,7 +149,7 @@ class StreamLoader:
         if self.policy.is_open:
             if self._schema is None:
                 raise ConnectorError("a record came before its SCHEMA.", "Correct the tap.")
-            for staging in self._stagings():
+            for staging in self._stagings:
                 staging.add(rows, self.policy.label(version))
             if self._metrics:
                 self._metrics.add(len(rows))
@@ -150,11 +157,8 @@ class StreamLoader:
     def _stage_parents(self) -> None:
         while self._parents and self._schema:
             parents = self._parents.pop(0)
-            for staging in self._stagings():
+            for staging in self._stagings:
                 staging.add_parents(parents)
-
-    def _stagings(self) -> list[Staging]:
-        return [sink.staging for sink in self.sinks if sink.staging]
 
     def _read_stored_version(self, version: int | None) -> None:
         if isinstance(self.policy, PlainPolicy) and self.policy.needs_stored_version(version):

@@ -8,7 +8,6 @@ import functools
 import operator
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import msgspec
@@ -31,8 +30,7 @@ _ARROW_TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
 _MEMBERS = msgspec.json.Decoder(dict[str, Raw])
 
 
-@dataclass(frozen=True)
-class Records:
+class Records(msgspec.Struct, frozen=True):
     """Records as JSON, one per line."""
 
     data: bytes
@@ -68,14 +66,12 @@ class Prepared(Protocol):
     def as_records(self) -> Records: ...
 
 
-@dataclass(frozen=True)
-class Invalid:
+class Invalid(msgspec.Struct, frozen=True):
     column: str | None
     reason: str
 
 
-@dataclass(frozen=True)
-class Parsed:
+class Parsed(msgspec.Struct, frozen=True):
     """`columns` means nothing while there are invalid rows: parse the block again without them."""
 
     columns: dict[str, pa.Array]

@@ -16,17 +16,17 @@ class PlainPolicy(CommitPolicy, frozen=True, kw_only=True):
     announced: int | None = None  # the version of rows that name none
     opened: int | None = None  # a version that has begun and is not active yet
     uncommitted: dict[int | None, int] = {}  # rows by version
-    follows_schema: bool = False  # the last message was a SCHEMA
+    after_schema: bool = False  # the last message was a SCHEMA
     closed_empty: bool = False  # the opened version was closed with no rows
     has_replaced: bool = False  # a closed version has replaced the table in this run
 
     @property
     def defers_commit(self) -> bool:
         """Whether the rows wait for the end of the input, or for their version to close."""
-        return self._replaces_older_rows() or any(
-            output.file is not None or (output.load_method == "overwrite" and not self.has_replaced)
-            for output in self.outputs
-        )
+        for output in self.outputs:
+            if output.file is not None or (output.load_method == "overwrite" and not self.has_replaced):
+                return True
+        return self._replaces_older_rows()
 
     def durable_after_commit(self) -> int:
         return self.counts.durable + (0 if self.defers_commit else self.counts.checkpointed)
@@ -41,24 +41,20 @@ class PlainPolicy(CommitPolicy, frozen=True, kw_only=True):
         return RowLabel(version, version)
 
     def on_schema(self, outputs: tuple[StreamSettings, ...]) -> Decision:
-        return self._then(outputs=outputs, has_schema=True, follows_schema=True)
+        return self._then(outputs=outputs, has_schema=True, after_schema=True)
 
     def on_rows(self, rows: int, version: int | None) -> Decision:
         if not self.is_open:
             return self._then(do.Discard(), counts=self.counts.plus(rows))
         version = self.announced if version is None else version
-        return self._then(
-            counts=self.counts.plus(rows),
-            uncommitted=self.uncommitted | {version: self.uncommitted.get(version, 0) + rows},
-            opened=version if self._is_new(version) else self.opened,
-            follows_schema=False,
-            closed_empty=False,
-        )
+        counts, opened = self.counts.plus(rows), version if self._is_new(version) else self.opened
+        totals = self.uncommitted | {version: self.uncommitted.get(version, 0) + rows}
+        return self._then(counts=counts, opened=opened, uncommitted=totals, after_schema=False, closed_empty=False)
 
     def on_activate_version(self, version: int) -> Decision:
         # Right after a SCHEMA the message only opens a version. SDK taps send that pair again for each parent.
-        closes = not self.follows_schema and version in (self.announced, *self.uncommitted)
-        policy = replace(self, announced=version, follows_schema=False)
+        closes = not self.after_schema and version in (self.announced, *self.uncommitted)
+        policy = replace(self, announced=version, after_schema=False)
         if not (self.is_open and self._is_new(version)):
             return policy._then()
         if closes and version in self.uncommitted:
@@ -66,8 +62,10 @@ class PlainPolicy(CommitPolicy, frozen=True, kw_only=True):
         # With no rows the table is emptied only at the end of the input, since some may still follow.
         return policy._then(opened=version, closed_empty=closes)
 
-    def on_state(self) -> Decision:
-        return self._then(do.Checkpoint()) if self._allows_state() else self._then()
+    def on_state(self) -> tuple[Decision, int | None]:
+        if not self.is_open or (self.defers_commit and (self.opened is not None or self._waiting_rows())):
+            return self._then(), None
+        return self._then(do.Checkpoint()), self.counts.received - self.counts.discarded
 
     def on_commit_due(self) -> Decision:
         is_due = self.counts.checkpointed and not self.defers_commit
@@ -98,10 +96,6 @@ class PlainPolicy(CommitPolicy, frozen=True, kw_only=True):
     def on_run_failed(self, error: str) -> Decision:
         is_whole = self.has_replaced and self.opened is None and not self._waiting_rows()
         return self._then(do.End(), phase=Phase.SUCCEEDED) if is_whole else super().on_run_failed(error)
-
-    def _allows_state(self) -> bool:
-        is_deferred = self.defers_commit and (self.opened is not None or self._waiting_rows() > 0)
-        return not self.has_failed and not is_deferred
 
     def _waiting_rows(self) -> int:
         return self.counts.pending + self.counts.checkpointed

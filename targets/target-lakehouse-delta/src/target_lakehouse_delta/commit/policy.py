@@ -1,7 +1,7 @@
 """What the two commit policies share: a stream's phase, its row counts, and the form of a decision."""
 
 from enum import Enum, auto
-from typing import NamedTuple, Self
+from typing import Self
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -47,7 +47,7 @@ class RowCounts(Struct, frozen=True):
         return self
 
 
-class RowLabel(NamedTuple):
+class RowLabel(Struct, frozen=True):
     tag: int | None  # see `Block.tag`
     version: int | None  # for `_sdc_table_version`
 
@@ -68,10 +68,6 @@ class CommitPolicy(Struct, frozen=True, kw_only=True):
     def has_failed(self) -> bool:
         return self.phase not in (Phase.OPEN, Phase.SUCCEEDED)
 
-    def rows_before_state(self) -> int | None:
-        """Return how many rows must be durable before a STATE that came now is printed, or None for never."""
-        return self.counts.durable + self.counts.checkpointed if self._allows_state() else None
-
     def label(self, version: int | None) -> RowLabel:
         """Return what to keep with the rows that `on_rows` has just taken."""
         raise NotImplementedError
@@ -82,8 +78,9 @@ class CommitPolicy(Struct, frozen=True, kw_only=True):
     def on_rows(self, rows: int, version: int | None) -> "Decision":
         raise NotImplementedError
 
-    def on_state(self) -> "Decision":
-        return self._then()
+    def on_state(self) -> tuple["Decision", int | None]:
+        """Also return how many rows must be durable before the STATE is printed, or None for never."""
+        raise NotImplementedError
 
     def on_commit_due(self) -> "Decision":
         raise NotImplementedError
@@ -95,9 +92,6 @@ class CommitPolicy(Struct, frozen=True, kw_only=True):
     def on_run_failed(self, error: str) -> "Decision":
         """The run has failed, through no fault of this stream."""
         return self._then(Discard(), End(error), phase=Phase.FAILED)
-
-    def _allows_state(self) -> bool:
-        raise NotImplementedError
 
     def _then(self, *actions: Action, **changes: object) -> "Decision":
         return (replace(self, **changes) if changes else self), actions

@@ -52,6 +52,10 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
         after, actions = policy._advance(receipt) if receipt.status is Status.RUNNING else policy._close(receipt)
         return after, (do.UpdateAuditRow(receipt.source_rows, receipt.note, receipt.id), *actions)
 
+    def on_state(self) -> tuple[Decision, int | None]:
+        is_reachable = self.in_step and not self.counts.pending and self.phase not in (Phase.FAILED, Phase.FATAL)
+        return self._then(), self.counts.durable + self.counts.checkpointed if is_reachable else None
+
     def on_commit_due(self) -> tuple[Self, Actions]:
         return self._commit(final=False) if self.counts.checkpointed else (self, ())
 
@@ -62,9 +66,6 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
     def on_error(self, error: Exception, phase: Phase | None = None) -> Decision:
         # The other streams go on, but a log may never end, and its failure would stay unseen.
         return super().on_error(error, phase if self.receipt.mode is Mode.LOG else Phase.FAILED)
-
-    def _allows_state(self) -> bool:
-        return self.in_step and not self.counts.pending and self.phase not in (Phase.FAILED, Phase.FATAL)
 
     def _arrived(self) -> int:
         return self.counts.received - self.uncounted

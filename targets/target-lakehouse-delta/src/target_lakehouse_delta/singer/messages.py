@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -26,7 +26,7 @@ class Message(msgspec.Struct, gc=False):
     manifest: list[str] | None = None
 
 
-class RecordBlock(NamedTuple):
+class RecordBlock(msgspec.Struct, frozen=True):
     stream: str
     version: int | None
     records: Records | Prepared
