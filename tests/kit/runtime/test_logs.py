@@ -27,6 +27,7 @@ class Items(LakehouseStream):
         password = self.tap.settings.password
         self.tap.logger.warning("Set the env var SHOP_REGION.")
         logging.getLogger("library").info("Signing in.", extra={"request": {"passwords": [password]}})
+        logging.getLogger("own").info("Signed in.", extra={"users": {password: "me"}, "password": password})
         yield [{"id": 1}]
         raise ConnectorError(f"{password} was refused.", "Correct it.", sql=f"ALTER ROLE x PASSWORD '{password}';")
 
@@ -42,7 +43,8 @@ STRUCTURED = {
     "version": 1,
     "disable_existing_loggers": False,
     "formatters": {"json": {"()": "singer_sdk.logging.StructuredFormatter"}},
-    "handlers": {"console": {"class": "logging.StreamHandler", "formatter": "json"}},
+    "handlers": {name: {"class": "logging.StreamHandler", "formatter": "json"} for name in ("console", "own")},
+    "loggers": {"own": {"handlers": ["own"], "propagate": False}},
     "root": {"level": "INFO", "handlers": ["console"]},
 }
 
@@ -69,6 +71,7 @@ def test_a_structured_log_has_the_errors_fields_and_no_secret(tmp_path):
     sql = "ALTER ROLE x PASSWORD '***';"
     assert error == {"stream": "items", "cause": "*** was refused.", "remedy": "Correct it.", "sql": sql}
     assert [record.extra["request"] for record in records if "request" in record.extra] == [{"passwords": ["***"]}]
+    assert [record.extra["users"] for record in records if "users" in record.extra] == [{"***": "me"}]
     assert "hunter2" not in result.log
 
 

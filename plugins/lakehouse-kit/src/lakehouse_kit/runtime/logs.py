@@ -9,26 +9,22 @@ _STANDARD_FIELDS = vars(logging.LogRecord("", 0, "", 0, "", (), None)).keys()
 
 
 def filter_logs() -> None:
-    """Add the filters to the handlers that singer-sdk has set up."""
-    for handler in logging.getLogger().handlers:
-        handler.addFilter(_is_wanted)
-        handler.addFilter(_redact_fields)
+    """Add the filter to every handler that singer-sdk has set up. A log config may give any logger its own."""
+    for logger in (logging.root, *logging.root.manager.loggerDict.values()):
+        for handler in logger.handlers if isinstance(logger, logging.Logger) else ():
+            handler.addFilter(_filter)
 
 
-def _is_wanted(record: logging.LogRecord) -> bool:
-    return record.msg not in _SDK_ENVIRONMENT_LINES
-
-
-def _redact_fields(record: logging.LogRecord) -> bool:
-    """Structured logging prints every `extra` field, which is added after `redact_logs` has seen the record."""
+def _filter(record: logging.LogRecord) -> bool:
+    # Structured logging prints every `extra` field, which is added after `redact_logs` has seen the record.
     for name in vars(record).keys() - _STANDARD_FIELDS:
         setattr(record, name, _redacted(getattr(record, name)))
-    return True
+    return record.msg not in _SDK_ENVIRONMENT_LINES
 
 
 def _redacted(value: object) -> object:
     if isinstance(value, dict):
-        return {name: _redacted(item) for name, item in value.items()}
+        return {_redacted(str(name)): _redacted(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_redacted(item) for item in value]
     redacted = redact(str(value))
