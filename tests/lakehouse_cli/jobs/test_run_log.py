@@ -10,7 +10,7 @@ from singer_sdk.logging import StructuredFormatter
 
 from lakehouse_cli.jobs.run_log import RunLog
 from lakehouse_cli.project.log_parsing import ErrorFields
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, add_secret
 from lakehouse_kit.errors import report
 from lakehouse_kit.runtime import metrics
 
@@ -56,6 +56,13 @@ def test_an_error_keeps_its_fields_and_its_whole_sql_though_the_targets_repeat_c
     assert shown(log, [event(str(error), "error", consumer=True), *forwarded(caplog)]) == [str(error)]
     assert list(log.errors.values()) == [ErrorFields(stream="a", cause=error.cause, remedy="Run this:", sql=sql)]
     assert log.failure(1) == str(error)
+
+
+def test_a_secret_that_only_the_project_knows_is_in_no_field_of_an_error():
+    add_secret("only-in-dotenv")
+    log, fields = RunLog(), dict.fromkeys(ErrorFields.__struct_fields__, "only-in-dotenv")
+    log.add(event("It failed.", "error", error=fields))
+    assert list(log.errors.values()) == [ErrorFields(**dict.fromkeys(fields, "***"))]
 
 
 def test_a_failed_discovery_gives_the_taps_line_and_not_meltanos():

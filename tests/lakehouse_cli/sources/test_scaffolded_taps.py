@@ -32,7 +32,7 @@ def scaffold(project, kind):
 def test_a_scaffolded_tap_is_previewed_checked_run_and_reconciled(project, kind):
     folder = scaffold(project, kind)
     plugin, api = project.extractors[0], runpy.run_path(folder / "tests/api.py")
-    if kind == "rest":  # only the tap can see this setting, and only its --about declares `ad_hoc`
+    if kind == "rest":  # only the tap can see this setting, and only its catalog says that it takes `ad_hoc`
         with (folder / "src/tap_shop/streams.yml").open("a") as file:
             file.write(f"raw_uri: {project.folder / 'raw'}\n")
         plugin["settings"] = [setting for setting in plugin["settings"] if setting["name"] != "ad_hoc"]

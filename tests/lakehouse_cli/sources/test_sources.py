@@ -1,11 +1,13 @@
 """`preview`, `doctor` and `reconcile`, against an API."""
 
+import json
 import shutil
 import tempfile
 from collections import Counter
 from pathlib import Path
 
 import pyarrow as pa
+import pytest
 from deltalake import DeltaTable, write_deltalake
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,12 +16,16 @@ from lakehouse_cli.tables.comparison import compare
 from lakehouse_sandbox.server import Reply
 from tests.lakehouse_cli.fixtures import Gate, ago, audit_row, write_audit, write_table
 from tests.support.apis import Api, items
+from tests.support.programs import BIN
 
 
 def test_preview_shows_what_a_load_would_give_and_writes_nothing(project, host, tmp_path, monkeypatch):
     api = Gate()  # its second page never comes, so preview must not wait for the end
     api.rows = [{"id": number, "unit price": 1.5, "tags": ["a"], "pin": "1234"} for number in range(15)]
-    project.add_api("items", host(api))
+    project.add_api("items", host(api), raw_uri=str(project.lakehouse.path))
+    # A definition of the user's own, which declares no setting.
+    own = {"namespace": "a", "executable": str(BIN / "tap-rest-paginated"), "capabilities": ["catalog", "discover"]}
+    project.extractors[0] = own | {"name": "tap-rest-paginated"}
     project.extractors[-1]["select"] = ["items.*", "!items.pin"]
     project.save()
     scratch = tmp_path / "tmp"
@@ -37,6 +43,26 @@ def test_preview_of_a_source_that_fails_gives_the_taps_own_words(project, host):
     project.add_api("items", host(lambda _: Reply(b"closed today", 500)))
     project.call("preview", "tap-items").refused("closed today")
     project.call("preview", "tap-items", TAP_ITEMS_BASE_URL="nowhere").refused("could not start", "'base_url' must be")
+
+
+@pytest.mark.parametrize("capabilities", [["about", "catalog", "discover"], []])
+def test_another_tap_is_started_once_and_reads_no_change_log(project, capabilities):
+    catalog = {"streams": [{"tap_stream_id": "a", "schema": {}, "replication_method": "LOG_BASED"}]}
+    tap = project.folder / "tap"
+    tap.write_text(
+        f"""#!/bin/sh
+        case "$*" in *--discover*) echo '{json.dumps(catalog)}'; exit;; esac
+        echo "$1" >> starts; cat "$2" $4 > given"""
+    )
+    tap.chmod(0o755)
+    config = {"default_replication_method": "LOG_BASED", "tables": [{"method": "LOG_BASED"}]}
+    plugin = {"name": "tap-other", "namespace": "a", "executable": "./tap", "capabilities": capabilities}
+    project.extractors.append(plugin | {"config": config})
+    project.save()
+    project.call("preview", "tap-other").ok()
+    given = (project.folder / "given").read_text()
+    assert "FULL_TABLE" in given and "LOG_BASED" not in given and "ad_hoc" not in given
+    assert (project.folder / "starts").read_text() == "--config\n"
 
 
 def test_a_discovery_that_hangs_is_ended_at_the_timeout(project):

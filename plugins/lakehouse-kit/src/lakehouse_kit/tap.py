@@ -124,12 +124,13 @@ class LakehouseTap(Plugin[T], Tap):
 
     @property
     def catalog_dict(self) -> dict[str, Any]:
-        """A child that lands only when it has rows takes its parent's bad ones. Its metadata says so."""
+        """The metadata says that the tap takes `ad_hoc`, and which children take their parent's bad rows."""
         catalog = super().catalog_dict
         for entry in catalog["streams"]:
             stream = self.streams[entry["tap_stream_id"]]
+            root = next(item for item in entry["metadata"] if not item["breadcrumb"])
+            root["metadata"]["supports-ad-hoc"] = True
             if isinstance(stream, LakehouseStream) and stream.parent and not stream.lands_when_empty:
-                root = next(item for item in entry["metadata"] if not item["breadcrumb"])
                 root["metadata"]["dead-letter-of"] = stream.parent.name
         return catalog
 

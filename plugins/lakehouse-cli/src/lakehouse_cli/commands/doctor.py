@@ -77,13 +77,9 @@ def _attempt(name: str, call: Callable[..., T], *arguments: object) -> T | Findi
 
 
 def _check(name: str, subject: Subject) -> Finding:
-    if not isinstance(subject, AdHocTap):
-        return subject if isinstance(subject, Finding) else _check_lakehouse(name, subject)
-    # Taps on the SDK have --test. Discovery is the nearest thing that the others have.
-    with subject.start("--test" if {"about", "test"} & set(subject.capabilities) else "--discover") as process:
-        for _ in process.output:
-            pass
-        return Finding(name, process.errors(), "the source answers")
+    if isinstance(subject, AdHocTap):
+        return Finding(name, subject.test(), "the source answers")
+    return subject if isinstance(subject, Finding) else _check_lakehouse(name, subject)
 
 
 def _check_project(context: CliContext) -> Finding:

@@ -79,7 +79,7 @@ def command(extractor: str, streams: tuple[str, ...], rows: int, timeout: float,
 def _sample(tap: AdHocTap, stream: str | None, rows: int) -> tuple[list[bytes], list[str]]:
     """Return a stream's SCHEMA and first RECORD lines, and the tap's errors if it failed before it had enough."""
     lines = []
-    with tap.start(stream=stream) as process:
+    with tap.read(stream) as process:
         for line in process.output:
             try:
                 kind = msgspec.json.decode(line, type=_Message).type

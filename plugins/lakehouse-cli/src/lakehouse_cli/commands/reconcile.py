@@ -100,9 +100,9 @@ def _read_source(
     tap: AdHocTap, stream: str, last: AuditEntry | None, stored: DeltaTable, settings: TargetSettings, folder: Path
 ) -> tuple[DeltaTable, AuditEntry]:
     """Return a fresh snapshot of the stream, in the stored table's types."""
-    # Other taps' BATCH files may lose columns, and skip stream maps.
-    batches = {"batch_config": {"encoding": {"format": "parquet"}, "storage": {"root": str(folder / "batches")}}}
-    with tap.start(stream=stream, settings=batches if tap.is_kit_tap else {}) as process:
+    # BATCH files are quicker. Only kit taps get them: other taps' may lose columns and skip stream maps.
+    batches = {"encoding": {"format": "parquet"}, "storage": {"root": str(folder / "batches")}}
+    with tap.read(stream, batch_config=batches) as process:
         fresh, target_errors = scratch.load(folder, settings, process.output)
         # If the target failed first, the tap is blocked on its output, and has nothing to report.
         if errors := process.errors(_EXIT_SECONDS if target_errors else None) or target_errors:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from lakehouse_cli.project.settings import map_strings
 from lakehouse_kit.errors import excerpt, one_line
 
 TIMED_OUT = "The source did not answer in time. Check that it can be reached, or raise --timeout."
@@ -42,14 +43,15 @@ class LogLine(msgspec.Struct, frozen=True):
 
 
 def parse_record(level: str, text: str, fields: dict[str, Any]) -> LogLine:
-    """Return the line. One that ends in SQL is never cut, since half a statement may still run."""
+    """Return one log record as a line. Text that ends in SQL is never cut, since half a statement may still run."""
     if prefix := _SDK_PREFIX.match(text):
         level, text = prefix[1].lower(), text[prefix.end() :]
     line = LogLine(level, one_line(text) if text.rstrip().endswith(";") else excerpt(text, 2000))
     with suppress(msgspec.DecodeError):  # another tap may use these names for something else
         if metric := _SINGER_METRIC.search(text):
             return replace(line, metric_info=msgspec.json.decode(metric[1], type=Metric))
-        return msgspec.convert(fields | {"level": level, "text": line.text}, LogLine)
+        error = map_strings(fields.get("error"), one_line)  # the project knows secrets that the plugin does not
+        return msgspec.convert(fields | {"level": level, "text": line.text, "error": error}, LogLine)
     return line
 
 

@@ -47,7 +47,8 @@ class Launch:
     env: dict[str, str]
     config: dict[str, Any]
     catalog: dict[str, Any] | None
-    settings: list[str]  # those that its definition declares
+    #: Whether its Meltano definition shows that it is built on the kit.
+    is_kit_tap: bool
 
 
 class Project:
@@ -116,20 +117,22 @@ class Project:
         """Prepare a tap's start, with `discover` also its catalog. Only `scratch` is written to."""
         from meltano.core.plugin_invoker import invoker_factory
 
-        self.config(name)
+        self.config(name)  # so that its secrets are redacted
+        plugin = self._plugin(name)
         discover = discover and not {"catalog", "properties"}.isdisjoint(self.capabilities(name))
 
         async def prepare() -> Launch:
-            invoker = invoker_factory(self._meltano, self._plugin(name), run_dir=scratch)
+            invoker = invoker_factory(self._meltano, plugin, run_dir=scratch)
             async with invoker.prepared(cast("Any", None)):  # no session, so no setting from the system database
                 catalog = json.loads(await _within(seconds, invoker.dump("catalog"))) if discover else None
                 config, env = dict(invoker.plugin_config_processed), invoker.env()
                 if invoker.get_log_parser():
-                    await invoker.plugin.setup_logging_hook(invoker)
+                    await plugin.setup_logging_hook(invoker)
                 else:  # Meltano's plain format would drop each line's level
                     env = {key: value for key, value in env.items() if key not in _LOG_CONFIG_VARIABLES}
-                settings = [setting.name for setting in invoker.plugin.all_settings]
-                return Launch(str(invoker.exec_path()), self.root, env, config, catalog, settings)
+                # The lock files of our own taps may be older than the setting.
+                is_kit_tap = plugin.variant == "lakehouse" or any(one.name == "ad_hoc" for one in plugin.all_settings)
+                return Launch(str(invoker.exec_path()), self.root, env, config, catalog, is_kit_tap)
 
         try:
             with chdir(self.root):

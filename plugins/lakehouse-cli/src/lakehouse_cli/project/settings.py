@@ -1,7 +1,7 @@
 """The settings of the `lakehouse` utility in `meltano.yml`."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from fnmatch import fnmatchcase
 from typing import Any, Self
@@ -61,6 +61,15 @@ def parse_duration(text: str) -> timedelta:
         raise ValueError(f"{text!r} is not a length of time. Give a number and a unit, such as 90m, 26h or 7d.")
     lengths = (timedelta(**{_UNITS[unit[0]]: float(number)}) for number, unit in re.findall(part, cleaned))
     return sum(lengths, timedelta())
+
+
+def map_strings(value: Any, change: Callable[[str], Any]) -> Any:
+    """Return a copy of a JSON value, with `change` applied to each string in it but the keys."""
+    if isinstance(value, dict):
+        return {name: map_strings(item, change) for name, item in value.items()}
+    if isinstance(value, list):
+        return [map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def select_tables(names: list[str], patterns: Iterable[str]) -> list[str]:

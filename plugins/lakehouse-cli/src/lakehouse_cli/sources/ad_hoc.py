@@ -5,42 +5,34 @@ import json
 import tempfile
 import threading
 from contextlib import closing, suppress
-from functools import cached_property
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from typing import IO, Any, cast
 
 from lakehouse_cli.project.log_parsing import TIMED_OUT, errors_in
 from lakehouse_cli.project.meltano_project import Launch, Project
+from lakehouse_cli.project.settings import map_strings
 from lakehouse_kit import ConnectorError, nearest
 
 Json = dict[str, Any]
 
 
 class AdHocTap:
-    """An extractor as Meltano would start it. Discovery has `seconds`, and so has each start."""
+    """An extractor as Meltano would start it. `seconds` is the timeout of discovery, and of each run."""
 
     def __init__(self, project: Project, name: str, scratch: Path, seconds: float | None, *, discover: bool) -> None:
         self.name, self._seconds = name, seconds
         self._scratch = Path(tempfile.mkdtemp(dir=scratch))
         self._launch = project.launch(name, self._scratch, discover=discover, seconds=seconds)
-        self.capabilities, self.has_catalog = project.capabilities(name), self._launch.catalog is not None
+        self._config = {name: value for name, value in self._launch.config.items() if name != "batch_config"}
+        self._capabilities, self.has_catalog = project.capabilities(name), self._launch.catalog is not None
         entries = (self._launch.catalog or {}).get("streams", [])
         #: The catalog entries of the streams that the project selects.
         self.streams = {entry["tap_stream_id"]: entry for entry in entries if _metadata(entry).get("selected", True)}
         #: For each stream that takes another's bad rows, that other stream.
         self.dead_letter_of = {name: _metadata(entry).get("dead-letter-of") for name, entry in self.streams.items()}
-
-    @cached_property
-    def is_kit_tap(self) -> bool:
-        """Whether the tap declares the kit's setting `ad_hoc`, in its Meltano definition or else in `--about`."""
-        if "ad_hoc" in self._launch.settings or "about" not in self.capabilities:
-            return "ad_hoc" in self._launch.settings
-        with closing(TapProcess(self._launch, ["--about", "--format", "json"], self._seconds)) as tap:
-            try:
-                return "ad_hoc" in json.load(tap.output)["settings"]["properties"]
-            except (ValueError, KeyError, TypeError):  # another tap's --about may have any shape
-                return False
+        #: Whether the tap takes the kit's setting `ad_hoc`. Any other tap might refuse it.
+        self.is_kit_tap = self._launch.is_kit_tap or any(_metadata(entry).get("supports-ad-hoc") for entry in entries)
 
     def known_stream(self, stream: str) -> str:
         if stream in self.streams:
@@ -58,16 +50,27 @@ class AdHocTap:
         entry = self.streams[stream]
         return list(entry.get("key_properties") or _metadata(entry).get("table-key-properties") or [])
 
-    def start(self, *options: str, stream: str | None = None, settings: Json | None = None) -> "closing[TapProcess]":
-        """With `stream`, the tap reads only that one, as a snapshot."""
-        config = {name: value for name, value in self._launch.config.items() if name != "batch_config"}
-        config, catalog = config | (settings or {}), self._launch.catalog
-        if stream is not None:
-            config = config | {"ad_hoc": True} if self.is_kit_tap else _without_change_log(config)
-            catalog = self._snapshot_catalog(stream)
+    def test(self) -> list[str]:
+        """Test the connection with the settings of a real load, and return the tap's errors."""
+        # Taps on the SDK have --test. Discovery is the nearest thing that the others have.
+        option = "--test" if {"about", "test"} & set(self._capabilities) else "--discover"
+        with self._start(self._config, self._launch.catalog, option) as process:
+            for _ in process.output:
+                pass
+            return process.errors()
+
+    def read(self, stream: str | None, **settings: Any) -> "closing[TapProcess]":
+        """Read `stream` as a snapshot, or with None a tap that has no catalog. Only kit taps get `settings`."""
+        # A tap's config may outrank the catalog, and a LOG_BASED read would move the real load's replication slot.
+        config = map_strings(self._config, lambda text: "FULL_TABLE" if text == "LOG_BASED" else text)
+        if self.is_kit_tap:
+            config = self._config | settings | {"ad_hoc": True}
+        return self._start(config, self._snapshot_catalog(stream) if stream else None)
+
+    def _start(self, config: Json, catalog: Json | None, *options: str) -> "closing[TapProcess]":
         arguments = ["--config", json_file(self._scratch, config), *options]
         if catalog:
-            option = "--catalog" if "catalog" in self.capabilities else "--properties"
+            option = "--catalog" if "catalog" in self._capabilities else "--properties"
             arguments += [option, json_file(self._scratch, catalog)]
         return closing(TapProcess(self._launch, arguments, self._seconds))
 
@@ -122,13 +125,6 @@ def json_file(folder: Path, value: Any) -> str:
     with tempfile.NamedTemporaryFile("w", suffix=".json", dir=folder, delete=False) as file:
         json.dump(value, file, default=str)
     return file.name
-
-
-def _without_change_log(value: Any) -> Any:
-    """A tap's config may outrank the catalog, and a LOG_BASED read would move the real load's replication slot."""
-    if isinstance(value, dict):
-        return {name: _without_change_log(item) for name, item in value.items()}
-    return "FULL_TABLE" if value == "LOG_BASED" else value
 
 
 def _metadata(entry: Json) -> Json:
