@@ -5,7 +5,7 @@ import pytest
 from deltalake import write_deltalake
 
 from lakehouse_kit import ConnectorError
-from target_lakehouse_delta.storage.addresses import parse_address
+from target_lakehouse_delta.storage.locations import parse_address
 from tests.support.programs import Lakehouse
 from tests.support.singer import records, schema, snapshot
 

@@ -7,7 +7,7 @@ import uuid
 import pytest
 
 from lakehouse_sandbox.server import Reply
-from target_lakehouse_delta.storage.addresses import parse_address
+from target_lakehouse_delta.storage.locations import parse_address
 from tests.support.programs import BIN, Lakehouse, finish, run, send
 from tests.support.singer import TEXT, extract, record, records, schema, snapshot, state
 

@@ -44,35 +44,34 @@ __all__ = [
 ]
 
 
-class Lakehouse:
+class Lakehouse(Locations):
     """Reads and maintains a lakehouse. Tables are named as in the audit log: `products`, or `dbo.products`."""
 
     def __init__(self, settings: TargetSettings) -> None:
-        self._locations = Locations(settings)
-        self._store = self._locations.store
-        self.uri = self._store.uri
-        self.files = self._store.files
-        self.delete = self._store.delete
+        super().__init__(settings)
+        self.uri = self.store.uri
+        self.files = self.store.files
+        self.delete = self.store.delete
 
     def table_names(self) -> list[str]:
         def tables_in(name: str) -> list[str]:
-            inner = self._store.folders(f"Tables/{name}")
+            inner = self.store.folders(f"Tables/{name}")
             if "_delta_log" in inner:
                 return [name]
-            return [f"{name}.{table}" for table in inner if self._locations.is_table(f"Tables/{name}/{table}")]
+            return [f"{name}.{table}" for table in inner if self.is_table(f"Tables/{name}/{table}")]
 
         with ThreadPoolExecutor(8) as pool:
-            return sorted(name for names in pool.map(tables_in, self._store.folders("Tables")) for name in names)
+            return sorted(name for names in pool.map(tables_in, self.store.folders("Tables")) for name in names)
 
     def table(self, name: str) -> Table:
-        return open_table(self._store, "Tables/" + name.replace(".", "/", 1))
+        return open_table(self.store, "Tables/" + name.replace(".", "/", 1))
 
     def open(self, name: str) -> DeltaTable | None:
         return self.table(name).delta
 
     def fabric_problems(self, names: Iterable[str]) -> list[str]:
         """List why Fabric could not find or read these tables, each with its remedy."""
-        return list(fabric_limits.find_problems(self._locations, ((name, self.table(name)) for name in names)))
+        return list(fabric_limits.find_problems(self, ((name, self.table(name)) for name in names)))
 
     def retype(self, name: str, wanted: Mapping[str, pa.DataType]) -> None:
         """Rewrite a scratch table with each column in its `wanted` type, where that changes no value."""
@@ -88,18 +87,18 @@ class Lakehouse:
             # The library cannot read a table from inside its own write.
             blocks = [spool.put(plan.conform(batch)) for batch in table.scan()]
             rows = pa.RecordBatchReader.from_batches(plan.schema, (block.load() for block in blocks))
-            write_deltalake(self._store.address(table.path), rows, mode="overwrite", schema_mode="overwrite")
+            write_deltalake(self.store.address(table.path), rows, mode="overwrite", schema_mode="overwrite")
 
     def open_runs(self) -> Iterator[tuple[list[AuditRow], bool]]:
         """Yield each open run's unwritten audit rows, and whether that run is alive. It writes nothing."""
         for file in self.files.list(open_runs.FOLDER).collect():
             with suppress(FileNotFoundError, msgspec.DecodeError):  # it has just finished, or was emptied
                 run = msgspec.json.decode(self.files.get(file["path"]).bytes(), type=open_runs.OpenRun)
-                yield (run.final_rows(self._store), False) if run.is_dead(file["last_modified"]) else (run.rows, True)
+                yield (run.final_rows(self.store), False) if run.is_dead(file["last_modified"]) else (run.rows, True)
 
     def recover_dead_runs(self) -> None:
-        open_runs.recover_dead_runs(self._store)
+        open_runs.recover_dead_runs(self.store)
 
     def audit_failure(self, run_id: str, started: datetime, extractor: str, error: str) -> None:
         row = AuditRow(pipeline_run_id=run_id, run_timestamp=started, extractor=extractor).ended(error)
-        append_rows(self._store, self._locations.table_path(AUDIT_TABLE), [row])
+        append_rows(self.store, self.table_path(AUDIT_TABLE), [row])

@@ -14,10 +14,9 @@ from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
 from target_lakehouse_delta.delta import transaction
 from target_lakehouse_delta.delta.maintenance.compaction import compact_if_due
 from target_lakehouse_delta.delta.metadata import Outcome, Txn
-from target_lakehouse_delta.delta.request import CommitRequest
+from target_lakehouse_delta.delta.request import CommitRequest, Load
 from target_lakehouse_delta.delta.table import Table, open_table
-from target_lakehouse_delta.delta.writers import append
-from target_lakehouse_delta.delta.writers.load import Load
+from target_lakehouse_delta.delta.writers.load_methods import append
 from target_lakehouse_delta.storage.spool import Spool
 from target_lakehouse_delta.storage.store import Store
 
@@ -81,7 +80,7 @@ _IDENTITY = ["pipeline_run_id", "run_timestamp", "stream"]
 
 
 def append_rows(store: Store, path: str, rows: Sequence[AuditRow], *, unless_present: bool = False) -> None:
-    """With `unless_present`, several runs may try to add the same rows, and one does."""
+    """Add rows to the audit log. With `unless_present`, several runs may recover the same rows, and one adds them."""
     spool, commit_id = Spool(), uuid.uuid4().hex
 
     def write(table: Table) -> None:
@@ -94,7 +93,7 @@ def append_rows(store: Store, path: str, rows: Sequence[AuditRow], *, unless_pre
         if records:
             blocks = [spool.put(pa.RecordBatch.from_pylist(records, AUDIT_SCHEMA))]
             request = CommitRequest(method="append-only", blocks=blocks, declared=AUDIT_SCHEMA, id=commit_id)
-            append.write(Load(table, request, spool, updates))
+            append(Load(**vars(request), table=table, spool=spool, updates=updates))
 
     table, _ = transaction.commit(open_table(store, path), commit_id, write, retry=True)
     compact_if_due(table)

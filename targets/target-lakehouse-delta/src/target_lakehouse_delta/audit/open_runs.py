@@ -86,8 +86,7 @@ class RunAuditor:
         with suppress(Exception):  # if the store is failing, the audit write says so
             self.save_progress(rows)
         append_rows(self._store, self._run.audit_table, rows)
-        with self._lock, suppress(Exception):  # if the file stays, its recovery finds the rows written
-            self._run = msgspec.structs.replace(self._run, rows=[])
+        with suppress(Exception):  # if the file stays, its recovery finds the rows written
             self._store.discard(self._path)
 
     def _save(self) -> None:
@@ -104,7 +103,7 @@ class RunAuditor:
     def _heartbeat(self) -> None:
         while not self._closed.wait(HEARTBEAT_SECONDS):
             with self._lock, suppress(Exception):
-                if self._run.rows:
+                if self._run.rows and not self._closed.is_set():  # else it would bring a deleted file back
                     self._save()
 
 

@@ -1,5 +1,5 @@
 """Commits a stream's rows to a Delta table.
 
-Start at `destination`: it takes a `request`, has the `guards` check it against the `table` and its `metadata`, and
-runs one of the `writers` in a `transaction`. Writers plan columns with `schema_evolution` and match rows with `keys`.
+Read `request`, and then `destination`. The `guards` check a load against the `table` and its `metadata`. The `writers`
+plan its columns with `schema_evolution`, match its rows with `keys`, and commit them in a `transaction`.
 """

@@ -20,19 +20,14 @@ _READ_BYTES = 1 << 20
 class DataFile(NamedTuple):
     path: str  # within the table's folder
     size: int
-    partition: dict[str, Any]
+    partition: dict[str, Any]  # the values of the partition columns, each under `partition.<column>`
 
 
 def data_files(table: Table, predicate: str | None = None) -> list[DataFile]:
     """List the table's files. With a predicate, only those whose statistics allow such a row."""
-    actions = table.add_actions
-    names = [name for name in actions.column_names if name.startswith("partition.")]
-    partitions = {name.removeprefix("partition."): actions[name].to_pylist() for name in names}
-    sizes = actions["size_bytes"].to_pylist()
-    files = [
-        DataFile(unquote(path), sizes[at], {name: values[at] for name, values in partitions.items()})
-        for at, path in enumerate(actions["path"].to_pylist())
-    ]
+    partition_columns = (name for name in table.add_actions.column_names if name.startswith("partition."))
+    actions = table.add_actions.select(["path", "size_bytes", *partition_columns]).to_pylist()
+    files = [DataFile(unquote(action.pop("path")), action.pop("size_bytes"), action) for action in actions]
     if not (predicate and table.delta):
         return files
     kept = {uri.rpartition("/")[2] for uri in table.delta.file_uris(file_pruning_predicate=predicate)}
@@ -54,8 +49,8 @@ def read_file(table: Table, file: DataFile, columns: list[str] | None = None) ->
     """Yield the file's rows in the table's types, in batches of bounded size."""
     from pyarrow import parquet
 
-    schema, path = table.schema, f"{table.path}/{file.path}"
-    fields = [schema.field(name).with_nullable(True) for name in columns or schema.names]
+    path = f"{table.path}/{file.path}"
+    fields = [table.schema.field(name).with_nullable(True) for name in columns or table.schema.names]
     source = table.store.address(path) if table.store.is_local else _open_remote(table, path)
     options = {"buffer_size": _READ_BYTES, "pre_buffer": False, "coerce_int96_timestamp_unit": "us"}
     with parquet.ParquetFile(source, **options) as reader:
@@ -65,7 +60,7 @@ def read_file(table: Table, file: DataFile, columns: list[str] | None = None) ->
             arrays = [
                 batch[stored[field.name]].cast(field.type)
                 if field.name in stored
-                else pa.repeat(pa.scalar(file.partition.get(field.name), field.type), len(batch))
+                else pa.repeat(pa.scalar(file.partition.get(f"partition.{field.name}"), field.type), len(batch))
                 for field in fields
             ]
             yield pa.record_batch(arrays, schema=pa.schema(fields))
@@ -89,9 +84,13 @@ def find_damage(table: Table) -> ConnectorError | None:
     else:
         sizes = {item["path"]: item["size"] for item in store.files.list(table.path).collect()}
         lost, is_entry_empty = [path for path in files if sizes.get(path) != files[path]], sizes.get(entry) == 0
-    what = f"{len(lost)} of {len(files)} files, which are missing or damaged"
-    what = f"its last commit: version {table.version} of its log is empty" if is_entry_empty else what
-    return ConnectorError(f"{table.path} has lost {what}.", DAMAGE_REMEDY) if lost or is_entry_empty else None
+    if is_entry_empty:
+        what = f"its last commit: version {table.version} of its log is empty"
+    elif lost:
+        what = f"{len(lost)} of {len(files)} files, which are missing or damaged"
+    else:
+        return None
+    return ConnectorError(f"{table.path} has lost {what}.", DAMAGE_REMEDY)
 
 
 def _is_intact(path: Path, size: int) -> bool:

@@ -11,14 +11,11 @@ from target_lakehouse_delta.delta import data_files, transaction
 from target_lakehouse_delta.delta.guards import log_positions, lost_rows, masks, refusals, source_identity
 from target_lakehouse_delta.delta.maintenance.compaction import compact_if_due
 from target_lakehouse_delta.delta.metadata import Outcome, Txn
-from target_lakehouse_delta.delta.request import CommitRequest
+from target_lakehouse_delta.delta.request import CommitRequest, Load
 from target_lakehouse_delta.delta.table import Table, open_table
-from target_lakehouse_delta.delta.writers import append, overwrite, upsert
-from target_lakehouse_delta.delta.writers.load import Load
+from target_lakehouse_delta.delta.writers import commits, load_methods
 from target_lakehouse_delta.storage.spool import Spool
 from target_lakehouse_delta.storage.store import Store
-
-_WRITERS = {"append-only": append.write, "upsert": upsert.write, "overwrite": overwrite.write}
 
 
 class TableWrite(msgspec.Struct, frozen=True, tag="table"):
@@ -26,7 +23,7 @@ class TableWrite(msgspec.Struct, frozen=True, tag="table"):
 
     path: str
     commit_id: str
-    after: int
+    after: int  # the table's version before it
 
     def outcome(self, store: Store) -> Outcome | None:
         return transaction.find_commit(open_table(store, self.path), self.commit_id, self.after)
@@ -39,7 +36,7 @@ class TableDestination:
         self.name = ".".join(path.split("/")[1:])
         self._open = partial(open_table, store, path)
         self._spool = spool
-        self._is_checked = False
+        self._was_checked_for_damage = False
 
     def active_version(self) -> tuple[int | None, bool]:
         """Return the table's active Singer version, and whether it has rows."""
@@ -59,14 +56,14 @@ class TableDestination:
     def prepare(self, request: CommitRequest) -> tuple[TableWrite, Callable[[], Outcome]]:
         """Return a description of the commit, for the open run's file, and the function that makes it."""
         table = self._open()
-        may_be_damaged = table.store.is_local and not self._is_checked  # by a power cut in the middle of a commit
+        may_be_damaged = table.store.is_local and not self._was_checked_for_damage  # by a power cut during a commit
         if may_be_damaged and request.method != "overwrite" and (damage := data_files.find_damage(table)):
             raise damage
-        self._is_checked = True
+        self._was_checked_for_damage = True
         return TableWrite(table.path, request.id, table.version), partial(self._commit, table, request)
 
     def commit(self, request: CommitRequest) -> Outcome:
-        """Commit rows that the audit log need not account for if the run dies."""
+        """Commit at once, for rows that need no audit row if the run dies, such as the quarantine's."""
         return self.prepare(request)[1]()
 
     def _commit(self, table: Table, request: CommitRequest) -> Outcome:
@@ -78,23 +75,21 @@ class TableDestination:
         return outcome
 
     def _write(self, request: CommitRequest, table: Table) -> None:
-        receipt = request.receipt
-        load = self._check(table, request, receipt) if receipt else Load(table, request, self._spool)
-        _WRITERS[request.method](load)
+        load, receipt = Load(**vars(request), table=table, spool=self._spool), request.receipt
+        if receipt:
+            load = _run_guards(load, receipt)
+        load_methods.WRITERS[load.method](load)
         is_unwritten = table.delta and table.delta.version() == table.version
         if receipt and is_unwritten and (load.updates or (receipt.stamp and lost_rows.find_gap(table, receipt.stamp))):
             # The rows changed nothing, but the next run will look for their stamp, their masks or a log's positions.
-            transaction.commit_no_rows(table, load.commit_properties(Outcome(), adds_files=False))
+            transaction.commit_no_rows(table, commits.properties(load, Outcome(), adds_files=False))
 
-    def _check(self, table: Table, request: CommitRequest, receipt: Receipt) -> Load:
-        """Run the guards that a receipt makes possible."""
-        updates, is_new_source = source_identity.check(table, receipt, bool(request.settings.allow_new_source))
-        refusals.refuse_changes_without_table(table, request)
-        load = Load(table, request, self._spool, updates, is_new_source=is_new_source)
-        if receipt.mode is Mode.SNAPSHOT:  # it has the source's rows, so a `_sdc_deleted_at` is data
-            load = load.with_request(hard_delete=False)
-        if receipt.mode is Mode.LOG and (request.blocks or receipt.reached):
-            blocks, updates = log_positions.drop_stored_events(table, receipt, request.blocks, self._spool)
-            load = load.with_request(blocks=blocks).with_updates(updates)
-        updates, newly_hidden = masks.check(table, load.request)
-        return replace(load.with_updates(updates), newly_hidden=newly_hidden)
+
+def _run_guards(load: Load, receipt: Receipt) -> Load:
+    load = source_identity.check(load, receipt)
+    refusals.refuse_changes_without_table(load, receipt)
+    if receipt.mode is Mode.SNAPSHOT:  # it has the source's rows, so a `_sdc_deleted_at` is data
+        load = replace(load, hard_delete=False)
+    if receipt.mode is Mode.LOG and (load.blocks or receipt.reached):
+        load = log_positions.drop_stored_events(load, receipt)
+    return masks.check(load, receipt)

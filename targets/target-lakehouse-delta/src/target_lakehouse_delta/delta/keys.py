@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_kit import DELETED_AT
+from target_lakehouse_delta.delta.metadata import field_name
 from target_lakehouse_delta.delta.request import CommitRequest
 from target_lakehouse_delta.delta.schema_evolution import SchemaPlan
 from target_lakehouse_delta.delta.table import Table, quoted
@@ -26,12 +27,12 @@ class Key:
 
     def __init__(self, plan: SchemaPlan, fields: Sequence[str], case_insensitive: Container[str] = ()) -> None:
         self.plan = plan
-        columns = {field: plan.schema.field(plan.column(field, "key_properties")) for field in fields}
-        self.columns, self._schema = [one.name for one in columns.values()], pa.schema(columns.values())
-        texts = (columns[field] for field in fields if field in case_insensitive)
-        self._folded = {one.name for one in texts if one.type == pa.string()}
+        self.schema = pa.schema(plan.column(field, "key_properties") for field in dict.fromkeys(fields))
+        self.columns: list[str] = self.schema.names
+        texts = (column for column in self.schema if column.type == pa.string())
+        self._folded = {column.name for column in texts if field_name(column) in case_insensitive}
         #: Whether equal keys have equal bytes, so that the Delta library matches them as `values` does.
-        self.is_plain = not (self._folded or any(map(pa.types.is_floating, self._schema.types)))
+        self.is_plain = not (self._folded or any(map(pa.types.is_floating, self.schema.types)))
 
     def values(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Return the batch's keys, with one spelling for equal ones: `Ann` and `ann`, -0.0 and 0.0, or two NaNs."""
@@ -45,12 +46,12 @@ class Key:
         return pc.utf8_lower(array) if name in self._folded else array
 
     def all_values(self, batches: Iterable[pa.RecordBatch]) -> pa.Table:
-        return pa.Table.from_batches(rebatch(map(self.values, batches), 100_000), self._schema)
+        return pa.Table.from_batches(rebatch(map(self.values, batches), 100_000), self.schema)
 
     def matches(
         self, batches: Iterable[pa.RecordBatch], wanted: pa.Table
     ) -> Iterator[tuple[pa.RecordBatch, pa.Array, pa.Array]]:
-        """Yield large batches, each with two arrays: its rows that have a `wanted` key, and that key's row."""
+        """Join on the key. Yield large batches, each with its matching row numbers and theirs in `wanted`."""
         right = wanted.select(self.columns).append_column(_RIGHT, pa.arange(0, len(wanted)))
         for batch in rebatch(batches, _JOIN_ROWS):
             left = pa.table(self.values(batch).append_column(_LEFT, pa.arange(0, len(batch))))
@@ -111,9 +112,9 @@ class KeyedRows:
             yield from ((batch, 0, 0) for batch in stored)
             return
         is_delete = pa.concat_arrays([one[IS_DELETE] for one in self.flagged(key.columns)]) if self._deletes else None
-        for batch, theirs, ours in key.matches(stored, key.all_values(self.flagged(key.columns))):
-            deleted = 0 if is_delete is None else is_delete.take(ours).true_count
-            yield batch.filter(pc.invert(pc.is_in(pa.arange(0, len(batch)), theirs))), len(theirs) - deleted, deleted
+        for batch, matched, sent in key.matches(stored, key.all_values(self.flagged(key.columns))):
+            deleted = 0 if is_delete is None else is_delete.take(sent).true_count
+            yield batch.filter(pc.invert(pc.is_in(pa.arange(0, len(batch)), matched))), len(matched) - deleted, deleted
 
     def _find_last_rows(self) -> pa.Array | None:
         """Return for each row whether it is its key's last, or None if no key repeats."""

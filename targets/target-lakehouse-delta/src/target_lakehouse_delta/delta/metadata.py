@@ -1,6 +1,7 @@
 """All that the target stores in a Delta table beside its rows. No other module spells a key or packs a value.
 
-What one release has stored must open in every later one. Format 1 is that of commit 3b73a1c.
+What one release has stored must open in every later one. Format 1 is that of commit 3b73a1c. A stamp is the time that
+a tap gives a checkpoint, and a chain is the runs that share one state. An epoch ends when a log is recreated.
 
 App transactions are named `lakehouse.<key>` and hold an integer. They outlive the log, and a RESTORE leaves them.
 
@@ -81,13 +82,13 @@ class Metadata:
         return not self.changed(updates)
 
     def shares_source_id(self, ids: Sequence[str]) -> bool | None:
-        """Return None unless there are ids on both sides."""
+        """Return whether one of the ids is stored, or None if either side has no ids."""
         stored = self._source_ids()
         return not set(stored).isdisjoint(map(_nonzero_digest, ids)) if ids and stored else None
 
     def replace_source_ids(self, ids: Sequence[str]) -> Updates:
-        pairs = zip_longest(map(_nonzero_digest, ids), self._source_ids(), fillvalue=0)
-        return {f"source.id.{at}": new for at, (new, old) in enumerate(pairs) if new != old}
+        padded = zip_longest(map(_nonzero_digest, ids), self._source_ids(), fillvalue=0)
+        return {f"source.id.{at}": new for at, (new, _) in enumerate(padded)}
 
     def _source_ids(self) -> list[int]:
         return list(takewhile(bool, (self.get(f"source.id.{at}") or 0 for at in count())))
@@ -187,7 +188,8 @@ def describe_load(commit_id: str, run_id: str, outcome: Outcome, receipt: Receip
     facts = {"commit": commit_id, "run": run_id, "outcome": msgspec.json.encode(outcome).decode()}
     if receipt:
         facts["source"] = describe_source(receipt.origin, receipt.source)
-        facts |= {"chain": str(receipt.stamp.chain), "stamp": str(receipt.stamp.at)} if receipt.stamp else {}
+        if receipt.stamp:
+            facts |= {"chain": str(receipt.stamp.chain), "stamp": str(receipt.stamp.at)}
     return {PREFIX + name: value for name, value in facts.items()}
 
 
@@ -202,7 +204,9 @@ def commit_properties(updates: Updates, facts: dict[str, str] | None = None, *, 
 
 
 def new_column(name: str, kind: pa.DataType, field: str, *, is_declared: bool) -> pa.Field:
-    metadata = ({"original_name": field} if name != field else {}) | ({} if is_declared else {"undeclared": "true"})
+    metadata = {} if name == field else {"original_name": field}
+    if not is_declared:
+        metadata["undeclared"] = "true"
     return pa.field(name, kind, metadata=metadata or None)
 
 

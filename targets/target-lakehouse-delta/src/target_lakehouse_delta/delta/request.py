@@ -1,13 +1,17 @@
-"""The input of a commit."""
+"""What a sink hands to its table or file for one commit."""
 
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import pyarrow as pa
 
+from lakehouse_kit.fields.masks import LoadMasks
 from lakehouse_kit.protocol.receipts import Receipt
+from target_lakehouse_delta.delta.metadata import Updates
+from target_lakehouse_delta.delta.table import Table
 from target_lakehouse_delta.settings import LoadMethod, StreamSettings
-from target_lakehouse_delta.storage.spool import Block
+from target_lakehouse_delta.storage.spool import Block, Spool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,14 +22,14 @@ class CommitRequest:
     blocks: list[Block]
     declared: pa.Schema  # the columns of the latest SCHEMA
     keys: tuple[str, ...] = ()  # the last row of each key wins; without keys all rows stay
-    soft_delete_keys: tuple[str, ...] = ()  # with `hard_delete: false`: by these a snapshot finds the deleted rows
+    soft_delete_keys: tuple[str, ...] = ()  # with `hard_delete: false`, the keys that tell which rows are gone
     case_insensitive: frozenset[str] = frozenset()  # the keys that match without regard to case
-    parents: list[Block] = field(default_factory=list)  # later rows replace all children of these parents
-    masks: dict[str, str] = field(default_factory=dict)  # of the target's own stream maps, as a receipt has the tap's
-    separator: str | None = None  # if the target flattens objects: what joins the names
+    parents: list[Block] = field(default_factory=list)  # parent keys, whose stored children the rows replace
+    masks: dict[str, str] = field(default_factory=dict)  # the target's hidden fields; the tap's are in `receipt`
+    separator: str | None = None  # joins the names of nested fields, if the target flattens objects
     inferred: bool = False  # the schema lists only the fields that the tap happened to see
-    hard_delete: bool = True
-    keep_metadata: bool = False
+    hard_delete: bool = True  # a row with a `_sdc_deleted_at` deletes its key
+    keep_metadata: bool = False  # the table has the `_sdc_` columns
     rejected: int = 0  # rows that went to the quarantine instead
     receipt: Receipt | None = None
     version: int | None = None  # the Singer table version that this commit makes active
@@ -37,3 +41,19 @@ class CommitRequest:
     @property
     def rows(self) -> int:
         return sum(block.rows for block in self.blocks)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load(CommitRequest):
+    """A request, with the table version that it is for. Each step returns a copy that has what it found."""
+
+    table: Table
+    spool: Spool
+    updates: Updates = field(default_factory=dict)  # the metadata to commit with the rows
+    newly_hidden: list[str] = field(default_factory=list)  # the stored columns to clear
+
+    def with_updates(self, updates: Updates) -> Self:
+        return replace(self, updates=self.updates | self.table.metadata.changed(updates))
+
+    def all_masks(self, receipt: Receipt) -> LoadMasks:
+        return LoadMasks.of(receipt, self.masks, self.separator, self.declared.names)

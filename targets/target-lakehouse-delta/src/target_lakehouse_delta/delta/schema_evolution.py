@@ -1,4 +1,7 @@
-"""Plans the columns that a table has after a load: their names, and types that lose no value."""
+"""Plans the columns that a table has after a load: their names, and types that lose no value.
+
+A record has fields, and a table has columns. Their names differ where Spark or Fabric would refuse a field's.
+"""
 
 import hashlib
 import re
@@ -28,17 +31,12 @@ class SchemaPlan:
     changes: list[str]  # for the audit log's `schema_changes`
     widens: bool = False  # a stored column changes its type, so the stored rows must be written again
 
-    def column(self, field: str, setting: str) -> str:
+    def column(self, field: str, setting: str) -> pa.Field:
         """Return the column that holds a record's field."""
         for column in self.schema:
             if field_name(column) == field:
-                return str(column.name)
+                return column
         raise ConnectorError(f"it has no field {field!r}.", f"Check {setting}.")
-
-    def as_fields(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """Give a batch of the table's columns the names that records use."""
-        names = [field_name(self.schema.field(name)) for name in batch.schema.names]
-        return pa.record_batch(batch.columns, names=names)
 
     def conform(self, batch: pa.RecordBatch, columns: Sequence[str] | None = None) -> pa.RecordBatch:
         """Convert a batch of fields, or of stored columns, to the table's columns and types."""
@@ -59,7 +57,7 @@ def plan_schema(
     omit: Iterable[str] = (),
     keys: Iterable[str] = (),
 ) -> SchemaPlan:
-    """Without `stored_values`, the stored rows go away, and only their columns' names still count."""
+    """`stored_values` reads a stored column. Without it the stored rows go away, and only the columns' names count."""
     old = {field_name(column): column for column in stored}
     empty_types = {column.name: column.type for column in declared}
     kinds: dict[str, set[pa.DataType]] = {}

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 from deltalake import DeltaTable, QueryBuilder
 from deltalake.exceptions import DeltaError, TableNotFoundError
 
@@ -65,23 +66,22 @@ class Table:
 
     @property
     def stored_bytes(self) -> int:
-        return sum(self.add_actions["size_bytes"].to_pylist()) if self.delta else 0
+        return sum(self.add_actions["size_bytes"].to_pylist())
 
     @cached_property
     def row_bytes(self) -> int:
         """A row's usual size in memory. Compression hides it, so a load records it where it is large."""
         if not self.delta:
             return 0
-        rows = sum(filter(None, self.add_actions["num_records"].to_pylist()))
+        rows = pc.sum(self.add_actions["num_records"]).as_py()
         footers = len(self.add_actions) * _FOOTER_BYTES_PER_COLUMN * (4 + len(self.schema))
         recorded = self.metadata.get(Txn.ROW_BYTES) or self._sampled_row_bytes
         return max(recorded, (self.stored_bytes - footers) // rows if rows else 0)
 
     def sample_row_bytes(self) -> int:
         """Measure the first rows. Return their size, or 0 if it is not large."""
-        first = next(iter(self._query(f"LIMIT {_SAMPLE_ROWS}", _SAMPLE_ROWS)), None)
-        rows = pa.record_batch(first).cast(self.schema) if first is not None else None
-        size = rows.nbytes // len(rows) if rows else 0
+        rows = pa.table(self._query(f"LIMIT {_SAMPLE_ROWS}", _SAMPLE_ROWS)).cast(self.schema)
+        size = rows.nbytes // max(1, len(rows))
         return size if size >= LARGE_ROW_BYTES else 0
 
     @property
@@ -104,14 +104,18 @@ class Table:
     def _query(self, clause: str, batch_rows: int) -> Any:
         """Read all columns with one thread, in batches of this size. The library's own scan takes 8,192 rows."""
         assert self.delta
-        settings = {"batch_size": str(batch_rows), "target_partitions": "1"}
-        engine = QueryBuilder({f"datafusion.execution.{name}": value for name, value in settings.items()})
-        return engine.register("stored", self.delta).execute(f"SELECT * FROM stored {clause}")
+        settings = {"datafusion.execution.batch_size": str(batch_rows), "datafusion.execution.target_partitions": "1"}
+        return QueryBuilder(settings).register("stored", self.delta).execute(f"SELECT * FROM stored {clause}")
 
-    def history(self, limit: int) -> list[Commit]:
-        """Return the last commits, newest first."""
-        entries = self.delta.history(limit) if self.delta and limit > 0 else ()
-        return [msgspec.convert(entry, Commit, strict=False) for entry in entries]
+    def history(self) -> Iterator[Commit]:
+        """Yield the commits, newest first. Each costs a request, and callers nearly always stop at the first few."""
+        read, limit = 0, 1
+        while self.delta:
+            commits = msgspec.convert(list(self.delta.history(limit)), list[Commit], strict=False)
+            yield from commits[read:]
+            if len(commits) < limit:
+                return
+            read, limit = limit, 8 * limit
 
     def log_entry(self, version: int, suffix: str = "json") -> str:
         return f"{self.path}/_delta_log/{version:020}.{suffix}"

@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -54,8 +55,9 @@ def commit(table: Table, commit_id: str, write: Callable[[Table], None], *, retr
 
 def find_commit(table: Table, commit_id: str, after: int) -> Outcome | None:
     """Return what the commit did, if the table has it."""
-    for entry in table.history(limit=table.version - after):
+    for entry in islice(table.history(), max(0, table.version - after)):
         if entry.id == commit_id:
+            # What a MERGE does is known only afterwards, so the library counts it.
             counted = ("inserted", "updated", "deleted") if entry.operation == "MERGE" else ()
             counts = {name: entry.operation_metrics[f"num_target_rows_{name}"] for name in counted}
             return msgspec.structs.replace(entry.outcome, version=entry.version, **counts)

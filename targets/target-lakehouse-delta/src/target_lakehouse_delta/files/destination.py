@@ -29,10 +29,12 @@ class FileWrite(msgspec.Struct, frozen=True, tag="file"):
     rows: int
 
     def outcome(self, store: Store) -> Outcome | None:
+        if not _stored_size(store, self.path):
+            return None
         checksum = hashlib.sha256()
-        for piece in store.files.get(self.path) if (size := _stored_size(store, self.path)) else ():
+        for piece in store.files.get(self.path):
             checksum.update(piece)
-        return Outcome(inserted=self.rows) if size and checksum.hexdigest() == self.digest else None
+        return Outcome(inserted=self.rows) if checksum.hexdigest() == self.digest else None
 
 
 class FileDestination:

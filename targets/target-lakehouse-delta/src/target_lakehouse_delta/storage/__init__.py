@@ -1,1 +1,1 @@
-"""Where data is kept: `addresses` and `locations` find the tables, and the `spool` holds uncommitted rows."""
+"""Where data is kept: `locations` finds the tables in a `store`, and the `spool` holds uncommitted rows."""

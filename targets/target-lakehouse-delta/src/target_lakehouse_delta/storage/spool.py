@@ -34,36 +34,34 @@ class Spool:
 
     def __init__(self) -> None:
         self._in_memory = 0
-        self._on_disk = 0
-        self._file: IO[bytes] | None = None
+        self._file: Callable[[], IO[bytes] | None] = lambda: None  # a weak reference: its blocks keep it open
         self._lock = threading.Lock()  # the Delta writer reads blocks from its own threads
 
     def put(
-        self, batch: pa.RecordBatch, tag: int | None = None, again: Callable[[], pa.RecordBatch] | None = None
+        self, batch: pa.RecordBatch, tag: int | None = None, reread: Callable[[], pa.RecordBatch] | None = None
     ) -> Block:
-        """A batch that `again` can make anew needs no room in the file."""
+        """Store a batch. One that `reread` can read again from its source needs no room in the file."""
         size = batch.get_total_buffer_size()
-        fits = self._in_memory + size <= (MEMORY_BYTES // 4 if again else MEMORY_BYTES)
-        load = (lambda: batch) if fits else again or self._spill(batch)
+        fits = self._in_memory + size <= (MEMORY_BYTES // 4 if reread else MEMORY_BYTES)
+        load = (lambda: batch) if fits else reread or self._spill(batch)
         arrays = zip(batch.schema.names, batch.columns, strict=True)
         filled = frozenset(name for name, array in arrays if array.null_count < len(array))
         block = Block(batch.schema, filled, len(batch), tag, load, batch.nbytes)
-        usage = (size, 0) if fits else (0, 0 if again else size)
-        self._count(*usage)
-        weakref.finalize(block, self._count, -usage[0], -usage[1])
+        if fits:
+            self._count(size)
+            weakref.finalize(block, self._count, -size)
         return block
 
-    def _count(self, in_memory: int, on_disk: int) -> None:
-        self._in_memory += in_memory
-        self._on_disk += on_disk
+    def _count(self, size: int) -> None:
+        self._in_memory += size
 
     def _spill(self, batch: pa.RecordBatch) -> Callable[[], pa.RecordBatch]:
         schema, data = batch.schema, batch.serialize()
+        size = len(data)
         try:
             with self._lock:
-                if self._file is None or not self._on_disk:
-                    self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as its blocks
-                file, size = self._file, len(data)
+                file = self._file() or tempfile.TemporaryFile()  # noqa: SIM115
+                self._file = weakref.ref(file)
                 offset = file.seek(0, os.SEEK_END)
                 file.write(data)
                 file.flush()

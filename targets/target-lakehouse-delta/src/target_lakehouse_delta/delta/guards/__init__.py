@@ -1,4 +1,4 @@
-"""Checks that keep a load from harming a table. They write nothing, but return the metadata to commit.
+"""Checks that keep a load from harming a table. They write nothing, but add to the load the metadata to commit.
 
-They run in this order: `lost_rows` (with `restores`), `source_identity`, `refusals`, `log_positions`, `masks`.
+They run in this order: `lost_rows`, `source_identity`, `refusals`, `log_positions`, `masks`.
 """

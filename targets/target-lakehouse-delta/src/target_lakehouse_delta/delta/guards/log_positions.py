@@ -1,5 +1,6 @@
 """Lands the events of a `log` stream exactly once: the table itself records each partition's stored positions."""
 
+from dataclasses import replace
 from itertools import groupby
 from operator import attrgetter
 
@@ -9,10 +10,11 @@ import pyarrow.compute as pc
 from lakehouse_kit import ConnectorError, excerpt
 from lakehouse_kit.protocol.receipts import Receipt
 from target_lakehouse_delta.arrow.widening import to_text
-from target_lakehouse_delta.delta.guards import restores
-from target_lakehouse_delta.delta.metadata import Metadata, Span, Txn, Updates, field_name, pack_epoch, pack_positions
+from target_lakehouse_delta.delta.guards import lost_rows
+from target_lakehouse_delta.delta.metadata import Metadata, Span, Txn, field_name, pack_epoch, pack_positions
+from target_lakehouse_delta.delta.request import Load
 from target_lakehouse_delta.delta.table import Table, quoted
-from target_lakehouse_delta.storage.spool import Block, Spool
+from target_lakehouse_delta.storage.spool import Block
 
 _REMEDY = "Load into a new table, or delete this one and clear the state."
 
@@ -41,12 +43,12 @@ def find_gap(stored: Metadata, receipt: Receipt) -> str | None:
     return gap if missing else None
 
 
-def drop_stored_events(table: Table, receipt: Receipt, sent: list[Block], spool: Spool) -> tuple[list[Block], Updates]:
-    """Return the rows that the table lacks, and the positions to commit with them."""
-    stored, epoch = table.metadata, receipt.epoch or ""
+def drop_stored_events(load: Load, receipt: Receipt) -> Load:
+    """Keep only the rows that the table lacks, and record their positions."""
+    table, stored, epoch = load.table, load.table.metadata, receipt.epoch or ""
     blocks, spans = list[Block](), dict[str, Span]()
     # The rows of one event share a position. They never straddle a checkpoint, so repeats are sought only across one.
-    for _, since_checkpoint in groupby(sent, attrgetter("tag")):
+    for _, since_checkpoint in groupby(load.blocks, attrgetter("tag")):
         at_checkpoint = spans.copy()
         for block in since_checkpoint:
             batch = block.load()
@@ -66,7 +68,7 @@ def drop_stored_events(table: Table, receipt: Receipt, sent: list[Block], spool:
                 first, last = spans.get(partition) or known or (low, high)
                 spans[partition] = Span(min(first, low), max(last, high))
             if is_new.true_count:
-                blocks.append(block if is_new.true_count == len(batch) else spool.put(batch.filter(is_new)))
+                blocks.append(block if is_new.true_count == len(batch) else load.spool.put(batch.filter(is_new)))
 
     last_events = {(name, span.last) for name in {*spans, *receipt.reached} if (span := stored.span(epoch, name))}
     if _has_lost_events(table, receipt, last_events):
@@ -81,7 +83,7 @@ def drop_stored_events(table: Table, receipt: Receipt, sent: list[Block], spool:
     for partition, last in receipt.reached.items():
         if partition not in spans and stored.next_position(epoch, partition) is None:
             updates |= pack_positions(epoch, partition, next=last + 1)
-    return blocks, stored.changed(updates)
+    return replace(load, blocks=blocks).with_updates(updates)
 
 
 def _positions(batch: pa.RecordBatch, filled: frozenset[str], receipt: Receipt) -> tuple[pa.Array, pa.Array]:
@@ -101,7 +103,7 @@ def _has_lost_events(table: Table, receipt: Receipt, last_events: set[tuple[str,
         return sequence is not None and bool(table.rows)
     if not (last_events or stored.has(pack_epoch(receipt.epoch or ""))):  # it is another log
         return False
-    if (since := restores.since_last_events(table)) in ("unchanged", "restored"):
+    if (since := lost_rows.since_last_events(table)) in ("unchanged", "restored"):
         return since == "restored"
     missing = set(last_events)
     if missing and partition and sequence and pa.types.is_integer(sequence.type):
@@ -110,7 +112,7 @@ def _has_lost_events(table: Table, receipt: Receipt, last_events: set[tuple[str,
             missing -= set(zip(to_text(batch[0]).to_pylist(), batch[1].to_pylist(), strict=True))
     if last_events and not missing:
         return False
-    if since == "overwritten" or restores.has_only_older_files(table, stored.get(Txn.WRITTEN_AT)):
+    if since == "overwritten" or lost_rows.has_only_older_files(table, stored.get(Txn.WRITTEN_AT)):
         return True
     # Retention deletes the earlier events first, so a partition that has those but not its last one was restored.
     names = {name for name, _ in missing}

@@ -1,9 +1,9 @@
 """Refuses the loads that would destroy good data or leave the table incomplete."""
 
 from lakehouse_kit import DELETED_AT, ConnectorError
-from lakehouse_kit.protocol.receipts import Proof, Status
+from lakehouse_kit.protocol.receipts import Proof, Receipt, Status
 from target_lakehouse_delta.delta.metadata import Txn, field_name
-from target_lakehouse_delta.delta.request import CommitRequest
+from target_lakehouse_delta.delta.request import CommitRequest, Load
 from target_lakehouse_delta.delta.table import Table
 
 
@@ -38,19 +38,18 @@ def refuse_unproven_replacement(request: CommitRequest, old: int, new: int, unit
     raise ConnectorError(cause, "If that is right, set allow_shrink: true for the stream, under streams.")
 
 
-def refuse_changes_without_table(table: Table, request: CommitRequest) -> None:
-    resumes = request.receipt and request.receipt.resumes
-    if resumes and table.delta is None and request.declared.names and not request.settings.allow_gap:
+def refuse_changes_without_table(load: Load, receipt: Receipt) -> None:
+    if receipt.resumes and load.table.delta is None and load.declared.names and not load.settings.allow_gap:
         raise ConnectorError(
-            f"the tap sends only what has changed since its last run, but there is no {table.path} with the rest.",
+            f"the tap sends only what has changed since its last run, but there is no {load.table.path} with the rest.",
             "Run it without its state (meltano run --full-refresh), or set allow_gap: true under streams for one run.",
         )
 
 
-def refuse_unknown_key(table: Table, request: CommitRequest) -> None:
-    for key in set(request.keys) - set(map(field_name, table.schema)):
-        if request.rows and table.rows:
+def refuse_unknown_key(load: Load) -> None:
+    for key in set(load.keys) - set(map(field_name, load.table.schema)):
+        if load.rows and load.table.rows:
             raise ConnectorError(
-                f"{table.path} has no column for the key {key!r}, so its rows cannot be matched.",
+                f"{load.table.path} has no column for the key {key!r}, so its rows cannot be matched.",
                 "Set key_properties to columns that it has, or give the stream another table under streams.",
             )

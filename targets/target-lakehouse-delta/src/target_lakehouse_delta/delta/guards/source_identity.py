@@ -1,19 +1,26 @@
 """Keeps the rows of another source from replacing or joining a table's own."""
 
+from dataclasses import replace
+from itertools import islice
+
 from lakehouse_kit import ConnectorError, canonical_host
 from lakehouse_kit.hosts import LOOPBACK_NAMES
 from lakehouse_kit.protocol.receipts import Receipt
-from target_lakehouse_delta.delta.metadata import Metadata, Txn, Updates, describe_source, pack_source
+from target_lakehouse_delta.delta.metadata import Metadata, Txn, describe_source, pack_source
+from target_lakehouse_delta.delta.request import Load
 from target_lakehouse_delta.delta.table import Table
 
 
-def check(table: Table, receipt: Receipt, allow_new_source: bool) -> tuple[Updates, bool]:
-    """Return the updates that record the receipt's source, and whether it is a new one."""
-    stored, is_new = table.metadata, is_new_source(table.metadata, receipt)
-    if is_new and not allow_new_source:
-        raise _refusal(table, receipt)
-    ids = stored.replace_source_ids(receipt.source_ids) if receipt.source_ids or is_new else {}
-    return ids | stored.changed(pack_source(receipt.origin, receipt.source)), is_new
+def check(load: Load, receipt: Receipt) -> Load:
+    """Refuse another source than the table's, unless the settings allow it, and record the receipt's."""
+    stored = load.table.metadata
+    if is_new := is_new_source(stored, receipt):
+        if not load.settings.allow_new_source:
+            raise _refusal(load.table, receipt)
+        load = replace(load, soft_delete_keys=())  # a snapshot keeps no row of the old source as a soft delete
+    if receipt.source_ids or is_new:
+        load = load.with_updates(stored.replace_source_ids(receipt.source_ids))
+    return load.with_updates(pack_source(receipt.origin, receipt.source))
 
 
 def is_new_source(stored: Metadata, receipt: Receipt) -> bool:
@@ -31,7 +38,7 @@ def _spellings(origin: str | None) -> list[str | None]:
 
 
 def _refusal(table: Table, receipt: Receipt) -> ConnectorError:
-    stored = next((commit.source for commit in table.history(limit=20) if commit.source), "another source")
+    stored = next((commit.source for commit in islice(table.history(), 20) if commit.source), "another source")
     read = describe_source(receipt.origin, receipt.source)
     if stored in (describe_source(origin, receipt.source) for origin in _spellings(receipt.origin)):
         read = "a source of the same name on another server, port, path or tenant"

@@ -4,6 +4,7 @@ from collections import Counter
 
 from lakehouse_kit import describe
 from target_lakehouse_delta import logger
+from target_lakehouse_delta.delta.data_files import data_files
 from target_lakehouse_delta.delta.table import LARGE_ROW_BYTES, Table
 from target_lakehouse_delta.delta.transaction import KEEP_LOG, flush_commits
 from target_lakehouse_delta.delta.writers.large_rows import PART_BYTES, parquet_properties
@@ -16,13 +17,12 @@ SIZE_CLASSES = (16 << 20, 400 << 20)
 def compact_if_due(table: Table) -> None:
     """This follows a load that is already durable, so a failure only leaves the work to the next one."""
     try:
-        if table.delta is None or len(files := table.add_actions) < COMPACT_AT_FILES:
+        if table.delta is None or len(table.add_actions) < COMPACT_AT_FILES:
             return
-        folders = [path.rpartition("/")[0] if table.partition_columns else "" for path in files["path"].to_pylist()]
-        sizes = files["size_bytes"].to_pylist()
+        files = data_files(table)
         for size_class in (_file_size(table, size) for size in SIZE_CLASSES):
-            small = Counter(folder for folder, size in zip(folders, sizes, strict=True) if size < size_class / 2)
-            if small.total() - len(small) >= COMPACT_AT_FILES:
+            small = Counter(str(file.partition) for file in files if file.size < size_class / 2)
+            if small.total() - len(small) >= COMPACT_AT_FILES:  # each partition keeps one
                 compact(table, size_class)
                 return
     except Exception as error:

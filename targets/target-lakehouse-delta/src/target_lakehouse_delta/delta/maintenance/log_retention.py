@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 from deltalake import DeltaTable
 
-from target_lakehouse_delta.delta.guards import restores
+from target_lakehouse_delta.delta.guards import lost_rows
 from target_lakehouse_delta.delta.metadata import commit_properties, pack_stamp
 from target_lakehouse_delta.delta.table import Table
 from target_lakehouse_delta.delta.transaction import commit_no_rows, flush_commits
@@ -26,10 +26,12 @@ def expire_log(table: Table, retention: timedelta, *, dry_run: bool) -> dict[str
     checkpoints = {version for version, kind, _, _ in files.values() if kind.startswith("checkpoint.")}
     oldest = min(commits, default=table.version)
     in_force_then = max((version for version, at in commits.items() if at <= now - retention), default=0)
-    loads = (commit.version for commit, is_in_force in restores.history(table) if is_in_force and commit.id)
+    loads = (commit.version for commit, is_in_force in lost_rows.history(table) if is_in_force and commit.id)
+    # `base` is the version of the oldest checkpoint that stays.
     first_kept = base = min(in_force_then, next(loads, table.version))
     if first_kept <= oldest:  # no commit expires, and a log that was cut before has its base already
-        first_kept, base = 0, oldest and min((one for one in checkpoints if one >= oldest - 1), default=table.version)
+        first_kept = 0
+        base = min((one for one in checkpoints if one >= oldest - 1), default=table.version) if oldest else 0
     elif not dry_run:
         latest = _rewind_stamps(table)
         for version in sorted({first_kept, latest}):  # also if it has one, which may be half written
@@ -49,7 +51,7 @@ def expire_log(table: Table, retention: timedelta, *, dry_run: bool) -> dict[str
 def _rewind_stamps(table: Table) -> int:
     """Set back the stamps that a RESTORE has undone, while the history tells of it. Return the table's version."""
     undone, in_force = set[int](), dict[int, int]()
-    for commit, is_in_force in restores.history(table):
+    for commit, is_in_force in lost_rows.history(table):
         if commit.chain is not None and commit.chain not in in_force:
             if is_in_force:
                 in_force[commit.chain] = commit.stamp

@@ -1,1 +1,1 @@
-"""One writer for each load method: `append`, `overwrite` and `upsert`. Read `load` first, which they share."""
+"""Writes a load: each of the `load_methods` chooses the rows, and `commits` writes them. Start with those two."""

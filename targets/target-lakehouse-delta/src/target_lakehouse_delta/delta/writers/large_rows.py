@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -43,27 +43,26 @@ def write_in_parts(
     table: Table,
     schema: pa.Schema,
     batches: Iterable[pa.RecordBatch],
-    replaced: Sequence[DataFile],
+    replaced: list[DataFile],
     options: dict[str, Any],
-    commit: dict[str, Any],
 ) -> None:
     """Write the rows part by part, and then commit all the files, in place of the `replaced` ones.
 
     Each part goes through an empty local copy of the table, so the library still encodes it, checks the table's
-    constraints and computes the statistics. `options` and `commit` are arguments of its `write_deltalake`.
+    constraints and computes the statistics. `options` are arguments of its `write_deltalake`.
     """
-    actions, appending = list[Any](), options | {"mode": "append", "schema_mode": None, "configuration": None}
+    actions: list[Any] = []
+    of_part: dict[str, Any] = options | {"commit_properties": None, "post_commithook_properties": _NO_CHECKPOINTS}
     with private_folder() as folder:
         if table.delta:
             _create_empty_copy(table.delta, folder)
         for number, part in enumerate(_parts(schema, batches)):
-            write_deltalake(
-                folder, part, post_commithook_properties=_NO_CHECKPOINTS, **appending if number else options
-            )
+            write_deltalake(folder, part, **of_part)
+            of_part |= {"mode": "append", "schema_mode": None, "configuration": None}  # the first part has set those
             del part
             actions += _move_files(table, folder, version=number + bool(table.delta))
         written = DeltaTable(folder).schema()
-    commit = commit | {"partition_by": options["partition_by"]}
+    commit = {name: options[name] for name in ("partition_by", "commit_properties", "post_commithook_properties")}
     if table.delta is None:
         commit |= {"configuration": options["configuration"], "storage_options": table.store.options}
         create_table_with_add_actions(table.store.address(table.path), written, actions, **commit)
@@ -100,9 +99,10 @@ def _parts(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.
 
 
 def _create_empty_copy(delta: DeltaTable, folder: Path) -> None:
+    """Write the first log entry of a table that has the same protocol, columns and properties."""
     protocol, metadata = delta.protocol(), delta.metadata()
-    features = {"readerFeatures": protocol.reader_features, "writerFeatures": protocol.writer_features}
     versions = {"minReaderVersion": protocol.min_reader_version, "minWriterVersion": protocol.min_writer_version}
+    features = {"readerFeatures": protocol.reader_features, "writerFeatures": protocol.writer_features}
     definition = {
         "id": metadata.id,
         "format": {"provider": "parquet", "options": {}},
@@ -110,8 +110,7 @@ def _create_empty_copy(delta: DeltaTable, folder: Path) -> None:
         "partitionColumns": metadata.partition_columns,
         "configuration": metadata.configuration,
     }
-    info = {"timestamp": 0, "inCommitTimestamp": 0}
-    named = {name: listed for name, listed in features.items() if listed is not None}
-    actions = [{"commitInfo": info}, {"protocol": versions | named}, {"metaData": definition}]
+    times = {"timestamp": 0, "inCommitTimestamp": 0}
+    actions = [{"commitInfo": times}, {"protocol": versions | features}, {"metaData": definition}]
     (folder / "_delta_log").mkdir()
     (folder / f"_delta_log/{0:020}.json").write_text("\n".join(map(json.dumps, actions)), encoding="utf-8")

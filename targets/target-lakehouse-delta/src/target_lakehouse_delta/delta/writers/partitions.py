@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_kit import ConnectorError
-from target_lakehouse_delta.delta.request import CommitRequest
+from target_lakehouse_delta.delta.request import Load
 from target_lakehouse_delta.delta.schema_evolution import SchemaPlan
 from target_lakehouse_delta.delta.table import Table
 
@@ -15,9 +15,9 @@ _MAX_FOLDER_NAME = 255
 _MAX_IN_OBJECT_STORE = 800  # a whole path may have 1,024 characters
 
 
-def choose_columns(table: Table, request: CommitRequest, plan: SchemaPlan, *, overwrite: bool) -> list[str]:
-    wanted, stored = request.settings.partition_by, table.partition_columns
-    columns = stored if wanted is None else [plan.column(name, "partition_by") for name in wanted]
+def choose_columns(load: Load, plan: SchemaPlan, *, overwrite: bool) -> list[str]:
+    table, wanted, stored = load.table, load.settings.partition_by, load.table.partition_columns
+    columns = stored if wanted is None else [plan.column(name, "partition_by").name for name in wanted]
     if columns != stored and table.delta and not overwrite:
         raise ConnectorError(
             f"partition_by is {columns}, but the table is partitioned by {stored}.",
@@ -25,10 +25,11 @@ def choose_columns(table: Table, request: CommitRequest, plan: SchemaPlan, *, ov
         )
     if columns and set(columns) >= set(plan.schema.names):
         raise ConnectorError("partition_by names every column, which leaves none for the files.", "Name fewer.")
-    for block in request.blocks if columns else ():
-        for name, array in zip(columns, plan.conform(block.load(), columns).columns, strict=True):
-            if array.type == pa.string():
-                _check_values(table, name, pc.unique(array).drop_null())
+    for block in load.blocks if columns else ():
+        batch = plan.conform(block.load(), columns)
+        for name in columns:
+            if batch[name].type == pa.string():
+                _check_values(table, name, pc.unique(batch[name]).drop_null())
     return columns
 
 

@@ -1,0 +1,131 @@
+"""The three load methods. Each makes one commit, or none."""
+
+from dataclasses import replace
+
+import pyarrow as pa
+
+from lakehouse_kit import DELETED_AT
+from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
+from target_lakehouse_delta.delta.data_files import DataFile, can_read_files, data_files, read_file
+from target_lakehouse_delta.delta.guards import refusals
+from target_lakehouse_delta.delta.keys import EXACT_TYPES, IS_DELETE, KeyedRows
+from target_lakehouse_delta.delta.metadata import Outcome, Txn
+from target_lakehouse_delta.delta.request import Load
+from target_lakehouse_delta.delta.table import LARGE_ROW_BYTES, Table, quoted
+from target_lakehouse_delta.delta.transaction import KEEP_LOG
+from target_lakehouse_delta.delta.writers import commits, large_rows, partitions, stored_rows
+
+_MERGE_ROWS = 1_000_000
+#: The library's merge is faster than replacing files, but may hold the rows of all files that could have a key.
+_MERGE_BYTES = 1 << 30
+
+
+def append(load: Load) -> None:
+    """Add every row, whatever its key."""
+    if load.table.delta and not (load.rows or load.parents):
+        return
+    load = replace(load, keys=(), hard_delete=False)
+    rows = KeyedRows(load, commits.plan_columns(load))
+    if rows.plan.widens:
+        commits.rewrite(load, rows)
+    else:
+        commits.insert(load, rows)
+
+
+def overwrite(load: Load) -> None:
+    """Replace the table's rows. Under `hard_delete: false`, those that are gone stay as soft deletes."""
+    table = load.table
+    if load.version is not None:  # ACTIVATE_VERSION
+        keeps_deleted_rows = not load.hard_delete
+    else:  # a snapshot keeps them only in a table that has soft deletes
+        has_soft_deletes = bool(load.soft_delete_keys and load.receipt) and DELETED_AT in table.schema.names
+        keeps_deleted_rows = has_soft_deletes and not table.metadata.get(Txn.CAPPED)
+    refusals.refuse_unproven_overwrite(table, load, keeps_deleted_rows=keeps_deleted_rows)
+    if not keeps_deleted_rows:
+        # With no rows, an inferred schema says nothing about the columns.
+        plan = commits.plan_columns(load, keep_stored=load.inferred and not load.rows)
+        commits.insert(load, KeyedRows(load, plan), overwrite=True)
+        return
+    load = replace(load, keys=load.keys or load.soft_delete_keys)
+    if DELETED_AT not in load.declared.names:
+        load = replace(load, declared=load.declared.append(pa.field(DELETED_AT, TIMESTAMP)))
+    rows = KeyedRows(load, commits.plan_columns(load), keeps_duplicates=bool(load.receipt))
+    commits.rewrite(load, rows, soft_delete=True)
+
+
+def upsert(load: Load) -> None:
+    """Update, insert and delete rows by key."""
+    table = load.table
+    if table.delta and not (load.rows or load.parents or load.newly_hidden):
+        return
+    # The types of a table that an empty extract made are guesses: its keys would stay text for ever.
+    is_guess = load.inferred and not table.rows and table.metadata.get(Txn.SOURCE) is not None
+    refusals.refuse_unknown_key(load)
+    load, plan = stored_rows.complete(load, keep_stored=not is_guess)
+    rows = KeyedRows(load, plan)
+    if not is_guess and (load.newly_hidden or plan.widens):
+        commits.rewrite(load, rows)
+    elif not table.rows:
+        commits.insert(load, rows, overwrite=is_guess)
+    elif load.rows:  # else its parents have no children, now or before
+        _update(load, rows)
+
+
+WRITERS = {"append-only": append, "overwrite": overwrite, "upsert": upsert}
+
+
+def _update(load: Load, rows: KeyedRows) -> None:
+    """Choose the quickest way that fits in memory and matches keys as the source does."""
+    table = load.table
+    partitions.choose_columns(load, rows.plan, overwrite=False)  # a MERGE needs its checks too
+    if table.metadata.get(Txn.ROW_BYTES) is None:  # format 1, or another engine's table
+        sampled = table.sample_row_bytes()
+        table = Table(table.store, table.path, table.delta, sampled)
+        load = replace(load, table=table).with_updates({Txn.ROW_BYTES: sampled})
+    is_large = (
+        large_rows.are_large(load.blocks) or table.row_bytes >= LARGE_ROW_BYTES or table.stored_bytes > _MERGE_BYTES
+    )
+    if load.rows > max(_MERGE_ROWS, table.rows / 4):  # it touches nearly every file
+        commits.rewrite(load, rows)
+    elif (is_large or not rows.key.is_plain) and can_read_files(table):
+        commits.rewrite(load, rows, _files_with_keys(table, rows))
+    elif rows.key.is_plain:
+        _merge(commits.with_row_size(load, load.blocks), rows)
+    else:
+        commits.rewrite(load, rows)
+
+
+def _files_with_keys(table: Table, rows: KeyedRows) -> list[DataFile]:
+    key = rows.key
+    wanted = key.all_values(rows.flagged(key.columns))
+    return [
+        file
+        for file in data_files(table, key.predicate(table, wanted))
+        if any(len(found) for _, found, _ in key.matches(read_file(table, file, key.columns), wanted))
+    ]
+
+
+def _merge(load: Load, rows: KeyedRows) -> None:
+    table, schema = load.table, commits.written_schema(load, rows.plan)
+    assert table.delta
+    fields = (column.with_nullable(True) for column in schema)  # a delete may bring only its key
+    flagged = pa.schema([*fields, pa.field(IS_DELETE, pa.bool_())])
+    batches = (pa.record_batch(batch.columns, schema=flagged) for batch in rows.flagged(schema.names))
+    # Skipping files by their statistics needs the source in memory, and keys whose statistics are exact.
+    is_exact = all(kind in EXACT_TYPES for kind in rows.key.schema.types)
+    merge = table.delta.merge(
+        pa.RecordBatchReader.from_batches(flagged, batches),
+        " AND ".join(f"target.{key} = source.{key}" for key in map(quoted, rows.key.columns)),
+        source_alias="source",
+        target_alias="target",
+        merge_schema=len(rows.plan.schema) > len(table.schema),
+        streamed_exec=not is_exact or load.rows > _MERGE_ROWS,
+        commit_properties=commits.properties(load, Outcome(changes=rows.plan.changes)),
+        writer_properties=large_rows.parquet_properties(table.row_bytes),
+        post_commithook_properties=KEEP_LOG,
+    )
+    # Every column is set, so a field that the last record lacks does not keep an older value.
+    values = {name: f"source.{name}" for name in map(quoted, schema.names)}
+    is_delete = f"source.{quoted(IS_DELETE)}"
+    merge = merge.when_matched_delete(is_delete).when_matched_update(values)
+    merge.when_not_matched_insert(values, f"NOT {is_delete}").execute()
