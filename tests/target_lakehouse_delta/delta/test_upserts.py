@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lakehouse_kit.protocol.receipts import digest
+from lakehouse_kit.protocol.receipts import Mode, Receipt, Status, digest
 from target_lakehouse_delta.delta.destination import TableDestination
 from target_lakehouse_delta.delta.request import CommitRequest
 from target_lakehouse_delta.delta.table import open_table
@@ -57,6 +57,22 @@ def test_dropped_column_keeps_its_values_and_is_audited_once(lakehouse):
         assert lakehouse.last_audit("schema_changes") == noted
     lakehouse.load(schema(keys=["id"]), records([1])).ok()  # with no receipt, the user may have deselected it
     assert values(lakehouse)[0] == (1, None, None, None)
+
+
+def test_dropped_column_is_audited_by_the_first_upsert_that_changes_a_row(lakehouse):
+    spool, changes = Spool(), Receipt(id="one", mode=Mode.CHANGES, status=Status.COMPLETE)
+
+    def upsert(row):
+        batch = pa.RecordBatch.from_pylist([row])
+        request = CommitRequest(
+            method="upsert", blocks=[spool.put(batch)], declared=batch.schema, keys=("id",), receipt=changes
+        )
+        outcome = TableDestination(lakehouse.store, "Tables/items", spool).commit(request)
+        return outcome.version, outcome.changes
+
+    assert upsert({"id": 1, "city": "Oslo"}) == (0, [])
+    assert upsert(delete(9)) == (0, [])
+    assert upsert({"id": 1}) == (1, ["dropped city (stored values kept)"])
 
 
 @pytest.mark.parametrize("hard_delete", [True, False])

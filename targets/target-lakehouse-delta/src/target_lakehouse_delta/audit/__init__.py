@@ -1,1 +1,1 @@
-"""The `audit_log`, and the `open_runs` from which the rows of a killed run are recovered."""
+"""Records each run: `audit_log` writes its rows, and `open_runs` recovers those of a run that was killed."""

@@ -1,4 +1,4 @@
-"""What a sink hands to its table or file for one commit."""
+"""Describes one commit: the request that a sink makes, and the load that the guards and writers make of it."""
 
 import uuid
 from dataclasses import dataclass, field, replace

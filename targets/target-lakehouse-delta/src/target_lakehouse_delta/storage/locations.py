@@ -1,4 +1,4 @@
-"""Where a lakehouse is, and which folder in it holds each table."""
+"""Finds the lakehouse that `uri` means, and the folder in it that holds each table."""
 
 import re
 from collections.abc import Iterator
@@ -84,7 +84,10 @@ class Locations:
         self._schema = settings.default_target_schema
         whole = f"{address.root}/{address.inside}"
         #: The address leads into the lakehouse, and earlier loads have put their tables there. They stay.
-        self.is_nested = bool(address.inside) and _has_tables(whole, settings)
+        self.is_nested = False
+        if address.inside:
+            with reaching_the_lakehouse():  # not with a `Store`, which would create the folder
+                self.is_nested = "Tables" in ObjectStore(whole, settings.storage_options).folders("")
         if not (self.is_nested or address.means_root):
             raise ConnectorError(
                 f"uri ends in {address.inside}, but must be the lakehouse itself, which holds Tables and Files.",
@@ -115,8 +118,3 @@ class Locations:
         listing = self.store.files.list_with_delimiter("Tables")
         paths = [*listing["common_prefixes"], *(item["path"] for item in listing["objects"] if not item["size"])]
         return {path.rpartition("/")[2] for path in paths}
-
-
-def _has_tables(uri: str, settings: TargetSettings) -> bool:
-    with reaching_the_lakehouse():
-        return "Tables" in ObjectStore(uri, settings.storage_options).folders("")  # a `Store` would create the folder

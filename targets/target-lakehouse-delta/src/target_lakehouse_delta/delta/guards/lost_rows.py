@@ -39,6 +39,7 @@ def _was_undone(table: Table, stamp: Stamp, *, is_latest: bool) -> bool:
         has_loads, oldest = has_loads or (is_in_force and commit.id is not None), commit.version
     if is_undone or has_loads or not oldest:
         return is_undone
+    # The history has been cleaned, and has none of our loads left.
     return has_only_older_files(table, (is_latest and table.metadata.get(Txn.WRITTEN_AT)) or stamp.at // 1000)
 
 
