@@ -1,7 +1,8 @@
 """Base classes for Singer taps whose extracts are proven whole. A tap needs only the names listed here.
 
-`tap` is the command line. It has `sync` run each `stream`, which yields rows and `stream_messages`. A `stream_sync`
-selects the fields and keeps the `state`, and its `stream_writer` writes the Singer messages.
+To follow a row, read in this order: `stream`, which yields rows and `stream_messages`; `tap`, the command line; `sync`,
+which runs the streams; `stream_sync`, which applies the policy in `fields` and keeps the `state`; and `stream_writer`,
+which writes the Singer messages.
 """
 
 from importlib import import_module

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import UTC, date, datetime
 from decimal import Decimal
-from itertools import pairwise
-from operator import itemgetter
 from typing import Any
 
 from lakehouse_kit.errors import ConnectorError
@@ -55,29 +53,25 @@ class HighWatermark:
     ) -> None:
         self.highest = start
         self._not_after, self._order, self._is_sorted, self._mixed_remedy = not_after, order, is_sorted, mixed_remedy
-        self._last: list[Any] = []  # the position of the latest row, if there has been one
+        self._previous: Any = None  # the position of the latest row
 
     def observe(self, values: Iterable[object]) -> None:
         """Take the key's values in the order of their rows. Nulls do not count."""
-        candidates = [stored(value) for value in values if value is not None]
-        positions = list(map(self._order, candidates))
+        highest_position = None if self.highest is None else self._order(self.highest)
         try:
-            if self._is_sorted:
-                self._check_sorted(positions)
-            pairs = zip(positions, candidates, strict=True)
-            past = [pair for pair in pairs if not isinstance(pair[0], datetime) or pair[0] <= self._not_after]
-            so_far = [] if self.highest is None else [(self._order(self.highest), self.highest)]
-            self.highest = max([*so_far, *past], key=itemgetter(0), default=(None, None))[1]
+            for value in (stored(value) for value in values if value is not None):
+                position = self._order(value)
+                if self._is_sorted and self._previous is not None and position < self._previous:
+                    raise UnsortedError(
+                        "it sets is_sorted, but a row's replication key is lower than that of the row before it, so a "
+                        "checkpoint could skip rows.",
+                        "Have the source sort by that key, or unset is_sorted.",
+                    )
+                self._previous = position
+                is_future = isinstance(position, datetime) and position > self._not_after
+                if not is_future and (highest_position is None or position > highest_position):
+                    self.highest, highest_position = value, position
         except TypeError:
             raise ConnectorError(
                 "the replication key mixes numbers, times or text, which have no common order.", self._mixed_remedy
             ) from None
-
-    def _check_sorted(self, positions: list[Any]) -> None:
-        if any(later < earlier for earlier, later in pairwise([*self._last, *positions])):
-            raise UnsortedError(
-                "it sets is_sorted, but a row's replication key is lower than that of the row before it, so a "
-                "checkpoint could skip rows.",
-                "Have the source sort by that key, or unset is_sorted.",
-            )
-        self._last = positions[-1:] or self._last

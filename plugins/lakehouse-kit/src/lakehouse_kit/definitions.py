@@ -50,7 +50,7 @@ def settings_table(about: dict[str, Any]) -> str:
 def leaves(schema: JsonSchema) -> dict[str, JsonSchema]:
     """Each setting by its dotted name. One that several variants of a group share is listed once."""
     found: dict[str, JsonSchema] = {}
-    for name, setting in _walk(schema, ""):
+    for name, setting in _dotted_settings(schema, ""):
         known = found.setdefault(name, dict(setting))
         if "enum" in setting:
             known["enum"] = list(dict.fromkeys([*known.get("enum", ()), *setting["enum"]]))
@@ -61,10 +61,10 @@ def leaves(schema: JsonSchema) -> dict[str, JsonSchema]:
     return dict(sorted(found.items(), key=lambda item: (item[0] not in required, item[0].split(".")[0] in standard)))
 
 
-def _walk(schema: JsonSchema, prefix: str) -> Iterator[tuple[str, JsonSchema]]:
+def _dotted_settings(schema: JsonSchema, prefix: str) -> Iterator[tuple[str, JsonSchema]]:
     for name, setting in schema["properties"].items():
         groups = [variant for variant in setting.get("anyOf", [setting]) if "properties" in variant]
         for group in groups:
-            yield from _walk(group, f"{prefix}{name}.")
+            yield from _dotted_settings(group, f"{prefix}{name}.")
         if not groups:
             yield prefix + name, setting

@@ -1,6 +1,5 @@
 """Singer state: what a run starts from, and what it hands to the next one."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -9,7 +8,7 @@ import msgspec
 
 from lakehouse_kit.bookmarks import Stored, stored
 from lakehouse_kit.errors import ConnectorError
-from lakehouse_kit.protocol.messages import write_state
+from lakehouse_kit.protocol.messages import write_message
 from lakehouse_kit.protocol.receipts import RECEIPT_KEY, Receipt, Stamp, next_stamp, stamp_in
 
 
@@ -28,7 +27,7 @@ StateT = TypeVar("StateT", bound=StreamState)
 
 @dataclass(frozen=True)
 class InputState:
-    """The state that the run was given, less its receipts."""
+    """The state that the run was given. Of each receipt it keeps only the stamp."""
 
     streams: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     stamps: Mapping[str, Stamp | None] = field(default_factory=dict)
@@ -62,7 +61,7 @@ class OutputState:
     """The state that the next STATE message will carry: the input state, with what the run has saved since."""
 
     def __init__(self, given: InputState) -> None:
-        self._streams = copy.deepcopy(dict(given.streams))
+        self._streams = dict(given.streams)
         self.stamps = dict(given.stamps)
 
     def save(self, stream: str, state: StreamState) -> None:
@@ -83,10 +82,10 @@ class OutputState:
         self.stamps[stream] = next_stamp(self.stamps.get(stream))
 
     def write(self) -> None:
-        write_state({"bookmarks": self._streams})
+        write_message("STATE", value={"bookmarks": self._streams})
 
     def _update(self, stream: str, values: dict[str, Any]) -> None:
-        """None removes a key."""
+        """Merge `values` into the stream's entry. None removes a key."""
         merged = self._streams.get(stream, {}) | values
         if entry := {key: value for key, value in merged.items() if value is not None}:
             self._streams[stream] = entry

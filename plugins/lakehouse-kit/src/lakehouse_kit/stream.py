@@ -1,4 +1,4 @@
-"""The stream contract. A stream describes itself and yields rows and messages. It writes nothing, and calls nobody."""
+"""The stream contract. A stream describes itself and yields rows and messages. It writes nothing itself."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -61,7 +61,7 @@ class LakehouseStream(Stream):
     source_rows: int | None = None
     #: The stream whose `get_blocks` yields this one's rows. They checkpoint, close and fail together.
     parent: "LakehouseStream | None" = None
-    #: An error in sending a child's rows fails that child alone. For children that do not depend on each other.
+    #: Whether an error in sending a child's rows fails that child alone. Set it if they do not depend on each other.
     isolates_children: ClassVar[bool] = False
     #: The type of `saved_state`.
     state_class: ClassVar[type[StreamState]] = StreamState
@@ -69,9 +69,9 @@ class LakehouseStream(Stream):
     kept_columns: Sequence[str] = ()
     #: Where the schema is inferred: the fields that always have the given one.
     field_schemas: Mapping[str, JsonSchema] = {}
-    #: Unset it, and an extract with no rows makes no table.
+    #: Whether an extract with no rows makes an empty table.
     lands_when_empty: bool = True
-    # That is a `Report`. An assignment must fail, since a capped read would otherwise pass for a whole one.
+    # A stream says this in a `Report`. An assignment must fail, or a capped read would pass for a whole one.
     partial = property()
 
     def __init__(self, tap: TapInterface, schema: JsonSchema | None = None, name: str | None = None) -> None:
@@ -205,9 +205,11 @@ class LakehouseStream(Stream):
     def get_starting_replication_key_value(self, context: Mapping[str, Any] | None) -> Any:
         return self.bookmark
 
-    def _bookmark_holders(self) -> list["LakehouseStream"]:
-        copies = (child._bookmark_holders() for child in self.children if not child.replication_key)
-        return [self, *(holder for holders in copies for holder in holders)]
+    def _bookmark_holders(self) -> Iterator["LakehouseStream"]:
+        yield self
+        for child in self.children:
+            if not child.replication_key:
+                yield from child._bookmark_holders()
 
 
 class LogStream(LakehouseStream):
@@ -229,7 +231,7 @@ class LogStream(LakehouseStream):
 
 
 def group_by_root(streams: Iterable[LakehouseStream]) -> dict[LakehouseStream, list[LakehouseStream]]:
-    """The streams by the one whose `get_blocks` yields their rows. Roots that are in no catalog come last."""
+    """Group streams by their root, whose `get_blocks` yields their rows. Roots that are in no catalog come last."""
     groups: dict[LakehouseStream, list[LakehouseStream]] = {}
     for stream in streams:
         groups.setdefault([stream, *stream.ancestors][-1], []).append(stream)

@@ -1,10 +1,9 @@
 """The messages that `get_blocks` may yield besides its own rows. Each names the stream, or the child, it is about."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET, Struct, UnsetType
 
 from lakehouse_kit.bookmarks import Stored
 from lakehouse_kit.config.settings import JsonSchema
@@ -17,20 +16,17 @@ if TYPE_CHECKING:
     from singer_sdk import Stream
 
 
-@dataclass(frozen=True)
-class StreamMessage:
+class StreamMessage(Struct, frozen=True):
     stream: "Stream"
 
 
-@dataclass(frozen=True)
-class Rows(StreamMessage):
+class Rows(StreamMessage, frozen=True):
     """Rows of a child stream. Yield them before the parent's rows that they belong to."""
 
     block: Block
 
 
-@dataclass(frozen=True)
-class Schema(StreamMessage):
+class Schema(StreamMessage, frozen=True):
     """Declares the rows that follow. An argument that is left out keeps its value."""
 
     schema: JsonSchema
@@ -39,15 +35,13 @@ class Schema(StreamMessage):
     source_fields: Sequence[str] | None = None
 
 
-@dataclass(frozen=True)
-class State(StreamMessage):
+class State(StreamMessage, frozen=True):
     """The stream's own state, which is saved at the next checkpoint or at the end of the read."""
 
     state: StreamState
 
 
-@dataclass(frozen=True)
-class Bookmark(StreamMessage):
+class Bookmark(StreamMessage, frozen=True):
     """Where the next run resumes, saved like a `State`. None has it read all rows.
 
     From a stream's first such message on, the kit no longer takes its bookmark from its rows.
@@ -56,11 +50,9 @@ class Bookmark(StreamMessage):
     value: Stored | None
 
 
-@dataclass(frozen=True)
-class Report(StreamMessage):
+class Report(StreamMessage, frozen=True, kw_only=True):
     """Facts about the read, for the receipt and the audit row. One that is left out keeps its value."""
 
-    _: KW_ONLY
     #: The source's own count. A snapshot that differs from it fails.
     source_rows: int | UnsetType | None = UNSET
     #: The rows that the stream has read and left out, which `source_rows` includes.
@@ -76,27 +68,21 @@ class Report(StreamMessage):
     #: False if the rows do not build on an earlier run's, although the stream has state.
     resumes: bool | UnsetType = UNSET
 
-    def facts(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "stream" and value is not UNSET}
 
-
-@dataclass(frozen=True)
-class ReplaceChildren(StreamMessage):
+class ReplaceChildren(StreamMessage, frozen=True):
     """The child's rows that follow are all the children of these parents, so the target deletes their others."""
 
     #: Each parent as the child's columns that name it, such as `{"order_id": 7}`.
     parents: Sequence[Record]
 
 
-@dataclass(frozen=True)
-class Restart(StreamMessage):
+class Restart(StreamMessage, frozen=True):
     """Closes the stream's extract as complete and opens another, such as a new snapshot after changes."""
 
     mode: Mode
 
 
-@dataclass(frozen=True)
-class LogPositions(StreamMessage):
+class LogPositions(StreamMessage, frozen=True):
     """What the target needs to see a gap in a `LogStream`. Each mapping is by partition."""
 
     #: Names the log that the sequence numbers count in. Yield a `Checkpoint` before it changes.
@@ -109,13 +95,11 @@ class LogPositions(StreamMessage):
     reached: Mapping[str, int] | None = None
 
 
-@dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(Struct, frozen=True):
     """Lets the target commit all that the stream and its children have yielded. A snapshot commits only at its end."""
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(Struct, frozen=True):
     """Fails only these child streams. The others go on, and the tap exits with 1."""
 
     error: Exception

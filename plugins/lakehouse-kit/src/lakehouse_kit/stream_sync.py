@@ -2,12 +2,12 @@
 
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
-from msgspec import structs
+from msgspec import UNSET, Struct, structs
 
 from lakehouse_kit.bookmarks import HighWatermark, stored
 from lakehouse_kit.config.settings import JsonSchema
@@ -20,13 +20,21 @@ from lakehouse_kit.runtime.metrics import StreamMetrics
 from lakehouse_kit.secrets import redact
 from lakehouse_kit.state import OutputState, StreamState
 from lakehouse_kit.stream import LakehouseStream, LogStream
-from lakehouse_kit.stream_messages import Bookmark, LogPositions, Report, Rows, Schema, State, StreamMessage
+from lakehouse_kit.stream_messages import (
+    Bookmark,
+    LogPositions,
+    ReplaceChildren,
+    Report,
+    Rows,
+    Schema,
+    State,
+    StreamMessage,
+)
 from lakehouse_kit.stream_writer import StreamWriter
 
 
-@dataclass(frozen=True)
-class _Facts:
-    """The fields of `Report`, each with its latest value."""
+class _Facts(Struct, frozen=True, kw_only=True):
+    """The latest value of each field of `Report`."""
 
     source_rows: int | None
     source_identities: Sequence[object] | None = None
@@ -38,17 +46,20 @@ class _Facts:
 
 
 class StreamSync:
-    """A parent that is not selected has one too, with no writers, since its bookmark and proof are its children's."""
+    """Selects a stream's fields, passes its rows to its writers, and puts its bookmark and receipts into the state.
 
-    def __init__(self, stream: LakehouseStream, parent: "StreamSync | None", state: OutputState) -> None:
+    A parent that is not selected has one too, with no writers, since its bookmark and proof are its children's.
+    """
+
+    def __init__(self, stream: LakehouseStream, ancestors: Sequence["StreamSync"], state: OutputState) -> None:
         self.stream = stream
-        self._ancestors: list[StreamSync] = [parent, *parent._ancestors] if parent else []
+        self._ancestors = ancestors
         self._state = state
         self._context = stream.tap.run_context
         self._started = datetime.now(UTC)
         self._fields = stream.fields
         self._infers_schema = stream.infers_schema
-        self._schema = None if stream.infers_schema else stream.schema
+        self._schema = None if stream.infers_schema else stream.schema  # None while it is inferred from records
         self._withheld = set[str]()
         self._reported: dict[str, Any] = {}
         self._positions = LogPositions(stream, None)
@@ -62,7 +73,7 @@ class StreamSync:
         stream = self.stream
         self.mode, self.is_open, self.rows_read = mode, stream.is_active, 0
         self._id = uuid.uuid4().hex
-        self._stamped_rows: dict[str, int] = {}
+        self._stamped_rows: dict[StreamWriter, int] = {}
         self._metrics: StreamMetrics | None = None
         fixed = list(filter(self._fields.selection.keeps, stream.field_schemas)) if self._schema is None else None
         self._writers = [StreamWriter(one, stream.tap.settings.batch_config, fixed) for one in self._mapped_streams()]
@@ -72,12 +83,13 @@ class StreamSync:
         self._reported |= {"source_rows": None, "skipped_rows": 0}
         self.open(mode)
         self.start_reading()
+        self._state.write()
 
     def start_reading(self) -> None:
         self._metrics = StreamMetrics(self.stream.name, self.stream.logger)
 
-    def take(self, message: StreamMessage) -> None:
-        """Handle a message that concerns no other stream."""
+    def handle(self, message: StreamMessage) -> None:
+        """Act on a message that concerns no other stream."""
         match message:
             case Rows(_, block):
                 self._send(block)
@@ -88,28 +100,29 @@ class StreamSync:
             case Bookmark():
                 self._bookmark, self._yields_bookmarks = message, True
             case Report():
-                self._reported |= message.facts()
+                facts = structs.asdict(message).items()
+                self._reported |= {name: value for name, value in facts if name != "stream" and value is not UNSET}
             case LogPositions():
                 self._positions = message
+            case ReplaceChildren(_, parents):
+                self._replace_children(parents)
 
     # Rows
 
     def _send(self, block: Block) -> None:
         if self._context.limit is not None:
             block = block[: self._context.limit - self.rows_read]
-        if (key := self._followed_key) and len(block):
+        if (key := self._tracked_key) and len(block):
             self._watermark.observe(column_values(block, key))
+        self.rows_read += len(block)
         if not self.is_open:
-            self.rows_read += len(block)
             return
         if not isinstance(block, list):
             self._declare_columns(block)
         block, withheld = self._fields.apply(block)
         self._withheld |= withheld
-        with self._context.interrupts.held():
-            for writer in self._writers:
-                writer.write(block)
-            self.rows_read += len(block)
+        for writer in self._writers:
+            writer.write(block)
         if self._metrics:
             self._metrics.add(len(block), self._facts.source_rows)
 
@@ -144,7 +157,7 @@ class StreamSync:
         selected = self.stream.schema if self._schema is None else self._fields.selection.apply_to_schema(self._schema)
         return self._fields.mapped_streams(selected)
 
-    def replace_children(self, parents: Sequence[Record]) -> None:
+    def _replace_children(self, parents: Sequence[Record]) -> None:
         """Send the parents in a STATE of their own, ahead of their children. A snapshot replaces all rows anyway."""
         if self.is_open and parents and self.mode is Mode.CHANGES and not self._is_partial:
             for writer in self._writers:
@@ -156,9 +169,9 @@ class StreamSync:
     # Checkpoints
 
     def prepare(self, *, closing: bool, is_last: bool) -> None:
-        """Do all of a checkpoint that can fail, so that no stream's bookmark moves unless the whole group's do."""
+        """Do the part of a checkpoint that can fail, so that a group's bookmarks move together or not at all."""
         stream, facts = self.stream, self._facts
-        is_skipped = facts.partial and not self.rows_read
+        is_skipped = facts.partial and not self.rows_read  # a cap left it unread, so its table stays as it is
         for writer in self._writers if self.is_open else ():
             if is_last and stream.lands_when_empty and not is_skipped:  # with a SCHEMA, no rows give an empty table
                 writer.write_schema()
@@ -166,8 +179,8 @@ class StreamSync:
         if closing and self.is_open and self.mode is Mode.SNAPSHOT and not self._is_partial:
             with naming_stream(stream.name):
                 refuse_miscount(facts.source_rows, self.rows_read + facts.skipped_rows)
-        can_move = self._followed_key and (closing or stream.is_sorted)
-        if can_move and (value := stream.next_bookmark(self._watermark.highest)) is not None:
+        moves_bookmark = self._tracked_key and (closing or stream.is_sorted)
+        if moves_bookmark and (value := stream.next_bookmark(self._watermark.highest)) is not None:
             self._bookmark = Bookmark(stream, stored(value))
 
     def checkpoint(self, *, closing: bool) -> None:
@@ -195,6 +208,7 @@ class StreamSync:
         if self._unsaved_state is not None:
             self._state.save(name, self._unsaved_state)
             self._unsaved_state = None
+        # A child with no replication key of its own keeps a copy of its parent's bookmark.
         owner = next((one for one in (self, *self._ancestors) if one.stream.replication_key), self)
         if self.mode is not Mode.SNAPSHOT and owner._bookmark:
             self._state.save_bookmark(name, owner.stream.replication_key, owner._bookmark.value)
@@ -202,12 +216,13 @@ class StreamSync:
             self._state.save_bookmark(name, None, None)
         # Later runs build on the rows so far. A snapshot counts only when it is whole, but also if it is empty.
         for writer in self._writers:
-            if closing if self.mode is Mode.SNAPSHOT else writer.rows > self._stamped_rows.get(writer.mapped.name, 0):
-                self._stamped_rows[writer.mapped.name] = writer.rows
+            has_new_rows = writer.rows > self._stamped_rows.get(writer, 0)
+            if closing if self.mode is Mode.SNAPSHOT else has_new_rows:
+                self._stamped_rows[writer] = writer.rows
                 self._state.advance_stamp(writer.mapped.name)
 
     @property
-    def _followed_key(self) -> str | None:
+    def _tracked_key(self) -> str | None:
         """The replication key, if the kit is to take the bookmark from the rows."""
         return self.stream.replication_key if self.mode is Mode.CHANGES and not self._yields_bookmarks else None
 
@@ -226,48 +241,42 @@ class StreamSync:
 
     def _save_receipts(self, status: Status, *, error: str | None = None, parents: Sequence[Record] = ()) -> None:
         """A receipt is kept under the name that the stream maps give, and counts the rows after their filters."""
+        stream, fields, facts, given = self.stream, self._fields, self._facts, self._context.state
+        has_state = given.is_from_a_run and bool(given.streams.get(stream.name))
+        identities = stream.source_identities if facts.source_identities is None else facts.source_identities
         for writer in self._writers:
             mapped = writer.mapped
-            masks = self._fields.masks(mapped, self._schema, is_open=self._infers_schema)
-            receipt = structs.replace(
-                self._receipt(status),
-                error=error,
+            receipt = Receipt(
+                id=self._id,
+                mode=self.mode,
+                status=status,
+                source=redact(stream.source),
+                origin=stream.origin,
+                source_ids=[digest(json_encoder.encode(identity).decode()) for identity in identities],
+                proof=self._proof if status in (Status.COMPLETE, Status.PARTIAL) else None,
                 rows=writer.rows,
-                filtered=self._facts.skipped_rows + writer.filtered,
+                source_rows=None if status is Status.FAILED else facts.source_rows,
+                filtered=facts.skipped_rows + writer.filtered,
+                resumes=self.mode is not Mode.SNAPSHOT and has_state and facts.resumes,
                 stamp=self._state.stamps.get(mapped.name),
-                masks=None if self.mode is Mode.LOG else masks,
-                parents=self._fields.mapped_parents(mapped, parents) if parents else [],
+                masks=None if self.mode is Mode.LOG else fields.masks(mapped, self._schema, self._infers_schema),
+                nested_masks=fields.nested_masks,
+                separator=stream.tap.settings.separator,
+                error=error,
+                note=facts.note and redact(facts.note),
+                parents=fields.mapped_parents(mapped, parents) if parents else [],
+                partition_column=stream.partition_column if isinstance(stream, LogStream) else None,
+                sequence_column=stream.sequence_column if isinstance(stream, LogStream) else None,
+                epoch=self._positions.epoch,
+                starts=dict(self._positions.starts or {}),
+                ends=dict(self._positions.ends or {}),
+                reached=dict(self._positions.reached or {}),
             )
             self._state.save_receipt(mapped.name, receipt)
 
-    def _receipt(self, status: Status) -> Receipt:
-        stream, facts, positions, given = self.stream, self._facts, self._positions, self._context.state
-        has_state = given.is_from_a_run and bool(given.streams.get(stream.name))
-        identities = stream.source_identities if facts.source_identities is None else facts.source_identities
-        return Receipt(
-            id=self._id,
-            mode=self.mode,
-            status=status,
-            source=redact(stream.source),
-            origin=stream.origin,
-            source_ids=[digest(json_encoder.encode(identity).decode()) for identity in identities],
-            proof=self._proof if status in (Status.COMPLETE, Status.PARTIAL) else None,
-            source_rows=None if status is Status.FAILED else facts.source_rows,
-            resumes=self.mode is not Mode.SNAPSHOT and has_state and facts.resumes,
-            nested_masks=self._fields.nested_masks,
-            separator=stream.tap.settings.separator,
-            note=facts.note and redact(facts.note),
-            partition_column=stream.partition_column if isinstance(stream, LogStream) else None,
-            sequence_column=stream.sequence_column if isinstance(stream, LogStream) else None,
-            epoch=positions.epoch,
-            starts=dict(positions.starts or {}),
-            ends=dict(positions.ends or {}),
-            reached=dict(positions.reached or {}),
-        )
-
     @property
     def _facts(self) -> _Facts:
-        return replace(_Facts(self.stream.source_rows), **self._reported)
+        return structs.replace(_Facts(source_rows=self.stream.source_rows), **self._reported)
 
     @property
     def _is_partial(self) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from lakehouse_kit.config.settings import BatchConfig, JsonSchema
 from lakehouse_kit.fields.stream_maps import MappedStream
-from lakehouse_kit.protocol import messages
 from lakehouse_kit.protocol.batch_files import BatchWriter
 from lakehouse_kit.protocol.blocks import Block, as_records, rendered
+from lakehouse_kit.protocol.messages import json_encoder, write_lines, write_message
 from lakehouse_kit.protocol.schema_inference import Inference, with_fields
 
 _TEXT = {"type": ["string", "null"]}
@@ -28,7 +28,7 @@ class StreamWriter:
 
     @property
     def rows(self) -> int:
-        """How many have gone down the pipe."""
+        """How many rows the target has been sent."""
         return self._batches.sent if self._batches else self._records
 
     def declare(self, mapped: MappedStream) -> None:
@@ -47,16 +47,17 @@ class StreamWriter:
         if self._batches:
             self._batches.add(block)
         else:
-            messages.write_lines(rendered(block, messages.record_start(self.mapped.name), "}"))
+            name = json_encoder.encode(self.mapped.name).decode()
+            write_lines(rendered(block, f'{{"type":"RECORD","stream":{name},"record":', "}"))
             self._records += len(block)
 
     def write_schema(self) -> None:
-        """Write it if it has changed."""
-        schema_and_keys = (self._schema(), self.mapped.keys)
-        if schema_and_keys != self._last_schema:
+        """Write a SCHEMA message, unless it would repeat the last one."""
+        message = {"stream": self.mapped.name, "schema": self._schema(), "key_properties": self.mapped.keys}
+        if message != self._last_schema:
             self.flush()
-            messages.write_schema(self.mapped.name, *schema_and_keys)
-            self._last_schema = schema_and_keys
+            write_message("SCHEMA", **message)
+            self._last_schema = message
 
     def flush(self) -> None:
         if self._batches:

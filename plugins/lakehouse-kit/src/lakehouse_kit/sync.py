@@ -6,23 +6,14 @@ from contextlib import closing
 from singer_sdk import Stream
 
 from lakehouse_kit.bookmarks import UnsortedError
-from lakehouse_kit.errors import ConnectorError, RelayedError, ReportedError, report
+from lakehouse_kit.errors import RelayedError, ReportedError, in_stream, report
 from lakehouse_kit.protocol.blocks import Block
 from lakehouse_kit.protocol.messages import TargetGoneError
 from lakehouse_kit.protocol.receipts import Mode
 from lakehouse_kit.runtime.signals import Interrupted
 from lakehouse_kit.state import OutputState
 from lakehouse_kit.stream import LakehouseStream, LogStream, RunContext, group_by_root
-from lakehouse_kit.stream_messages import (
-    Bookmark,
-    Checkpoint,
-    Failure,
-    Message,
-    ReplaceChildren,
-    Restart,
-    Rows,
-    StreamMessage,
-)
+from lakehouse_kit.stream_messages import Bookmark, Checkpoint, Failure, Message, Restart, Rows, StreamMessage
 from lakehouse_kit.stream_sync import StreamSync
 
 
@@ -58,7 +49,7 @@ def messages_of(root: LakehouseStream) -> Generator[Message, None, None]:
 
 
 class GroupSync:
-    """A stream with no parent and its descendants, which are read by one `get_blocks` and share their checkpoints."""
+    """Reads a root, which is a stream with no parent, and its descendants. They checkpoint together."""
 
     def __init__(
         self, root: LakehouseStream, selected: Sequence[LakehouseStream], context: RunContext, state: OutputState
@@ -68,8 +59,7 @@ class GroupSync:
         for stream in selected:
             for one in reversed([stream, *stream.ancestors]):
                 if one not in self.members:
-                    parent = self.members[one.parent] if one.parent else None
-                    self.members[one] = StreamSync(one, parent, state)
+                    self.members[one] = StreamSync(one, [self.members[above] for above in one.ancestors], state)
 
     def run(self, discovery_errors: Mapping[str, str]) -> None:
         try:
@@ -85,11 +75,17 @@ class GroupSync:
             self._fail([self._root], error)
 
     def _read(self) -> None:
-        root, limit = self._root, self._context.limit
+        root, limit, interrupts = self._root, self._context.limit, self._context.interrupts
         root_sync, follows = self.members[root], isinstance(root, LogStream) and root.follows
-        with self._context.interrupts.polled(when=follows), closing(messages_of(root)) as messages:
+        with interrupts.polled(when=follows), closing(messages_of(root)) as messages:
             for message in messages:
-                self._handle(message)
+                if isinstance(message, Checkpoint):
+                    self._checkpoint()
+                elif isinstance(message, Failure):
+                    self._fail(message.streams, message.error)
+                elif message.stream in self.members:
+                    with interrupts.held():
+                        self._handle(message)
                 if isinstance(message, Rows) and message.stream is root:
                     if limit is not None and root_sync.rows_read >= limit:
                         break
@@ -97,40 +93,25 @@ class GroupSync:
                         self._checkpoint()
             self._checkpoint(closing=list(self.members.values()), is_last=True)
 
-    def _handle(self, message: Message) -> None:
-        if isinstance(message, Checkpoint):
-            self._checkpoint()
-        elif isinstance(message, Failure):
-            self._fail(message.streams, message.error)
-        elif member := self.members.get(message.stream):
-            try:
-                self._handle_for(member, message)
-            except Exception as error:
-                if isinstance(error, TargetGoneError) or member.stream is self._root:
-                    raise
-                if isinstance(error, ConnectorError):
-                    error.stream = error.stream or member.stream.name
-                if not self._root.isolates_children:
-                    raise
-                self._fail([member.stream], error)
-
-    def _handle_for(self, member: StreamSync, message: StreamMessage) -> None:
-        if isinstance(message, ReplaceChildren):
-            with self._context.interrupts.held():
-                member.replace_children(message.parents)
-        elif isinstance(message, Restart) and member.is_open:
-            with self._context.interrupts.held():
+    def _handle(self, message: StreamMessage) -> None:
+        """Pass a message to its stream. An error fails the whole group, unless the root isolates its children."""
+        member = self.members[message.stream]
+        try:
+            if isinstance(message, Restart) and member.is_open:
                 self._checkpoint(closing=[member])
                 member.restart(message.mode)
-                self._state.write()
-        else:
-            try:
-                member.take(message)
-            except UnsortedError:
+            else:
+                member.handle(message)
+        except TargetGoneError:
+            raise
+        except Exception as error:
+            if isinstance(error, UnsortedError):
                 # The checkpoints so far have moved the bookmark past rows that had not come yet.
-                member.take(Bookmark(member.stream, member.stream.bookmark))
+                member.handle(Bookmark(member.stream, member.stream.bookmark))
                 self._checkpoint()
-                raise
+            if member.stream is self._root or not self._root.isolates_children:
+                raise in_stream(error, member.stream.name) from error
+            self._fail([member.stream], error)
 
     def _checkpoint(self, closing: Sequence[StreamSync] = (), *, is_last: bool = False) -> None:
         """Write one STATE for the whole group."""

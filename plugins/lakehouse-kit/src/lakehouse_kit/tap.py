@@ -18,8 +18,9 @@ from lakehouse_kit.config.meltano import is_under_meltano, meltano_streams, unus
 from lakehouse_kit.config.settings import Settings, T, nearest
 from lakehouse_kit.errors import ConnectorError, describe, in_stream
 from lakehouse_kit.fields.stream_maps import unused_maps
-from lakehouse_kit.protocol import batch_files, messages
+from lakehouse_kit.protocol import batch_files
 from lakehouse_kit.protocol.blocks import Block
+from lakehouse_kit.protocol.messages import write_message
 from lakehouse_kit.runtime.command import check_catalog, read_json_object
 from lakehouse_kit.runtime.plugin import Plugin
 from lakehouse_kit.state import InputState
@@ -173,7 +174,7 @@ class LakehouseTap(Plugin[T], Tap):
     def write_schemas(self) -> None:  # type: ignore[misc]
         self.sample_schemas()
         for stream in self.streams.values():
-            messages.write_schema(stream.name, stream.schema, stream.primary_keys)
+            write_message("SCHEMA", stream=stream.name, schema=stream.schema, key_properties=stream.primary_keys)
 
     def _sync(self, streams: list[LakehouseStream], limit: int | None) -> None:
         errors = discovery.errors_in(self.input_catalog, self._catalog_age)

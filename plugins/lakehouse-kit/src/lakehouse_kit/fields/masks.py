@@ -20,13 +20,14 @@ _LOOKUP = re.compile(r"""(?:_|record)(?:\[|\.get\()(['"])([^'"]*)\1[])]""")
 def masks(
     mapped: MappedStream, fields: Collection[str], deselected: Collection[str], *, is_open: bool
 ) -> dict[str, str]:
-    """Return {digest of the field: digest of its rule} for each hidden field. An open schema has more than `fields`.
+    """Return {digest of the field: digest of its rule} for each hidden field.
 
-    It must not depend on the rows: a mask that seemed to come and go would clear values that were masked already.
+    `is_open` means that rows may have more than `fields`. The result must not depend on the rows: a mask that seemed
+    to come and go would clear values that were masked already.
     """
     rule = {name: _plain(name, text) for name, text in mapped.rule.items() if not name.startswith("__")}
-    unruled = fields if mapped.rule.get("__else__", "") in REMOVING else ()
-    found = {name: LEFT_OUT for name in sorted({*deselected, *unruled}) if name not in rule and name not in mapped.keys}
+    dropped_by_else = fields if mapped.rule.get("__else__", "") in REMOVING else ()
+    found = dict.fromkeys(sorted({*deselected, *dropped_by_else} - {*rule, *mapped.keys}), LEFT_OUT)
     for name, text in rule.items():
         if text in REMOVING:
             found[name] = LEFT_OUT

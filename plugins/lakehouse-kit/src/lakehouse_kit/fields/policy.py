@@ -23,13 +23,13 @@ class FieldPolicy:
 
     stream: str
     settings: CommonSettings
-    catalog: Mapping[FieldPath, bool]
-    rules: SelectRules
+    catalog: Mapping[FieldPath, bool]  # each field that the catalog lists, and whether it is selected
+    rules: SelectRules  # Meltano's `select`
     infers_schema: bool = False
     primary_keys: Sequence[str] = ()
     replication_key: str | None = None
     kept_columns: Sequence[str] = ()
-    source_fields: Sequence[str] | None = None
+    source_fields: Sequence[str] | None = None  # all that the source has now, if the stream knows
 
     # For streams
 
@@ -119,7 +119,7 @@ class FieldPolicy:
                 )
         return map_parents(self.settings, mapped, parents)
 
-    def masks(self, mapped: MappedStream, schema: JsonSchema | None, *, is_open: bool) -> dict[str, str]:
+    def masks(self, mapped: MappedStream, schema: JsonSchema | None, is_open: bool) -> dict[str, str]:
         """A receipt's `masks`. `schema` is None while the fields are inferred from records."""
         listed = {path[0]: selected for path, selected in self.catalog.items() if len(path) == 1}
         if self.source_fields is None:
@@ -139,6 +139,7 @@ class FieldPolicy:
 
     @property
     def _overruling_patterns(self) -> Sequence[str]:
+        """The exclusions of `select`, where they overrule a catalog that is only a sample."""
         return self.rules.excluded if self.infers_schema else ()
 
     @property

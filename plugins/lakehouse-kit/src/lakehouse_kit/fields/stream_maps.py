@@ -99,9 +99,7 @@ def map_stream(
         if (options := mapper.flattening_options).enabled:
             checked = _refusing_clashes(one.flatten_record, options.separator, options.max_level, guessed)
             one.flatten_record = checked  # type: ignore[method-assign, assignment]
-        properties = {
-            field: guessed[field] if field in computed else known.get(field, guessed[field]) for field in guessed
-        }
+        properties = guessed | {field: known[field] for field in guessed if field in known and field not in computed}
         properties |= {column: fields[column] for column in kept if column in fields}
         is_same = isinstance(one, SameRecordTransform) and not mapper.flattening_options.enabled
         mapped_schema, mapped_keys = one.transformed_schema | {"properties": properties}, one.transformed_key_properties
@@ -122,18 +120,17 @@ def map_stream(
 
 def rules_for(stream: str, stream_maps: dict[str, Any]) -> dict[str, Rule]:
     rules = {key: rule for key, rule in stream_maps.items() if isinstance(rule, dict)}
-    sources = {key: rule.get("__source__", key) for key, rule in rules.items()}
-    return {key: rules[key] for key, source in sources.items() if _names(source, stream)}
+    return {key: rule for key, rule in rules.items() if _matches(rule.get("__source__", key), stream)}
 
 
 def is_removed(stream: str, stream_maps: dict[str, Any]) -> bool:
     """Whether the last map that names the stream is null, or with none, `__else__` is."""
-    named = [rule for key, rule in stream_maps.items() if _names(key, stream)]
+    named = [rule for key, rule in stream_maps.items() if _matches(key, stream)]
     own = [rule for rule in named if not (isinstance(rule, dict) and "__source__" in rule)]
     return not isinstance(own[-1], dict) if own else "__else__" in stream_maps
 
 
-def _names(pattern: str, stream: str) -> bool:
+def _matches(pattern: str, stream: str) -> bool:
     return pattern == stream or fnmatch.fnmatch(stream, pattern)
 
 
@@ -221,4 +218,4 @@ def unused_maps(settings: CommonSettings, streams: Sequence[str]) -> list[str]:
     """The streams that `stream_maps` names and that do not exist."""
     rules = {name: rule for name, rule in settings.stream_maps.items() if not name.startswith("__")}
     sources = [rule.get("__source__", name) if isinstance(rule, dict) else name for name, rule in rules.items()]
-    return [source for source in sources if source not in streams and not fnmatch.filter(streams, source)]
+    return [source for source in sources if not any(_matches(source, stream) for stream in streams)]

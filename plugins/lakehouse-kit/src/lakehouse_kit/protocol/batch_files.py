@@ -10,8 +10,8 @@ from typing import IO
 
 from lakehouse_kit.config.settings import BatchConfig
 from lakehouse_kit.errors import ConnectorError
-from lakehouse_kit.protocol import messages
 from lakehouse_kit.protocol.blocks import Block, rendered
+from lakehouse_kit.protocol.messages import write_message
 
 _TEMPORARY = "lakehouse-batch-"
 _KEEP_SECONDS = 24 * 3600
@@ -63,7 +63,8 @@ class BatchWriter:
             ) from None
         # Without escapes, as the SDK's targets read it.
         url = "file://" + Path(file.name).absolute().as_posix()
-        messages.write_batch(self._stream, {"format": kind, "compression": compression}, url)
+        encoding = {"format": kind, "compression": compression}
+        write_message("BATCH", stream=self._stream, encoding=encoding, manifest=[url])
         self.sent += self._rows
         self._waiting, self._rows, self._bytes = [], 0, 0
 

@@ -3,7 +3,6 @@
 import hashlib
 import random
 import time
-from collections.abc import Iterator
 from enum import StrEnum
 from typing import Any
 
@@ -117,25 +116,22 @@ def stamp_in(bookmark: dict[str, Any]) -> Stamp | None:
         return None
 
 
-def receipts_in(state: object) -> Iterator[tuple[str, Receipt]]:
+def receipts_in(state: object) -> list[tuple[str, Receipt]]:
     """Each stream's receipt in a STATE value. Other taps' state may have any shape, and holds none.
 
     A STATE that names one stream's reread parents is no checkpoint for the others, whose children may be yet to come.
     """
-    receipts = list(_all_receipts(state))
-    return iter([(stream, receipt) for stream, receipt in receipts if receipt.parents] or receipts)
-
-
-def _all_receipts(state: object) -> Iterator[tuple[str, Receipt]]:
+    receipts = []
     bookmarks = state.get("bookmarks") if isinstance(state, dict) else None
     for stream, bookmark in bookmarks.items() if isinstance(bookmarks, dict) else ():
         value = bookmark.get(RECEIPT_KEY) if isinstance(bookmark, dict) else None
         if isinstance(value, dict) and value.keys() >= {"id", "mode", "status"}:
             try:
-                yield stream, msgspec.convert(value, Receipt)
+                receipts.append((stream, msgspec.convert(value, Receipt)))
             except msgspec.ValidationError as error:
                 raise ConnectorError(
                     f"its receipt cannot be read ({error}).",
                     "Use a tap and a target of the same release.",
                     stream=stream,
                 ) from None
+    return [(stream, receipt) for stream, receipt in receipts if receipt.parents] or receipts

@@ -10,7 +10,6 @@ from typing import Any
 
 import msgspec
 
-from lakehouse_kit.config.private_files import protect_meltano_config, remove_abandoned_folders
 from lakehouse_kit.errors import ConnectorError, ReportedError, report
 from lakehouse_kit.protocol.messages import TargetGoneError
 from lakehouse_kit.protocol.schema_inference import decode_json
@@ -57,13 +56,6 @@ def check_catalog(catalog: dict[str, Any]) -> None:
         raise ConnectorError(
             f"The catalog's streams cannot be read ({error}).", "Correct it, or run discovery again."
         ) from None
-
-
-def read_config(path: str) -> dict[str, Any]:
-    """A config file. Each run also clears the secrets that killed runs have left."""
-    protect_meltano_config(path)
-    remove_abandoned_folders()
-    return read_json_object(path)
 
 
 def read_json_object(path: str) -> dict[str, Any]:

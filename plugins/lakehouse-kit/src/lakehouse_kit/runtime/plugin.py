@@ -9,8 +9,9 @@ import click
 from singer_sdk import Stream
 from singer_sdk.plugin_base import PluginBase, _ConfigInput
 
+from lakehouse_kit.config.private_files import protect_meltano_config, remove_abandoned_folders
 from lakehouse_kit.config.settings import CommonSettings, S, parse_settings, settings_schema
-from lakehouse_kit.runtime.command import one_line_errors, read_config
+from lakehouse_kit.runtime.command import one_line_errors, read_json_object
 from lakehouse_kit.runtime.logs import filter_logs
 
 
@@ -65,10 +66,12 @@ class Plugin(PluginBase, Generic[S]):
 
     @classmethod
     def cb_config(cls, ctx: click.Context, param: click.Option, value: tuple[str, ...]) -> _ConfigInput:
+        remove_abandoned_folders()  # which hold the secrets of killed runs
         config: dict[str, Any] = {}
         for path in value:
             if path != "ENV":
-                config |= read_config(path)
+                protect_meltano_config(path)
+                config |= read_json_object(path)
         return _ConfigInput(config, parse_env="ENV" in value)
 
     @classmethod
