@@ -76,3 +76,9 @@ def test_deselected_field_stays_withheld_under_a_new_name():
 def test_key_that_the_catalog_deselects_does_not_land():
     chosen = policy({("ssn",): False, ("name",): True}, primary_keys=["ssn"])
     assert chosen.apply([{"ssn": "x", "name": "a"}])[0] == [{"name": "a"}]
+
+
+def test_object_keyed_by_id_loses_the_excluded_field_of_each_entry():
+    record = {"users": {f"u{number}": {"name": "a", "ssn": "x"} for number in range(5000)}}
+    (landed,), _ = policy(excluded=("*.ssn",)).apply([record])
+    assert list(landed["users"].values()) == [{"name": "a"}] * 5000

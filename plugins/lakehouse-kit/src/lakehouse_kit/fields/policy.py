@@ -81,8 +81,14 @@ class FieldPolicy:
         # The kit reads the replication key before it selects, so a catalog may deselect a key. A stream that selects
         # its own fields has to read its keys, and sends them.
         keys = filter(None, (*self.primary_keys, self.replication_key))
-        required = {*self.kept_columns, *(key for key in keys if self.source_fields or self.catalog.get((key,), True))}
-        return Selection(self.catalog, self.rules, self.infers_schema, required, self.source_fields)
+        sent_keys = (key for key in keys if self.source_fields or self.catalog.get((key,), True))
+        return Selection(
+            self.catalog,
+            self.rules,
+            required=[*sent_keys, *self.kept_columns],
+            source_fields=self.source_fields or (),
+            overrules_catalog=self.infers_schema,  # an inferred catalog is only a sample
+        )
 
     @property
     def unknown_fields(self) -> list[str]:
@@ -94,11 +100,11 @@ class FieldPolicy:
     def apply(self, block: Block) -> tuple[Block, set[str]]:
         """Return the block with only its selected fields, and the names of the new fields that were withheld."""
         selection = self.selection
-        if selection.keeps_all:
+        if selection.keeps_all():
             return block, set()
         if not isinstance(block, list):
             objects = (column.name for column in block.schema if column.type.num_fields)
-            if all(selection.inside(name).keeps_all for name in objects):
+            if all(selection.keeps_all((name,)) for name in objects):
                 names = block.schema.names
                 return block.select(list(filter(selection.keeps, names))), set(filter(selection.is_withheld, names))
         records = as_records(block)

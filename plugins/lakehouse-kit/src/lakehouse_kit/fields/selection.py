@@ -1,10 +1,8 @@
 """Decides whether a field is selected, from the catalog and from Meltano's `select`."""
 
+import fnmatch
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
-from functools import cached_property, lru_cache
 
 from lakehouse_kit.config.meltano import SelectRules
 from lakehouse_kit.config.settings import JsonSchema
@@ -13,81 +11,81 @@ from lakehouse_kit.protocol.messages import Record
 FieldPath = tuple[str, ...]
 
 
-@dataclass(frozen=True)
 class Selection:
-    """The selection at one level of a record: its top, or the object at `path`."""
+    """Picks the fields of records and schemas. The catalog decides those that it lists, and `select` the others."""
 
-    catalog: Mapping[FieldPath, bool]  # each field that the catalog lists, and whether it is selected
-    rules: SelectRules
-    #: An inferred catalog is only a sample, so there an exclusion in `select` also overrules the catalog.
-    infers_schema: bool = False
-    required: Collection[str] = ()
-    source_fields: Collection[str] | None = None  # all that the source has now, if the stream knows
-    path: FieldPath = ()
+    def __init__(
+        self,
+        catalog: Mapping[FieldPath, bool],
+        rules: SelectRules,
+        *,
+        required: Collection[str],
+        source_fields: Collection[str],
+        overrules_catalog: bool,
+    ) -> None:
+        """With `overrules_catalog`, an exclusion in `select` also applies to the fields that the catalog lists."""
+        self._includes, self._excludes = _matcher(rules.included), _matcher(rules.excluded)
+        #: By the path of each object, the fields that are already decided, and whether they are selected.
+        self._listed: dict[FieldPath, dict[str, bool]] = {(): {}}
+        for path, selected in catalog.items():
+            is_overruled = overrules_catalog and self._excludes(".".join(path))
+            self._listed.setdefault(path[:-1], {})[path[-1]] = selected and not is_overruled
+        self._listed[()] |= dict.fromkeys(required, True)
+        deselected = {path for path, selected in catalog.items() if not selected}
+        # In an object that may have lost a deselected field, a new field may be that one under another name.
+        self._may_have_renames = {path[:-1] for path in deselected - {(name,) for name in source_fields}}
+        # The rest lets `apply` skip an object from which nothing can be left out.
+        self._narrowed = {path[:depth] for path in deselected for depth in range(len(path))}
+        self._includes_all = "*" in rules.included
+        self._exclusions = [re.split(r"[*?[]", pattern) for pattern in rules.excluded]
+
+    def keeps(self, name: str, inside: FieldPath = ()) -> bool:
+        """Whether a field may land. `inside` is the path of the object that holds it."""
+        if name in self._listed.get(inside, ()):
+            return self._listed[inside][name]
+        return inside not in self._may_have_renames and self._select_asks_for(name, inside)
 
     def is_deselected(self, name: str) -> bool:
         """Whether the user has chosen to leave this field out."""
-        if name in self.required:
-            return False
-        is_excluded = any(fnmatchcase(".".join((*self.path, name)), pattern) for pattern in self.rules.excluded)
-        if name in self._listed:
-            return not self._listed[name] or (is_excluded and self.infers_schema)
-        return is_excluded or not any(fnmatchcase(name, pattern) for pattern in self.rules.included)
+        return not self._listed[()].get(name, self._select_asks_for(name, ()))
 
     def is_withheld(self, name: str) -> bool:
-        """Whether it is a new field that may be a deselected one under another name."""
-        is_decided = name in self._listed or name in self.required or self.is_deselected(name)
-        return self._may_have_renames and not is_decided
+        """Whether it is left out only because it may be a deselected field under another name."""
+        return not (self.keeps(name) or self.is_deselected(name))
 
-    @cached_property
-    def keeps(self) -> Callable[[str], bool]:
-        return lru_cache(4096)(lambda name: not (self.is_deselected(name) or self.is_withheld(name)))
+    def keeps_all(self, inside: FieldPath = ()) -> bool:
+        """Whether nothing in this object, at any depth, can be left out."""
+        if inside in self._narrowed or not (inside or self._includes_all):
+            return False
+        prefix = ".".join((*inside, ""))
+        for start, *after_wildcard in self._exclusions:
+            if start.startswith(prefix) or (after_wildcard and prefix.startswith(start)):
+                return False
+        return True
 
-    @cached_property
-    def inside(self) -> Callable[[str], "Selection"]:
-        """The selection within one of this level's objects."""
-        inner = replace(self, rules=SelectRules(excluded=self.rules.excluded), required=(), source_fields=None)
-        return lru_cache(4096)(lambda name: replace(inner, path=(*self.path, name)))
-
-    @cached_property
-    def keeps_all(self) -> bool:
-        """Whether nothing at this level or below it can be left out."""
-        prefix = "".join(f"{name}." for name in self.path)
-        return (
-            "*" in self.rules.included
-            and all(selected for path, selected in self.catalog.items() if path[: len(self.path)] == self.path)
-            and not any(_may_match_below(pattern, prefix) for pattern in self.rules.excluded)
-        )
-
-    def apply(self, record: Record) -> Record:
-        if self.keeps_all:
+    def apply(self, record: Record, inside: FieldPath = ()) -> Record:
+        if inside and self.keeps_all(inside):
             return record
-        keeps, inside = self.keeps, self.inside
+        listed = self._listed.get(inside, {})  # spares most fields a call
         return {
-            name: inside(name).apply(value) if isinstance(value, dict) else value
+            name: self.apply(value, (*inside, name)) if isinstance(value, dict) else value
             for name, value in record.items()
-            if keeps(name)
+            if listed.get(name) or self.keeps(name, inside)
         }
 
-    def apply_to_schema(self, schema: JsonSchema) -> JsonSchema:
+    def apply_to_schema(self, schema: JsonSchema, inside: FieldPath = ()) -> JsonSchema:
         properties = {
-            name: self.inside(name).apply_to_schema(field) if _has_fields(field) else field
+            name: self.apply_to_schema(field, (*inside, name)) if _has_fields(field) else field
             for name, field in schema.get("properties", {}).items()
-            if self.keeps(name)
+            if self.keeps(name, inside)
         }
         narrowed = schema | {"properties": properties}
         if "required" in schema:
-            narrowed["required"] = list(filter(self.keeps, schema["required"]))
+            narrowed["required"] = [name for name in schema["required"] if self.keeps(name, inside)]
         return narrowed
 
-    @cached_property
-    def _listed(self) -> dict[str, bool]:
-        return {path[-1]: selected for path, selected in self.catalog.items() if path[:-1] == self.path}
-
-    @cached_property
-    def _may_have_renames(self) -> bool:
-        """Whether a deselected field is not known to be in the source still."""
-        return any(not selected and name not in (self.source_fields or ()) for name, selected in self._listed.items())
+    def _select_asks_for(self, name: str, inside: FieldPath) -> bool:
+        return not self._excludes(".".join((*inside, name))) and bool(inside or self._includes(name))
 
 
 def withhold_renamed(
@@ -106,6 +104,6 @@ def _has_fields(schema: object) -> bool:
     return isinstance(schema, dict) and "properties" in schema
 
 
-def _may_match_below(pattern: str, prefix: str) -> bool:
-    literal = re.split(r"[*?[]", pattern)[0]
-    return literal.startswith(prefix) or (literal != pattern and prefix.startswith(literal))
+def _matcher(patterns: tuple[str, ...]) -> Callable[[str], object]:
+    """A test of whether a name matches any of the patterns, which is quick enough for each key of each object."""
+    return re.compile("|".join(map(fnmatch.translate, patterns)) or "(?!)").match
