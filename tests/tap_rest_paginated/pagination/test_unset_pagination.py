@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from lakehouse_sandbox.server import Reply
 from tap_rest_paginated import Call, Response
-from tap_rest_paginated.response.paging_signals import is_about_response, read_signals
+from tap_rest_paginated.response.paging_signals import Signals, is_about_response
 from tap_rest_paginated.response.reader import PageReader
 from tap_rest_paginated.response.records import RecordFinder
 from tests.support.apis import items, outcome, outcomes, routed, run_streams, says, scripted
@@ -183,7 +183,7 @@ def test_flag_count_or_token_under_an_unknown_name_could_mean_more(name, value, 
     assume(not is_about_response(name))
     body = {"results": items(7)} | ({"meta": {name: value}} if is_nested else {name: value})
     page = PageReader(RecordFinder(None)).read(Response(Call("http://api/x"), "http://api/x", body=body))
-    assert [found.value for found in read_signals(page).maybe_more] == [value]
+    assert [found.value for found in Signals(page).maybe_more] == [value]
 
 
 def test_children_of_a_usual_page_size_are_whole_if_another_parent_has_more(tap):

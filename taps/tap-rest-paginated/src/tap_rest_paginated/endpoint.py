@@ -1,4 +1,8 @@
-"""Applies a stream's settings to its pages."""
+"""Applies a stream's settings to its pages.
+
+A row comes from a response (`response`), is shaped here, and leaves through the paging loop (`pagination`). A list is
+all the pages that follow from one first request. A stream has one, or one for each parent, date window or pass.
+"""
 
 from functools import partial
 
@@ -40,10 +44,10 @@ class Endpoint:
         self._cap = settings.cap
         self._rules = rules = parse_rules(settings.pagination_rules) if settings.pagination_rules else None
         self.call = with_variable(call, rules.range) if rules and rules.range else call
-        self._columns = settings.columns if settings.column_mappings else None
+        self._columns = settings.columns
         self._required = {field: field_getter(field, ABSENT) for field in settings.required_fields}
-        is_one_record = self._columns and self._columns.all_start_at_root
-        self._records_path = settings.records_path or settings.collection_reference or ("$" if is_one_record else None)
+        whole_body = "$" if self._columns.all_start_at_root else None  # such mappings make one row of each response
+        self._records_path = settings.records_path or settings.collection_reference or whole_body
 
     def pages(
         self,
@@ -79,7 +83,7 @@ class Endpoint:
 
     def is_in_doubt(self, result: PagingResult, *, reads_all: bool) -> bool:
         """Whether `check` would fail now. A later parent or date window may still remove the doubt."""
-        return bool((result.verdict and result.verdict.full_page_error) or (reads_all and self._unmatched))
+        return bool((result.verdict and result.verdict.full_page_error) or (reads_all and self._columns.unmatched))
 
     def check(self, result: PagingResult, *, reads_all: bool) -> list[str]:
         """Raise for the faults that show only in all of a run's responses together. Return the remarks for the user.
@@ -88,23 +92,18 @@ class Endpoint:
         """
         if result.verdict and (error := result.verdict.full_page_error):
             raise error()
-        if not self._unmatched:
+        if not (unmatched := self._columns.unmatched):
             return result.remarks
         if reads_all and not result.is_capped:
             raise ConnectorError(
-                f"column_mappings has a path that matches no record: {self._unmatched}.",
+                f"column_mappings has a path that matches no record: {unmatched}.",
                 "Correct it, or if the API may leave that field out, declare its column in schema.",
             )
-        return [f"No record that was read has {self._unmatched} in column_mappings.", *result.remarks]
-
-    @property
-    def _unmatched(self) -> str:
-        paths = self._columns.unmatched if self._columns else {}
-        return ", ".join(f"{path} for {column!r}" for column, path in paths.items())
+        return [f"No record that was read has {unmatched} in column_mappings.", *result.remarks]
 
     def _shape(self, page: Page, inherited: Record | None) -> list[Record]:
         memory, records = page.response.memory, page.records
-        if self._columns:
+        if self._columns.names:
             memory.add_copies(len(records), fields=len(self._columns.names))
             records = self._columns.apply(records, page.response.body)
         if page.response.is_redacted and REDACTED.encode() in json_encoder.encode(records):

@@ -1,7 +1,7 @@
-"""Fabric's column mappings: each column is a path into the record, or from the root of its response."""
+"""Applies Fabric's column mappings. Each column is a path into the record, or from the root of its response."""
 
-from collections.abc import Callable, Container
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 from lakehouse_kit import ConnectorError, Record, excerpt, rejoin_dotted
 from lakehouse_kit.jsonpath import ABSENT, getter, is_empty_at, path_to
@@ -11,58 +11,61 @@ from tap_rest_paginated.fabric.rules import refuse_expression
 Mappings = list[dict[str, Any]] | dict[str, Any]
 
 
+class _Column(NamedTuple):
+    path: str  # as the user wrote it
+    read: Callable[[Any], Any]
+    type: ColumnType | None
+
+
 class Columns:
     """Maps records to rows, and tracks the paths that match no record, since each is probably a typo."""
 
-    def __init__(self, mappings: Mappings, declared: Container[str]) -> None:
+    def __init__(self, mappings: Mappings, declared: Collection[str]) -> None:
         """A column that the user has `declared` in a schema takes no type from its mapping, and may match nothing."""
         refuse_expression(mappings, "column_mappings")
-        pairs = list(rejoin_dotted(mappings).items()) if isinstance(mappings, dict) else list(map(_pair, mappings))
-        self._columns: dict[str, tuple[bool, Callable[[Any], Any]]] = {}
-        self._unmatched: dict[str, str] = {}  # the paths that no record has had yet, by column
-        self._missed: set[str] = set()
-        for name, path in pairs:
+        if isinstance(mappings, dict):
+            pairs = rejoin_dotted(mappings).items()
+            mappings = [{"source": {"path": path}, "sink": {"name": name}} for name, path in pairs]
+        self._columns: dict[str, _Column] = {}
+        for mapping in mappings:
+            name, path = _name_and_path(mapping)
             refuse_expression(path, "column_mappings")
             refuse_expression(name, "column_mappings")
-            if not (isinstance(path, str) and path.strip()) or name in self._columns:
+            if not (isinstance(path, str) and (path := path.strip())) or name in self._columns:
                 raise ConnectorError(f"column_mappings must give {name!r} exactly one path.", "Correct it.")
-            self._columns[name] = (path.strip().startswith("$"), getter(_absolute(path.strip())))
-            if name not in declared:
-                self._unmatched[name] = path.strip()
-        self._types: dict[str, ColumnType] = {}
-        for mapping in mappings if isinstance(mappings, list) else ():
-            if (name := mapping["sink"]["name"]) not in declared and (kind := type_of(mapping)):
-                self._types[name] = kind
+            self._columns[name] = _Column(path, getter(_absolute(path)), None if name in declared else type_of(mapping))
         self.names = list(self._columns)
-        self.schemas = {name: kind.schema for name, kind in self._types.items()}
-        self.all_start_at_root = all(is_rooted for is_rooted, _ in self._columns.values())
+        self.schemas = {name: column.type.schema for name, column in self._columns.items() if column.type}
+        self.all_start_at_root = {column.path[0] for column in self._columns.values()} == {"$"}
+        # Child streams are read on several threads, so these two only grow.
+        self._matched, self._missed = set(declared), set[str]()
 
     @property
-    def unmatched(self) -> dict[str, str]:
-        """The paths that records have lacked and none has had, by column."""
-        return {name: path for name, path in self._unmatched.copy().items() if name in self._missed}
+    def unmatched(self) -> str:
+        """Lists the paths that records have lacked and none has had."""
+        names = self._missed - self._matched
+        return ", ".join(f"{column.path} for {name!r}" for name, column in self._columns.items() if name in names)
 
     def apply(self, records: list[Record], root: Any) -> list[Record]:
-        has_root = not isinstance(root, list)  # in a bare array, Fabric takes each element for a root
-        for name, path in self._unmatched.copy().items() if records else ():  # children are read on several threads
-            self._match(name, _absolute(path), [root] if path[0] == "$" and has_root else records)
-        columns = {
-            name: [read(root)] * len(records) if is_rooted and has_root else list(map(read, records))
-            for name, (is_rooted, read) in self._columns.items()
-        }
-        columns |= {name: kind.convert(name, columns[name]) for name, kind in self._types.items()}
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        columns = []
+        for name, (path, read, kind) in self._columns.items():
+            is_from_root = path[0] == "$" and not isinstance(root, list)  # in a bare array, each element is a root
+            if records and name not in self._matched:
+                self._match(name, _absolute(path), [root] if is_from_root else records)
+            values = [read(root)] * len(records) if is_from_root else list(map(read, records))
+            columns.append(kind.convert(name, values) if kind else values)
+        return [dict(zip(self.names, row, strict=True)) for row in zip(*columns, strict=True)]
 
     def _match(self, name: str, path: str, nodes: list[Any]) -> None:
         """A null is a match. A path that leads through a null or an empty array is neither a match nor a miss."""
         read = getter(path, ABSENT)
         if any(read(node) is not ABSENT for node in nodes):
-            self._unmatched.pop(name, None)
+            self._matched.add(name)
         elif name not in self._missed and not all(is_empty_at(path, node, ([], None)) for node in nodes):
             self._missed.add(name)
 
 
-def _pair(mapping: dict[str, Any]) -> tuple[str, Any]:
+def _name_and_path(mapping: dict[str, Any]) -> tuple[str, Any]:
     source, sink = mapping.get("source"), mapping.get("sink")
     if not (isinstance(source, dict) and isinstance(sink, dict) and isinstance(sink.get("name"), str)):
         raise ConnectorError(

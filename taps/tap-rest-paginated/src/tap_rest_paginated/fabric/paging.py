@@ -10,7 +10,6 @@ from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Response
 from tap_rest_paginated.pagination.paginators import Paginator, Probe, Request, follow, is_nothing
 from tap_rest_paginated.response.conventions import OFFSETS, PAGE_NUMBERS, plain, size_param
-from tap_rest_paginated.response.envelope import next_in_link_header
 from tap_rest_paginated.response.pages import Page
 from tap_rest_paginated.response.selectors import select
 
@@ -27,10 +26,7 @@ class _ByRules(Paginator, frozen=True):
 
 
 class _BySelectors(_ByRules, frozen=True):
-    @property
-    def is_default(self) -> bool:
-        """Fabric writes SupportRFC5988 into every activity, whatever the API."""
-        return not (self.rules.selectors or self.rules.ends)
+    """Takes the next request from the values that the rules select, or else from the Link header."""
 
     def is_closed(self, page: Page) -> bool:
         return any(select(selector.source, page.response, ABSENT) is not ABSENT for selector in self.rules.selectors)
@@ -42,7 +38,7 @@ class _BySelectors(_ByRules, frozen=True):
         values = [select(selector.source, page.response) for selector in selectors]
         if not values or any(map(is_nothing, values)):
             follows_link = not selectors if self.rules.follows_link is None else self.rules.follows_link
-            return follow(request, page, follows_link and next_in_link_header(page.response.headers))
+            return follow(request, page, follows_link and page.envelope.link_header())
         for selector, value in sorted(zip(selectors, values, strict=True), key=lambda pair: bool(pair[0].location)):
             if isinstance(value, dict | list):
                 raise ConnectorError(f"{selector.source} is an object or an array.", "Check pagination_rules.")
@@ -54,6 +50,10 @@ class _BySelectors(_ByRules, frozen=True):
         return following
 
 
+class _Unconfigured(_BySelectors, frozen=True):
+    is_default = True  # Fabric writes SupportRFC5988 into every activity, whatever the API
+
+
 class _ByRange(_ByRules, frozen=True):
     """Fills the variable in `template` with each value of a RANGE rule."""
 
@@ -62,10 +62,6 @@ class _ByRange(_ByRules, frozen=True):
     range: Range
     template: Call
     unit: str | None  # "rows" or "pages", where the name of the parameter shows what the range counts
-
-    @property
-    def spans_lists(self) -> bool:
-        return not self.unit
 
     def first(self, call: Call) -> Request:
         return Request(self._call(self.range.start), self.range.start)
@@ -144,10 +140,14 @@ class _ByRange(_ByRules, frozen=True):
         return replace(call, url=call.url.replace(placeholder, str(value)), headers=headers)
 
 
+class _ByIds(_ByRange, frozen=True):
+    spans_lists = True  # a range that counts neither rows nor pages may be of ids, such as shops
+
+
 def paginator_for(rules: Rules, template: Call) -> Paginator:
     """For a range, `template` has been through `with_variable`."""
     if not (rule := rules.range):
-        return _BySelectors(rules=rules)
+        return _BySelectors(rules=rules) if rules.selectors or rules.ends else _Unconfigured(rules=rules)
     values = (*urls.params_of(template.url).items(), *template.headers)
     names = {plain(name).removeprefix("x") for name, value in values if value == rule.placeholder}
     unit = None
@@ -155,7 +155,7 @@ def paginator_for(rules: Rules, template: Call) -> Paginator:
         unit = "rows"
     elif rule.step > 0 and names & set(PAGE_NUMBERS):
         unit = "pages"
-    return _ByRange(rules=rules, range=rule, template=template, unit=unit)
+    return (_ByRange if unit else _ByIds)(rules=rules, range=rule, template=template, unit=unit)
 
 
 def with_variable(call: Call, rule: Range) -> Call:

@@ -11,7 +11,7 @@ from tap_rest_paginated.pagination.result import Verdict
 from tap_rest_paginated.pagination.state import FetchedPage, PagingState
 from tap_rest_paginated.pagination.suggestions import suggest_pagination
 from tap_rest_paginated.response.conventions import size_param, steps_by_position
-from tap_rest_paginated.response.paging_signals import Signals, read_signals
+from tap_rest_paginated.response.paging_signals import Signals
 
 # fmt: off
 USUAL_PAGE_SIZES = frozenset((10, 15, 20, 25, 30, 40, 50, 100, 150, 200, 250, 300, 500, 1000, 1024, 1500, 2000, 2500,
@@ -141,7 +141,7 @@ class CompletenessCheck:
 
     @cached_property
     def _signals(self) -> Signals:
-        return read_signals(self._page, trusts_counts=self._fetcher.reader.checks_total)
+        return Signals(self._page, trusts_counts=self._fetcher.reader.checks_total)
 
     @property
     def _has_configured_end(self) -> bool:

@@ -9,7 +9,6 @@ from lakehouse_kit import ConnectorError, Positive
 from lakehouse_kit.jsonpath import ABSENT
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Location, Response
-from tap_rest_paginated.response.envelope import next_in_link_header
 from tap_rest_paginated.response.pages import Page
 from tap_rest_paginated.response.selectors import select
 
@@ -40,16 +39,8 @@ class Paginator(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
     counts: ClassVar[bool] = False  # the tap numbers the pages itself, so it may ask for one past the end
     slides: ClassVar[bool] = True  # a delete behind the reader can move unread rows onto pages that were read
     setting: ClassVar[str] = "pagination"  # what to check when paging ends early
-
-    @property
-    def spans_lists(self) -> bool:
-        """Whether each page may be a list of its own, such as a shop's, with its own count and flags."""
-        return False
-
-    @property
-    def is_default(self) -> bool:
-        """Whether the user has not configured paging, so that a missing link proves nothing."""
-        return False
+    spans_lists: ClassVar[bool] = False  # each page may be a list of its own, such as a shop's, with its own total
+    is_default: ClassVar[bool] = False  # the user has not configured paging, so a missing link proves nothing
 
     def first(self, call: Call) -> Request:
         return Request(call)
@@ -102,9 +93,7 @@ def follow(request: Request, page: Page, link: object) -> Request | None:
 class Automatic(Paginator, frozen=True, tag="auto"):
     """In force when the stream has no `pagination`."""
 
-    @property
-    def is_default(self) -> bool:
-        return True
+    is_default = True
 
     def after(self, request: Request, page: Page) -> Request | None:
         link = page.envelope.next_link()
@@ -125,7 +114,7 @@ class NextUrl(Paginator, frozen=True, tag="next_url"):
 
 class LinkHeader(Paginator, frozen=True, tag="link_header"):
     def after(self, request: Request, page: Page) -> Request | None:
-        return follow(request, page, next_in_link_header(page.response.headers))
+        return follow(request, page, page.envelope.link_header())
 
 
 class Offset(Paginator, frozen=True, tag="offset"):

@@ -32,7 +32,7 @@ from tap_rest_paginated.response.conventions import (
 )
 from tap_rest_paginated.response.envelope import Found
 from tap_rest_paginated.response.pages import Page
-from tap_rest_paginated.response.paging_signals import read_signals
+from tap_rest_paginated.response.paging_signals import Signals
 
 MAX_PROBES = 12
 ReadRows = Callable[[Call], list[Identity]]
@@ -100,7 +100,7 @@ def _first_that_works(candidates: list[Paginator], page: Page, read: ReadRows) -
 
 def _candidates(page: Page) -> Iterator[Paginator]:
     """The likeliest first."""
-    signals, envelope = read_signals(page), page.envelope
+    signals, envelope = Signals(page), page.envelope
     signs = [*filter(None, [envelope.cursor()]), *signals.more, *signals.maybe_more]
     flags = (sign for sign in signals.more if str(sign.value).lower() == "true")
     flag = None if envelope.has_more() else next(flags, None)

@@ -9,6 +9,8 @@ from tap_rest_paginated.response.envelope import Envelope
 
 @dataclass(frozen=True)
 class Page:
+    """One response, with the records and the total that were found in it."""
+
     response: Response
     envelope: Envelope
     records: list[Record]  # as the API gave them
@@ -21,7 +23,7 @@ class Page:
 
     @property
     def ids(self) -> frozenset[str] | None:
-        """If there are several records, and each has an `id` of its own."""
+        """The records' ids, if there are several records and each has its own."""
         ids = frozenset(str(record.get("id")) for record in self.records)
         return ids if len(ids) == len(self.records) > 1 else None
 
@@ -29,4 +31,4 @@ class Page:
     def promises_more(self) -> bool:
         """Whether the page itself says that another follows."""
         flag = self.envelope.has_more()
-        return bool(flag.value if flag else self.envelope.next_link() or self.envelope.next_number())
+        return bool(flag.value if flag else self.envelope.next_link() or self.envelope.has_next_number())

@@ -5,8 +5,8 @@ its name or value shows that it is something else. Headers count by name only, s
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
@@ -15,7 +15,6 @@ from urllib.parse import unquote, urlsplit
 from lakehouse_kit import redact
 from lakehouse_kit.jsonpath import path_to
 from tap_rest_paginated.http import urls
-from tap_rest_paginated.http.calls import Response
 from tap_rest_paginated.http.response_secrets import REDACTED
 from tap_rest_paginated.response.conventions import ENVELOPE, OFFSETS, count_in, is_link, plain, to_words
 from tap_rest_paginated.response.envelope import Found
@@ -70,90 +69,69 @@ class _Meaning(Enum):
     END = auto()
 
 
-@dataclass(frozen=True)
+_Sign = tuple[_Meaning | None, Found]
+
+
 class Signals:
-    more: list[Found]  # flags and tokens whose names say that more records follow
-    maybe_more: list[Found]  # other fields and headers that could mean so
-    says_end: bool  # a flag, an empty next link or a page count says that this page is the last
+    """Sorts the fields and headers of one page by what they mean for paging."""
 
+    def __init__(self, page: Page, *, trusts_counts: bool = True) -> None:
+        """Unless it `trusts_counts`, a number under an unknown name is not taken for a possible total."""
+        envelope = page.envelope
+        self._response, self._holders, self._rows = page.response, envelope.holders, len(page.records)
+        self._trusts_counts = trusts_counts
+        by_meaning, totals = defaultdict(list), envelope.totals()
+        for meaning, found in (*self._fields(envelope.body, ()), *self._headers()):
+            if found.where.removesuffix(".value") not in totals:
+                by_meaning[meaning].append(found)
+        self.more = by_meaning[_Meaning.MORE]  # flags and tokens whose names say that more records follow
+        self.maybe_more = by_meaning[_Meaning.MAYBE_MORE]  # other fields and headers that could mean so
+        is_only_page = (count := envelope.page_count()) and count.value == 1
+        self.says_end = bool(by_meaning[_Meaning.END] or envelope.closes_links() or is_only_page)
 
-def read_signals(page: Page, *, trusts_counts: bool = True) -> Signals:
-    """Unless it `trusts_counts`, a number under an unknown name is not taken for a possible total."""
-    envelope = page.envelope
-    classifier = _Classifier(page.response, envelope.holders, len(page.records), trusts_counts)
-    found: dict[_Meaning, list[Found]] = {meaning: [] for meaning in _Meaning}
-    totals = envelope.totals()
-    for meaning, item in (*classifier.fields(envelope.body, ()), *classifier.headers()):
-        if item.where.removesuffix(".value") not in totals:
-            found[meaning].append(item)
-    count = envelope.page_count()
-    says_end = bool(found[_Meaning.END]) or envelope.closes_links() or bool(count and count.value == 1)
-    return Signals(found[_Meaning.MORE], found[_Meaning.MAYBE_MORE], says_end)
-
-
-def is_about_response(name: str) -> bool:
-    """Whether a field with this name is about the response, and so is no part of a record."""
-    words = to_words(name)
-    patterns = (_UNRELATED, _MORE_FLAG, _END_FLAG, _TOKEN, _PAGE_SIZE, _PAGING, _DESCRIPTIVE)
-    return bool(ENVELOPE.search(plain(name))) or any(one.search(words) for one in patterns)
-
-
-@dataclass(frozen=True)
-class _Classifier:
-    """Finds what each field and header of one response means for paging."""
-
-    response: Response
-    holders: tuple[str, ...]
-    rows: int
-    trusts_counts: bool
-
-    def fields(self, node: Any, path: tuple[str, ...], *, by_name: bool = False) -> Iterator[tuple[_Meaning, Found]]:
-        """With `by_name`, the object describes something else, so only a paging name counts in it."""
-        if not isinstance(node, dict) or len(path) > len(self.holders) + 2:
+    def _fields(self, node: Any, path: tuple[str, ...], *, is_other: bool = False) -> Iterator[_Sign]:
+        """An object that `is_other` describes something other than the list, so only a paging name counts in it."""
+        if not isinstance(node, dict) or len(path) > len(self._holders) + 2:
             return
         for name, value in node.items():
             inner, words = (*path, name), to_words(name)
-            if inner == self.holders[: len(inner)]:
-                yield from self.fields(value, inner) if inner != self.holders else ()
+            found, is_descriptive = Found(path_to(*inner), value), is_other or bool(_DESCRIPTIVE.search(words))
+            if inner == self._holders[: len(inner)]:
+                yield from self._fields(value, inner) if inner != self._holders else ()
             elif value is True and _CLEAR_FLAG.search(words):
-                yield _Meaning.MORE, Found(path_to(*inner), value)
+                yield _Meaning.MORE, found
             elif self._counts_more_records(words, value):
-                yield _Meaning.MAYBE_MORE, Found(path_to(*inner), value)
+                yield _Meaning.MAYBE_MORE, found
             elif _UNRELATED.search(words):
                 continue
             elif isinstance(value, dict) and value:
                 if _TOKEN.search(words) and not any(map(is_about_response, value.keys() - {"id"})):  # a compound key
-                    yield _Meaning.MAYBE_MORE, Found(path_to(*inner), value)
-                is_other = by_name or "id" in value or bool(_DESCRIPTIVE.search(words))
-                yield from self.fields(value, inner, by_name=is_other)
+                    yield _Meaning.MAYBE_MORE, found
+                yield from self._fields(value, inner, is_other=is_descriptive or "id" in value)
             else:
-                is_other = by_name or bool(_DESCRIPTIVE.search(words) or _CONTEXT.search(words))
-                meaning = self._meaning(words, value, by_name=is_other)
-                if meaning and not (by_name and meaning is _Meaning.END):  # what has ended may be that other thing
-                    yield meaning, Found(path_to(*inner), value)
+                meaning = self._meaning(words, value, is_other=is_descriptive or bool(_CONTEXT.search(words)))
+                if not (is_other and meaning is _Meaning.END):  # what has ended may be that other thing
+                    yield meaning, found
 
-    def headers(self) -> Iterator[tuple[_Meaning, Found]]:
-        for name in self.response.headers:
+    def _headers(self) -> Iterator[_Sign]:
+        for name, value in self._response.headers.items():
             if words := _paging_header(name):
-                value = self.response.headers[name]
                 if words == "content range":  # with no total, only status 206 says that this is a part
-                    meaning = _Meaning.MAYBE_MORE if self.response.status == 206 else None
+                    meaning = _Meaning.MAYBE_MORE if self._response.status == 206 else None
                 else:  # under a name such as Report-To or Sforce-Limit-Info, other text than a count is no token
-                    is_count = re.fullmatch(r"[\d\s/-]+", value)
-                    is_other = not (is_count or re.search(r"pag(e|in)|offset|range", words))
-                    meaning = self._meaning(words, value, by_name=is_other)
-                if meaning:
-                    yield meaning, Found(f"the {name} header", value)
+                    is_other = not (re.fullmatch(r"[\d\s/-]+", value) or re.search(r"pag(e|in)|offset|range", words))
+                    meaning = self._meaning(words, value, is_other=is_other)
+                yield meaning, Found(f"the {name} header", value)
 
     def _counts_more_records(self, words: str, value: Any) -> bool:
         """Whether it is a count of the records, such as `total_calls` beside `calls`, and more than have come."""
-        if not (self.trusts_counts and type(value) is int and value > self.rows):
+        if not (self._trusts_counts and type(value) is int and value > self._rows):
             return False
         match = _CLEAR_TOTAL.match(words)
-        nouns = (*_RECORD_NOUNS, *(plain(name).removesuffix("s") for name in self.holders))
+        nouns = (*_RECORD_NOUNS, *(plain(name).removesuffix("s") for name in self._holders))
         return match is not None and (match[1] or match[2]) in nouns
 
-    def _meaning(self, words: str, value: Any, *, by_name: bool) -> _Meaning | None:
+    def _meaning(self, words: str, value: Any, *, is_other: bool) -> _Meaning | None:
         if isinstance(value, str):
             number = count_in(value)
             value = {"true": True, "false": False}.get(value.lower(), value if number is None else number)
@@ -163,44 +141,51 @@ class _Classifier:
         if value in _EMPTY:
             if is_next or (is_flag and value is not None and not value) or words in ("cursor", "remaining"):
                 return _Meaning.END
-            is_unknown = value is False and not (by_name or _INCOMPLETE_FLAG.search(words) or words.startswith("has"))
+            is_unknown = value is False and not (is_other or _INCOMPLETE_FLAG.search(words) or words.startswith("has"))
             return _Meaning.MAYBE_MORE if is_unknown else None
         if is_next or (value is True and (is_flag or _INCOMPLETE_FLAG.search(words))):
             return _Meaning.MORE
-        return _Meaning.MAYBE_MORE if self._could_mean_more(words, value, by_name=by_name) else None
+        return _Meaning.MAYBE_MORE if self._could_mean_more(words, value, is_other=is_other) else None
 
-    def _could_mean_more(self, words: str, value: Any, *, by_name: bool) -> bool:
+    def _could_mean_more(self, words: str, value: Any, *, is_other: bool) -> bool:
         if type(value) is int and _PAGE_SIZE.search(words) and not _TOKEN.search(words):
-            return value == self.rows
+            return value == self._rows
         if _TOKEN.search(words) or _MORE_FLAG.search(words):
             return not self._was_sent(words, value)
         if isinstance(value, list):
             return any(isinstance(item, str) and _SAYS_CUT.search(item) for item in value)
         if isinstance(value, str) and _SAYS_CUT.search(value):
             return True
-        if by_name or value is True:
-            return not by_name
+        if is_other or value is True:
+            return not is_other
         if type(value) is int:
-            is_length = value == self.rows and plain(words) not in OFFSETS
+            is_length = value == self._rows and plain(words) not in OFFSETS
             is_count = 1 < value < 10**9 and not is_length  # a larger number is a time
-            return is_count and self.trusts_counts and not self._was_sent(words, value)
+            return is_count and self._trusts_counts and not self._was_sent(words, value)
         return isinstance(value, str) and self._is_token_or_link(value) and not self._was_sent(words, value)
 
     def _is_token_or_link(self, text: str) -> bool:
         if is_link(text):
             params = urls.params_of(f"?{text.partition('?')[2]}")
-            added = params.items() - urls.params_of(self.response.url).items()
+            added = params.items() - urls.params_of(self._response.url).items()
             return not all(_is_secret(value) for _, value in added)
         is_prose = " " in text and not text.startswith("{")
         return bool(_OPAQUE.search(text)) and not (is_prose or _TIME_OR_VERSION.match(text))
 
     def _was_sent(self, words: str, value: Any) -> bool:
         """Whether the response only repeats a value of the request. A number may be the same by chance."""
-        call, is_text = self.response.call, isinstance(value, str)
+        call, is_text = self._response.call, isinstance(value, str)
         sent = [one for name, one in (*call.values(), *call.headers) if is_text or to_words(name) == words]
         if is_text or not _TOKEN.search(words):
             sent += unquote(urlsplit(call.url).path).split("/")
         return urls.text(value) in map(urls.text, sent) or (is_text and _is_secret(value))
+
+
+def is_about_response(name: str) -> bool:
+    """Whether a field with this name is about the response, and so is no part of a record."""
+    words = to_words(name)
+    patterns = (_UNRELATED, _MORE_FLAG, _END_FLAG, _TOKEN, _PAGE_SIZE, _PAGING, _DESCRIPTIVE)
+    return bool(ENVELOPE.search(plain(name))) or any(one.search(words) for one in patterns)
 
 
 def _is_secret(text: str) -> bool:

@@ -7,8 +7,8 @@ from lakehouse_kit import ConnectorError, Record
 from lakehouse_kit.jsonpath import leading_names
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Response
-from tap_rest_paginated.response.conventions import count_in
-from tap_rest_paginated.response.envelope import Envelope, reports_error, status_fields
+from tap_rest_paginated.response.conventions import count_in, plain
+from tap_rest_paginated.response.envelope import Envelope
 from tap_rest_paginated.response.pages import Page
 from tap_rest_paginated.response.records import NoRecordsError, RecordFinder, describe, has_id
 from tap_rest_paginated.response.selectors import select
@@ -37,13 +37,13 @@ class PageReader:
             found, wanted = select(self.success_path, response), self.success_value
             if (found is None or found is False) if wanted is None else urls.text(found) != urls.text(wanted):
                 raise FailureError(describe(response, f"no success at {self.success_path}"), remedy)
-        if not self.success_path and reports_error(body):
+        if not self.success_path and _reports_error(body):
             raise FailureError(describe(response, "an error"), f"{remedy} If it is none, set success_path.")
         is_empty = body in ([], {}) or (is_first and self._says_empty(response))
         records = [] if is_empty else self.finder.find(response)
         if is_first:
-            self._first_status = status_fields(body)
-        elif not (records or self.success_path) and status_fields(body) not in ({}, self._first_status):
+            self._first_status = _status_fields(body)
+        elif not (records or self.success_path) and _status_fields(body) not in ({}, self._first_status):
             raise NoRecordsError(describe(response, "no records and another status than before"), remedy)
         envelope = self._envelope(response, records)
         total = self._total(response, envelope, len(records), is_first=is_first) if self.checks_total else None
@@ -85,3 +85,20 @@ class PageReader:
             total = totals.get(self.total_source or "")
         # After the first page a total has earlier rows in it too. One that has not is broken, or of this page.
         return total if is_first or (total or 0) > rows else None
+
+
+def _reports_error(body: Any) -> bool:
+    """Whether a body that came with status 200 says that the request failed."""
+    members = {plain(name): value for name, value in body.items()} if isinstance(body, dict) else {}
+    error = members.get("error") or members.get("errors") or members.get("errormessage")
+    return (
+        (bool(error) and str(error).lower() not in ("false", "none", "ok", "0"))
+        or any(members.get(name) is False for name in ("ok", "success"))
+        or str(members.get("status")).lower() in ("error", "fail", "failed", "failure", "false")
+    )
+
+
+def _status_fields(body: Any) -> dict[str, Any]:
+    """The members with which an API may say how a request went."""
+    members = body.items() if isinstance(body, dict) else ()
+    return {name: value for name, value in members if value and plain(name) in ("status", "code", "message", "msg")}
