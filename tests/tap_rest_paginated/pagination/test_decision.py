@@ -7,6 +7,7 @@ from operator import add
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, Proof
 from tap_rest_paginated import Call, Request, Response
@@ -30,7 +31,8 @@ def states(paginator, bodies, max_requests=None):
     for body in bodies:
         page = reader.read(Response(state.next.call, state.next.call.url, body=body))
         fetched = FetchedPage(state.next, page, page.records, seen.identify(page.records, page.records))
-        before, _ = seen.admit(state.with_page_requested(), fetched, has_shifted=False)
+        state = replace(state, requests=state.requests + 1, counts_before_page=state.counts)
+        before, _ = seen.admit(state, fetched, has_shifted=False)
         state = decision.decide(before, fetched, seen.calls)
         assert state == decision.decide(before, fetched, frozenset(seen.calls))
         yield state

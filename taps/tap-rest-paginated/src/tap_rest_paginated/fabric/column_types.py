@@ -1,12 +1,13 @@
-"""The `type` of a Fabric column mapping. A value is converted if that loses nothing, and fails the stream if not."""
+"""Converts values to the `type` of a Fabric column mapping. A value that would lose something fails the stream."""
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import UTC, datetime, time, timedelta
 from decimal import Decimal
 from email.utils import parsedate_to_datetime
 from typing import Any
+
+from msgspec import Struct
 
 from lakehouse_kit import ConnectorError, JsonSchema, excerpt, json_encoder
 
@@ -39,7 +40,7 @@ def _boolean(value: Any) -> bool:
 
 
 def _iso(value: Any) -> str:
-    """Only the spellings that can be read in one way. 01/02/2026 is none."""
+    """Rewrite a time as ISO 8601, if it can be read in only one way. 01/02/2026 cannot."""
     text = str.strip(value)
     if since := _MILLISECONDS.fullmatch(text):
         return (datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=int(since[1]))).isoformat()
@@ -51,7 +52,7 @@ def _iso(value: Any) -> str:
 
 
 def _timestamp(value: Any) -> str:
-    """It keeps its spelling where it can, since a bookmark is sent as the API wrote it."""
+    """Keep the spelling where possible, since a bookmark is sent as the API wrote it."""
     parsed = datetime.fromisoformat(text := _iso(value))
     return text if re.match(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d", text) else parsed.isoformat()
 
@@ -76,8 +77,7 @@ _KINDS: dict[str, tuple[Callable[[Any], Any], str, str | None]] = {
 _BY_NAME = {name: kind for names, kind in _KINDS.items() for name in names.split()}
 
 
-@dataclass(frozen=True)
-class ColumnType:
+class ColumnType(Struct, frozen=True):
     name: str
     schema: JsonSchema
     converter: Callable[[Any], Any]

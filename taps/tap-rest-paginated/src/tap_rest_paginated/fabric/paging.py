@@ -1,4 +1,4 @@
-"""Paginators for Fabric's rules. Where Fabric would silently skip rows, they fail and name the faulty rule."""
+"""Pages by Fabric's rules. Where Fabric would silently skip rows, these paginators fail and name the faulty rule."""
 
 import re
 from dataclasses import replace
@@ -9,7 +9,7 @@ from tap_rest_paginated.fabric.rules import Range, Rules
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Response
 from tap_rest_paginated.pagination.paginators import Paginator, Probe, Request, follow, is_nothing
-from tap_rest_paginated.response.conventions import OFFSETS, PAGE_NUMBERS, plain, size_param
+from tap_rest_paginated.response.conventions import OFFSETS, PAGE_NUMBERS, normalize, size_param
 from tap_rest_paginated.response.pages import Page
 from tap_rest_paginated.response.selectors import select
 
@@ -28,7 +28,7 @@ class _ByRules(Paginator, frozen=True):
 class _BySelectors(_ByRules, frozen=True):
     """Takes the next request from the values that the rules select, or else from the Link header."""
 
-    def is_closed(self, page: Page) -> bool:
+    def has_next_field(self, page: Page) -> bool:
         return any(select(selector.source, page.response, ABSENT) is not ABSENT for selector in self.rules.selectors)
 
     def after(self, request: Request, page: Page) -> Request | None:
@@ -57,7 +57,7 @@ class _Unconfigured(_BySelectors, frozen=True):
 class _ByRange(_ByRules, frozen=True):
     """Fills the variable in `template` with each value of a RANGE rule."""
 
-    counts = True
+    is_numbered = True
 
     range: Range
     template: Call
@@ -80,9 +80,9 @@ class _ByRange(_ByRules, frozen=True):
         # The total ends a range of rows or pages. In a range of ids, such as shops, it may be of one id alone.
         if is_counted and (self.unit or self.range.step > 1):
             return False
-        return self.range.end is not None or any(end.test in ("const", "exist") for end in self.rules.ends)
+        return self.range.end is not None or any(end.is_deliberate for end in self.rules.ends)
 
-    def probes(self, first: Request, last: Request, page: Page) -> list[Probe]:
+    def probes(self, last: Request, page: Page) -> list[Probe]:
         if not self.unit:
             return []
         start, step, rows, by_rows = self.range.start, self.range.step, len(page.records), self.unit == "rows"
@@ -91,8 +91,7 @@ class _ByRange(_ByRules, frozen=True):
             probes.append(self._probe(start + 1, self._step_too_large(rows)))
         met = [end for end in self.rules.ends if end.is_met(page.response)]
         onward = last.position + min(step, rows)
-        # A wrong path is empty or absent too. Any other condition is a deliberate end.
-        if rows and met and all(end.test in ("empty", "nonexist") for end in met):
+        if rows and met and not any(end.is_deliberate for end in met):
             probes.append(self._probe(onward, f"EndCondition:{met[0].source} is met too early: check its path."))
         elif rows and not met and (self._is_at_end(last) or rows < step):
             why = self._ends_early() if self._is_at_end(last) else self._step_too_large(rows)
@@ -141,7 +140,7 @@ class _ByRange(_ByRules, frozen=True):
 
 
 class _ByIds(_ByRange, frozen=True):
-    spans_lists = True  # a range that counts neither rows nor pages may be of ids, such as shops
+    is_list_per_page = True  # a range that counts neither rows nor pages may be of ids, such as shops
 
 
 def paginator_for(rules: Rules, template: Call) -> Paginator:
@@ -149,7 +148,7 @@ def paginator_for(rules: Rules, template: Call) -> Paginator:
     if not (rule := rules.range):
         return _BySelectors(rules=rules) if rules.selectors or rules.ends else _Unconfigured(rules=rules)
     values = (*urls.params_of(template.url).items(), *template.headers)
-    names = {plain(name).removeprefix("x") for name, value in values if value == rule.placeholder}
+    names = {normalize(name).removeprefix("x") for name, value in values if value == rule.placeholder}
     unit = None
     if rule.step > 0 and names & set(OFFSETS) and rule.start < 10**8:  # `from` may be a time
         unit = "rows"
@@ -159,7 +158,7 @@ def paginator_for(rules: Rules, template: Call) -> Paginator:
 
 
 def with_variable(call: Call, rule: Range) -> Call:
-    """`call` with `{variable}` wherever the range fills it in, however the user wrote it."""
+    """Return `call` with `{variable}` wherever the range fills it in, however the user wrote it."""
     name, placeholder = re.escape(rule.variable), rule.placeholder
     call = call.at(re.sub(f"%7B{name}%7D", lambda _: placeholder, call.url))
     if placeholder in call.url or any(placeholder in value for _, value in call.headers):

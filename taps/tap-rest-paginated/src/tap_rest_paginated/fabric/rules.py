@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, excerpt, rejoin_dotted
 from lakehouse_kit.jsonpath import ABSENT
@@ -18,8 +20,7 @@ _LOCATIONS: dict[str, Location | None] = {"absoluteurl": None, "queryparameters"
 _KEYS = "AbsoluteUrl, QueryParameters.x, Headers.x, EndCondition:x, MaxRequestNumber or SupportRFC5988"
 
 
-@dataclass(frozen=True)
-class Selector:
+class Selector(Struct, frozen=True):
     """A value from each response goes into the next request. With no location it is the whole URL."""
 
     location: Location | None
@@ -27,8 +28,7 @@ class Selector:
     source: str
 
 
-@dataclass(frozen=True)
-class Range:
+class Range(Struct, frozen=True):
     text: str
     location: Location | None
     variable: str
@@ -44,11 +44,15 @@ class Range:
         return self.end is None or (value <= self.end if self.step > 0 else value >= self.end)
 
 
-@dataclass(frozen=True)
-class EndCondition:
+class EndCondition(Struct, frozen=True):
     source: str
     test: str  # empty, nonexist, exist or const
     constant: str = ""
+
+    @property
+    def is_deliberate(self) -> bool:
+        """Whether only a real end can meet it. A wrong path is empty or absent too."""
+        return self.test in ("const", "exist")
 
     def is_met(self, response: Response) -> bool:
         value = select(self.source, response, ABSENT)
@@ -60,8 +64,7 @@ class EndCondition:
         return (value is ABSENT or value is None) == (self.test == "nonexist")
 
 
-@dataclass(frozen=True)
-class Rules:
+class Rules(Struct, frozen=True):
     selectors: tuple[Selector, ...] = ()
     range: Range | None = None
     ends: tuple[EndCondition, ...] = ()

@@ -43,7 +43,7 @@ class CompletenessCheck:
                 f"Run again, or check {paginator.setting}.",
             )
         last = state.last_with_rows
-        for probe in paginator.probes(state.first, last.request, last.page) if counts.total is None else ():
+        for probe in paginator.probes(last.request, last.page) if counts.total is None else ():
             if self._finds_new_rows(probe):
                 raise ConnectorError(probe.cause, probe.remedy)
         self._check_total()
@@ -104,7 +104,7 @@ class CompletenessCheck:
             raise ConnectorError(cause, "Set primary_keys, so that repeats are dropped.")
 
     def _sign_of_more(self) -> str | None:
-        """Where the last page says outright that more records follow."""
+        """Return the field or header in which the last page says outright that more records follow."""
         paginator, page, pages, envelope = self._paginator, self._page, self._state.pages, self._page.envelope
         if paginator.is_last(page) or (self._counts.total is not None and pages > 1):
             return None
@@ -114,21 +114,21 @@ class CompletenessCheck:
         # On later pages the paginator has proved itself, and many APIs keep a token on the last one.
         heeds_tokens = pages == 1 and not self._counts.has_all and (bool(page.records) or paginator.is_default)
         if heeds_tokens:
-            found = found or envelope.cursor(vague=paginator.is_default and bool(page.records))
-        if not found and (paginator.is_default or not (pages > 1 or paginator.counts or self._has_configured_end)):
+            found = found or envelope.cursor(ambiguous=paginator.is_default and bool(page.records))
+        if not found and (paginator.is_default or not (pages > 1 or paginator.is_numbered or self._has_configured_end)):
             signs = self._signals.more
             found = next((one for one in signs if heeds_tokens or str(one.value).lower() in ("true", "false")), None)
         return found.where if found else None
 
     def _proof(self) -> Proof | None:
-        """None for a single response with no sign of paging."""
+        """Return what proves the read whole, or None for a single response with no sign of paging."""
         counts, page, has_paged = self._counts, self._page, self._state.pages > 1
-        if counts.matches_total and (counts.total is not None or has_paged or self._paginator.spans_lists):
+        if counts.matches_total and (counts.total is not None or has_paged or self._paginator.is_list_per_page):
             return Proof.SOURCE_COUNT
-        if self._paginator.spans_lists:  # a range of ids ends where the user says, and each id gets one response
+        if self._paginator.is_list_per_page:  # a range of ids ends where the user says, and each id gets one response
             has_ended = not page.records or self._has_configured_end or self._signals.says_end
             return Proof.END_SIGNAL if has_ended or page.total is not None else Proof.NONE
-        if has_paged or self._paginator.counts:
+        if has_paged or self._paginator.is_numbered:
             return Proof.END_SIGNAL
         # What is left is a single response, with at most a `count` that may be of its own records.
         says_more = bool(self._signals.more) or page.promises_more
@@ -145,7 +145,7 @@ class CompletenessCheck:
 
     @property
     def _has_configured_end(self) -> bool:
-        return self._paginator.ends_on(self._page.response) or self._paginator.is_closed(self._page)
+        return self._paginator.ends_on(self._page.response) or self._paginator.has_next_field(self._page)
 
     def _why_full(self) -> str | None:
         rows = len(self._page.records)

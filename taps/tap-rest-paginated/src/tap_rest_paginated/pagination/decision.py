@@ -20,7 +20,7 @@ def decide(state: PagingState, fetched: FetchedPage, requested: Container[Call])
     """Return the state after a page whose rows have been counted. Its `next` is a request, or the reason to stop."""
     request, page, counts, before = fetched.request, fetched.page, state.counts, state.counts_before_page
     # A retry of the first request starts a new scroll, so it skips nothing.
-    may_skip_page = page.response.is_retry and state.pages and not state.paginator.counts
+    may_skip_page = page.response.is_retry and state.pages and not state.paginator.is_numbered
     state = replace(
         state,
         pages=state.pages + 1,
@@ -53,7 +53,7 @@ def guess_requests(state: PagingState, earlier: Sequence[Request]) -> list[Reque
     A page that came early is as good as any: both sides of each page boundary are checked, whichever was read first.
     """
     certain, page, guesses = state.next, state.latest.page, list(earlier[1:])
-    if not (state.prefetch_depth and state.paginator.counts and isinstance(certain, Request)):
+    if not (state.prefetch_depth and state.paginator.is_numbered and isinstance(certain, Request)):
         return []
     if not guesses or guesses[0].call != certain.call:
         guesses = [certain]
@@ -68,7 +68,7 @@ def guess_requests(state: PagingState, earlier: Sequence[Request]) -> list[Reque
 def may_be_missing(state: PagingState, request: Request, status: int) -> bool:
     """Only a page that the API did not announce, or one beyond its own count, may be refused."""
     is_guess = not (state.is_next_announced or request.overlap) or state.counts.total is not None
-    if status == 404 and state.paginator.counts and state.pages and is_guess:
+    if status == 404 and state.paginator.is_numbered and state.pages and is_guess:
         return True
     return status in _PAST_THE_END and state.is_count_reached
 
@@ -84,7 +84,7 @@ def retried_scroll_error(counts: RowCounts) -> ConnectorError:
 def _read_end_signals(state: PagingState, *, has_progressed: bool) -> PagingState:
     request, page, page_count = state.latest.request, state.latest.page, state.page_count
     if page.records and not request.overlap and (count := page.envelope.page_count()):
-        page_count = None if count.value == 1 and state.paginator.spans_lists else count.value
+        page_count = None if count.value == 1 and state.paginator.is_list_per_page else count.value
     is_empty = len(page.records) <= request.overlap and not has_progressed
     return replace(
         state,
@@ -118,13 +118,13 @@ def _choose_next(state: PagingState, requested: Container[Call]) -> PagingState:
 def _reason_to_stop(state: PagingState) -> Stop | None:
     """The reason to stop even if the paginator has a next request, as one that numbers its pages always has."""
     request, page, counts, paginator = state.latest.request, state.latest.page, state.counts, state.paginator
-    if paginator.is_last(page) and not (paginator.spans_lists or (paginator.counts and counts.is_short)):
+    if paginator.is_last(page) and not (paginator.is_list_per_page or (paginator.is_numbered and counts.is_short)):
         return Stop.LAST_PAGE
     if state.stale_pages and state.is_count_reached:  # some APIs send their last page again past the end
         return Stop.COUNT_REACHED
     has_lost_overlap = request.overlap and not page.records and not counts.has_all
     knows_more = state.is_next_announced or paginator.knows_its_end(is_counted=counts.total is not None)
-    if not paginator.counts or knows_more or has_lost_overlap:
+    if not paginator.is_numbered or knows_more or has_lost_overlap:
         return None
     # A short page alone is no end, and nor is the total alone: some APIs cap either.
     if counts.has_all and len(page.records) < request.stride:
@@ -149,7 +149,7 @@ def _pages_left(state: PagingState, request: Request) -> float:
     counts = state.counts
     if counts.total is not None:
         return (counts.total - counts.rows) // max(1, request.stride - request.overlap) + 1
-    if counts.rows == counts.vague_total:
+    if counts.rows == counts.ambiguous_total:
         return 1
     return state.page_count - state.pages if state.page_count else float("inf")
 

@@ -46,7 +46,10 @@ class RecheckHint:
 
 
 class PageIterator:
-    """Yields the new rows of each page of one list. It goes back over earlier pages when rows may have shifted."""
+    """Yields the new rows of each page of one list.
+
+    A recheck reads the pages around a boundary a second time. If rows have shifted, recovery rereads earlier pages.
+    """
 
     def __init__(self, state: PagingState, fetcher: PageFetcher, hint: RecheckHint | None) -> None:
         self.state = state
@@ -80,14 +83,14 @@ class PageIterator:
 
     @property
     def result(self) -> PagingResult:
-        state, counts, verdict = self.state, self.state.counts, self._verdict
+        counts, verdict = self.state.counts, self._verdict
         proven_rows = counts.rows if verdict and verdict.proof is Proof.SOURCE_COUNT else None
         return PagingResult(
-            requests=state.requests,
+            requests=self.state.requests,
             duplicates=counts.duplicates,
             updates=counts.updates,
             source_rows=proven_rows if verdict else counts.total,
-            is_capped=state.is_capped,
+            is_capped=self.state.is_capped,
             exceeds_total=counts.exceeds_total,
             has_single_use_links=self._has_single_use_links,
             verdict=verdict,
@@ -99,7 +102,8 @@ class PageIterator:
 
     def _read_page(self, request: Request) -> Generator[list[Record], None, FetchedPage]:
         """Yield the next page's new rows, and any that it shows to have shifted onto earlier pages."""
-        self.state = state = self.state.with_page_requested()
+        state = self.state
+        self.state = state = replace(state, requests=state.requests + 1, counts_before_page=state.counts)
         fetched = self._fetcher.fetch_next(state, request)
         if not shifts.shows_shift(state, fetched, self._seen):
             yield self._admit(fetched, has_shifted=False)
@@ -116,8 +120,9 @@ class PageIterator:
 
     def _recheck(self) -> Iterator[list[Record]]:
         """Read the pages at the unchecked boundaries again. If one has changed, recover the rows that shifted."""
-        state, suspects, pages = self.state, self._found_by_reread, shifts.edges_to_recheck(self.state)
+        state, suspects = self.state, self._found_by_reread
         self.state, self._found_by_reread = replace(state, boundaries=()), set()
+        pages = shifts.edges_to_recheck(state)
         requests = list(pages)
         for at, request in enumerate(requests):
             if not (again := self._recheck_page(request, requests[at : at + state.prefetch_depth])):
@@ -128,11 +133,11 @@ class PageIterator:
                 return
 
     def _recheck_page(self, request: Request, upcoming: list[Request]) -> FetchedPage | None:
-        """Return None if the page's link works only once."""
+        """Read the page again, or return None if its link works only once."""
         if self._hint:
             self._hint.log()
         state = self.state
-        has_token = not state.paginator.counts and adds_token(state.first.call, request.call)
+        has_token = not state.paginator.is_numbered and adds_token(state.first.call, request.call)
         if not (has_token or state.may_be_capped):  # a prefetch that is then dropped may have moved the API on
             self._prefetch(self._guesses, upcoming)
         try:
@@ -175,7 +180,7 @@ class PageIterator:
         )
 
     def _look_back(self, suspects: set[Identity]) -> list[FetchedPage]:
-        """Reread earlier pages until one starts on a seen row that is no suspect. A suspect may follow a hidden row."""
+        """Reread pages backward until one starts on a seen row. It is none of `suspects`, which may follow a gap."""
         self._prefetch([])
         pages: list[FetchedPage] = []
         for request in reversed(self._history):

@@ -10,16 +10,16 @@ from urllib.parse import parse_qs, urlsplit
 from lakehouse_kit import ConnectorError, redact
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call
-from tap_rest_paginated.response.conventions import PAGE_SIZES, is_position, plain
+from tap_rest_paginated.response.conventions import PAGE_SIZES, is_position, normalize
 
 _SELF_CONTAINED = "page_info"  # Shopify documents that no filter may go with it
 
 
-def dropped_params(first: Call, link: Call) -> urls.Params:
-    """The parameters that the link lacks, or of whose values it has only some."""
+def dropped_params(first: Call, link: Call) -> dict[str, list[str]]:
+    """Return the parameters that the link lacks, or of whose values it has only some."""
     linked = _query(link.url)
     dropped = {
-        name: list[urls.Scalar](values)
+        name: values
         for name, values in _query(first.url).items()
         if _lacks(linked.get(name, []), values) and not _is_first_position(name, values[0])
     }
@@ -43,7 +43,7 @@ def has_token(first: Call, link: Call) -> bool:
     given = {name for name, values in _query(first.url).items() if any(values)}
     added = ((name, values[0]) for name, values in _query(link.url).items() if values[0] and name not in given)
     return urlsplit(link.url).path.rstrip("/") != urlsplit(first.url).path.rstrip("/") or any(
-        not is_position(name, value) and plain(name) not in PAGE_SIZES for name, value in added
+        not is_position(name, value) and normalize(name) not in PAGE_SIZES for name, value in added
     )
 
 
@@ -53,9 +53,9 @@ def _lacks(linked: list[str], sent: list[str]) -> bool:
 
 
 def _is_first_position(name: str, value: str) -> bool:
-    """Whether the parameter says where paging starts. Under a vague name, as in `from=2020`, it may be a filter."""
-    is_vague = plain(name) in ("from", "start", "p")
-    return is_position(name, value) and not (is_vague and int(value) > 1)
+    """Whether the parameter says where paging starts. With an ambiguous name, as in `from=2020`, it may be a filter."""
+    is_ambiguous = normalize(name) in ("from", "start", "p")
+    return is_position(name, value) and not (is_ambiguous and int(value) > 1)
 
 
 @lru_cache(4)  # the first URL is parsed again for each link

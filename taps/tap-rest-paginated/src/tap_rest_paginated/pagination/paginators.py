@@ -1,4 +1,4 @@
-"""One small class for each way of paging. A paginator only builds the next request."""
+"""Defines one small class for each way of paging. A paginator only builds the next request."""
 
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, NamedTuple
@@ -20,7 +20,7 @@ class Request:
     call: Call
     position: int = 0  # the offset or the page number
     overlap: int = 0  # how many of its first rows the page before it has already shown
-    stride: int = 0  # the most rows that a page has held
+    stride: int = 0  # the most rows that an earlier page held: the page size that the API really uses
     is_link: bool = False  # the API wrote its URL
 
 
@@ -36,10 +36,10 @@ class Probe(NamedTuple):
 class Paginator(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
     """Builds a list's requests. Its fields are the settings under `pagination`, and its tag is the `type`."""
 
-    counts: ClassVar[bool] = False  # the tap numbers the pages itself, so it may ask for one past the end
+    is_numbered: ClassVar[bool] = False  # the tap numbers the pages itself, so it may ask for one past the end
     slides: ClassVar[bool] = True  # a delete behind the reader can move unread rows onto pages that were read
     setting: ClassVar[str] = "pagination"  # what to check when paging ends early
-    spans_lists: ClassVar[bool] = False  # each page may be a list of its own, such as a shop's, with its own total
+    is_list_per_page: ClassVar[bool] = False  # each page may be a list of its own, such as a shop's, with its own total
     is_default: ClassVar[bool] = False  # the user has not configured paging, so a missing link proves nothing
 
     def first(self, call: Call) -> Request:
@@ -48,19 +48,19 @@ class Paginator(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
     def after(self, request: Request, page: Page) -> Request | None:
         raise NotImplementedError
 
-    def probes(self, first: Request, last: Request, page: Page) -> list[Probe]:
-        """`last` and `page`, here and below, are the last with rows."""
+    def probes(self, last: Request, page: Page) -> list[Probe]:
+        """Return the pages to probe if there is no total. Here and below, `page` is the last that had rows."""
         return []
 
     def why_short(self, last: Request, page: Page, total: int) -> str | None:
-        """The reason that fewer rows came than the total, if the settings show it."""
+        """Return why fewer rows came than the total, if the settings show it."""
         return None
 
     def ends_on(self, response: Response) -> bool:
         """Whether a response with no array of records is the end that the user has described."""
         return False
 
-    def is_closed(self, page: Page) -> bool:
+    def has_next_field(self, page: Page) -> bool:
         """Whether the last page has the configured field for a link or a cursor, so that its path is right."""
         return False
 
@@ -69,7 +69,7 @@ class Paginator(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
         return False
 
     def says_more(self, page: Page) -> bool | None:
-        """The page's own flag for whether another follows, if it has one."""
+        """Return the page's own flag for whether another follows, if it has one."""
         flag = page.envelope.has_more()
         return None if flag is None else bool(flag.value)
 
@@ -91,7 +91,7 @@ def follow(request: Request, page: Page, link: object) -> Request | None:
 
 
 class Automatic(Paginator, frozen=True, tag="auto"):
-    """In force when the stream has no `pagination`."""
+    """Follows a next link under a usual name. It is in force when the stream has no `pagination`."""
 
     is_default = True
 
@@ -108,7 +108,7 @@ class NextUrl(Paginator, frozen=True, tag="next_url"):
     def after(self, request: Request, page: Page) -> Request | None:
         return follow(request, page, select(self.next_path, page.response))
 
-    def is_closed(self, page: Page) -> bool:
+    def has_next_field(self, page: Page) -> bool:
         return select(self.next_path, page.response, ABSENT) is not ABSENT
 
 
@@ -118,7 +118,7 @@ class LinkHeader(Paginator, frozen=True, tag="link_header"):
 
 
 class Offset(Paginator, frozen=True, tag="offset"):
-    counts = True
+    is_numbered = True
     setting = "pagination.offset_param, or set pagination.overlap to false if the API takes only round offsets"
 
     offset_param: str = "offset"
@@ -148,7 +148,7 @@ class Offset(Paginator, frozen=True, tag="offset"):
 
 
 class PageNumber(Paginator, frozen=True, tag="page"):
-    counts = True
+    is_numbered = True
     setting = "pagination.page_param and pagination.start"
 
     page_param: str = "page"
@@ -162,8 +162,8 @@ class PageNumber(Paginator, frozen=True, tag="page"):
         number = 1 if self.start is None else self.start
         return Request(call.with_values(self.location, {**size, self.page_param: number}), number)
 
-    def probes(self, first: Request, last: Request, page: Page) -> list[Probe]:
-        call = first.call.with_values(self.location, {self.page_param: 0})
+    def probes(self, last: Request, page: Page) -> list[Probe]:
+        call = last.call.with_values(self.location, {self.page_param: 0})
         probe = Probe(call, "page 0 has other records than page 1.", "Set pagination.start to 0, or else to 1.")
         return [probe] if self.start is None else []
 
@@ -194,7 +194,7 @@ class Cursor(Paginator, frozen=True, tag="cursor"):
             return None
         return Request(request.call.with_values(self.location, {self.cursor_param: cursor}))
 
-    def is_closed(self, page: Page) -> bool:
+    def has_next_field(self, page: Page) -> bool:
         return select(self.cursor_path, page.response, ABSENT) is not ABSENT or self.is_last(page)
 
     def says_more(self, page: Page) -> bool | None:

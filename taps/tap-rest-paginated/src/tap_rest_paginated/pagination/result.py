@@ -1,4 +1,4 @@
-"""The result of paging, which a stream reports to the target and to the user."""
+"""Defines the result of paging, which a stream reports to the target and to the user."""
 
 from collections.abc import Callable
 

@@ -24,7 +24,7 @@ class SeenRows:
         self.keys = keys
         self.calls: set[Call] = set()
         self._identities: set[Identity] = set()
-        self._contents: dict[Identity, int] = {}
+        self._contents: dict[Identity, int] = {}  # the hash of each key's row
         # Without keys, only a row's position shows whether it was fetched before.
         self._page_hashes: set[int] = set()
         self._last_row: Identity | None = None
@@ -45,12 +45,11 @@ class SeenRows:
         if fetched.rows:
             self._is_behind = overlap is None and fetched.identities[-1] in self
         self._last_row = fetched.identities[-1] if fetched.rows and not self._is_behind else None
-        state = state.with_page_total(fetched.page)
-        counts, new = self._add(state.counts, fetched.rows, fetched.identities, overlap)
+        counts, new = self._add(state.counts_with_total(fetched.page), fetched, overlap)
         return replace(state, counts=counts), new
 
     def _overlap(self, state: PagingState, fetched: FetchedPage) -> int | None:
-        """How many leading rows repeat by design; None if the list has shifted or the page came before."""
+        """Return how many leading rows repeat by design, or None if the list has shifted or the page came before."""
         identities, overlap = fetched.identities, fetched.request.overlap
         total, known = fetched.page.total, state.counts.total
         if self.keys or not identities:
@@ -71,10 +70,8 @@ class SeenRows:
         self._page_hashes.add(page_hash)
         return None if overlap and identities[0] != self._last_row else overlap
 
-    def _add(
-        self, counts: RowCounts, rows: list[Record], identities: list[Any], overlap: int | None
-    ) -> tuple[RowCounts, list[Record]]:
-        seen = self._identities
+    def _add(self, counts: RowCounts, fetched: FetchedPage, overlap: int | None) -> tuple[RowCounts, list[Record]]:
+        seen, rows, identities = self._identities, fetched.rows, fetched.identities
         if self.keys:
             unique = self._unique(rows, identities)
             if counts.total is None:  # with a total, a dropped record shows as a shortfall
@@ -117,7 +114,7 @@ class SeenRows:
 
 
 class SeenVersions(SeenRows):
-    """For an incremental read. Each version of a record is a new row, since the update may have moved it."""
+    """Serves an incremental read. It takes each version of a record for a new row: the update may have moved it."""
 
     def __init__(self, keys: Sequence[str], version: Callable[[Record], Any], sent: Versions) -> None:
         """`sent` are the rows of the run's earlier lists, which are counted but not returned again."""
@@ -133,17 +130,15 @@ class SeenVersions(SeenRows):
     def identify(self, rows: list[Record], records: list[Record]) -> list[Identity]:
         return list(zip(key_identities(rows, self.keys), map(self._version, rows), strict=True))
 
-    def _add(
-        self, counts: RowCounts, rows: list[Record], identities: list[Any], overlap: int | None
-    ) -> tuple[RowCounts, list[Record]]:
-        self._unique(rows, [key for key, _ in identities])
+    def _add(self, counts: RowCounts, fetched: FetchedPage, overlap: int | None) -> tuple[RowCounts, list[Record]]:
+        self._unique(fetched.rows, [key for key, _ in fetched.identities])
         new, count, duplicates = [], counts.rows, counts.duplicates
-        for at, (key, version) in enumerate(identities):
+        for at, (key, version) in enumerate(fetched.identities):
             if _is_newer(key, version, self.versions):
                 self.versions[key] = version
                 count += 1
                 if _is_newer(key, version, self._sent):
-                    new.append(rows[at])
+                    new.append(fetched.rows[at])
             elif overlap is not None and at >= overlap:
                 duplicates += 1  # it stands where an update has moved another row away
         updates = count - len(self.versions)

@@ -107,12 +107,12 @@ def _merged(ranges: list[set[Identity]], rows: set[Identity]) -> list[set[Identi
 
 def _may_hide_rows(state: PagingState, fetched: FetchedPage) -> bool:
     request, before, paginator = fetched.request, state.latest, state.paginator
-    if request.overlap or not before.rows or (paginator.spans_lists and state.counts.vague_total is not None):
+    if request.overlap or not before.rows or (paginator.is_list_per_page and state.counts.ambiguous_total is not None):
         return False
     is_whole_list = state.pages == 1 and len(before.rows) == state.counts.total
     if not fetched.rows and (len(before.rows) < request.stride or is_whole_list):
         return False
-    return paginator.slides if paginator.counts else steps_by_position(before.request.call, request.call)
+    return paginator.slides if paginator.is_numbered else steps_by_position(before.request.call, request.call)
 
 
 def _id_values(fetched: FetchedPage, keys: Sequence[str]) -> list[Any]:

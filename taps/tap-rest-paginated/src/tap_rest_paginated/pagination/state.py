@@ -1,8 +1,8 @@
-"""The frozen state of the read of one list."""
+"""Defines the frozen state of the read of one list."""
 
 from collections.abc import Hashable, Sequence
 from enum import Enum
-from typing import Self
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -29,7 +29,7 @@ class FetchedPage(Struct, frozen=True):
     request: Request
     page: Page
     rows: list[Record] = []  # the page's records, shaped for the table
-    identities: list[Hashable] = []  # one for each row
+    identities: list[Any] = []  # one for each row: its key, or else a hash of its content
     refusal: RefusedError | None = None  # the page was missing, which is fine only if no rows are
 
 
@@ -56,7 +56,7 @@ class RowCounts(Struct, frozen=True):
     updates: int = 0  # kept, as newer versions of earlier rows
     displaced: int = 0  # pushed out of sight by updates, and left to the next incremental pass
     totals: tuple[int, ...] = ()  # each value that the API's total has had
-    vague_total: int | None = None  # may count the first page alone, so it proves nothing if other rows follow
+    ambiguous_total: int | None = None  # may count the first page alone, so it proves nothing if other rows follow
 
     @property
     def total(self) -> int | None:
@@ -83,7 +83,7 @@ class RowCounts(Struct, frozen=True):
     @property
     def matches_total(self) -> bool:
         """A list that changed may match no total. A row that came in two versions may stand in for a missing one."""
-        return self.rows in (*self.totals, self.vague_total) and not self.updates
+        return self.rows in (*self.totals, self.ambiguous_total) and not self.updates
 
 
 class PagingState(Struct, frozen=True, kw_only=True):
@@ -102,7 +102,7 @@ class PagingState(Struct, frozen=True, kw_only=True):
     # Progress
     counts: RowCounts = RowCounts()
     counts_before_page: RowCounts = RowCounts()
-    requests: int = 0  # the pages, and the rereads of a read that may be capped
+    requests: int = 0  # that count toward the cap: the pages, and rereads while the read may be capped
     pages: int = 0
     pages_with_rows: int = 0
     latest: FetchedPage = NO_PAGE
@@ -116,26 +116,21 @@ class PagingState(Struct, frozen=True, kw_only=True):
     empty_pages: int = 0  # in a row
     stale_pages: int = 0  # in a row, with rows but no new one
     is_scrolling: bool = False  # the token stays the same while the API moves on, so no page can be read again
-    retried: FetchedPage | None = None
+    retried: FetchedPage | None = None  # the latest page that needed a retry, which in a scroll skips a page
 
     # Rows that shift between pages
     may_skip_rows: bool = False  # the pages do not overlap, so a row can move from one to another unseen
     is_sorted: bool = True  # by an integer id, on all pages so far
     boundaries: tuple[list[PageEdge], ...] = ()  # where two pages meet without an overlap, until rechecked
 
-    def with_page_requested(self) -> Self:
-        return replace(self, requests=self.requests + 1, counts_before_page=self.counts)
-
-    def with_page_total(self, page: Page) -> Self:
-        counts = self.counts
+    def counts_with_total(self, page: Page) -> RowCounts:
+        counts, total = self.counts, page.total
         # An empty page's total is not believed: many APIs say 0 there, also when they are broken.
-        if page.total is None or (self.pages and not page.records):
-            return self
-        if page.has_vague_total or (self.paginator.spans_lists and page.total == len(page.records)):
-            counts = replace(counts, vague_total=page.total)
-        elif page.total != counts.total:
-            counts = replace(counts, totals=(*counts.totals, page.total))
-        return replace(self, counts=counts)
+        if total is None or (self.pages and not page.records):
+            return counts
+        if page.has_ambiguous_total or (self.paginator.is_list_per_page and total == len(page.records)):
+            return replace(counts, ambiguous_total=total)
+        return counts if total == counts.total else replace(counts, totals=(*counts.totals, total))
 
     @property
     def requests_left(self) -> float:

@@ -9,10 +9,10 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Any
 from urllib.parse import urlsplit
 
-from msgspec.structs import astuple, fields, replace
+import msgspec
+from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.jsonpath import path_to
@@ -27,7 +27,7 @@ from tap_rest_paginated.response.conventions import (
     POSITIONS,
     count_in,
     is_link,
-    plain,
+    normalize,
     to_words,
 )
 from tap_rest_paginated.response.envelope import Found
@@ -56,11 +56,11 @@ _PAIRED_NAMES = {
     "size": ("from", "page"),
 }
 _USUAL_POSITIONS = ("offset", "page", "skip", "$skip", "start", "pageNumber")
-_ALWAYS_SHOWN = ("next_path", "offset_param", "page_param", "cursor_path", "cursor_param")
+_ALWAYS_SHOWN = ("type", "next_path", "offset_param", "page_param", "cursor_path", "cursor_param")
 
 
 def suggest_pagination(page: Page, read: ReadRows | None) -> str:
-    """The setting, as text. `read` gets the rows of a request, and is given if `page` is the first."""
+    """Return the setting as text. `read` gets the rows of a request, and is given if `page` is the first."""
     if link := page.envelope.next_link():
         return _as_setting(NextUrl(next_path=link.where) if link.where.startswith("$") else LinkHeader())
     candidates = list(islice(dict.fromkeys(_candidates(page)), MAX_PROBES))
@@ -70,7 +70,7 @@ def suggest_pagination(page: Page, read: ReadRows | None) -> str:
 
 
 def _first_that_works(candidates: list[Paginator], page: Page, read: ReadRows) -> Paginator | None:
-    """The first that gets new rows, or else the first that the API does not ignore."""
+    """Return the first that gets new rows, or else the first that the API does not ignore."""
 
     def second_page(paginator: Paginator) -> list[Identity] | None:
         try:
@@ -99,7 +99,7 @@ def _first_that_works(candidates: list[Paginator], page: Page, read: ReadRows) -
 
 
 def _candidates(page: Page) -> Iterator[Paginator]:
-    """The likeliest first."""
+    """Yield the paginators that the names suggest, the likeliest first."""
     signals, envelope = Signals(page), page.envelope
     signs = [*filter(None, [envelope.cursor()]), *signals.more, *signals.maybe_more]
     flags = (sign for sign in signals.more if str(sign.value).lower() == "true")
@@ -112,8 +112,8 @@ def _candidates(page: Page) -> Iterator[Paginator]:
     positions = _position_names(page, signs)
     for name in positions[:1]:
         yield _numbered(name, page)
-    if page.records and "id" in page.records[-1] and envelope.holders and envelope.has_more():
-        last_id = f"{path_to(*envelope.holders)}[-1].id"
+    if page.records and "id" in page.records[-1] and envelope.outer_names and envelope.has_more():
+        last_id = f"{path_to(*envelope.outer_names)}[-1].id"
         for name in ("starting_after", "after"):
             yield Cursor(cursor_path=last_id, cursor_param=prefix + name, location=location)
     for sign in signs[:1]:
@@ -142,10 +142,10 @@ def _cursors(token: Found, flag: Found | None, page: Page) -> Iterator[Paginator
 
 
 def _position_names(page: Page, signs: list[Found]) -> list[str]:
-    """What the API may call its offset or its page number."""
+    """Return what the API may call its offset or its page number."""
     envelope = page.envelope
     seen = [*(name for name, _ in page.response.call.values()), *envelope.names(), *map(_name, signs)]
-    names = [name for name in seen if plain(name) in POSITIONS]
+    names = [name for name in seen if normalize(name) in POSITIONS]
     names = [name for name in names if name not in ("from", "start") or name in envelope.names()]  # or a date filter
     names += [paired for name in seen for paired in _PAIRED_NAMES.get(name.lower(), ())]
     if envelope.page_count() or any("page" in name.lower() for name in seen):
@@ -155,16 +155,16 @@ def _position_names(page: Page, signs: list[Found]) -> list[str]:
 
 def _numbered(name: str, page: Page) -> Paginator:
     location, prefix = _location(page)
-    if plain(name) in PAGE_NUMBERS:
+    if normalize(name) in PAGE_NUMBERS:
         start = 0 if page.envelope.has_number(0, "number", "page", "pagenumber") else None
         return PageNumber(page_param=prefix + name, start=start, location=location)
     return Offset(offset_param=prefix + name, start=int(page.envelope.has_number(1, name)), location=location)
 
 
 def _location(page: Page) -> tuple[Location, str]:
-    """Where paging values go, and the start of their names there."""
+    """Return where paging values go, and the prefix of their names there."""
     call = page.response.call
-    in_query = any(plain(name) in PAGE_SIZES for name in urls.params_of(call.url))
+    in_query = any(normalize(name) in PAGE_SIZES for name in urls.params_of(call.url))
     if in_query or not (call.body or "").lstrip().startswith("{"):
         return "query", ""
     members = dict(call.at("").values())
@@ -180,8 +180,10 @@ def _selector(found: Found) -> str:
 
 
 def _as_setting(paginator: Paginator) -> str:
-    settings: dict[str, Any] = {"type": paginator.__struct_config__.tag}
-    for field, value in zip(fields(paginator), astuple(paginator), strict=True):
-        if value != field.default or field.name in _ALWAYS_SHOWN:
-            settings[field.name] = value if str(value).isidentifier() else json.dumps(value)
-    return "pagination: {" + ", ".join(f"{name}: {value}" for name, value in settings.items()) + "}"
+    defaults = msgspec.to_builtins(type(paginator)())
+    settings = [
+        f"{name}: {value if str(value).isidentifier() else json.dumps(value)}"
+        for name, value in msgspec.to_builtins(paginator).items()
+        if value != defaults[name] or name in _ALWAYS_SHOWN
+    ]
+    return "pagination: {" + ", ".join(settings) + "}"

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from requests.utils import parse_header_links
 
 from lakehouse_kit.jsonpath import path_to
-from tap_rest_paginated.response.conventions import ENVELOPE, count_in, is_link, plain
+from tap_rest_paginated.response.conventions import ENVELOPE, count_in, is_link, normalize
 
-# Names are as `plain` writes them. The likeliest comes first.
+# Names are as `normalize` writes them. The likeliest comes first.
 # fmt: off
 _TOTALS = ("totalcount", "totalrecords", "totalitems", "totalresults", "totalentries", "totalelements",
            "totalrows", "totalsize", "odatacount", "total", "count")
@@ -19,7 +19,7 @@ _LINKS = ("next", "nexturl", "nextlink", "odatanextlink", "nextpageurl", "nextre
           "nexthref", "nextpageuri")
 _CURSORS = ("nextcursor", "nextpagetoken", "nexttoken", "continuationtoken", "continue", "aftercursor",
             "endcursor", "nextoffset", "nextpage", "next")
-_VAGUE_CURSORS = ("cursor", "after")  # some APIs have these on their last page too
+_AMBIGUOUS_CURSORS = ("cursor", "after")  # some APIs have these on their last page too
 _CURSOR_HEADERS = ("X-Next-Page", "X-Next-Cursor", "X-MS-Continuation", "X-MS-ContinuationToken")
 _MORE_FLAGS = {"hasmore": True, "hasnext": True, "hasnextpage": True, "more": True, "hasmorepages": True,
                "moreitemsincollection": True, "islast": False, "islastpage": False, "last": False,
@@ -37,24 +37,25 @@ class Found(NamedTuple):
 
 
 class Envelope:
-    """Indexes the fields and headers beside the records. `holders` are the names on the path to the records."""
+    """Indexes the fields and headers beside the records. `outer_names` are the names on the path to the records."""
 
-    def __init__(self, body: Any, headers: Mapping[str, str], holders: Sequence[str] = ()) -> None:
+    def __init__(self, body: Any, headers: Mapping[str, str], outer_names: Sequence[str] = ()) -> None:
         self.body = body
-        self.holders = tuple(holders)
+        self.outer_names = tuple(outer_names)
         # Most lookups miss, which is slow in a case-insensitive mapping.
         self._headers = {name.lower(): value for name, value in headers.items()}
-        self._fields: dict[str, list[tuple[tuple[str, ...], Any]]] = {}  # paths and values, by plain name
+        self._fields: dict[str, list[tuple[tuple[str, ...], Any]]] = {}  # paths and values, by normalized name
         self._index(body, ())
 
     def _index(self, node: Any, path: tuple[str, ...]) -> None:
         """Add an object's fields, and then those of the objects in it that may be about paging."""
-        if isinstance(node, dict) and len(path) < len(self.holders) + 3:
+        if isinstance(node, dict) and len(path) < len(self.outer_names) + 3:
             for name, value in node.items():
-                self._fields.setdefault(plain(name), []).append(((*path, name), value))
+                self._fields.setdefault(normalize(name), []).append(((*path, name), value))
             for name, value in node.items():
                 inner = (*path, name)
-                if inner != self.holders and (inner == self.holders[: len(inner)] or ENVELOPE.search(plain(name))):
+                leads_to_records = inner == self.outer_names[: len(inner)]
+                if inner != self.outer_names and (leads_to_records or ENVELOPE.search(normalize(name))):
                     self._index(value, inner)
 
     def names(self) -> list[str]:
@@ -92,8 +93,8 @@ class Envelope:
                     return Found(f"{where}[?@.{relation}=='next'].{url}", link[url])
         return None
 
-    def cursor(self, *, vague: bool = True) -> Found | None:
-        found = self._find(_CURSORS + _VAGUE_CURSORS if vague else _CURSORS)
+    def cursor(self, *, ambiguous: bool = True) -> Found | None:
+        found = self._find(_CURSORS + _AMBIGUOUS_CURSORS if ambiguous else _CURSORS)
         found += (item for item in self._find(("offset",)) if count_in(item.value) is None)
         found += self._find((), _CURSOR_HEADERS)
         return next((item for item in found if type(item.value) in (str, int) and item.value), None)
@@ -115,9 +116,9 @@ class Envelope:
         return next((Found(where, count) for where, value in found if (count := count_in(value))), None)
 
     def has_number(self, number: int, *names: str) -> bool:
-        return any(str(value) == str(number) for _, value in self._find(map(plain, names)))
+        return any(str(value) == str(number) for _, value in self._find(map(normalize, names)))
 
-    def closes_links(self) -> bool:
+    def has_empty_next(self) -> bool:
         """Whether the response has a field for the next page, and it is empty."""
         paging_links = re.search(r"rel=.?(first|prev|last)", self._headers.get("link", ""))
         return bool(paging_links) or not all(value for _, value in self._find(_LINKS + _CURSORS))

@@ -15,7 +15,7 @@ class Page:
     envelope: Envelope
     records: list[Record]  # as the API gave them
     total: int | None = None
-    has_vague_total: bool = False  # it may be the count of this page alone
+    has_ambiguous_total: bool = False  # it may be the count of this page alone
 
     @classmethod
     def past_the_end(cls, call: Call, response: Response | None = None) -> "Page":

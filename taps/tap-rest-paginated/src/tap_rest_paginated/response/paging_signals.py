@@ -16,7 +16,7 @@ from lakehouse_kit import redact
 from lakehouse_kit.jsonpath import path_to
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.response_secrets import REDACTED
-from tap_rest_paginated.response.conventions import ENVELOPE, OFFSETS, count_in, is_link, plain, to_words
+from tap_rest_paginated.response.conventions import ENVELOPE, OFFSETS, count_in, is_link, normalize, to_words
 from tap_rest_paginated.response.envelope import Found
 from tap_rest_paginated.response.pages import Page
 
@@ -78,7 +78,7 @@ class Signals:
     def __init__(self, page: Page, *, trusts_counts: bool = True) -> None:
         """Unless it `trusts_counts`, a number under an unknown name is not taken for a possible total."""
         envelope = page.envelope
-        self._response, self._holders, self._rows = page.response, envelope.holders, len(page.records)
+        self._response, self._outer_names, self._rows = page.response, envelope.outer_names, len(page.records)
         self._trusts_counts = trusts_counts
         by_meaning, totals = defaultdict(list), envelope.totals()
         for meaning, found in (*self._fields(envelope.body, ()), *self._headers()):
@@ -87,17 +87,17 @@ class Signals:
         self.more = by_meaning[_Meaning.MORE]  # flags and tokens whose names say that more records follow
         self.maybe_more = by_meaning[_Meaning.MAYBE_MORE]  # other fields and headers that could mean so
         is_only_page = (count := envelope.page_count()) and count.value == 1
-        self.says_end = bool(by_meaning[_Meaning.END] or envelope.closes_links() or is_only_page)
+        self.says_end = bool(by_meaning[_Meaning.END] or envelope.has_empty_next() or is_only_page)
 
     def _fields(self, node: Any, path: tuple[str, ...], *, is_other: bool = False) -> Iterator[_Sign]:
         """An object that `is_other` describes something other than the list, so only a paging name counts in it."""
-        if not isinstance(node, dict) or len(path) > len(self._holders) + 2:
+        if not isinstance(node, dict) or len(path) > len(self._outer_names) + 2:
             return
         for name, value in node.items():
             inner, words = (*path, name), to_words(name)
             found, is_descriptive = Found(path_to(*inner), value), is_other or bool(_DESCRIPTIVE.search(words))
-            if inner == self._holders[: len(inner)]:
-                yield from self._fields(value, inner) if inner != self._holders else ()
+            if inner == self._outer_names[: len(inner)]:
+                yield from self._fields(value, inner) if inner != self._outer_names else ()
             elif value is True and _CLEAR_FLAG.search(words):
                 yield _Meaning.MORE, found
             elif self._counts_more_records(words, value):
@@ -128,7 +128,7 @@ class Signals:
         if not (self._trusts_counts and type(value) is int and value > self._rows):
             return False
         match = _CLEAR_TOTAL.match(words)
-        nouns = (*_RECORD_NOUNS, *(plain(name).removesuffix("s") for name in self._holders))
+        nouns = (*_RECORD_NOUNS, *(normalize(name).removesuffix("s") for name in self._outer_names))
         return match is not None and (match[1] or match[2]) in nouns
 
     def _meaning(self, words: str, value: Any, *, is_other: bool) -> _Meaning | None:
@@ -159,7 +159,7 @@ class Signals:
         if is_other or value is True:
             return not is_other
         if type(value) is int:
-            is_length = value == self._rows and plain(words) not in OFFSETS
+            is_length = value == self._rows and normalize(words) not in OFFSETS
             is_count = 1 < value < 10**9 and not is_length  # a larger number is a time
             return is_count and self._trusts_counts and not self._was_sent(words, value)
         return isinstance(value, str) and self._is_token_or_link(value) and not self._was_sent(words, value)
@@ -185,7 +185,7 @@ def is_about_response(name: str) -> bool:
     """Whether a field with this name is about the response, and so is no part of a record."""
     words = to_words(name)
     patterns = (_UNRELATED, _MORE_FLAG, _END_FLAG, _TOKEN, _PAGE_SIZE, _PAGING, _DESCRIPTIVE)
-    return bool(ENVELOPE.search(plain(name))) or any(one.search(words) for one in patterns)
+    return bool(ENVELOPE.search(normalize(name))) or any(one.search(words) for one in patterns)
 
 
 def _is_secret(text: str) -> bool:

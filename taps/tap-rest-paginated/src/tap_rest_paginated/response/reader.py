@@ -7,7 +7,7 @@ from lakehouse_kit import ConnectorError, Record
 from lakehouse_kit.jsonpath import leading_names
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Response
-from tap_rest_paginated.response.conventions import count_in, plain
+from tap_rest_paginated.response.conventions import count_in, normalize
 from tap_rest_paginated.response.envelope import Envelope
 from tap_rest_paginated.response.pages import Page
 from tap_rest_paginated.response.records import NoRecordsError, RecordFinder, describe, has_id
@@ -48,15 +48,15 @@ class PageReader:
         envelope = self._envelope(response, records)
         total = self._total(response, envelope, len(records), is_first=is_first) if self.checks_total else None
         page = Page(response, envelope, records, total)
-        return replace(page, has_vague_total=True) if self._may_count_one_page(page) else page
+        return replace(page, has_ambiguous_total=True) if self._may_count_one_page(page) else page
 
     def _may_count_one_page(self, page: Page) -> bool:
         """Many APIs have a `count` of the page alone, which the first page cannot tell from a total."""
         if self.total_path or not page.records or page.total != len(page.records):
             return False
         envelope = page.envelope
-        is_vague = (self.total_source or "").endswith(".count") and not envelope.closes_links()
-        return is_vague or page.promises_more or bool((count := envelope.page_count()) and count.value > 1)
+        is_ambiguous = (self.total_source or "").endswith(".count") and not envelope.has_empty_next()
+        return is_ambiguous or page.promises_more or bool((count := envelope.page_count()) and count.value > 1)
 
     def _says_empty(self, response: Response) -> bool:
         """Some APIs leave an empty array out, and give only a count of 0. A record may have such a field too."""
@@ -69,9 +69,9 @@ class PageReader:
     def _envelope(self, response: Response, records: list[Record]) -> Envelope:
         finder, body = self.finder, response.body
         are_members = finder.are_members and bool(records)
-        holders = leading_names(finder.path or "$", body)[: -1 if are_members else None]
-        is_all_records = not holders and (are_members or (bool(records) and records[0] is body))
-        return Envelope(None if is_all_records else body, response.headers, holders)
+        outer_names = leading_names(finder.path or "$", body)[: -1 if are_members else None]
+        is_all_records = not outer_names and (are_members or (bool(records) and records[0] is body))
+        return Envelope(None if is_all_records else body, response.headers, outer_names)
 
     def _total(self, response: Response, envelope: Envelope, rows: int, *, is_first: bool) -> int | None:
         if self.total_path:
@@ -89,7 +89,7 @@ class PageReader:
 
 def _reports_error(body: Any) -> bool:
     """Whether a body that came with status 200 says that the request failed."""
-    members = {plain(name): value for name, value in body.items()} if isinstance(body, dict) else {}
+    members = {normalize(name): value for name, value in body.items()} if isinstance(body, dict) else {}
     error = members.get("error") or members.get("errors") or members.get("errormessage")
     return (
         (bool(error) and str(error).lower() not in ("false", "none", "ok", "0"))
@@ -101,4 +101,4 @@ def _reports_error(body: Any) -> bool:
 def _status_fields(body: Any) -> dict[str, Any]:
     """The members with which an API may say how a request went."""
     members = body.items() if isinstance(body, dict) else ()
-    return {name: value for name, value in members if value and plain(name) in ("status", "code", "message", "msg")}
+    return {name: value for name, value in members if value and normalize(name) in ("status", "code", "message", "msg")}

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from lakehouse_kit import ConnectorError, Record
 from lakehouse_kit.jsonpath import find_keyed, is_empty_at, is_singular, path_to
 from tap_rest_paginated.http.calls import Response
-from tap_rest_paginated.response.conventions import RECORDS, plain
+from tap_rest_paginated.response.conventions import RECORDS, normalize
 from tap_rest_paginated.response.paging_signals import is_about_response
 
 #: The column of a record that is a plain value, such as each of `[1, 2, 3]`.
@@ -42,16 +42,16 @@ class RecordFinder:
     def find(self, response: Response) -> list[Record]:
         path = self.path = self.path or _guess_path(response)
         # The array is looked up by itself, so that an empty one can be told from a missing one.
-        holder = re.sub(r"(?<!\.)(\[\*\]|\.\*)$", "", path)
-        found = response.memory.collect(find_keyed(holder, response.body))
-        if not found and not is_empty_at(holder, response.body):
+        array_path = re.sub(r"(?<!\.)(\[\*\]|\.\*)$", "", path)
+        found = response.memory.collect(find_keyed(array_path, response.body))
+        if not found and not is_empty_at(array_path, response.body):
             raise NoRecordsError(describe(response, f"nothing at {path}"), _CHECK)
-        self.are_members = holder != path and any(isinstance(value, dict) for _, value in found)
+        self.are_members = array_path != path and any(isinstance(value, dict) for _, value in found)
         if self.are_members:
             found = response.memory.collect(
                 one for keys, value in found for one in _members(keys, value, response, path)
             )
-        elif is_singular(holder) and found and not isinstance(found[0][1], dict | list | None):
+        elif is_singular(array_path) and found and not isinstance(found[0][1], dict | list | None):
             raise _not_objects(response, path)
         keys: list[tuple[str, ...]] = []
         values: list[Any] = []
@@ -116,10 +116,12 @@ def _guess_path(response: Response) -> str:
         return "$"
     members = body if isinstance(body, dict) else {}
     arrays = {
-        name: value for name, value in members.items() if isinstance(value, list) and plain(name) not in _NOT_RECORDS
+        name: value
+        for name, value in members.items()
+        if isinstance(value, list) and normalize(name) not in _NOT_RECORDS
     }
     of_objects = [name for name, value in arrays.items() if all(isinstance(item, dict) for item in value)]
-    usual = [name for name in arrays if plain(name) in RECORDS]
+    usual = [name for name in arrays if normalize(name) in RECORDS]
     nulls = [name for name in RECORDS if members.get(name, ()) is None]
     is_nested = any(isinstance(members.get(name), dict) for name in RECORDS)
     choices = [name for name in usual if name in of_objects] or usual
@@ -137,7 +139,7 @@ def _is_the_list(name: str, response: Response) -> bool:
     body = response.body
     if _is_named_in_url(name, response):
         return True
-    is_usual = plain(name) in (*RECORDS, "result")
+    is_usual = normalize(name) in (*RECORDS, "result")
     if _holds_objects(body[name]):
         return is_usual or not has_id(body)
     if has_id(body) or any(_holds_objects(value) for _, value in _arrays(body, ())):
@@ -146,26 +148,26 @@ def _is_the_list(name: str, response: Response) -> bool:
 
 
 def has_id(body: Record) -> bool:
-    return "jsonrpc" not in body and any(plain(name) in ("id", "uuid") for name in body)
+    return "jsonrpc" not in body and any(normalize(name) in ("id", "uuid") for name in body)
 
 
 def _is_named_in_url(name: str, response: Response) -> bool:
     last_segment = urlsplit(response.call.url).path.rstrip("/").rpartition("/")[2]
-    return plain(name) == plain(last_segment.partition(".")[0])
+    return normalize(name) == normalize(last_segment.partition(".")[0])
 
 
 def _arrays(node: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], list[Any]]]:
     for name, value in node.items() if isinstance(node, dict) and len(path) < 4 else ():
-        if plain(name) not in _NOT_RECORDS:
+        if normalize(name) not in _NOT_RECORDS:
             yield from [((*path, name), value)] if isinstance(value, list) else _arrays(value, (*path, name))
 
 
 def _suggestion(response: Response) -> str:
-    """The `records_path` to try. An empty array is never it, since following that advice would load nothing."""
+    """Suggest a `records_path`. An empty array is never it, since following that advice would load nothing."""
 
     def likelihood(array: tuple[tuple[str, ...], list[Any]]) -> tuple[bool, bool, bool, int]:
         (*_, name), items = array
-        is_usual = plain(name) in (*RECORDS, "features", "hits", "nodes", "edges", "docs")
+        is_usual = normalize(name) in (*RECORDS, "features", "hits", "nodes", "edges", "docs")
         return _holds_objects(items), _is_named_in_url(name, response), is_usual, len(items)
 
     body = response.body if isinstance(response.body, dict) else {}
