@@ -13,7 +13,7 @@ from tap_rest_paginated.fabric.rules import parse_rules, refuse_expression
 from tap_rest_paginated.http.calls import Location
 from tap_rest_paginated.http.urls import Scalar
 from tap_rest_paginated.registry import Pagination
-from tap_rest_paginated.response.selectors import check_selector
+from tap_rest_paginated.response.pages import check_selector
 
 TIME_FORMATS = ("iso", "date", "epoch_seconds", "epoch_milliseconds")
 

@@ -10,8 +10,7 @@ from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Response
 from tap_rest_paginated.pagination.paginators import Paginator, Probe, Request, follow, is_nothing
 from tap_rest_paginated.response.conventions import OFFSETS, PAGE_NUMBERS, normalize, size_param
-from tap_rest_paginated.response.pages import Page
-from tap_rest_paginated.response.selectors import select
+from tap_rest_paginated.response.pages import Page, select
 
 _SKIPS_ROWS = "the range skips rows."
 

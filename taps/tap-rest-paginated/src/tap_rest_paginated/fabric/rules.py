@@ -11,7 +11,7 @@ from lakehouse_kit import ConnectorError, excerpt, rejoin_dotted
 from lakehouse_kit.jsonpath import ABSENT
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Location, Response
-from tap_rest_paginated.response.selectors import check_selector, select
+from tap_rest_paginated.response.pages import check_selector, select
 
 _TARGET = re.compile(r"""(AbsoluteUrl|QueryParameters|Headers)(?:\.(.+)|\[['"](.+)['"]\])?""", re.IGNORECASE)
 _RANGE = re.compile(r"RANGE:\s*(-?\d{1,18})\s*:\s*(-?\d{1,18})?\s*:\s*(-?\d{1,18})", re.IGNORECASE)

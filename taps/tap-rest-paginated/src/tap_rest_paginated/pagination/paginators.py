@@ -9,8 +9,7 @@ from lakehouse_kit import ConnectorError, Positive
 from lakehouse_kit.jsonpath import ABSENT
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Location, Response
-from tap_rest_paginated.response.pages import Page
-from tap_rest_paginated.response.selectors import select
+from tap_rest_paginated.response.pages import Page, select
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 

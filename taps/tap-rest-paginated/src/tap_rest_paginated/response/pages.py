@@ -1,10 +1,15 @@
-"""Defines the page, which is what a paginator sees of a response."""
+"""Defines what a paginator sees of a response: the page, and the values that its selectors name."""
 
+import re
 from dataclasses import dataclass
+from typing import Any
 
 from lakehouse_kit import Record
+from lakehouse_kit.jsonpath import finder
 from tap_rest_paginated.http.calls import Call, Response
 from tap_rest_paginated.response.envelope import Envelope
+
+_HEADER = re.compile(r"""headers(?:\.([\w.-]+)|\[['"]([\w.-]+)['"]\])""", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -32,3 +37,15 @@ class Page:
         """Whether the page itself says that another follows."""
         flag = self.envelope.has_more()
         return bool(flag.value if flag else self.envelope.next_link() or self.envelope.has_next_number())
+
+
+def check_selector(selector: str) -> None:
+    if not _HEADER.fullmatch(selector.strip()):
+        finder(selector)
+
+
+def select(selector: str, response: Response, default: Any = None) -> Any:
+    """Return the header that `Headers.name` selects, or else the last match of the JSONPath in the body."""
+    if header := _HEADER.fullmatch(selector.strip()):
+        return response.headers.get(header[1] or header[2], default)
+    return next(reversed(finder(selector)(response.body)), default)

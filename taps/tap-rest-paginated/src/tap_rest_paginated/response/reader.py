@@ -9,9 +9,8 @@ from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Response
 from tap_rest_paginated.response.conventions import count_in, normalize
 from tap_rest_paginated.response.envelope import Envelope
-from tap_rest_paginated.response.pages import Page
+from tap_rest_paginated.response.pages import Page, select
 from tap_rest_paginated.response.records import NoRecordsError, RecordFinder, describe, has_id
-from tap_rest_paginated.response.selectors import select
 
 
 class FailureError(NoRecordsError):
