@@ -1,1 +1,1 @@
-"""Reads a child stream once for each row of its parent. Read `reader`, then `call_template` and `parent_columns`."""
+"""Reads a child stream once for each row of its parent. Read `call_template`, `parent_columns`, then `reader`."""

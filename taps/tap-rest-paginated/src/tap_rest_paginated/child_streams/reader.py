@@ -22,7 +22,7 @@ PREFETCH_ROWS = 5000  # of one parent, that a worker may read ahead
 BLOCK_ROWS = 1000
 BLOCK_BYTES = 16 << 20  # of memory, which ends a prefetch or a block that has fewer rows
 
-#: The sets of rows that are replaced from here on, the rows, and the memory that they take.
+#: The sets that are replaced from here on (see `parent_columns`), some child rows, and the memory that they take.
 _Piece = tuple[list[Record], list[Record], int]
 
 
@@ -53,7 +53,7 @@ class ChildReader:
         if not self._template.fields:
             cause = "it has a parent, but uses none of its fields."
             raise ConnectorError(cause, "Write a path like orders/{id}.", stream=stream.name)
-        self._times_replaced = Counter[Identity]()  # by set, if they follow the parent's
+        self._times_replaced = Counter[Identity]()  # how often each set was replaced along with its parent's
         self._seen_parents: set[Identity] = set()
         self._seen_requests: set[Identity] = set()
         self._seen_keys: set[Identity] = set()

@@ -49,15 +49,15 @@ class Transport:
         self._secrets = set(settings.key_like_params)  # and the password of each proxy that has been used
 
     def get(self, call: Call, *, retry: bool = True) -> Response:
-        attempt, is_retry = 0, False
+        attempt, is_retry = 1, False
         while True:
-            attempt += 1
             try:
                 return self.parser.parse(self.fetch(call, is_retry=is_retry))
             except TransientError as error:
                 is_retry |= not (error.response and is_rate_limit(error.response))
                 wait = self._backoff(error, attempt, retry=retry)
-            time.sleep(wait)
+            time.sleep(wait)  # only now, since the error holds its response in memory
+            attempt += 1
 
     def _backoff(self, error: TransientError, attempt: int, *, retry: bool) -> float:
         """Return the seconds until the next attempt, or raise if there is to be none."""
@@ -89,6 +89,7 @@ class Transport:
         raise ConnectorError(f"{call} redirects more than {MAX_REDIRECTS} times.", "Check base_url.")
 
     def _send_signed(self, call: Call, refused: Credentials | None = None) -> Download:
+        """After a 401, send the call once more, with new credentials in place of the `refused` ones."""
         with self._throttle.slot():  # sign only now, since a token may expire during the wait
             timeout, deadline = self._settings.timeout_seconds, self._settings.deadline_seconds
             sign_in = SignIn(call, self._request_token, self._route, timeout, self._new_session, deadline)

@@ -38,7 +38,7 @@ class IncrementalReader:
         self._filter = RequestFilter(self._settings, self._key, bookmark)
         self._watermark = HighWatermark(started + SKEW, order=self._key.position, mixed_remedy=MIXED_VALUES_REMEDY)
         self._shares_cap = bool(self._settings.window_days) or hides_nulls
-        self._sent: Versions = {}
+        self._sent: Versions = {}  # by all windows and passes, so that no row is sent twice
         self._has_seen_key = bookmark is not None
         self._null_key_rows = 0
 
@@ -83,7 +83,8 @@ class IncrementalReader:
             else:
                 yield Checkpoint()
                 # Windows overlap by one unit, since the API may leave out either bound.
-                start, size = end - unit if end < last and size > unit else end, min(2 * size, widest)
+                start = end - unit if end < last and size > unit else end
+                size = min(2 * size, widest)
 
     def _read_null_keys(self, *, is_filtered: bool) -> Iterator[list[Record]]:
         """Most filters return no record whose key is null. Once the API has shown one, ask without the filter too."""
@@ -96,7 +97,7 @@ class IncrementalReader:
             self.bookmark, self.result = bookmark, replace(self.result, source_rows=None)  # the others were not sent
 
     def _read_list(self, call: Call, end: datetime | None = None) -> Iterator[list[Record]]:
-        """Page through one list until a pass shows that no row was missed, and then move the bookmark."""
+        """Page through one list, or the window up to `end`, until a pass misses no row. Then move the bookmark."""
         found: Versions = {}
         for number in range(1, MAX_PASSES + 1):
             if self.result.is_capped or self.result.requests == self._settings.cap:
@@ -105,7 +106,7 @@ class IncrementalReader:
             seen = SeenVersions(self._settings.primary_keys, self._key.version_of, self._sent)
             highest_before = self._watermark.highest
             result, state, has_missed = yield from self._read_pass(call, seen, found if number > 1 else None)
-            counted = replace(result, duplicates=0) if number > 1 else result
+            counted = replace(result, duplicates=0) if number > 1 else result  # each pass meets the same duplicates
             self.result = replace(self.result + counted, source_rows=self.result.source_rows)
             if result.is_capped:
                 return
@@ -123,6 +124,7 @@ class IncrementalReader:
                 )
         if state.counts.rows and not self._has_seen_key:
             raise ConnectorError(f"no record has a value for {self._key.name!r}.", "Check replication_key.")
+        # The API's count describes the rows that were sent only if they came from one pass over one list.
         self.result = replace(self.result, source_rows=None if end or number > 1 else result.source_rows)
         if not (is_counter and number > 1):
             elapsed = datetime.now(UTC) - self._started if state.pages > 1 or end else timedelta()

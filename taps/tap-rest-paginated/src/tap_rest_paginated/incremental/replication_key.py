@@ -13,11 +13,11 @@ from tap_rest_paginated.http.calls import Call
 from tap_rest_paginated.incremental import timestamps
 from tap_rest_paginated.stream_settings import StreamSettings
 
-DEFAULT_LOOKBACK = 300
+DEFAULT_LOOKBACK_SECONDS = 300
 #: How far a source's clock may be from ours, time zones included.
 SKEW = timedelta(hours=26)
-EARLIEST_ZONE = timedelta(hours=14)
-LATEST_ZONE = timedelta(hours=12)
+EARLIEST_ZONE = timedelta(hours=14)  # ahead of UTC
+LATEST_ZONE = timedelta(hours=12)  # behind it
 CLOCK_ERROR = timedelta(minutes=1)
 MIXED_VALUES_REMEDY = "Set replication_format, or clear the state if the key has changed."
 
@@ -85,7 +85,7 @@ class RequestFilter:
 
     def __init__(self, settings: StreamSettings, key: ReplicationKey, bookmark: Stored | None) -> None:
         self._settings, self._key = settings, key
-        self._example = settings.start_value if bookmark is None else bookmark
+        self._example = settings.start_value if bookmark is None else bookmark  # of how the API writes a value
         #: The smallest step of time that the filter can express.
         self.unit = timestamps.unit(key.format or "iso")
         first = None if settings.start_value is None else key.position(settings.start_value)
@@ -93,8 +93,8 @@ class RequestFilter:
 
     def _look_back(self, bookmark: Position, first: Position) -> Position | None:
         """Start a little before the bookmark, since the filter may leave out ties, and rows may commit late."""
-        start = bookmark
-        seconds = DEFAULT_LOOKBACK if self._settings.lookback_seconds is None else self._settings.lookback_seconds
+        start, configured = bookmark, self._settings.lookback_seconds
+        seconds = DEFAULT_LOOKBACK_SECONDS if configured is None else configured
         if seconds and isinstance(bookmark, datetime):
             with suppress(OverflowError):
                 start = bookmark - max(timedelta(seconds=seconds), self.unit)

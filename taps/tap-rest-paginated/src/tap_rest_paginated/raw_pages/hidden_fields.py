@@ -12,7 +12,7 @@ class HiddenFields:
 
     def __init__(self, stream: LakehouseStream, mapped_columns: Collection[str]) -> None:
         self._stream, fields = stream.name, stream.fields
-        self._assigned = {name: re.escape(json_encoder.encode(name)) + rb"\s*:" for name in fields.assigned_fields}
+        self._assigned = fields.assigned_fields
         if not stream.is_active:
             self._refuse("all its fields, though it is not selected and is read only for its children")
         for removal in fields.describe_removals():
@@ -23,8 +23,8 @@ class HiddenFields:
                 self._refuse(f"the field {name!r}, which stream_maps masks")
 
     def check(self, utf8: bytes) -> None:
-        for name, member in self._assigned.items():
-            if re.search(member, utf8):
+        for name in self._assigned:
+            if re.search(re.escape(json_encoder.encode(name)) + rb"\s*:", utf8):
                 self._refuse(f"the field {name!r}, which stream_maps masks")
 
     def _refuse(self, what: str) -> NoReturn:

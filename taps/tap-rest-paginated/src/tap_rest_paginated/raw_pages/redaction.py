@@ -13,9 +13,6 @@ from tap_rest_paginated.http.response_secrets import REDACTED, redact_links, sec
 
 SHORTEST_SECRET = 4  # anything shorter is a filler, such as the X that stands for no password
 
-#: The secrets to redact anywhere, and those to redact in the body's URLs, where None means every secret parameter.
-PageSecrets = tuple[set[str], set[str] | None]
-
 _ENVELOPE_ARRAY = re.compile(r"link|error|warning", re.IGNORECASE)
 _PLACEHOLDER = re.compile(rf"{REDACTED}\w*__")
 
@@ -32,15 +29,15 @@ class Redactor:
         self._params = params
         self._salt = run.encode()
 
-    def find(self, response: Response, in_request: set[str], records_path: str | None) -> PageSecrets:
-        """Decide which of a response's own secrets to redact. `in_request` has those that came from an earlier page.
+    def find(self, response: Response, in_request: set[str], path: str | None) -> tuple[set[str], set[str] | None]:
+        """Return the response's own secrets to redact anywhere, and those to redact in its URLs, where None is all.
 
-        The records are data, and may hold signed URLs that a replay has to return unchanged. So only the headers and
-        the envelope around the records are searched.
+        `in_request` came from an earlier page. The records, at `path`, may hold signed URLs that a replay has to return
+        unchanged. So only the headers and the envelope around the records are searched.
         """
         if response.body is None:  # an error has no records, and a replay takes nothing from it
             return set(response.secrets), None
-        texts, records = _split(response.body, records_path)
+        texts, records = _split(response.body, path)
         headers = (value for name, value in response.headers.items() if name.lower() != "set-cookie")
         envelope = "\n".join((*texts, *headers))
         in_links = secrets_in_links(self._configured(envelope))

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import partial
 
 import msgspec
 from requests.structures import CaseInsensitiveDict
@@ -14,7 +14,6 @@ from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Download, Response
 from tap_rest_paginated.http.http_errors import NotSavedError
 from tap_rest_paginated.http.parsing import Parser
-from tap_rest_paginated.http.response_secrets import REDACTED
 from tap_rest_paginated.raw_pages.redaction import Redactor
 from tap_rest_paginated.raw_pages.store import Manifest, RawStore, SavedResponse, incomplete
 
@@ -25,7 +24,7 @@ class Replay:
     def __init__(self, store: RawStore, parser: Parser, redactor: Redactor, manifest: Manifest) -> None:
         self._store, self._parser, self._redactor, self._base_url = store, parser, redactor, parser.settings.base_url
         self._secret_params = {name for name, value in urls.params_of(self._base_url).items() if is_secret(name, value)}
-        self._folder, self._header_checks = manifest.folder, manifest.header_checks
+        self._folder, self._restorable = manifest.folder, redactor.restorable(manifest.header_checks)
         self._unread: dict[bytes, deque[SavedResponse]] = defaultdict(deque)
         for saved in manifest.responses:
             request = saved.request
@@ -70,10 +69,6 @@ class Replay:
         return self._restore(content) if saved.is_redacted else content
 
     def _restore(self, content: bytes) -> bytes:
-        for placeholder, value in self._restorable.items() if REDACTED.encode() in content else ():
+        for placeholder, value in self._restorable.items():
             content = content.replace(placeholder.encode(), value.encode())
         return content
-
-    @cached_property
-    def _restorable(self) -> dict[str, str]:
-        return self._redactor.restorable(self._header_checks)

@@ -35,7 +35,6 @@ class RawPageWriter:
         records_path: str | None,
         hidden: HiddenFields | None,
     ) -> None:
-        self._folder = manifest.folder
         self.prefetch, self._get = source.prefetch, source.get
         self._store, self._redactor = store, redactor
         self._manifest, self._records_path, self._hidden = manifest, records_path, hidden
@@ -45,7 +44,6 @@ class RawPageWriter:
         self._secrets: set[str] = set()  # those that were redacted from earlier pages
         self._lock = threading.Lock()
         self._writes: deque[Future[None]] = deque()
-        self._failure: BaseException | None = None
         store.write_manifest(manifest)
 
     def get(self, call: Call, *, retry: bool = True) -> Response:
@@ -83,7 +81,7 @@ class RawPageWriter:
         response.memory.need_scratch(3 * len(response.utf8))
         in_request = self._secrets & response.secrets
         secrets, in_links = redactor.find(response, in_request, self._records_path)
-        if in_links is not None:
+        if in_links is not None:  # a later request may carry these, unless they came with an error
             self._secrets |= secrets | in_links
         redacted = redactor.content(response.utf8, secrets, in_links)
         content = redacted or response.content
@@ -101,12 +99,12 @@ class RawPageWriter:
             )
             self._responses.append(saved)
             self._placeholders.update(redactor.placeholders_in(redacted or b""))
-            self._writes.append(self._threads.submit(partial(self._store.put, f"{self._folder}/{saved.file}", content)))
+            write = partial(self._store.put, f"{self._manifest.folder}/{saved.file}", content)
+            self._writes.append(self._threads.submit(write))
             self._await_writes(2 * self._threads.count if len(content) <= MAX_QUEUED_BYTES else 0)
 
     def _await_writes(self, leave: int) -> None:
-        """A failed write fails all that follows, so that no manifest says complete while a file is missing."""
-        while len(self._writes) > leave and not self._failure:
-            self._failure = self._writes.popleft().exception()
-        if self._failure:
-            raise self._failure
+        """A failed write stays in the queue, so that no manifest says complete while a file is missing."""
+        while len(self._writes) > leave:
+            self._writes[0].result()
+            self._writes.popleft()
