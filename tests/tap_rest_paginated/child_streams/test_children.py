@@ -132,3 +132,19 @@ def test_incremental_parent_keeps_the_unchanged_parents_children(tap, host, lake
     marks = {name: mark["replication_key_value"][:10] for name, mark in state["bookmarks"].items()}
     assert marks == {"items": "2020-01-03", "lines": "2020-02-01"}
     tap.run(url, streams=[parent, LINES | {"primary_keys": []}]).failed("'lines'", "needs a key")
+
+
+def test_stale_state_of_an_unselected_parent_does_not_concern_its_child(tap, host, tmp_path):
+    url = host(routed({"items": (parents := scripted([{"id": 1, "at": 5}])), "lines": lines(lambda _: 1)}))
+    parent = {"name": "items", "primary_keys": ["id"], "replication_key": "at", "replication_param": "since"}
+    saved = {"replication_key": "at", "replication_key_value": 4}
+    state = {"bookmarks": {"items": saved | {"shape": "of other settings"}, "lines": saved}}
+    entries = [
+        {"tap_stream_id": name, "schema": {}, "replication_method": "INCREMENTAL", "key_properties": keys}
+        | {"metadata": [{"breadcrumb": [], "metadata": {"selected": name == "lines"}}]}
+        for name, keys in (("items", ["id"]), ("lines", LINES["primary_keys"]))
+    ]
+    args = ["--state", json_file(tmp_path, state), "--catalog", json_file(tmp_path, {"streams": entries})]
+    result = tap.run(url, streams=[parent, LINES], args=args).ok()
+    assert parents.requests[0].params["since"] == "3"
+    assert "no longer holds" not in result.log

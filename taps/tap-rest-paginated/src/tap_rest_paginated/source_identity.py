@@ -26,8 +26,8 @@ from tap_rest_paginated.stream_settings import StreamSettings
 _TENANT = re.compile(
     r"(^| )(tenant|account|org|organi[sz]ation|company|customer|workspace|project|subscription|realm|shop|store|site"
     r"|team|portal|property|instance|environment|database|db) ?(id|uuid|guid|name|code|slug|number)?$"
+    r"|(tenant|org|organi[sz]ation|company|workspace|project|shop|store|site) key$"
 )
-_TENANT_KEY = re.compile(r"(tenant|org|organi[sz]ation|company|workspace|project|shop|store|site) key$")
 _NO_SELECTOR = re.compile(
     r"^(accept|content|user agent|prefer|cache control|pragma|connection|if |referer|origin|from$|consistency|range)"
     r"|version|revision|\b(request|requested|correlation|trace\w*|idempotency|date|timestamp)\b"
@@ -55,17 +55,13 @@ def source_identity(api: TapSettings, stream: StreamSettings, parent_identity: s
 
 def _may_select_a_tenant(header: str) -> bool:
     """An unknown header counts: a refused table is a smaller harm than two tenants in one."""
-    return _names_a_tenant(header) or not (is_secret_request_header(header) or _NO_SELECTOR.search(header))
-
-
-def _names_a_tenant(words: str) -> bool:
-    return bool(_TENANT.search(words) or _TENANT_KEY.search(words))
+    return bool(_TENANT.search(header)) or not (is_secret_request_header(header) or _NO_SELECTOR.search(header))
 
 
 def _tenant_values(values: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, str]]:
     for name, value in values:
         words = conventions.to_words(name)
-        if type(value) in (str, int) and _names_a_tenant(words):
+        if type(value) in (str, int) and _TENANT.search(words):
             yield words, str(value).strip()
 
 

@@ -1,6 +1,5 @@
 """Gives each stream its source of responses: the API, the API with its pages saved, or a replay of saved pages."""
 
-import logging
 import sys
 from functools import cached_property
 
@@ -17,8 +16,6 @@ from tap_rest_paginated.raw_pages.store import Manifest, RawStore, Status, new_r
 from tap_rest_paginated.raw_pages.writer import RawPageWriter
 from tap_rest_paginated.settings import TapSettings
 from tap_rest_paginated.stream_settings import StreamSettings
-
-_logger = logging.getLogger("tap-rest-paginated")
 
 
 class Client:
@@ -59,7 +56,7 @@ class Sources:
         if manifest.recheck_pages != settings.recheck_pages:
             settings = replace(settings, recheck_pages=manifest.recheck_pages)
             message = "Stream %r: the run was saved with recheck_pages: %s, so its replay uses that, not the setting."
-            _logger.info(message, stream.name, str(manifest.recheck_pages).lower())
+            stream.logger.info(message, stream.name, str(manifest.recheck_pages).lower())
         return Endpoint(settings, api.call_of(settings), replay, prefetch, is_replay=True)
 
     def _live(self, stream: LakehouseStream, settings: StreamSettings) -> ResponseSource:
@@ -71,7 +68,7 @@ class Sources:
         manifest = replace(self._start, stream=stream.name, recheck_pages=settings.recheck_pages)
         path = settings.records_path or settings.collection_reference
         writer = self._writers[stream.name] = RawPageWriter(live, client.store, self._redactor, manifest, path, hidden)
-        _logger.info("Stream %r: saving its responses in %s under raw_uri.", stream.name, manifest.folder)
+        stream.logger.info("Stream %r: saving its responses in %s under raw_uri.", stream.name, manifest.folder)
         return writer
 
     def add_fields(self, stream: str, records: list[Record]) -> None:

@@ -3,8 +3,8 @@
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from lakehouse_kit import ConnectorError, LakehouseStream, Record, ReplaceChildren, Rows, ThreadPool, naming_stream
 from tap_rest_paginated.child_streams.call_template import CallTemplate, field_of
@@ -26,8 +26,7 @@ BLOCK_BYTES = 16 << 20  # of memory, which ends a prefetch or a block that has f
 _Piece = tuple[list[Record], list[Record], int]
 
 
-@dataclass(frozen=True)
-class _Prefetched:
+class _Prefetched(NamedTuple):
     """One parent's children, of which a worker has read the first."""
 
     pages: PageIterator | None  # None after a 404 that `skip_missing` allows

@@ -81,7 +81,7 @@ class RawPageWriter:
         response.memory.need_scratch(3 * len(response.utf8))
         in_request = self._secrets & response.secrets
         secrets, in_links = redactor.find(response, in_request, self._records_path)
-        if in_links is not None:  # a later request may carry these, unless they came with an error
+        if in_links is not None:  # the next request may carry these, except after an error
             self._secrets |= secrets | in_links
         redacted = redactor.content(response.utf8, secrets, in_links)
         content = redacted or response.content
