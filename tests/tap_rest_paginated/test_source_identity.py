@@ -79,7 +79,7 @@ def test_bookmark_that_an_earlier_release_wrote_still_holds():
     parent = INCREMENTAL | {"name": "items", "params": {"state": "all"}}
     child = {"name": "lines", "parent": "items", "path": "lines/{id}", "primary_keys": ["id"]}
     tap = TapRestPaginated(config={"base_url": "https://api.test/v1", "streams": [parent, child]})
-    assert {name: stream._shape for name, stream in tap.streams.items()} == {
+    assert {name: stream._fingerprint.settings_hash for name, stream in tap.streams.items()} == {
         "items": "e11b243c9bbada9abc94d24522f4",
         "lines": "16ff5b93a1257e856b6093e81730",
     }
