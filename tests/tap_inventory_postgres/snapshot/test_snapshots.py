@@ -195,6 +195,12 @@ def test_deselected_column_stays_hidden_in_a_test_and_under_a_new_name(database,
     database.run().failed("'tax_id'", "case")
 
 
+def test_select_hides_a_column_also_with_no_catalog(database, monkeypatch):
+    database.sql(ITEMS)
+    monkeypatch.setenv("MELTANO_EXTRACT__SELECT", '["*.*", "!public-items.ssn"]')
+    assert [list(record) for record in database.run().ok().records] == [["id", "cost"]]
+
+
 def test_stream_maps_hold_in_batch_files(database, lakehouse):
     database.sql(f"{ITEMS} INSERT INTO items VALUES (2, 'y', 2)")
     maps = {

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from tap_inventory_postgres.connection.session import Session
 from tap_inventory_postgres.snapshot import copy
-from tap_inventory_postgres.types import arrays, columns
+from tap_inventory_postgres.types import columns
 from tests.support.database import BATCH, LOG, Database
 
 
@@ -161,7 +161,8 @@ def session(server):
 def test_array_literals_parse_as_the_server_does(session, values):
     cursor = session.connection.cursor()
     cursor.execute("SELECT %s::text[]::text", [values])
-    assert json.loads(arrays.to_json(cursor.fetchone()[0], arrays.as_string)) == values
+    (converted,) = columns.array(columns.TEXT, ",").parse(pa.array(cursor.fetchone())).to_pylist()
+    assert json.loads(converted) == values
 
 
 @given(st.lists(VALUES, min_size=1), st.integers(1, 2))

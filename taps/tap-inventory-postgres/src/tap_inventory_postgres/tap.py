@@ -5,7 +5,7 @@ from typing import Any
 
 from lakehouse_kit import ConnectorError, LakehouseTap, nearest
 from tap_inventory_postgres.catalog import discovery
-from tap_inventory_postgres.connection.errors import STEPS, ConnectError
+from tap_inventory_postgres.connection.errors import ConnectError
 from tap_inventory_postgres.connection.factory import SessionFactory
 from tap_inventory_postgres.settings import TapSettings
 from tap_inventory_postgres.snapshot.shared import SharedSnapshot
@@ -32,20 +32,20 @@ class TapInventoryPostgres(LakehouseTap[TapSettings]):
     def discover_streams(self) -> list[TableStream]:
         readers = SharedSnapshot(self._sessions), ChangeLog(self, self._sessions)
         if self._entries is not None:  # no source I/O may come before the opening receipts
-            streams = [TableStream(self, entry["tap_stream_id"], None, entry, *readers) for entry in self._entries]
+            streams = [TableStream(entry["tap_stream_id"], None, entry, *readers) for entry in self._entries]
             names = [stream.name for stream in streams]
             is_discovered = any(stream.schema["properties"] for stream in streams)
-            for name in set(self.settings.named_streams).difference(names) if is_discovered else ():
-                # A filter with a typo in its stream's name would filter nothing.
-                remedy = f"Did you mean {nearest(name, names)!r}? If it is new, refresh the catalog."
-                raise ConnectorError(f"The settings name the stream {name!r}, which the catalog lacks.", remedy)
+            for name in self.settings.named_streams:
+                if is_discovered and name not in names:  # a filter with a typo in that name would filter nothing
+                    remedy = f"Did you mean {nearest(name, names)!r}? If it is new, refresh the catalog."
+                    raise ConnectorError(f"The settings name the stream {name!r}, which the catalog lacks.", remedy)
             return streams
         session = self._sessions.session()
-        for problem in () if self._is_test else discovery.unknown_schemas(session, self.settings):
-            raise problem
-        relations = discovery.discover(session, self.settings)
+        if not self._is_test and (problems := discovery.unknown_schemas(session, self.settings)):
+            raise problems[0]
+        relations = discovery.discover(session, self.settings, self.logger)
         session.close()
-        return [TableStream(self, name, relation, {}, *readers) for name, relation in relations.items()]
+        return [TableStream(name, relation, {}, *readers) for name, relation in relations.items()]
 
     @property
     def catalog_dict(self) -> dict[str, Any]:
@@ -62,15 +62,14 @@ class TapInventoryPostgres(LakehouseTap[TapSettings]):
             session, settings = self._sessions.session(), self.settings
             problems = discovery.unknown_schemas(session, settings) + discovery.missing_grants(session, settings)
         except ConnectError as error:
-            problems = [*(found := self._sessions.diagnose(error))]
-            unchecked = [step for step in STEPS[min(STEPS.index(one.step) for one in found) + 1 :] if step != "SSH"]
-        for line in (lines := dict.fromkeys(map(str, problems))):
-            self.logger.error("%s", line)
+            problems, unchecked = self._sessions.diagnose(error)
+        for problem in problems:
+            self.logger.error("%s", problem)
         if unchecked is None:
             super().run_connection_test()
-        if lines:
+        if problems:
             rest = f" Not checked yet: {', '.join(unchecked)}." if unchecked else ""
-            raise ConnectorError(f"{len(lines)} prerequisite(s) failed.{rest}")
+            raise ConnectorError(f"{len(problems)} prerequisite(s) failed.{rest}")
         return True
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Decides what to read. Read `options`, `relations` and `plan`, then the checks in `keys` and `identity`.
+"""Decides what to read. Read `relations`, `stream` and `plan`, then the checks in `keys` and `identity`.
 
 `discovery` serves `--discover` and `--test`.
 """

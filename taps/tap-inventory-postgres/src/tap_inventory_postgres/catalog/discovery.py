@@ -1,27 +1,27 @@
 """Decides which relations become streams, and what the Singer catalog says of them."""
 
+import logging
 from typing import Any
 
 from lakehouse_kit import ConnectorError, describe, meltano_streams, nearest
-from tap_inventory_postgres.catalog.options import stream_metadata
-from tap_inventory_postgres.catalog.plan import logger, warn
 from tap_inventory_postgres.catalog.relations import Relation, SystemCatalog
+from tap_inventory_postgres.catalog.stream import stream_metadata
 from tap_inventory_postgres.connection.session import Session
 from tap_inventory_postgres.settings import TapSettings
 
 
-def discover(session: Session, settings: TapSettings) -> dict[str, Relation | None]:
+def discover(session: Session, settings: TapSettings, logger: logging.Logger) -> dict[str, Relation | None]:
     """A stream that the user has named is always listed, so that a run can say why it cannot be read."""
     named = [*settings.named_streams, *(name for name in meltano_streams() if not set(name) & set("*?["))]
-    catalog = SystemCatalog(session, settings.source_timezone, named, settings.filter_schemas)
+    catalog = SystemCatalog(session, named, settings.filter_schemas)
     found: dict[str, Relation | None] = {}
     for relation in (one for one in catalog.relations if one.columns):
         if relation.is_populated or relation.stream in named:
             found[relation.stream] = relation
         else:
-            warn(relation.stream, relation.unpopulated_warning)
+            logger.warning("Stream %r: %s", relation.stream, relation.unpopulated_warning)
         if relation.forbidden:
-            warn(relation.stream, f"the role may not read {list(relation.forbidden)}.")
+            logger.warning("Stream %r: the role may not read %s.", relation.stream, list(relation.forbidden))
     if hidden := [relation.stream for relation in catalog.relations if relation.is_hidden]:
         logger.warning("The role may not read %s of the tables, such as %s.", len(hidden), hidden[0])
     for name in named:
@@ -30,7 +30,7 @@ def discover(session: Session, settings: TapSettings) -> dict[str, Relation | No
             try:
                 found[name] = catalog.relation(name, query)
             except ConnectorError as error:
-                warn(name, describe(error))
+                logger.warning("Stream %r: %s", name, describe(error))
                 found[name] = None
     return found
 
@@ -46,7 +46,7 @@ def unknown_schemas(session: Session, settings: TapSettings) -> list[ConnectorEr
 
 def missing_grants(session: Session, settings: TapSettings) -> list[ConnectorError]:
     """Return the problems that no stream would report, because the role cannot see enough for there to be one."""
-    relations = SystemCatalog(session, settings.source_timezone, [], settings.filter_schemas).relations
+    relations = SystemCatalog(session, [], settings.filter_schemas).relations
     if not (settings.filter_schemas or all(one.is_hidden for one in relations)):
         return []  # a role is rarely meant to read everything
     remedy = "Ask the administrator for:"

@@ -56,11 +56,9 @@ class Server:
 
     def source_identities(self, session: Session, relation: Relation) -> list[object]:
         """A query is known by each table and view that it reads, so an edit keeps it the same source."""
-        names = [(relation.schema, relation.table)] if relation.table else _read_by(session, relation)
+        names = [(relation.schema, relation.table)]
+        if not relation.table:
+            with session.transaction():
+                session.execute(f"SELECT FROM {relation.sql} LIMIT 0")
+                names = session.rows(_LOCKED_RELATIONS)
         return [[*identity, *name] for name in names or [("", relation.stream)] for identity in self.identities]
-
-
-def _read_by(session: Session, query: Relation) -> list[tuple[str, str]]:
-    with session.transaction():
-        session.execute(f"SELECT FROM {query.sql} LIMIT 0")
-        return session.rows(_LOCKED_RELATIONS)

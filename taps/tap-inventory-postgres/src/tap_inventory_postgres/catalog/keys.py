@@ -24,7 +24,7 @@ SELECT collname FROM pg_collation WHERE NOT collisdeterministic AND (
 
 def check_values(session: Session, plan: Plan, among: str | None = None) -> None:
     """Raise if the keys of the rows `among` are null or not unique. What the database enforces costs no query."""
-    is_declared = plan.options.primary_keys or tuple(plan.key) != plan.relation.key
+    is_declared = plan.stream.options.primary_keys or tuple(plan.key) != plan.relation.key
     if not plan.key or not (plan.is_upserted or is_declared):
         return
     _refuse_nulls_and_duplicates(session, plan, among)
@@ -47,8 +47,8 @@ def check_block(plan: Plan, block: pa.RecordBatch) -> None:
                 )
 
 
-def check_spelling(session: Session, plan: Plan) -> None:
-    """For INCREMENTAL: raise if an update can leave a key equal but printed otherwise, which would add a row.
+def check_canonical(session: Session, plan: Plan) -> None:
+    """For INCREMENTAL: raise if an update can leave a key equal but printed differently, which would add a row.
 
     The change log reports such an update as a delete and an insert, and a snapshot replaces all rows.
     """
@@ -73,7 +73,7 @@ def _refuse_nulls_and_duplicates(session: Session, plan: Plan, among: str | None
     key = ", ".join(_as_compared(plan, column) for column in plan.key_columns)
     is_null = " OR ".join(f"{identifier(one.name)} IS NULL" for one in plan.key_columns if not one.is_not_null)
     may_repeat = not plan.relation.proves_unique(plan.key) or (
-        plan.is_upserted and any(_is_zoned(plan, column) for column in plan.key_columns)
+        plan.is_upserted and any(_has_local_time(plan, column) for column in plan.key_columns)
     )
     if may_repeat and not among:  # one scan finds both faults
         has_null = f"bool_or({is_null or 'false'})"
@@ -93,7 +93,7 @@ def _refuse_nulls_and_duplicates(session: Session, plan: Plan, among: str | None
     )
 
 
-def _is_zoned(plan: Plan, column: Column) -> bool:
+def _has_local_time(plan: Plan, column: Column) -> bool:
     """In an hour that the zone skips, two naive timestamps mean one instant."""
     return plan.zone != "UTC" and column.type.family == "timestamp"
 
@@ -101,7 +101,7 @@ def _is_zoned(plan: Plan, column: Column) -> bool:
 def _as_compared(plan: Plan, column: Column) -> str:
     if column.type is CITEXT:  # its own `=` may be in a schema off the search path
         return f"lower({identifier(column.name)}::text)"
-    return identifier(column.name) + ("::timestamptz" if _is_zoned(plan, column) else "")
+    return identifier(column.name) + ("::timestamptz" if _has_local_time(plan, column) else "")
 
 
 def _refuse_case_clashes(session: Session, plan: Plan) -> None:
@@ -125,7 +125,7 @@ def _refuse_case_clashes(session: Session, plan: Plan) -> None:
 
 def _refuse_case_sensitive_maps(plan: Plan, column: str) -> None:
     """The target cannot tell that the hashes of `Ann` and `ann` are one key."""
-    for rule in plan.fields.map_rules:
+    for rule in plan.stream.fields.map_rules:
         for field in rule.get("__key_properties__") or plan.key:
             expression, own = rule.get(field), {column, "self" if field == column else column}
             if not isinstance(expression, str) or expression in own or re.search(r"\.(lower|upper)\(\)", expression):

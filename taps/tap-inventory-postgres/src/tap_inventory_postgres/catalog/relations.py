@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
 
 from lakehouse_kit import ConnectorError, nearest
 from tap_inventory_postgres.connection.session import Session, array, identifier
 from tap_inventory_postgres.types import columns
 from tap_inventory_postgres.types.columns import Column, ColumnType
 
-_MONEY, _CHAR, _TIMESTAMP, _INTERVAL, _NUMERIC, _RECORD, _JSONB = 790, 1042, 1114, 1186, 1700, 2249, 3802
+_MONEY, _CHAR, _TIMESTAMP, _NUMERIC = 790, 1042, 1114, 1700
 _BY_OID = {16: columns.BOOLEAN, 700: columns.FLOAT, 701: columns.FLOAT, 1082: columns.DATE}
 _BY_OID |= {1184: columns.timestamp(None)} | dict.fromkeys((20, 21, 23, 26), columns.INTEGER)
 
@@ -34,16 +33,18 @@ WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND n.nspname !~ '^pg_' AND n.nspna
     AND ({wanted})
 ORDER BY 2, 3
 """
-_DOMAINS_AND_ARRAYS = """
-SELECT t.oid::int8, t.typbasetype::int8, t.typtypmod, t.typelem::int8, e.typdelim
-FROM pg_type t LEFT JOIN pg_type e ON e.oid = t.typelem
-WHERE t.typtype = 'd' OR t.typoutput = 'array_out'::regproc
-"""
-# citext, and the types that may hold an unconstrained numeric or an interval: composites, and ranges of those two.
-_LOOSELY_COMPARED_TYPES = f"""
-SELECT t.oid::int8, t.typname = 'citext' FROM pg_type t
-LEFT JOIN pg_class c ON c.oid = t.typrelid LEFT JOIN pg_range r ON r.rngtypid = t.oid
-WHERE t.typname = 'citext' AND t.typtype = 'b' OR c.relkind = 'c' OR r.rngsubtype IN ({_NUMERIC}, {_INTERVAL})
+# Equal values of a `variable` type may be printed differently. Composites and ranges may hold such values.
+_TYPES = """
+SELECT * FROM (SELECT t.oid::int8, CASE
+    WHEN t.typtype = 'd' THEN json_build_array('domain', t.typbasetype::int8, t.typtypmod)
+    WHEN t.typoutput = 'array_out'::regproc THEN json_build_array('array', t.typelem::int8, e.typdelim)
+    WHEN t.typtype = 'e'
+        THEN json_build_array('enum', ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = t.oid ORDER BY oid))
+    WHEN t.typtype = 'b' AND t.typname = 'citext' THEN '["citext"]'
+    WHEN t.oid IN ('interval'::regtype, 'record'::regtype, 'jsonb'::regtype) OR c.relkind = 'c'
+        OR r.rngsubtype IN ('numeric'::regtype, 'interval'::regtype) THEN '["variable"]' END AS kind
+FROM pg_type t LEFT JOIN pg_type e ON e.oid = t.typelem LEFT JOIN pg_class c ON c.oid = t.typrelid
+LEFT JOIN pg_range r ON r.rngtypid = t.oid) AS types WHERE kind IS NOT NULL
 """
 
 
@@ -72,12 +73,19 @@ class Relation:
 
     @property
     def is_hidden(self) -> bool:
+        """Whether the role may read none of it."""
         return bool(self.forbidden) and not self.columns
 
     @property
     def key(self) -> tuple[str, ...]:
         is_readable = self.has_primary_key and not set(self.unique_keys[0]) & set(self.forbidden)
         return self.unique_keys[0] if is_readable else ()
+
+    def column(self, name: str, setting: str) -> Column:
+        known = {column.name: column for column in self.columns}
+        if name not in known:
+            raise ConnectorError(f"{setting} names no column: {name!r}.", f"Did you mean {nearest(name, known)!r}?")
+        return known[name]
 
     def unique_key_among(self, names: Collection[str]) -> tuple[str, ...]:
         return next((key for key in self.unique_keys if set(key) <= set(names) - set(self.forbidden)), ())
@@ -97,8 +105,8 @@ class Relation:
 class SystemCatalog:
     """Describes the relations named in `streams`, and all in `schemas` (in any schema if that is empty)."""
 
-    def __init__(self, session: Session, zone: str, streams: Collection[str], schemas: list[str] | None = None) -> None:
-        self._session, self._zone = session, zone
+    def __init__(self, session: Session, streams: Collection[str], schemas: list[str] | None = None) -> None:
+        self._session, self._types = session, dict(session.rows(_TYPES))
         wanted = f"n.nspname || '-' || c.relname = ANY({array(streams)})"
         if schemas is not None:  # a partition's rows come with its parent's
             wanted += " OR NOT c.relispartition" + (f" AND n.nspname = ANY({array(schemas)})" if schemas else "")
@@ -116,7 +124,7 @@ class SystemCatalog:
         if len(found) > 1:
             raise ConnectorError(f"it names both {found[0].sql} and {found[1].sql}.", "Read each with a named query.")
         if not found:
-            known = [relation.stream for relation in SystemCatalog(self._session, self._zone, [], []).relations]
+            known = [relation.stream for relation in SystemCatalog(self._session, [], []).relations]
             remedy = f"Did you mean {nearest(stream, known)!r}?" if known else "Check database."
             raise ConnectorError("the database has no such table or view.", remedy)
         return found[0]
@@ -138,31 +146,22 @@ class SystemCatalog:
         if type_id in _BY_OID:
             return _BY_OID[type_id]
         if type_id == _TIMESTAMP:
-            return columns.timestamp(self._zone)
+            return columns.timestamp(self._session.zone)
         if type_id == _NUMERIC:
             return columns.numeric(modifier)
         if type_id == _MONEY:
             return columns.money(self._session.value("SELECT scale(0::money::numeric)"))
-        if type_id in self._labels:
-            return columns.enum(self._labels[type_id])
-        if type_id in self._loosely_compared:
-            return columns.CITEXT if self._loosely_compared[type_id] else columns.VARIABLE_TEXT
-        if type_id in (_INTERVAL, _RECORD, _JSONB) or (type_id == _CHAR and modifier < 0):  # char(n) is always padded
+        if type_id == _CHAR and modifier < 0:  # unlike char(n), it is not padded to one length
             return columns.VARIABLE_TEXT
-        if type_id not in self._domains_and_arrays:
-            return columns.TEXT
-        base, base_modifier, element, delimiter = self._domains_and_arrays[type_id]
-        return self._type(base, base_modifier) if base else columns.array(self._type(element, -1), delimiter)
-
-    @cached_property
-    def _labels(self) -> dict[int, list[str]]:
-        sql = "SELECT enumtypid::int8, array_agg(enumlabel::text ORDER BY oid) FROM pg_enum GROUP BY 1"
-        return dict(self._session.rows(sql))
-
-    @cached_property
-    def _loosely_compared(self) -> dict[int, bool]:
-        return dict(self._session.rows(_LOOSELY_COMPARED_TYPES))
-
-    @cached_property
-    def _domains_and_arrays(self) -> dict[int, tuple[int, int, int, str]]:
-        return {row[0]: row[1:] for row in self._session.rows(_DOMAINS_AND_ARRAYS)}
+        match self._types.get(type_id):
+            case ["domain", base, base_modifier]:
+                return self._type(base, base_modifier)
+            case ["array", element, delimiter]:
+                return columns.array(self._type(element, -1), delimiter)
+            case ["enum", labels]:
+                return ColumnType("other", columns.TEXT.schema, labels=labels)
+            case ["citext"]:
+                return columns.CITEXT
+            case ["variable"]:
+                return columns.VARIABLE_TEXT
+        return columns.TEXT

@@ -7,14 +7,14 @@ from typing import Any
 import pyarrow as pa
 from psycopg2 import errorcodes
 
-from lakehouse_kit import DELETED_AT, ConnectorError, JsonSchema, Rows
+from lakehouse_kit import DELETED_AT, ConnectorError, Rows, Schema
 from tap_inventory_postgres.catalog.plan import Messages
 from tap_inventory_postgres.change_log.pgoutput import Absent, Begin, Change, Layout, Row
-from tap_inventory_postgres.change_log.publication import Table
+from tap_inventory_postgres.change_log.publication import LoggedTable
 from tap_inventory_postgres.connection.errors import sqlstate
 from tap_inventory_postgres.connection.session import Session, array, identifier
 from tap_inventory_postgres.snapshot.copy import copy
-from tap_inventory_postgres.types.converter import Converter
+from tap_inventory_postgres.types.columns import Converter
 from tap_inventory_postgres.types.timestamps import TIMESTAMP
 
 _DELETED_AT_SCHEMA = {DELETED_AT: {"type": ["string", "null"], "format": "date-time"}}
@@ -27,22 +27,25 @@ class ChangeBuffer:
     That may be newer than the log's position. It is still right in the end, since the log has those changes too.
     """
 
-    def __init__(self, session: Session, table: Table, position: int) -> None:
-        plan, parts = table.plan, table.parts
+    def __init__(self, session: Session, plan: LoggedTable, position: int) -> None:
         self._session, self.plan, self.position = session, plan, position
         self.needs_snapshot = False  # the log no longer adds up to the table
         # Otherwise two rows may share a key briefly, and a delete does not prove that the key is gone.
-        self._is_unique = plan.relation.proves_unique(plan.key) and not any(part.defers_uniqueness for part in parts)
-        self.parts = {part.oid for part in parts}
+        is_deferred = any(part.defers_uniqueness for part in plan.parts)
+        self._is_unique = plan.relation.proves_unique(plan.key) and not is_deferred
+        self.part_oids = {part.oid for part in plan.parts}
         self._converter = Converter(plan.columns)
         self._key = [at for at, column in enumerate(plan.columns) if column.name in plan.key]
         self._indexes: list[int] | None = None  # of the columns in the log's rows, unless they are the same
         self._width = -1
         self._rows: list[Row] = []
-        self._deleted: list[int | None] = []
-        self._to_read: dict[tuple[bytes, ...], None] = {}
-        self._xids = set[int]()
-        self._schema: JsonSchema | None = None
+        self._deleted: list[int | None] = []  # for each row, when it was deleted
+        self._to_read: dict[tuple[bytes, ...], None] = {}  # the keys of the rows to read from the table
+        self._xids = set[int]()  # the transactions that changed those rows
+
+    def schema_message(self) -> Schema:
+        schema = self._converter.schema
+        return self.plan.schema_message(schema | {"properties": schema["properties"] | _DELETED_AT_SCHEMA})
 
     def require_snapshot(self) -> None:
         self.needs_snapshot, self._rows, self._deleted, self._to_read = True, [], [], {}
@@ -73,7 +76,6 @@ class ChangeBuffer:
             self._deleted.append(None)
 
     def flush(self) -> Messages:
-        yield from self._declare()
         if self._rows:
             texts = [self._as_text(values) for values in zip(*self._rows, strict=True)]
             yield from self._batch(texts, pa.array(self._deleted, TIMESTAMP))
@@ -120,11 +122,7 @@ class ChangeBuffer:
         return copy(session, self.plan.to_copy(f"({names}) IN ({keys})"), self._converter.csv_types)
 
     def _batch(self, texts: list[pa.Array], deleted: pa.Array) -> Messages:
-        batch = self._converter.convert(texts).append_column(DELETED_AT, deleted)
-        yield from self._declare()
-        yield Rows(self.plan.stream, batch)
-
-    def _declare(self) -> Messages:
-        if (schema := self._converter.schema) != self._schema:
-            self._schema = schema
-            yield self.plan.declare(schema | {"properties": schema["properties"] | _DELETED_AT_SCHEMA})
+        batch, has_widened = self._converter.convert(texts)
+        if has_widened:
+            yield self.schema_message()
+        yield Rows(self.plan.stream, batch.append_column(DELETED_AT, deleted))

@@ -1,7 +1,6 @@
 """Decodes the messages of PostgreSQL's pgoutput plugin, protocol version 1, with values as text."""
 
 import struct
-from collections.abc import Callable
 from enum import Enum
 from typing import NamedTuple
 
@@ -55,33 +54,39 @@ class Truncate(NamedTuple):
     relations: tuple[int, ...]
 
 
-Message = Begin | Commit | Layout | Change | Truncate | None
+LogMessage = Begin | Commit | Layout | Change | Truncate | None
 
 
-def decode(data: bytes) -> Message:
+def decode(data: bytes) -> LogMessage:
     """Return None for a message that says nothing about rows."""
+    message: LogMessage
     try:
-        message, end = _DECODERS[data[0]](data)
-        if end != len(data):
-            raise ValueError
-    except (KeyError, IndexError, ValueError, struct.error):
-        raise ConnectorError(
-            f"the change log holds a message that is not pgoutput's (type {data[:1]!r}, {len(data):,} bytes).",
-            "Check that the slot's plugin is pgoutput, and run again.",
-        ) from None
-    return message
+        match data[:1]:
+            case b"I" | b"U" | b"D":
+                message, end = _change(data)
+            case b"B":
+                commit_at, microseconds, xid = struct.unpack_from(">QqI", data, 1)
+                message, end = Begin(commit_at, microseconds + _EPOCH_MICROSECONDS, xid), 21
+            case b"C":
+                message, end = Commit(struct.unpack_from(">BQQq", data, 1)[2]), 26
+            case b"R":
+                message, end = _layout(data)
+            case b"T":
+                (count,) = _INT32(data, 1)
+                message, end = Truncate(struct.unpack_from(f">{count}I", data, 6)), 6 + 4 * count
+            case b"O" | b"Y":  # an origin or a type
+                return None
+            case _:
+                raise ValueError
+        if end == len(data):
+            return message
+    except (IndexError, ValueError, struct.error):
+        pass
+    cause = f"the change log holds a message that is not pgoutput's (type {data[:1]!r}, {len(data):,} bytes)."
+    raise ConnectorError(cause, "Check that the slot's plugin is pgoutput, and run again.")
 
 
-def _begin(data: bytes) -> tuple[Message, int]:
-    commit_at, microseconds, xid = struct.unpack_from(">QqI", data, 1)
-    return Begin(commit_at, microseconds + _EPOCH_MICROSECONDS, xid), 21
-
-
-def _commit(data: bytes) -> tuple[Message, int]:
-    return Commit(struct.unpack_from(">BQQq", data, 1)[2]), 26
-
-
-def _layout(data: bytes) -> tuple[Message, int]:
+def _layout(data: bytes) -> tuple[Layout, int]:
     at = data.index(0, data.index(0, 5) + 1) + 2  # past its schema, its name and its kind of identity
     (count,), fields, at = _INT16(data, at), [], at + 2
     for _ in range(count):
@@ -92,7 +97,7 @@ def _layout(data: bytes) -> tuple[Message, int]:
     return Layout(_INT32(data, 1)[0], fields), at
 
 
-def _change(data: bytes) -> tuple[Message, int]:
+def _change(data: bytes) -> tuple[Change, int]:
     old, at = _row(data, 6) if data[0] != _INSERT and data[5] in _OLD else (None, 5)
     if data[0] == _DELETE and old is not None:
         new = None
@@ -101,11 +106,6 @@ def _change(data: bytes) -> tuple[Message, int]:
     else:
         raise ValueError
     return Change(_INT32(data, 1)[0], old, new), at
-
-
-def _truncate(data: bytes) -> tuple[Message, int]:
-    (count,) = _INT32(data, 1)
-    return Truncate(struct.unpack_from(f">{count}I", data, 6)), 6 + 4 * count
 
 
 def _row(data: bytes, at: int) -> tuple[Row, int]:
@@ -123,12 +123,3 @@ def _row(data: bytes, at: int) -> tuple[Row, int]:
         else:
             raise ValueError
     return row, at
-
-
-def _skipped(data: bytes) -> tuple[Message, int]:
-    return None, len(data)
-
-
-_DECODERS: dict[int, Callable[[bytes], tuple[Message, int]]] = dict(
-    zip(b"BCRIUDTOY", (_begin, _commit, _layout, _change, _change, _change, _truncate, _skipped, _skipped), strict=True)
-)

@@ -1,9 +1,10 @@
 """Creates, confirms and reads the replication slot."""
 
+import logging
 import select
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from psycopg2 import errorcodes
 
@@ -11,15 +12,17 @@ from lakehouse_kit import ConnectorError
 from tap_inventory_postgres.change_log import pgoutput
 from tap_inventory_postgres.connection.errors import sqlstate
 from tap_inventory_postgres.connection.factory import SessionFactory
-from tap_inventory_postgres.connection.session import Session, StallDetector, identifier, literal
+from tap_inventory_postgres.connection.session import APPLICATION, Session, StallDetector, identifier, literal
 
 RESNAPSHOT = "To take new snapshots, run the tap without its state (meltano run --full-refresh)."
 _BUSY_SECONDS = 10
 _STATUS = """
-SELECT confirmed_flush_lsn::text, plugin = 'pgoutput' AND database = current_database(),
-    restart_lsn IS NULL OR to_jsonb(s) ->> 'wal_status' = 'lost', pg_size_pretty(pg_current_wal_lsn() - restart_lsn)
+SELECT pg_size_pretty(pg_current_wal_lsn() - restart_lsn), confirmed_flush_lsn::text,
+    plugin = 'pgoutput' AND database = current_database(), restart_lsn IS NULL OR to_jsonb(s) ->> 'wal_status' = 'lost'
 FROM pg_replication_slots s WHERE slot_name = {slot}
 """
+
+logger = logging.getLogger(APPLICATION)
 
 
 def parse_lsn(text: str) -> int:
@@ -31,58 +34,56 @@ def format_lsn(position: int) -> str:
     return f"{position >> 32:X}/{position & 0xFFFFFFFF:X}"
 
 
-class SlotStatus(NamedTuple):
-    confirmed: int
-    retained: str
-
-
 class Slot:
     """The pipeline's slot. A position in it covers every transaction whose commit starts before that position."""
 
     def __init__(self, sessions: SessionFactory, session: Session) -> None:
         self._sessions, self._session, self.name = sessions, session, sessions.settings.replication_slot_name
-        self._temporary = f"{self.name}_run"
-        self.drop_sql = f"SELECT pg_drop_replication_slot('{self.name}');"
+        self._temporary, self._status_sql = f"{self.name}_run", _STATUS.format(slot=literal(self.name))
+        self._drop_sql = f"SELECT pg_drop_replication_slot('{self.name}');"
+        #: The position from which the slot held the log when the run started, or None if there was no slot.
+        self.confirmed = self._confirmed_position()
 
-    def pooler_problems(self) -> list[ConnectorError]:
-        """Some proxies pass replication connections on, so only an attempt can tell."""
-        try:
-            if self._session.is_pooled:
-                self._sessions.replication_session().close()
-        except ConnectorError:
-            cause = "LOG_BASED needs a direct connection: this one goes through a pooler, such as PgBouncer, and "
-            remedy = "Set host and port to the server's own, or use FULL_TABLE or INCREMENTAL."
-            return [ConnectorError(f"{cause}opened no replication connection.", remedy)]
-        return []
-
-    def status(self) -> SlotStatus | None:
+    def _confirmed_position(self) -> int | None:
         deadline, slot = time.monotonic() + _BUSY_SECONDS, f"the slot {self.name!r}"
-        while (rows := self._session.rows(_STATUS.format(slot=literal(self.name)))) and rows[0][1] and not rows[0][0]:
-            if time.monotonic() > deadline:  # a run that was killed may have left its server process at it
-                raise ConnectorError(f"{slot} is still being created by another run.", "Run again later.")
-            time.sleep(0.1)
-        for confirmed, is_ours, is_lost, retained in rows:
+        while rows := self._session.rows(self._status_sql):
+            ((_, confirmed, is_ours, is_lost),) = rows
             if not is_ours:
                 remedy = "Set another replication_slot_name."
                 raise ConnectorError(f"{slot} belongs to another database or plugin.", remedy)
-            if is_lost:
-                remedy = RESNAPSHOT.replace("run the", f"run {self.drop_sql} and then the")
+            if confirmed and is_lost:
+                remedy = RESNAPSHOT.replace("run the", f"run {self._drop_sql} and then the")
                 raise ConnectorError(f"the server has removed log that {slot} needed.", remedy)
-            return SlotStatus(parse_lsn(confirmed), retained)
+            if confirmed:
+                return parse_lsn(confirmed)
+            if time.monotonic() > deadline:  # a run that was killed may have left its server process at it
+                raise ConnectorError(f"{slot} is still being created by another run.", "Run again later.")
+            time.sleep(0.1)
         return None
 
-    def confirm(self, position: int) -> None:
-        sql = f"SELECT pg_replication_slot_advance({literal(self.name)}, '{format_lsn(position)}')"
-        self._retry_if_busy(self._session, sql)
+    def release(self, stored: int) -> None:
+        """Let the server discard the log up to the position that the target has stored, if there is one."""
+        if self.confirmed is None:
+            return
+        if not stored:
+            remedy = f"Give each run the state of the one before, or drop the slot: {self._drop_sql}"
+            logger.warning("The state has no position in the slot %r, which so keeps its log. %s", self.name, remedy)
+        if stored > self.confirmed:
+            sql = f"SELECT pg_replication_slot_advance({literal(self.name)}, '{format_lsn(stored)}')"
+            self._retry_if_busy(self._session, sql)
+        logger.info("The slot %r retains %s of log.", self.name, self._session.value(self._status_sql))
 
-    def export_snapshot(self, *, is_first: bool) -> tuple[int, str]:
-        """Return a position and the snapshot that the log continues from there. It waits for open writers."""
-        slot = identifier(self.name) if is_first else f"{identifier(self._temporary)} TEMPORARY"
+    def export_snapshot(self) -> tuple[int, str]:
+        """Return a position and the snapshot that the log continues from there. The first one creates the slot."""
+        logger.info("Taking a snapshot. It waits for the transactions that are writing now.")
+        slot = identifier(self.name) if self.confirmed is None else f"{identifier(self._temporary)} TEMPORARY"
         session = self._sessions.replication_session()
         rows = self._retry_if_busy(session, f"CREATE_REPLICATION_SLOT {slot} LOGICAL pgoutput EXPORT_SNAPSHOT")
+        if self.confirmed is None:
+            logger.info("Created the slot %r. It retains log until it is dropped: %s", self.name, self._drop_sql)
         return parse_lsn(rows[0][1]), rows[0][2]
 
-    def read(self, publication: str, start: int, end: int) -> Iterator[tuple[pgoutput.Message, int]]:
+    def read(self, publication: str, start: int, end: int) -> Iterator[tuple[pgoutput.LogMessage, int]]:
         """Yield whole transactions from `start` to `end`. Each message comes with the bytes read so far."""
         session = self._sessions.replication_session()
         # psycopg2 confirms what a keepalive reports, stored or not. So it reads a copy, which ends with the session.
@@ -113,7 +114,7 @@ class Slot:
             time.sleep(0.1)
 
 
-def _transactions(cursor: Any, end: int, detector: StallDetector) -> Iterator[tuple[pgoutput.Message, int]]:
+def _transactions(cursor: Any, end: int, detector: StallDetector) -> Iterator[tuple[pgoutput.LogMessage, int]]:
     is_inside, read = False, 0
     while is_inside or cursor.wal_end < end:
         received = cursor.read_message()

@@ -10,9 +10,9 @@ import psycopg2
 from psycopg2.extensions import connection as Connection
 from psycopg2.extras import LogicalReplicationConnection
 
-from lakehouse_kit import canonical_host, in_background
+from lakehouse_kit import ConnectorError, canonical_host, in_background
 from tap_inventory_postgres.connection import parameters
-from tap_inventory_postgres.connection.errors import ConnectError, connect_error
+from tap_inventory_postgres.connection.errors import STEPS, ConnectError, connect_error
 from tap_inventory_postgres.connection.session import Session
 from tap_inventory_postgres.settings import TapSettings
 
@@ -50,8 +50,11 @@ class SessionFactory:
         session.set_for_session(self._session_settings(session.version) | lifted)
         return session
 
-    def diagnose(self, error: ConnectError) -> list[ConnectError]:
-        """After `error`, find the other problems that show without signing in: no password goes over a failed link."""
+    def diagnose(self, error: ConnectError) -> tuple[list[ConnectorError], list[str]]:
+        """Return each problem that shows without signing in, and the steps that could not be checked.
+
+        No password goes over a link that has failed.
+        """
         found = [error, *parameters.unusable_files(self.settings)]
         if ssh := self.settings.tunnel:
             from tap_inventory_postgres.connection.tunnel import unusable_keys
@@ -64,8 +67,10 @@ class SessionFactory:
             try:
                 in_background(lambda: psycopg2.connect(**arguments)).result().close()
             except psycopg2.Error as failure:
-                found += [one for one in [connect_error(failure)] if one.step == "Network"]
-        return found
+                if (problem := connect_error(failure)).step == "Network":
+                    found.append(problem)
+        later_steps = STEPS[min(STEPS.index(one.step) for one in found) + 1 :]
+        return list({str(one): one for one in found}.values()), [step for step in later_steps if step != "SSH"]
 
     def close(self) -> None:
         self._stack.close()
@@ -78,7 +83,7 @@ class SessionFactory:
     def _open(self, factory: type[Connection]) -> Session:
         arguments = self._parameters | self._route | {"client_encoding": self._encoding}
         try:
-            session = Session(partial(self._connect, arguments), factory)
+            session = Session(partial(self._connect, arguments), factory, self.settings.source_timezone)
         except psycopg2.Error as error:
             raise connect_error(error) from error
         self._stack.callback(session.close)

@@ -43,8 +43,10 @@ class Session:
     application. So every transaction makes its own settings, with SET LOCAL.
     """
 
-    def __init__(self, connect: Callable[..., Connection], factory: type[Connection] = Connection) -> None:
-        self._connect = connect
+    def __init__(
+        self, connect: Callable[..., Connection], factory: type[Connection] = Connection, zone: str = "UTC"
+    ) -> None:
+        self._connect, self.zone = connect, zone
         self.connection = connection = in_background(lambda: connect(connection_factory=factory)).result()
         if factory is Connection:  # a replication connection always is
             connection.autocommit = True
@@ -52,7 +54,7 @@ class Session:
         self.server_encoding = connection.get_parameter_status("server_encoding")
         #: The zone in which the application's own sessions most likely write naive timestamps.
         self.server_timezone = connection.get_parameter_status("TimeZone") or "UTC"
-        self.client_encoding = connection.get_dsn_parameters().get("client_encoding", "UTF8")
+        self.encoding = connection.get_dsn_parameters().get("client_encoding", "UTF8")
         self.codec = encodings[connection.encoding]  # Python's name for it
         self.is_pooled = True  # until the first query shows otherwise
         self._query: Future[Any] | None = None
@@ -103,7 +105,7 @@ class Session:
     def rows(self, sql: str) -> list[tuple[Any, ...]]:
         cursor = self.execute(sql)
         with self.translating_errors():
-            return list(cursor.fetchall()) if cursor.description else []
+            return list(cursor.fetchall())
 
     def value(self, sql: str) -> Any:
         rows = self.rows(sql)

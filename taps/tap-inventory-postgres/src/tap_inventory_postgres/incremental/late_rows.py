@@ -8,7 +8,7 @@ from tap_inventory_postgres.catalog.plan import Plan
 from tap_inventory_postgres.connection.session import Session, identifier
 from tap_inventory_postgres.state import TableState
 
-#: The condition that they meet, or None if all rows must be read, and what the next run needs to find its own.
+#: The condition that late rows meet, or None if all rows must be read, and the state that the next run needs.
 LateRows = tuple[str | None, TableState]
 
 _MAX_AGE = 2_000_000_000  # a row keeps 32 bits of its transaction's number, so ages wrap a little past this

@@ -4,14 +4,14 @@ A run calls `measure`, then `wait_for_transactions`, then takes its snapshot, an
 """
 
 import time
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, Stored
 from tap_inventory_postgres.catalog.identity import Server
-from tap_inventory_postgres.catalog.keys import check_spelling
-from tap_inventory_postgres.catalog.plan import Plan, inform, warn
+from tap_inventory_postgres.catalog.keys import check_canonical
+from tap_inventory_postgres.catalog.plan import Plan
 from tap_inventory_postgres.connection.session import APPLICATION, Session, identifier, literal
 from tap_inventory_postgres.incremental.bookmark import PREPARED, advance, still_open
 from tap_inventory_postgres.incremental.late_rows import late_rows
@@ -39,36 +39,36 @@ FROM pg_sequence s WHERE s.seqrelid IN (
 """
 
 
-@dataclass(frozen=True)
-class Watermark:
+class Watermark(NamedTuple):
+    """Where an INCREMENTAL stream stands before the snapshot is taken."""
+
     plan: Plan
     column: Column  # the replication key
     server: Server
     saved: TableState  # empty if the last run's no longer applies
-    start: Stored | None
+    start: Stored | None  # the bookmark to resume from
     highest: Stored | None  # the value that the source had reached before the snapshot
 
 
-@dataclass(frozen=True)
-class OpenTransactions:
+class OpenTransactions(NamedTuple):
     processes: dict[str, int]  # by transaction
     blocking: list[str]  # those that were already open when the watermarks were measured
 
 
 def measure(session: Session, server: Server, plan: Plan) -> Watermark:
-    column, saved, start = _key_column(plan), plan.state, plan.bookmark
+    column, saved, start = _key_column(plan), plan.stream.saved_state, plan.stream.bookmark
     if saved.replication_key != column.name:
         saved = TableState()
     elif not server.has_timeline_of(saved):
         origin = "another server, or from before a failover or a recovery"
-        warn(plan.name, f"its bookmark is from {origin}, so all rows are read.")
+        plan.stream.warn(f"its bookmark is from {origin}, so all rows are read.")
         saved, start = TableState(), None
     elif saved.shape not in (None, plan.shape()):
-        inform(plan.name, "its table or settings have changed, so all rows are read.")
+        plan.stream.inform("its table or settings have changed, so all rows are read.")
         saved, start = TableState(), None
     key, is_time = identifier(column.name), column.type.family in _TIMES
     with session.transaction():
-        check_spelling(session, plan)
+        check_canonical(session, plan)
         cap = _clock_cap(session, plan, column) if is_time else _sequence_cap(session, plan, column)
         query = plan.select(f"to_json(max({key})) #>> '{{}}'", f"{key} <= {cap}")
         highest = session.value(query if start is None else f"{query} AND {key} >= {literal(start)}")
@@ -89,27 +89,30 @@ def wait_for_transactions(session: Session) -> OpenTransactions:
         time.sleep(0.02)
 
 
-def resume(session: Session, found: Watermark, now: OpenTransactions) -> tuple[str | None, Stored | None, TableState]:
+def resume(
+    session: Session, measured: Watermark, now: OpenTransactions
+) -> tuple[str | None, Stored | None, TableState]:
     """Return the condition for the rows to read (None for all), and the bookmark and the state after them."""
-    plan, column, saved, lookback = found.plan, found.column, found.saved, found.plan.options.lookback
-    bookmark, pending = advance(found.start, saved.pending, found.highest, now.blocking, now.processes)
-    if found.highest is not None and now.blocking:
+    plan, column, server, saved, previous, highest = measured
+    lookback = plan.stream.options.lookback
+    bookmark, pending = advance(previous, saved.pending, highest, now.blocking, now.processes)
+    if highest is not None and now.blocking:
         pids = sorted(now.processes[one] for one in now.blocking)
-        warn(plan.name, f"open transactions (processes {pids}) hold its bookmark back, so rows will be read again.")
-    start, end = ("NULL" if one is None else f"{literal(one)}::{column.sql_type}" for one in (found.start, bookmark))
+        plan.stream.warn(f"open transactions (processes {pids}) hold its bookmark back, so rows will be read again.")
+    start, end = ("NULL" if one is None else f"{literal(one)}::{column.sql_type}" for one in (previous, bookmark))
     if lookback:
         start += f" - interval '{lookback} seconds'" if column.type.family in _TIMES else f" - {lookback}::int8"
     # Rows that tie with the bookmark are read again, and so are all whose key is NULL.
     key = identifier(column.name)
-    since = None if found.start is None else f"{key} >= {start} OR {key} IS NULL"
+    since = None if previous is None else f"{key} >= {start} OR {key} IS NULL"
     # With a lookback, the user vouches that no row is later than that.
     late, state = late_rows(session, plan, saved, key, [start, end]) if lookback is None else (None, TableState())
     if since and lookback is None and saved.shape:  # with no shape the user wrote the bookmark, and wants no older row
-        since = late and f"{since} OR {late}"
-        if not since:
+        since = f"{since} OR {late}" if late else None
+        if not late:
             advice = "If you know how late a row can be, set lookback, under streams, to read fewer."
-            inform(plan.name, f"rows may have changed behind its bookmark, so all are read. {advice}")
-    return since, bookmark, replace(state, server=found.server.digests, shape=plan.shape(), pending=pending)
+            plan.stream.inform(f"rows may have changed behind its bookmark, so all are read. {advice}")
+    return since, bookmark, replace(state, server=server.digests, shape=plan.shape(), pending=pending)
 
 
 def _clock_cap(session: Session, plan: Plan, column: Column) -> str:
@@ -129,20 +132,20 @@ def _sequence_cap(session: Session, plan: Plan, column: Column) -> str:
     for sequence, readable in session.rows(_SEQUENCE.format(table=plan.relation.oid, column=column.number)):
         if readable:
             return f"pg_sequence_last_value({literal(sequence)})"
-        if plan.options.lookback is not None:
+        if plan.stream.options.lookback is not None:
             risk = "a key that is set by hand, ahead of its sequence, would hide later rows."
             grant = f"GRANT SELECT ON SEQUENCE {sequence} TO {identifier(session.role)};"
-            warn(plan.name, f"{risk} To rule that out, ask the administrator for: {grant}")
+            plan.stream.warn(f"{risk} To rule that out, ask the administrator for: {grant}")
     return "9223372036854775807" if column.type.family == "integer" else "1e100"
 
 
 def _key_column(plan: Plan) -> Column:
-    if not plan.options.replication_key:
+    if not plan.stream.replication_key:
         raise ConnectorError("INCREMENTAL needs a replication key.", "Set replication_key for it, under streams.")
     if not plan.key:
         remedy = "Name the columns that identify a row in primary_keys, under streams, or use FULL_TABLE."
         raise ConnectorError("it has no primary key, so reruns would repeat rows.", remedy)
-    column = plan.column(plan.options.replication_key, "its replication key")
+    column = plan.relation.column(plan.stream.replication_key, "its replication key")
     if column.type.family not in ("integer", "numeric", *_TIMES):
         cause = f"its replication key {column.name!r} is {column.sql_type}, which does not rise as rows change."
         raise ConnectorError(cause, "Choose a timestamp, a date or a number.")

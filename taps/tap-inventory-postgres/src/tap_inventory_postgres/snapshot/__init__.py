@@ -1,1 +1,1 @@
-"""Copies rows from one consistent snapshot. Read `shared`, which opens a `transaction`, then `reader` and `copy`."""
+"""Copies rows from one consistent snapshot. Read `shared`, then `reader` and `copy`."""

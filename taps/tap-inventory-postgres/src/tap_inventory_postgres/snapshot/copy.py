@@ -3,7 +3,6 @@
 import queue
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import wait
-from contextlib import suppress
 from typing import Any
 
 import psycopg2
@@ -17,7 +16,7 @@ CHUNK_BYTES = 2 << 20
 
 
 class _Chunks:
-    """The file that psycopg2 writes to, a row at a time."""
+    """The file that psycopg2 writes to in the background. It gathers the rows into chunks, for the main thread."""
 
     def __init__(self) -> None:
         self.queue: queue.Queue[bytearray | None] = queue.Queue(4)
@@ -47,9 +46,8 @@ class _Chunks:
 
     def abandon(self) -> None:
         self.is_wanted = False
-        with suppress(queue.Empty):
-            while True:
-                self.queue.get_nowait()
+        while not self.queue.empty():
+            self.queue.get()
 
 
 def copy(session: Session, source: str, types: Callable[[], list[pa.DataType]]) -> Iterator[list[pa.Array]]:
@@ -102,7 +100,7 @@ def parse(chunk: bytes | bytearray, types: list[pa.DataType]) -> list[pa.Array]:
             null_values=[""],
             strings_can_be_null=True,
             quoted_strings_can_be_null=False,
-            check_utf8=False,  # the server has
+            check_utf8=False,  # the server has checked it
         ),
     )
     return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]

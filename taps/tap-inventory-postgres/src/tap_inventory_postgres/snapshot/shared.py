@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 
-from lakehouse_kit import Bookmark, ConnectorError, Report
+from lakehouse_kit import Bookmark, ConnectorError, Message, Report
 from tap_inventory_postgres.catalog.identity import Server
-from tap_inventory_postgres.catalog.plan import Messages, Plan, Planner, Request, warn
+from tap_inventory_postgres.catalog.plan import Messages, Plan, make_plan
+from tap_inventory_postgres.catalog.relations import SystemCatalog
+from tap_inventory_postgres.catalog.stream import RelationStream
 from tap_inventory_postgres.connection.factory import SessionFactory
 from tap_inventory_postgres.incremental import watermark
-from tap_inventory_postgres.snapshot.reader import read_table
-from tap_inventory_postgres.snapshot.transaction import Snapshot
+from tap_inventory_postgres.snapshot.reader import Snapshot, read_table
 from tap_inventory_postgres.state import TableState
 
 
@@ -17,58 +18,60 @@ class SharedSnapshot:
 
     def __init__(self, sessions: SessionFactory) -> None:
         self._sessions = sessions
-        #: For each stream that is still to be read, its first message or why it cannot be read.
-        self._unread: dict[str, Report | Exception] = {}
-        self._watermarks: dict[str, watermark.Watermark] = {}
+        #: For each stream that is still to be read, its messages or why it cannot be read.
+        self._unread: dict[RelationStream, Iterable[Message] | Exception] = {}
         self._snapshot: Snapshot | None = None
 
-    def read(self, stream: str, together_with: Iterable[Request]) -> Messages:
+    def read(self, stream: RelationStream, together_with: Iterable[RelationStream]) -> Messages:
         """`together_with` are all the streams that share the snapshot, this one included."""
         if not self._unread:
-            requests = list(together_with)
+            streams = list(together_with)
             try:
-                self._begin(requests)
+                self._begin(streams)
             except Exception as error:
-                self._unread = {one.name: error for one in requests}
+                self._unread = dict.fromkeys(streams, error)
         try:
-            if isinstance(report := self._unread.pop(stream), Exception):
-                raise report
-            yield report
-            if not report.partial:
-                yield from self._read(self._plans[stream])
+            if isinstance(messages := self._unread.pop(stream), Exception):
+                raise messages
+            yield from messages
         finally:
             # The locks must not wait for the target, nor for a slot, which may itself wait for them.
             if self._snapshot and not self._unread:
                 self._snapshot.session.close()
 
-    def _begin(self, requests: list[Request]) -> None:
-        session, self._plans = self._sessions.session(), dict[str, Plan]()
-        server, planner = Server.of(session, self._sessions.address), Planner(session, requests)
-        for request in requests:
+    def _begin(self, streams: list[RelationStream]) -> None:
+        session, plans, has_watermarks = self._sessions.session(), [], False
+        server = Server.of(session, self._sessions.address)
+        catalog = SystemCatalog(session, [stream.name for stream in streams])
+        for stream in streams:
             try:
-                relation = planner.relation(request)
+                relation = catalog.relation(stream.name, stream.options.query)
                 if not relation.is_populated:  # partial, with no rows, leaves the table and the state as they are
-                    warn(request.name, relation.unpopulated_warning)
-                    self._unread[request.name] = Report(request.stream, partial=True, note=relation.unpopulated_warning)
+                    stream.warn(relation.unpopulated_warning)
+                    self._unread[stream] = [Report(stream, partial=True, note=relation.unpopulated_warning)]
                     continue
-                plan, identities = planner.plan(request, relation), server.source_identities(session, relation)
-                self._unread[request.name] = Report(request.stream, source_identities=identities)
-                if plan.options.replication_method == "INCREMENTAL":
-                    self._watermarks[plan.name] = watermark.measure(session, server, plan)
-                self._plans[plan.name] = plan
+                # A child of the change log comes here only to be read whole.
+                is_upserted = stream.options.replication_method != "FULL_TABLE" and not stream.parent
+                plan = make_plan(session, stream, relation, is_upserted=is_upserted)
+                identities = server.source_identities(session, relation)
+                is_incremental = stream.options.replication_method == "INCREMENTAL"
+                measured = watermark.measure(session, server, plan) if is_incremental else None
+                self._unread[stream] = self._read(plan, identities, measured)  # it runs once the snapshot is taken
+                plans.append(plan)
+                has_watermarks |= is_incremental
             except ConnectorError as error:
-                self._unread[request.name] = error
-        if self._watermarks:
+                self._unread[stream] = error
+        if has_watermarks:
             self._open_transactions = watermark.wait_for_transactions(session)
-        self._snapshot = Snapshot(session, list(self._plans.values()))
-        self._planner = Planner(session, requests)  # a column may have changed before the lock
+        self._snapshot = Snapshot(session, plans)
 
-    def _read(self, request: Request) -> Messages:
+    def _read(self, plan: Plan, identities: list[object], measured: watermark.Watermark | None) -> Messages:
         assert self._snapshot
-        with self._snapshot.savepoint(request.name) as session:
-            plan, since, state = self._planner.plan(request), None, TableState()
-            if measured := self._watermarks.get(plan.name):
+        yield Report(plan.stream, source_identities=identities)
+        with self._snapshot.savepoint(plan) as session:
+            plan, since, state = self._snapshot.replan(plan), None, TableState()
+            if measured:
                 since, bookmark, state = watermark.resume(session, measured, self._open_transactions)
                 yield Bookmark(plan.stream, bookmark)  # the kit saves it only after all rows
             yield from read_table(session, plan, since)
-            yield plan.save(state)
+            yield plan.state_message(state)

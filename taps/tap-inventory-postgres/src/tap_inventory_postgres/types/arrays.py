@@ -1,8 +1,9 @@
 """Converts PostgreSQL's array literals to JSON text."""
 
-import functools
 import re
 from collections.abc import Callable
+
+import pyarrow as pa
 
 from lakehouse_kit import json_encoder
 
@@ -23,19 +24,18 @@ def as_boolean(text: str) -> str:
     return "true" if text == "t" else "false"
 
 
-def to_json(array: str, element: Element, delimiter: str = ",") -> str:
-    if array.startswith("["):  # its indices do not start at 1, which JSON cannot say
-        return array
-    symbols = {"{": "[", "}": "]", delimiter: ",", "NULL": "null"}
+def json_converter(element: Element, delimiter: str) -> Callable[[pa.Array], pa.Array]:
+    """Return a function that converts a column of array literals."""
+    symbols, escaped = {"{": "[", "}": "]", delimiter: ",", "NULL": "null"}, "{}" + re.escape(delimiter)
+    tokens = re.compile(rf'[{escaped}]|"(?:[^"\\]++|\\.)*+"|[^{escaped}]+', re.DOTALL)
 
-    def convert(match: re.Match[str]) -> str:
+    def convert_token(match: re.Match[str]) -> str:
         token = match[0]
         return symbols.get(token) or element(_ESCAPED.sub(r"\1", token[1:-1]) if token[0] == '"' else token)
 
-    return _tokens(delimiter).sub(convert, array)
+    def convert(column: pa.Array) -> pa.Array:
+        # A literal that starts with its bounds stays as it is: JSON cannot say that its indices do not start at 1.
+        values = (tokens.sub(convert_token, one) if one and one[0] != "[" else one for one in column.to_pylist())
+        return pa.array(values, pa.string())
 
-
-@functools.cache
-def _tokens(delimiter: str) -> re.Pattern[str]:
-    symbols = "{}" + re.escape(delimiter)
-    return re.compile(rf'[{symbols}]|"(?:[^"\\]++|\\.)*+"|[^{symbols}]+', re.DOTALL)
+    return convert

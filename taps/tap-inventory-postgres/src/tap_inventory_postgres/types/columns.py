@@ -1,4 +1,4 @@
-"""Each PostgreSQL type's JSON Schema, and the parser of its values."""
+"""Gives each PostgreSQL type its JSON Schema and its parser, and converts blocks of rows with them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ class ColumnType:
     family: Literal["text", "citext", "integer", "float", "numeric", "date", "timestamp", "timestamptz", "other"]
     schema: JsonSchema
     parse: Callable[[pa.Array], pa.Array] = lambda text: text
-    widened_schema: JsonSchema | None = None  # once `parse` has returned text
+    widened: "ColumnType | None" = None  # replaces it once `parse` has returned text
     csv_type: pa.DataType | None = None  # the CSV reader parses into it just as `parse` would, which saves a pass
     json_element: arrays.Element = arrays.as_string
     is_canonical: bool = True  # equal values are always printed alike, unlike `1 day` and `24 hours`
@@ -62,7 +62,7 @@ INTEGER = ColumnType(
 FLOAT = ColumnType(
     "float", _NUMBER, lambda text: text.cast(pa.float64()), json_element=arrays.as_number, is_canonical=False
 )
-DATE = ColumnType("date", _STRING | {"format": "date"}, partial(_cast, pa.date32()), _STRING)
+DATE = ColumnType("date", _STRING | {"format": "date"}, partial(_cast, pa.date32()), TEXT)
 UNCONSTRAINED_NUMERIC = ColumnType("numeric", _DECIMAL_STRING, json_element=arrays.as_number, is_canonical=False)
 
 
@@ -76,8 +76,8 @@ def numeric(modifier: int) -> ColumnType:
     if precision > MAX_DIGITS:
         return replace(UNCONSTRAINED_NUMERIC, is_canonical=True)
     size, decimal = {"precision": precision, "scale": scale}, pa.decimal128(precision, scale)
-    parse = partial(_cast, decimal)
-    return ColumnType("numeric", _NUMBER | size, parse, _DECIMAL_STRING | size, decimal, arrays.as_number)
+    widened = ColumnType("numeric", _DECIMAL_STRING | size)
+    return ColumnType("numeric", _NUMBER | size, partial(_cast, decimal), widened, decimal, arrays.as_number)
 
 
 def money(scale: int) -> ColumnType:
@@ -95,16 +95,35 @@ def timestamp(zone: str | None) -> ColumnType:
     """`zone` is the time zone of values that have no offset, or None for a timestamptz."""
     schema, parse = _STRING | {"format": "date-time"}, partial(timestamps.parse, zone=zone)
     csv_type = pa.timestamp("us") if zone == "UTC" else None
-    return ColumnType("timestamp" if zone else "timestamptz", schema, parse, _STRING, csv_type)
-
-
-def enum(labels: Sequence[str]) -> ColumnType:
-    return ColumnType("other", _STRING, labels=labels)
+    widened = ColumnType("text", _STRING, lambda text: timestamps.as_text(parse(text)))
+    return ColumnType("timestamp" if zone else "timestamptz", schema, parse, widened, csv_type)
 
 
 def array(element: ColumnType, delimiter: str) -> ColumnType:
-    def parse(text: pa.Array) -> pa.Array:
-        values = (one and arrays.to_json(one, element.json_element, delimiter) for one in text.to_pylist())
-        return pa.array(values, pa.string())
-
+    parse = arrays.json_converter(element.json_element, delimiter)
     return ColumnType("text", _STRING, parse, is_canonical=element.is_canonical, labels=element.labels)
+
+
+class Converter:
+    """Turns one stream's blocks of text into typed batches. A column that has once been widened to text stays text."""
+
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self._types = {column.name: column.type for column in columns}
+
+    @property
+    def schema(self) -> JsonSchema:
+        return {"type": "object", "properties": {name: dict(one.schema) for name, one in self._types.items()}}
+
+    def csv_types(self) -> list[pa.DataType]:
+        return [one.csv_type or pa.string() for one in self._types.values()]
+
+    def convert(self, texts: Sequence[pa.Array]) -> tuple[pa.RecordBatch, bool]:
+        """Return the batch, and whether it has widened a column, which changes the schema."""
+        converted, has_widened = {}, False
+        for (name, column_type), text in zip(self._types.items(), texts, strict=True):
+            if text.type != pa.string():  # the CSV reader has parsed it
+                array = text.view(timestamps.TIMESTAMP) if pa.types.is_timestamp(text.type) else text
+            elif (array := column_type.parse(text)).type == pa.string() and column_type.widened:
+                self._types[name], has_widened = column_type.widened, True
+            converted[name] = array
+        return pa.record_batch(converted), has_widened

@@ -29,6 +29,8 @@ def parse(text: pa.Array, zone: str | None) -> pa.Array:
 
 def as_text(timestamps: pa.Array) -> pa.Array:
     """Format them as `parse` does, and as the target formats the stored ones when it widens their column."""
+    if timestamps.type == pa.string():
+        return timestamps
     text = timestamps.view(pa.timestamp("us")).cast(pa.string())
     return pc.replace_substring_regex(text, r"^(.*) ([^.]*)(?:\.0+|(\.[0-9]+))$", r"\1T\2\3Z")
 
