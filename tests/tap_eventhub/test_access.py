@@ -28,7 +28,9 @@ def test_what_is_missing_is_named_even_on_an_empty_hub(hub, pipeline):
 def test_port_that_never_answers_ends_the_run(hub, pipeline):
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         address = hub.connection_string.replace(str(hub.port), str(deaf.getsockname()[1]))
-        pipeline.tap(connection_string=address, timeout_seconds=0.2, max_retries=1).failed("after 2 tries", "no answer")
+        pipeline.tap(connection_string=address, timeout_seconds=0.2, max_retries=1).failed(
+            "after 2 tries", "no response"
+        )
 
 
 def test_stolen_link_ends_a_follower(hub, pipeline):

@@ -1,6 +1,6 @@
 """A Singer tap for Azure Event Hubs. A package that adds a body format needs only the names listed here.
 
-`streams` takes events from `hub`, has `rows` turn each into rows with the help of `bodies`, and checkpoints.
+`tap` takes events from `hub`, has `rows` turn each into rows with the help of `bodies`, and checkpoints.
 """
 
 from tap_eventhub.bodies.formats import BodyFormat, UndecodableError

@@ -3,7 +3,6 @@
 import base64
 import math
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -32,8 +31,7 @@ class EventBatch(NamedTuple):
     events: list[Event]
 
 
-@dataclass(frozen=True)
-class PartitionRange:
+class PartitionRange(NamedTuple):
     """The sequence numbers that a partition holds. In an empty one, `first` is `last + 1`."""
 
     first: int
@@ -41,13 +39,16 @@ class PartitionRange:
     last_enqueued: datetime
 
 
-@dataclass(frozen=True)
-class HubProperties:
-    """What the hub said of itself at one time."""
+class HubProperties(NamedTuple):
+    """The hub's properties at one time."""
 
     created_at: str
     partition_ids: list[str]
     ranges: dict[str, PartitionRange]  # of the partitions that this run reads
+
+    @property
+    def ends(self) -> dict[str, int]:
+        return {partition: held.last for partition, held in self.ranges.items()}
 
 
 def json_safe(value: Any) -> Any:

@@ -8,7 +8,7 @@ from lakehouse_kit import JsonSchema, Record
 from lakehouse_kit.jsonpath import finder
 from tap_eventhub.bodies.decoder import BodyDecoder
 from tap_eventhub.bodies.formats import UndecodableError
-from tap_eventhub.events import EPOCH, Event, json_safe
+from tap_eventhub.events import EPOCH, Event
 from tap_eventhub.settings import TapSettings, json_path
 
 PARTITION, SEQUENCE, ROW, ENQUEUED = "_eh_partition_id", "_eh_sequence_number", "_eh_row", "_eh_enqueued_time"
@@ -41,12 +41,12 @@ class RowBuilder:
         self.columns = EVENT_COLUMNS | (TIME_COLUMNS if self._find_time else {})
         self.rows_without_time = 0
 
-    def of(self, partition: str, event: Event) -> list[Record]:
+    def rows_of(self, partition: str, event: Event) -> list[Record]:
         if event.error:
             raise UndecodableError(event.error)
         rows = []
         for index, fields in enumerate(self.bodies.rows(event.body, event.value)):
-            envelope = _envelope(partition, event, index)
+            envelope = envelope_of(partition, event, index)
             if self._find_time:
                 timestamp = as_time(next(iter(self._find_time(fields)), None))
                 self.rows_without_time += timestamp is None
@@ -57,11 +57,7 @@ class RowBuilder:
         return rows
 
 
-def undecodable(partition: str, event: Event, reason: str) -> Record:
-    return _envelope(partition, event, 0) | {"reason": reason, "body": json_safe(event.body)}
-
-
-def _envelope(partition: str, event: Event, index: int) -> Record:
+def envelope_of(partition: str, event: Event, index: int) -> Record:
     return {
         PARTITION: partition,
         SEQUENCE: event.sequence,

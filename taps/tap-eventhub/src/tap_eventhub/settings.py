@@ -63,32 +63,23 @@ class TapSettings(Settings, frozen=True, kw_only=True):
     ] = None
 
     def __post_init__(self) -> None:
-        for name, value in self._parts.items():
+        for name, value in self.connection_parts.items():
             if name in ("sharedaccesskey", "sharedaccesssignature"):
                 add_secret(value)
-        _ = self.address, self.start_at
+        _ = self.address, self.start_at  # they raise if their settings are wrong
 
     def for_ad_hoc_read(self) -> Self:
         return replace(self, follow=False, start="earliest")
 
     @property
-    def _parts(self) -> dict[str, str]:
+    def connection_parts(self) -> dict[str, str]:
+        """The parts of connection_string by their names in lower case, less the quotes and spaces of pasting."""
         pairs = (part.partition("=") for part in (self.connection_string or "").strip("\"' \r\n").split(";"))
         return {name.strip().lower(): value.strip() for name, _, value in pairs if name.strip()}
 
     @property
-    def clean_connection_string(self) -> str:
-        """Without the quotes and spaces that come with pasting."""
-        return ";".join(f"{name}={value}" for name, value in self._parts.items())
-
-    @property
-    def has_sas_token(self) -> bool:
-        """Whether it signs in with a ready-made signature, which cannot be renewed."""
-        return bool(self._parts.get("sharedaccesssignature"))
-
-    @property
     def address(self) -> Address:
-        parts = self._parts
+        parts = self.connection_parts
         if bool(parts) == bool(self.namespace) or (self.namespace and not self.auth):
             raise ConnectorError("Set either connection_string, or namespace and auth.")
         if "hostname" in parts:
@@ -99,9 +90,7 @@ class TapSettings(Settings, frozen=True, kw_only=True):
         host = _HOST.fullmatch((self.namespace or parts.get("endpoint", "")).strip())
         if self.namespace and not (host and "." in host[1]):
             raise ConnectorError("Setting 'namespace' must be a whole host name, such as shop.servicebus.windows.net.")
-        has_key = parts.get("sharedaccesssignature") or (
-            parts.get("sharedaccesskeyname") and parts.get("sharedaccesskey")
-        )
+        has_key = parts.get("sharedaccesssignature") or all(map(parts.get, ("sharedaccesskeyname", "sharedaccesskey")))
         if not host or not (has_key or self.auth):
             raise ConnectorError(
                 "Setting 'connection_string' must look like "
@@ -136,10 +125,6 @@ class TapSettings(Settings, frozen=True, kw_only=True):
     def group(self) -> str:
         name = self.consumer_group.strip()
         return "$Default" if name == "efault" else name  # Meltano takes its `$D` for a variable
-
-    @property
-    def partition_ids(self) -> list[str]:
-        return list(dict.fromkeys(str(partition).strip() for partition in self.partitions))
 
 
 def json_path(path: str, setting: str) -> str:

@@ -9,13 +9,13 @@ from typing import Any
 import fastavro
 
 from lakehouse_kit import Record
-from tap_eventhub.bodies.compression import Decompressor
-from tap_eventhub.bodies.formats import BodyFormat, UndecodableError
+from tap_eventhub.bodies.formats import BodyFormat, Decompressor, UndecodableError
 
 _MAGIC = b"Obj\x01"
 _SYNC_BYTES = 16
 _INNER = ("type", "fields", "items", "values")
 _METADATA: Any = fastavro.parse_schema({"type": "map", "values": "bytes"})
+_read: Any = fastavro.schemaless_reader
 
 
 class Avro(BodyFormat):
@@ -36,10 +36,6 @@ class Avro(BodyFormat):
             block = io.BytesIO(data if codec == b"null" else decompressor.inflate(data))
             for _ in range(count):
                 yield _read(block, schema)
-
-
-def _read(file: io.BytesIO, schema: Any) -> Any:
-    return fastavro.schemaless_reader(file, schema)
 
 
 @functools.lru_cache(16)

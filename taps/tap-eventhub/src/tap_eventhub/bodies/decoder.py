@@ -5,8 +5,7 @@ from itertools import islice
 from typing import Any
 
 from lakehouse_kit import ConnectorError, Record, describe, json_encoder, nearest
-from tap_eventhub.bodies.compression import GZIP_MAGIC, Decompressor
-from tap_eventhub.bodies.formats import BodyFormat, UndecodableError, check_nesting
+from tap_eventhub.bodies.formats import BodyFormat, Decompressor, UndecodableError, check_nesting
 from tap_eventhub.events import json_safe
 from tap_eventhub.settings import TapSettings
 
@@ -20,9 +19,12 @@ FORMATS = {
 }
 MAX_ROWS = 100_000
 MAX_FIELDS = 1000
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 class BodyDecoder:
+    """Turns bodies into rows that are sure to load, and counts their bytes."""
+
     def __init__(self, settings: TapSettings) -> None:
         name = settings.body_format.strip().lower()
         if settings.records_path and name != "json" and name in FORMATS:
@@ -37,25 +39,21 @@ class BodyDecoder:
         if not body:
             return [{}]
         try:
-            if self._format.unpacks and body.startswith(GZIP_MAGIC):
+            if self._format.unpacks and body.startswith(_GZIP_MAGIC):
                 body = Decompressor(self._megabytes).gunzip(body)
             self.bytes_read += len(body)
             decoded = self._format.decode(body) if value is None else self._format.decode_value(value, body)
             rows = list(islice(decoded, MAX_ROWS + 1))
             _check(rows)
-            return rows if self._format.is_plain else self._storable(rows)
+            if not self._format.is_plain:  # a row that failed further on would stop the stream at this event for good
+                rows = json_safe(rows)
+                check_nesting(text := json_encoder.encode(rows).decode())
+                self.bytes_read += len(text)
+            return rows
         except (UndecodableError, ConnectorError):
             raise
         except Exception as error:  # its text may quote a value that a stream map masks
             raise UndecodableError(f"the body_format cannot read it ({type(error).__name__}).") from None
-
-    def _storable(self, rows: list[Record]) -> list[Record]:
-        """A row that failed further on would stop the stream at this event for good."""
-        converted: list[Record] = json_safe(rows)
-        text = json_encoder.encode(converted).decode()
-        check_nesting(text)
-        self.bytes_read += len(text)
-        return converted
 
 
 def _check(rows: list[Any]) -> None:
@@ -73,15 +71,13 @@ def _format_named(name: str) -> type[BodyFormat]:
     if name not in known:
         known = {point.name.lower(): point for point in entry_points(group=ENTRY_POINTS)} | known
     if name not in known:
-        raise ConnectorError(
-            f"Setting 'body_format' must be one of: {', '.join(known)}.", f"Did you mean {nearest(name, known)!r}?"
-        )
+        remedy = f"Did you mean {nearest(name, known)!r}?"
+        raise ConnectorError(f"Setting 'body_format' must be one of: {', '.join(known)}.", remedy)
     try:
         loaded = known[name].load()
     except Exception as error:
-        raise ConnectorError(
-            f"The body format {name!r} cannot be loaded ({describe(error)}).", "Reinstall it."
-        ) from None
+        cause = f"The body format {name!r} cannot be loaded ({describe(error)})."
+        raise ConnectorError(cause, "Reinstall it.") from None
     if not (isinstance(loaded, type) and issubclass(loaded, BodyFormat)):
         raise ConnectorError(f"The body format {name!r} is not a tap_eventhub.BodyFormat.", "Correct its package.")
     return loaded

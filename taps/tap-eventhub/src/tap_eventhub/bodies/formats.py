@@ -1,8 +1,10 @@
-"""The base class of body formats, and the formats for JSON, CSV, text and bytes."""
+"""The base class of body formats, their decompression, and the formats for JSON, CSV, text and bytes."""
 
 import csv
+import gzip
 import io
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Any, ClassVar
@@ -19,6 +21,31 @@ _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.?)*+"?')
 
 class UndecodableError(Exception):
     """Why a body gives no rows. The text is stored, so it must not quote the body."""
+
+
+class Decompressor:
+    """Decompresses the parts of one body, and refuses it once they pass `max_body_mb` together."""
+
+    def __init__(self, megabytes: int) -> None:
+        self._megabytes, self._left = megabytes, megabytes << 20
+
+    def gunzip(self, data: bytes) -> bytes:
+        try:
+            file, parts = gzip.GzipFile(fileobj=io.BytesIO(data)), []
+            while part := file.read(1 << 16):
+                parts.append(self._counted(part))
+            return b"".join(parts)
+        except (OSError, EOFError, zlib.error):
+            raise UndecodableError("its gzip is cut short or damaged.") from None
+
+    def inflate(self, data: bytes) -> bytes:
+        return self._counted(zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, self._left + 1))
+
+    def _counted(self, content: bytes) -> bytes:
+        self._left -= len(content)
+        if self._left < 0:
+            raise UndecodableError(f"it unpacks to more than {self._megabytes} MB. Raise max_body_mb.")
+        return content
 
 
 class BodyFormat:

@@ -10,7 +10,7 @@ from tap_eventhub.hub.amqp_types import from_amqp
 
 #: The keys under which `client` adds to a message's annotations: its bytes, and why they could not be decoded.
 ENCODED, DECODE_ERROR = object(), object()
-_NONE: dict[str, Any] = {}
+_EMPTY: dict[str, Any] = {}  # shared by all events that have no properties
 
 
 def to_event(message: Any) -> Event:
@@ -26,20 +26,13 @@ def to_event(message: Any) -> Event:
             system |= {name: value for name, value in message.properties._asdict().items() if value is not None}
         body, value = _value_body(message) if message.data is None else (b"".join(message.data), None)
         key = None if key is None else str(from_amqp(key))
-        return Event(
-            sequence,
-            enqueued,
-            body,
-            key,
-            from_amqp(own) if own else _NONE,
-            from_amqp(system) if system else _NONE,
-            value,
-        )
+        own = from_amqp(own) if own else _EMPTY
+        return Event(sequence, enqueued, body, key, own, from_amqp(system) if system else _EMPTY, value)
     except RecursionError:
         reason = f"its AMQP message nests deeper than {MAX_NESTING} levels, which is the limit."
     except Exception as error:
         reason = f"its AMQP message cannot be read ({type(error).__name__})."
-    return Event(sequence, enqueued, bytes(encoded), None, _NONE, _NONE, error=reason)
+    return Event(sequence, enqueued, bytes(encoded), None, _EMPTY, _EMPTY, error=reason)
 
 
 @lru_cache(64)  # the events of a batch share their time

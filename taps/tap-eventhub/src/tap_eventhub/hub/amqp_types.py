@@ -102,7 +102,7 @@ def _with_descriptor(descriptor: Any, value: Any) -> Any:
 
 
 def _array(decoders: list[Decoder], width: int, buffer: memoryview) -> tuple[memoryview, list[Any]]:
-    """The client loses its place after an empty array that names its items' type, and in one of described items."""
+    """The client misreads what comes after an empty array that names its items' type, and one of described items."""
     size, count = int.from_bytes(buffer[:width]), int.from_bytes(buffer[width : 2 * width])
     if count > max(size, _MAX_EMPTY_ITEMS):  # a few bytes can claim billions of nulls
         raise OverflowError

@@ -4,8 +4,8 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import cache, partial
 from typing import Any
@@ -33,6 +33,8 @@ _HEADER, _ANNOTATIONS, _PROPERTIES, _DATA, _SEQUENCE = 0, 2, 3, 5, 6
 
 
 class Client:
+    """Requests the hub's properties, and reads a partition. Its errors are transient or fatal, with a remedy."""
+
     def __init__(self, settings: TapSettings) -> None:
         _patch_library()
         self._settings, self._address = settings, settings.address
@@ -50,20 +52,18 @@ class Client:
             options |= {"credential": TokenCache(settings.auth, _SCOPE), "use_tls": not self._address.is_emulator}
             self._client = EventHubConsumerClient(self._address.host, **options)
         else:
-            self._client = EventHubConsumerClient.from_connection_string(settings.clean_connection_string, **options)
+            cleaned = ";".join(map("=".join, settings.connection_parts.items()))
+            self._client = EventHubConsumerClient.from_connection_string(cleaned, **options)
 
     def describe(self) -> tuple[str, list[str]]:
         """When the hub was created, and its partitions."""
-        entity = f"the hub {self._address.hub!r}"
-        hub = self._request(
-            self._client.get_eventhub_properties, entity, "eventhub_name, or connection_string's EntityPath"
-        )
+        with self._opening(f"the hub {self._address.hub!r}", "eventhub_name, or connection_string's EntityPath"):
+            hub = self._client.get_eventhub_properties()
         return hub["created_at"].isoformat(timespec="milliseconds"), hub["partition_ids"]
 
     def partition_range(self, partition: str) -> PartitionRange:
-        properties = self._request(
-            partial(self._client.get_partition_properties, partition), f"partition {partition}", "partitions"
-        )
+        with self._opening(f"partition {partition}", "partitions"):
+            properties = self._client.get_partition_properties(partition)
         last = properties["last_enqueued_sequence_number"]
         first = last + 1 if properties["is_empty"] else max(0, properties["beginning_sequence_number"])
         return PartitionRange(first, last, properties["last_enqueued_time_utc"])
@@ -106,10 +106,11 @@ class Client:
             with suppress(Exception):
                 consumer.close()
 
-    def _request(self, call: Callable[[], dict[str, Any]], entity: str, setting: str) -> dict[str, Any]:
+    @contextmanager
+    def _opening(self, entity: str, setting: str) -> Iterator[None]:
         expires = self._token_expiry()
         try:
-            return call()
+            yield
         except Exception as error:
             raise self._classified(error, (entity, setting), expires) from None
 

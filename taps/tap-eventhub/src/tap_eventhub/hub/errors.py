@@ -10,6 +10,11 @@ _NOT_FOUND = re.compile(r"Status code: 404|amqp:not-found|amqp:resource-deleted"
 _THROTTLED = re.compile(r"Status code: (429|503)|com\.microsoft:server-busy")
 _SERVICE_FAULT = re.compile(r"Status code: (408|5\d\d)|amqp:internal-error|com\.microsoft:timeout")
 _NETWORK_REMEDY = "Check the address and the network, and set websockets: true if port 5671 is closed."
+_REFUSALS = {
+    "Ip has been prevented": "Allow this machine's address in the namespace's firewall.",
+    "LocalAuthDisabled": "The namespace takes no keys: set namespace and auth in place of connection_string.",
+    "InvalidIssuer": "Sign in to the tenant that the namespace belongs to.",
+}
 
 
 class TransientError(Exception):
@@ -35,30 +40,21 @@ def hub_error(
             "Give this tap its own consumer_group.",
         )
     if "amqp:resource-limit-exceeded" in text:
-        if "receivers" in text:  # a reader that has crashed keeps its place until its connection times out
+        if "receivers" in text:  # a reader that has crashed still counts until its connection times out
             return TransientError(cause, "Give this tap its own consumer_group.")
         return TransientError(cause, "Close other connections to the namespace, or raise its quota.")
     if token_has_expired or "ExpiredToken" in text:
-        if settings.has_sas_token:
+        if settings.connection_parts.get("sharedaccesssignature"):  # a ready-made one, which cannot be renewed
             return ConnectorError("the SharedAccessSignature in connection_string has expired.", "Generate a new one.")
         return TransientError(cause, "Check this machine's clock.")
     if opening and _NOT_FOUND.search(text):
         return ConnectorError(f"{host} does not have {opening[0]}.", f"Check {opening[1]}.")
     if opening and _UNAUTHORIZED.search(text):
-        return ConnectorError(f"{host} refused the credentials for {opening[0]} ({cause}).", _remedy(text, settings))
+        needed = "auth has the Data Receiver role" if settings.auth else "connection_string has a key that may Listen"
+        remedy = next((one for words, one in _REFUSALS.items() if words in text), f"Check the name, and that {needed}.")
+        return ConnectorError(f"{host} refused the credentials for {opening[0]} ({cause}).", remedy)
     if _THROTTLED.search(text):
         return TransientError(cause, "The service is busy. Run again later, or add throughput units.")
     if _SERVICE_FAULT.search(text):
         return TransientError(cause, "The fault is the service's. Run again later, or raise max_retries.")
     return TransientError(cause)
-
-
-def _remedy(refusal: str, settings: TapSettings) -> str:
-    if "Ip has been prevented" in refusal:
-        return "Allow this machine's address in the namespace's firewall."
-    if "LocalAuthDisabled" in refusal:
-        return "The namespace takes no keys: set namespace and auth in place of connection_string."
-    if "InvalidIssuer" in refusal:
-        return "Sign in to the tenant that the namespace belongs to."
-    needed = "auth has the Data Receiver role" if settings.auth else "connection_string has a key that may Listen"
-    return f"Check the name, and that {needed}."

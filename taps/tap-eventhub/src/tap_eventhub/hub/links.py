@@ -112,7 +112,7 @@ def call_concurrently(calls: Sequence[Callable[[], T]], timeout: float, stopping
     """The calls' results. Each call takes half a second, nearly all of it in waiting.
 
     A call that fails is made again while others succeed. A service that refuses one call in ten would otherwise
-    hardly ever answer for all of 32 partitions.
+    hardly ever respond for all of 32 partitions.
     """
     results: dict[int, T] = {}
     while pending := [index for index in range(len(calls)) if index not in results][:_CALLS_AT_ONCE]:
@@ -122,7 +122,7 @@ def call_concurrently(calls: Sequence[Callable[[], T]], timeout: float, stopping
             if stopping():
                 raise StoppedError
             if time.monotonic() > deadline:
-                raise TransientError(f"no answer in {timeout:g} seconds")
+                raise TransientError(f"no response in {timeout:g} seconds")
         answered = {index: one for index, one in futures.items() if not isinstance(one.exception(), TransientError)}
         results |= {index: future.result() for index, future in (answered or futures).items()}
     return [results[index] for index in range(len(calls))]

@@ -83,11 +83,11 @@ class Positions:
             if partition not in self.last_read and self._starts_after(held):
                 self.advance(partition, held.last + 1, held.last)
 
-    def skips(self, partition: str, sequence: int) -> bool:
+    def has_gap_before(self, partition: str, sequence: int) -> bool:
         """Whether events that may have expired are missing before this one."""
         return not self._compacted and sequence > self.last_read.get(partition, sequence) + 1
 
-    def check_skip(self, partition: str, sequence: int, held: PartitionRange) -> None:
+    def check_gap(self, partition: str, sequence: int, held: PartitionRange) -> None:
         """`held` is newer than the event. What is missing inside it was compacted, which is no loss."""
         if missing := range(self.last_read[partition] + 1, min(sequence, held.first)):
             self._report_expired({partition: missing})

@@ -1,20 +1,21 @@
 """Receives the events of all partitions, each event once and in order."""
 
-import logging
 import math
 import queue
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from itertools import groupby
 from typing import TypeVar
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, LogStream, Proof
 from tap_eventhub.events import Event, EventBatch, HubProperties
 from tap_eventhub.hub.client import Client
 from tap_eventhub.hub.errors import TransientError
-from tap_eventhub.hub.lag import LagReporter
+from tap_eventhub.hub.lag import report_lag
 from tap_eventhub.hub.links import TICK_SECONDS, Inbox, Link, StoppedError, call_concurrently
 from tap_eventhub.hub.positions import Positions
 from tap_eventhub.settings import TapSettings
@@ -22,71 +23,56 @@ from tap_eventhub.settings import TapSettings
 _BLOCKS_WAITING = 4
 _RETRIES = 6  # about half a minute
 _FOLLOWER_RETRIES = 30  # over twelve minutes, which outlasts the idle timeout of a crashed reader's connection
+_PREVIEW_RETRIES = 2
 _PREVIEW_EVENTS = 25
 _PREVIEW_PARTITIONS = 8
 
 T = TypeVar("T")
-_TICK = EventBatch("", [])
+_TICK = EventBatch("", [])  # lets the stream checkpoint while no events come
 
 
 class Receiver:
     """Polls the hub's properties, opens and reopens the links, and checks each batch against the positions."""
 
-    def __init__(
-        self,
-        stream: str,
-        settings: TapSettings,
-        positions: Positions,
-        logger: logging.Logger,
-        stopping: Callable[[], bool],
-    ) -> None:
-        self._settings, self._positions, self._logger, self._stopping = settings, positions, logger, stopping
-        self._lag = LagReporter(stream, positions, logger)
-        self._client = Client(settings)
+    def __init__(self, stream: LogStream, positions: Positions) -> None:
+        self._stream, self._positions, self._is_preview = stream, positions, stream.limit is not None
+        self._settings: TapSettings = stream.tap.settings
+        self._client = Client(self._settings)
         self._inbox = Inbox(_BLOCKS_WAITING)
         self._links: dict[str, Link] = {}
         self._failures = Counter[str]()
         self._hub = HubProperties("", [], {})
         self._poll_due = self._reconnect_due = math.inf
         self._poll_failures = 0
-        self._guessed_an_end = False
+        self._read_until: dict[str, datetime] = {}
         #: Where each unfinished partition ends for this run. A follower has no ends.
         self._ends: dict[str, int] | None = None
-
-    @property
-    def has_end_signal(self) -> bool:
-        """Whether the hub's positions prove the read complete. A stalled link or an unreached hub does not."""
-        return bool(self._hub.created_at) and not self._guessed_an_end
-
-    def preview(self) -> Iterator[EventBatch]:
-        """The newest few events of a few partitions."""
-        try:
-            hub = self._retrying(self._fetch_properties)
-        except StoppedError:
-            return
-        filled = [item for item in hub.ranges.items() if item[1].first <= item[1].last][:_PREVIEW_PARTITIONS]
-        for partition, held in filled:
-            self._positions.advance(partition, 0, max(held.first, held.last + 1 - _PREVIEW_EVENTS) - 1)
-        self._ends = {partition: held.last for partition, held in filled}
-        self._update_links(hub)
-        yield from self._receive()
+        #: The hub's positions prove a read complete, but not if the hub was never reached or a link has stalled.
+        self.proof = Proof.NONE
 
     def batches(self) -> Iterator[EventBatch]:
-        """The positions count an event as read from the timestamp that it is yielded."""
-        try:
-            hub = self._retrying(self._fetch_properties)
-            self._ends = None if self._settings.follow else _ends_of(hub)
+        """The positions count an event as read once it is yielded."""
+        with suppress(StoppedError):
+            hub, self.proof = self._retrying(self._fetch_properties), Proof.END_SIGNAL
+            if self._is_preview:
+                self._skip_to_newest(hub)
+            elif not self._settings.follow:
+                self._ends = hub.ends
             self._update_links(hub)
-            self._lag.report(hub)
             yield from self._receive()
-        except StoppedError:
-            pass
         yield _TICK
-        self._lag.report(self._hub)
+        self._report_lag()
+
+    def _skip_to_newest(self, hub: HubProperties) -> None:
+        """A preview reads only the newest few events of a few partitions."""
+        filled = [name for name, held in hub.ranges.items() if held.first <= held.last][:_PREVIEW_PARTITIONS]
+        self._ends = {partition: hub.ranges[partition].last for partition in filled}
+        for partition, end in self._ends.items():
+            self._positions.advance(partition, 0, max(hub.ranges[partition].first - 1, end - _PREVIEW_EVENTS))
 
     def _receive(self) -> Iterator[EventBatch]:
         try:
-            while self._ends != {} and not self._stopping():
+            while self._ends != {} and not self._stream.stopping:
                 yield _TICK
                 self._check_links()
                 due = self._poll_due if self._poll_failures else min(self._poll_due, self._reconnect_due)
@@ -106,24 +92,24 @@ class Receiver:
                 else:
                     raise item
         finally:
-            for partition in list(self._links):
-                self._disconnect(partition)
+            self._disconnect(*self._links)
 
     def _poll(self) -> None:
         """The open links go on delivering between the tries of a poll that fails."""
         try:
-            hub = self._fetch_properties()
+            self._update_links(self._fetch_properties())
+            self._poll_failures = 0
         except TransientError as error:
             self._poll_failures += 1
-            self._poll_due = time.monotonic() + self._backoff(self._poll_failures, self._settings.address.host, error)
-            return
-        self._poll_failures = 0
-        self._update_links(hub)
-        self._lag.report(hub)
+            self._poll_due = self._retry_time(self._poll_failures, self._settings.address.host, error)
+
+    def _report_lag(self) -> None:
+        if not self._is_preview:
+            report_lag(self._stream, self._hub, self._positions, self._read_until)
 
     def _new_events(self, partition: str, events: list[Event]) -> Iterator[EventBatch]:
         positions, held = self._positions, None
-        end = float("inf") if self._ends is None else self._ends[partition]
+        end = math.inf if self._ends is None else self._ends[partition]
         # Each run of consecutive numbers goes on by itself, so that a gap costs none of the events before it.
         for _, numbered in groupby(enumerate(events), lambda pair: pair[1].sequence - pair[0]):
             last_read = positions.last_read.get(partition)
@@ -132,15 +118,15 @@ class Receiver:
             run = [event for _, event in numbered if last_read is None or event.sequence > last_read]
             if not run:
                 continue
-            if positions.skips(partition, run[0].sequence):
+            if positions.has_gap_before(partition, run[0].sequence):
                 held = held or self._retrying(lambda: self._call([partial(self._client.partition_range, partition)])[0])
-                positions.check_skip(partition, run[0].sequence, held)
+                positions.check_gap(partition, run[0].sequence, held)
             first, run = run[0].sequence, [event for event in run if event.sequence <= end]
             positions.advance(partition, first, run[-1].sequence if run else first - 1)
             if not run:
                 return
             self._failures[partition] = 0
-            self._lag.observe(partition, run[-1])
+            self._read_until[partition] = run[-1].enqueued
             yield EventBatch(partition, run)
 
     def _check_links(self) -> None:
@@ -158,40 +144,38 @@ class Receiver:
             self._failures[partition] = 0
         self._failures[partition] += 1
         if is_stalled and link.is_attached and self._settings.compacted and self._failures[partition] > 1:
-            self._logger.info("Partition %s ends before %s: compaction took the rest.", partition, f"{held.last:,}")
-            self._failures[partition] = 0
-            self._guessed_an_end = True
+            self._stream.logger.info(f"Partition {partition} ends before {held.last:,}: compaction took the rest.")
+            self._failures[partition], self.proof = 0, Proof.NONE
             self._finish(partition)  # the bookmark stays at the last event that came
             return
         unread = self._positions.unread(partition, held)
-        wait = self._backoff(self._failures[partition], f"partition {partition}, with {unread:,} events to go", error)
-        self._reconnect_due = min(self._reconnect_due, time.monotonic() + wait)
+        due = self._retry_time(self._failures[partition], f"partition {partition}, with {unread:,} events to go", error)
+        self._reconnect_due = min(self._reconnect_due, due)
 
     def _finish(self, partition: str) -> None:
         self._disconnect(partition)
         if self._ends:
             del self._ends[partition]
 
-    def _disconnect(self, partition: str) -> None:
-        if link := self._links.pop(partition, None):
-            link.close()
+    def _disconnect(self, *partitions: str) -> None:
+        for partition in self._links.keys() & partitions:
+            self._links.pop(partition).close()
 
     def _update_links(self, hub: HubProperties) -> None:
         """Links are opened only here, right after the hub has proved to be the one that the positions count in."""
         positions, is_first = self._positions, not self._hub.created_at
         if positions.is_of_another_hub(hub):
-            for partition in list(self._links):
-                self._disconnect(partition)
-            self._ends = None if self._ends is None else _ends_of(hub)
+            self._disconnect(*self._links)
+            self._ends = None if self._ends is None else hub.ends
         positions.align(hub, self._links)
         self._hub, self._poll_due = hub, time.monotonic() + self._settings.poll_seconds
+        self._report_lag()
         if self._ends:
             unfinished = {name: end for name, end in self._ends.items() if positions.unread(name, hub.ranges[name])}
             # With nothing to read, one link still shows that the consumer group can be used.
             self._ends = unfinished or (dict([next(iter(self._ends.items()))]) if is_first else {})
         wanted = hub.ranges if self._ends is None else self._ends
-        for partition in self._links.keys() - wanted:
-            self._disconnect(partition)
+        self._disconnect(*self._links.keys() - wanted)
         if time.monotonic() < self._reconnect_due < math.inf:
             return  # a short poll_seconds must not cut the backoff short
         self._reconnect_due = math.inf
@@ -201,7 +185,7 @@ class Receiver:
 
     def _fetch_properties(self) -> HubProperties:
         created, partition_ids = self._call([self._client.describe])[0]
-        assigned = self._settings.partition_ids or partition_ids
+        assigned = list(dict.fromkeys(str(one).strip() for one in self._settings.partitions)) or partition_ids
         if unknown := [partition for partition in assigned if partition not in partition_ids]:
             raise ConnectorError(
                 f"the hub has no partition {unknown[0]!r}, only {', '.join(partition_ids)}.", "Correct partitions."
@@ -210,7 +194,7 @@ class Receiver:
         return HubProperties(created, partition_ids, dict(zip(assigned, ranges, strict=True)))
 
     def _call(self, calls: list[Callable[[], T]]) -> list[T]:
-        return call_concurrently(calls, self._settings.timeout_seconds, self._stopping)
+        return call_concurrently(calls, self._settings.timeout_seconds, lambda: self._stream.stopping)
 
     def _retrying(self, call: Callable[[], T]) -> T:
         failures = 0
@@ -219,20 +203,16 @@ class Receiver:
                 return call()
             except TransientError as error:
                 failures += 1
-                until = time.monotonic() + self._backoff(failures, self._settings.address.host, error)
-            while time.monotonic() < until and not self._stopping():
+                until = self._retry_time(failures, self._settings.address.host, error)
+            while time.monotonic() < until and not self._stream.stopping:
                 time.sleep(TICK_SECONDS)
 
-    def _backoff(self, failures: int, what: str, error: TransientError) -> float:
-        """How long to wait before the next try, if there is one."""
+    def _retry_time(self, failures: int, what: str, error: TransientError) -> float:
+        """Return when to try again, after a backoff. Raise if the retries have run out."""
         retries = self._settings.max_retries
-        if retries is None:  # until the hub has answered once, a wrong address is as likely as an outage
+        if retries is None:  # until the hub has responded once, a wrong address is as likely as an outage
             retries = _FOLLOWER_RETRIES if self._ends is None and self._hub.created_at else _RETRIES
-        if failures > retries:
+        if failures > retries or (self._is_preview and failures > _PREVIEW_RETRIES):
             raise ConnectorError(f"cannot read {what}, after {failures} tries: {error}.", error.remedy)
-        self._logger.warning("Lost %s: %s. Connecting again.", what, error)
-        return min(30.0, 0.25 * 2.0 ** min(failures, 10))
-
-
-def _ends_of(hub: HubProperties) -> dict[str, int]:
-    return {partition: held.last for partition, held in hub.ranges.items()}
+        self._stream.logger.warning("Lost %s: %s. Connecting again.", what, error)
+        return time.monotonic() + min(30.0, 0.25 * 2.0 ** min(failures, 10))
