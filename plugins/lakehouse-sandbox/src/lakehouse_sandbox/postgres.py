@@ -81,9 +81,9 @@ def postgres(
             path.write_bytes(content)
             path.chmod(0o600)
 
-        def hand_over() -> None:
-            for path in (folder, cluster, *cluster.rglob("*")):
-                if user:
+        def chown_all() -> None:
+            if user:
+                for path in (folder, cluster, *cluster.rglob("*")):
                     shutil.chown(path, user)
 
         def run(program: str, *arguments: str) -> None:
@@ -96,7 +96,7 @@ def postgres(
         else:
             cluster.mkdir(0o700)
             put(cluster / "password", secrets.token_hex(16).encode())
-            hand_over()
+            chown_all()
             run("initdb", "--username", Postgres.user, "--pwfile", "password", *_INITDB_OPTIONS)
             if kept:  # renamed into place, so that an interrupted copy is never used
                 shutil.copytree(cluster, kept.with_suffix(".new"), dirs_exist_ok=True).rename(kept)
@@ -105,7 +105,7 @@ def postgres(
         put(cluster / "data/postgresql.auto.conf", "".join(f"{key} = '{wanted[key]}'\n" for key in wanted).encode())
         for file in files:
             put(cluster / "data" / file.name, file.read_bytes())
-        hand_over()
+        chown_all()
         reservation.close()
         run("pg_ctl", "--log", "log", "--wait", "start")
         try:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import BaseRequestHandler
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
@@ -79,11 +80,18 @@ def serve(app: App, port: int = 0, tls: ssl.SSLContext | None = None) -> Iterato
         def log_message(self, format: str, *args: Any) -> None:
             pass
 
-    with _Server(("127.0.0.1", port), Handler) as server:
+    with listen(Handler, port, tls) as port:
+        yield f"http{'s' if tls else ''}://127.0.0.1:{port}"
+
+
+@contextmanager
+def listen(handler: type[BaseRequestHandler], port: int, tls: ssl.SSLContext | None = None) -> Iterator[int]:
+    """Handle each connection to a loopback port in its own thread, and yield the port."""
+    with _Server(("127.0.0.1", port), handler) as server:
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
-            yield f"http{'s' if tls else ''}://127.0.0.1:{server.server_port}"
+            yield server.server_address[1]
         finally:
             server.shutdown()

@@ -8,7 +8,7 @@ import yaml
 from lakehouse_cli import output
 from lakehouse_cli.commands.options import context_options, json_option
 from lakehouse_cli.fabric import postgres, rest
-from lakehouse_cli.fabric.convert import Import, TargetProject, convert
+from lakehouse_cli.fabric.convert import Import
 from lakehouse_cli.fabric.exports import read_export
 from lakehouse_cli.output import count, echo
 from lakehouse_cli.project.context import DEFAULT_LOADER, CliContext
@@ -25,17 +25,22 @@ def command(files: tuple[Path, ...], path: Path | None, as_json: bool) -> None:
 
     FILE is a pipeline's JSON, an ARM template, or a zip or folder of them. No secret is copied.
     """
-    result = convert(read_export(files), _target_project(CliContext.current()))
-    remarks = _remarks(result)
+    export, result = read_export(files), _empty_import(CliContext.current())
+    for name in export.pipelines:
+        result.add_pipeline(name, export)
+    config = {"plugins": {"extractors": result.extractors, "loaders": result.loaders}, "jobs": result.jobs}
+    warnings = list(dict.fromkeys(result.warnings))
+    variables = [f"{name}: {meaning}" for name, meaning in result.variables.items()]
+    remarks = _section("Set these in .env:", variables) + _section("Check these:", warnings)
     if result.extractors:
         comments = "".join(f"# {''.join(filter(str.isprintable, line))}\n" for line in remarks)
-        text = comments + yaml.safe_dump(result.config, sort_keys=False, default_flow_style=None, width=120)
+        text = comments + yaml.safe_dump(config, sort_keys=False, default_flow_style=None, width=120)
         if path:
             _write(path, text)
         elif not as_json:
             click.echo(text.encode(), nl=False)
     if as_json:
-        output.print_json({"config": result.config, "variables": result.variables, "notes": result.warnings})
+        output.print_json({"config": config, "variables": result.variables, "notes": warnings})
     else:
         for line in remarks:
             echo(line, err=True)
@@ -46,7 +51,7 @@ def command(files: tuple[Path, ...], path: Path | None, as_json: bool) -> None:
         raise ConnectorError("Nothing was imported.", "A Copy must go from REST or PostgreSQL to a lakehouse.")
 
 
-def _target_project(context: CliContext) -> TargetProject:
+def _empty_import(context: CliContext) -> Import:
     executables, taken = {tap: tap for tap in (rest.TAP, postgres.TAP)}, set[str]()
     if context.has_project:
         project = context.project
@@ -54,13 +59,11 @@ def _target_project(context: CliContext) -> TargetProject:
         installed = {project.program(name): project.executable(name) for name in project.extractors}
         beside = project.executable(context.loader).rpartition("/")[0] if context.loader else ""
         executables = {tap: installed.get(tap, str(PurePosixPath(beside, tap))) for tap in executables}
-    return TargetProject(context.loader or DEFAULT_LOADER, executables, taken)
+    return Import(context.loader or DEFAULT_LOADER, executables, taken)
 
 
-def _remarks(result: Import) -> list[str]:
-    lines = ["Set these in .env:"] * bool(result.variables)
-    lines += [f"  {name}: {meaning}" for name, meaning in result.variables.items()]
-    return lines + ["Check these:"] * bool(result.warnings) + [f"  {warning}" for warning in result.warnings]
+def _section(heading: str, lines: list[str]) -> list[str]:
+    return [heading, *(f"  {line}" for line in lines)] if lines else []
 
 
 def _write(path: Path, text: str) -> None:

@@ -1,13 +1,19 @@
 """Reads one Copy activity, and looks up its datasets and connections."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from lakehouse_cli.fabric.exports import Export, Json, part
+from lakehouse_cli.fabric.exports import Export, Json, is_secure, part
 from lakehouse_cli.fabric.expressions import Scope, UnsupportedError
 from lakehouse_cli.fabric.secrets import Secrets
 from lakehouse_kit.secrets import may_be_secret
+
+# These tune Fabric's own engine, or only repeat what a dataset says.
+_IGNORED = {"enableStaging", "parallelCopies", "dataIntegrationUnits", "queryTimeout", "translator", "storeSettings"}
+_IGNORED |= {"formatSettings", "escapeChar", "compressionCodec", "maxConcurrentConnections", "stagingSettings"}
+_FILE_NAME_PLACEHOLDERS = {"pipeline().runid": "{run_id}", "formatdatetime(utcnow(),'yyyy-mm-dd')": "{date}"}
 
 
 @dataclass
@@ -28,11 +34,9 @@ class Settings:
     def text(self, name: str) -> str:
         return self.scope.text(self.raw(name), name).strip()
 
-    def unread(self, ignored: Iterable[str]) -> list[str]:
-        skipped = {*self._read, *ignored}
-        return [
-            name for name, value in self.given.items() if name not in skipped and value not in (None, "", False, [], {})
-        ]
+    def unread(self) -> list[str]:
+        given = (name for name, value in self.given.items() if value not in (None, "", False, [], {}))
+        return [name for name in given if name not in self._read | _IGNORED]
 
 
 @dataclass
@@ -45,14 +49,15 @@ class CopySide:
     service: Settings  # empty in Fabric, which keeps connections out of its exports
 
 
-@dataclass
 class Copy:
-    name: str
-    settings: Settings
-    source: CopySide
-    sink: CopySide
-    secrets: Secrets
-    warnings: list[str]
+    """One Copy activity. Converting it adds to `secrets` and `warnings`."""
+
+    def __init__(self, activity: Json, name: str, export: Export, scope: Scope, secrets: Secrets, warnings: list[str]):
+        self.name, self.secrets, self.warnings = name, secrets, warnings
+        self._activity, self._export = activity, export
+        self.settings = Settings(part(activity, "typeProperties"), scope)
+        self.source = self._side("source", "inputs", scope)
+        self.sink = self._side("sink", "outputs", Scope(scope.roots, _FILE_NAME_PLACEHOLDERS))
 
     @property
     def translator(self) -> Json:
@@ -65,47 +70,43 @@ class Copy:
             raise UnsupportedError("its column mapping is in an old form; save it again in the editor")
         return [mapping for mapping in translator.get("mappings") or () if isinstance(mapping, dict)]
 
+    def unread_settings(self) -> list[str]:
+        groups = (self.settings, self.source.activity, self.source.dataset, self.sink.activity, self.sink.dataset)
+        names = [name for group in groups for name in group.unread()]
+        return [*names, "policy.retry"] if part(self._activity, "policy").get("retry") else names
 
-def defaults(definitions: Json, secrets: Secrets, warnings: list[str]) -> dict[str, Callable[[], Any]]:
-    """Parameters at their default values. A secret one gives a placeholder."""
-
-    def reader(name: str) -> Callable[[], Any]:
-        def read() -> Any:
-            definition = part(definitions, name)
-            value = definition.get("defaultValue")
-            is_text = not isinstance(value, list | dict)
-            if "secure" in str(definition.get("type")).lower() or (is_text and may_be_secret(name)):
-                return secrets.placeholder(name, f"the parameter {name}")
-            if value is not None:
-                warnings.append(f"The parameter {name} is fixed at its default value.")
-            return value
-
-        return read
-
-    return {name: reader(name) for name in definitions}
-
-
-def read_copy(activity: Json, name: str, export: Export, scope: Scope, secrets: Secrets, warnings: list[str]) -> Copy:
-    settings = Settings(part(activity, "typeProperties"), scope)
-
-    def arguments(definition: Json, reference: Json, outer: Scope) -> Json:
-        return defaults(part(definition, "parameters"), secrets, warnings) | outer.lazily(part(reference, "parameters"))
-
-    def end(side: str, references: str, scope: Scope) -> CopySide:
-        own = Settings(part(settings.raw(side)), scope)
-        dataset, inner = part(own.raw("datasetSettings")), scope
+    def _side(self, side: str, references: str, scope: Scope) -> CopySide:
+        own = Settings(part(self.settings.raw(side)), scope)
+        dataset = part(own.raw("datasetSettings"))
         if not dataset:  # Data Factory keeps them apart
-            reference = part(next(iter(activity.get(references) or ()), None))
-            if (dataset_name := str(reference.get("referenceName"))) not in export.datasets:
+            reference = part(next(iter(self._activity.get(references) or ()), None))
+            if (dataset_name := str(reference.get("referenceName"))) not in self._export.datasets:
                 raise UnsupportedError(f"its dataset {dataset_name!r} is not in the export; give that file too")
-            dataset = export.datasets[dataset_name]
-            inner = scope.plus(dataset=arguments(dataset, reference, scope))
+            dataset = self._export.datasets[dataset_name]
+            scope = self._with_arguments(scope, "dataset", dataset, reference)
         link = part(dataset, "linkedServiceName")
         service = part(dataset, "linkedService", "properties") or part(dataset, "connectionSettings", "properties")
-        service = service or export.services.get(str(link.get("referenceName")), {})
-        linked = Settings(part(service, "typeProperties"), inner.plus(linkedService=arguments(service, link, inner)))
-        return CopySide(str(own.raw("type")), own, Settings(part(dataset, "typeProperties"), inner), linked)
+        service = service or self._export.services.get(str(link.get("referenceName")), {})
+        linked = Settings(part(service, "typeProperties"), self._with_arguments(scope, "linkedService", service, link))
+        return CopySide(str(own.raw("type")), own, Settings(part(dataset, "typeProperties"), scope), linked)
 
-    dated = {"pipeline().runid": "{run_id}", "formatdatetime(utcnow(),'yyyy-mm-dd')": "{date}"}
-    source, sink = end("source", "inputs", scope), end("sink", "outputs", Scope(scope.roots, dated))
-    return Copy(name, settings, source, sink, secrets, warnings)
+    def _with_arguments(self, scope: Scope, root: str, definition: Json, reference: Json) -> Scope:
+        """Add the parameters of a dataset or a linked service. Each is evaluated, and can fail, only when used."""
+        given = part(reference, "parameters")
+        arguments = {name: partial(scope.value, value, f"parameter {name}") for name, value in given.items()}
+        return replace(scope, roots=scope.roots | {root: defaults(definition, self.secrets, self.warnings) | arguments})
+
+
+def defaults(definition: Json, secrets: Secrets, warnings: list[str]) -> dict[str, Callable[[], Any]]:
+    """Return a function for each parameter, which gives its default value, or a placeholder if it is secret."""
+
+    def read(name: str) -> Any:
+        parameter = part(definition, "parameters", name)
+        value = parameter.get("defaultValue")
+        if is_secure(parameter) or (not isinstance(value, list | dict) and may_be_secret(name)):
+            return secrets.placeholder(name, f"the parameter {name}")
+        if value is not None:
+            warnings.append(f"The parameter {name} is fixed at its default value.")
+        return value
+
+    return {name: partial(read, name) for name in part(definition, "parameters")}

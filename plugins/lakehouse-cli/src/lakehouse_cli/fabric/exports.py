@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+from lakehouse_cli.project.settings import map_strings
 from lakehouse_kit import ConnectorError
 
 MAX_BYTES = 20 << 20
@@ -20,7 +21,7 @@ _TEMPLATE_PARAMETER = re.compile(r"\[parameters\('([^']*)'\)\]")
 
 @dataclass
 class Export:
-    """The `properties` of each, by name."""
+    """Holds the `properties` of each pipeline, dataset and linked service, by name."""
 
     pipelines: dict[str, Json] = field(default_factory=dict)
     datasets: dict[str, Json] = field(default_factory=dict)
@@ -30,7 +31,8 @@ class Export:
         if not isinstance(document, dict):
             return
         if isinstance(document.get("resources"), list):  # an ARM template
-            for resource in _filled(document["resources"], part(document, "parameters")):
+            parameters = part(document, "parameters")
+            for resource in map_strings(document["resources"], lambda text: _with_default(text, parameters)):
                 self.add(resource, fallback_name)
             return
         properties = part(document, "properties") or document
@@ -46,7 +48,7 @@ class Export:
 
 
 def part(value: Any, *names: str) -> Json:
-    """The object at a path, or an empty one."""
+    """Return the object at a path, or an empty one."""
     for name in names:
         value = value.get(name) if isinstance(value, dict) else None
     return value if isinstance(value, dict) else {}
@@ -91,13 +93,13 @@ def _files(path: Path) -> Iterator[tuple[str, bytes]]:
         raise ConnectorError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.", "Check the file.") from None
 
 
-def _filled(value: Any, parameters: Json) -> Any:
-    """With the template's parameters at their defaults. A secure one is never read."""
-    if isinstance(value, list):
-        return [_filled(item, parameters) for item in value]
-    if isinstance(value, dict):
-        return {name: _filled(item, parameters) for name, item in value.items()}
-    if isinstance(value, str) and (found := _TEMPLATE_PARAMETER.fullmatch(value)):
-        parameter = part(parameters, found[1])
-        return None if "secure" in str(parameter.get("type")).lower() else parameter.get("defaultValue")
-    return value
+def _with_default(text: str, parameters: Json) -> Any:
+    """Replace a reference to a template's parameter with its default. A secure one is never read."""
+    if not (found := _TEMPLATE_PARAMETER.fullmatch(text)):
+        return text
+    parameter = part(parameters, found[1])
+    return None if is_secure(parameter) else parameter.get("defaultValue")
+
+
+def is_secure(parameter: Json) -> bool:
+    return "secure" in str(parameter.get("type")).lower()

@@ -1,7 +1,6 @@
 """Evaluates the pipeline expressions that need no run: parameters' defaults, and text joined from them."""
 
 import re
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,13 +14,12 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True)
 class Scope:
-    #: What `pipeline()`, `dataset()`, `linkedService()` and `item()` give. A value may be a function that gives it.
-    roots: Mapping[str, Any] = field(default_factory=dict)
-    #: Expressions, in lower case, that have a counterpart here.
-    counterparts: Mapping[str, str] = field(default_factory=dict)
+    """Evaluates the expressions at one point of a pipeline."""
 
-    def plus(self, **roots: Any) -> "Scope":
-        return Scope({**self.roots, **roots}, self.counterparts)
+    #: What `pipeline()`, `dataset()`, `linkedService()` and `item()` give. A value may be a function that gives it.
+    roots: dict[str, Any]
+    #: Expressions, in lower case, for which the target has a placeholder.
+    placeholders: dict[str, str] = field(default_factory=dict)
 
     def value(self, given: Any, where: str) -> Any:
         if isinstance(given, dict) and given.get("type") == "Expression":
@@ -44,13 +42,9 @@ class Scope:
             raise UnsupportedError(f"its {where} is longer than {_MAX_TEXT >> 20} MB")
         return text
 
-    def lazily(self, given: Mapping[str, Any]) -> dict[str, Callable[[], Any]]:
-        """Arguments that fail only where they are used."""
-        return {name: (lambda name=name: self.value(given[name], f"parameter {name}")) for name in given}  # type: ignore[misc]
-
     def _evaluate(self, expression: str, where: str) -> Any:
-        if expression.lower().replace(" ", "") in self.counterparts:
-            return self.counterparts[expression.lower().replace(" ", "")]
+        if placeholder := self.placeholders.get(expression.lower().replace(" ", "")):
+            return placeholder
         if re.fullmatch(rf"concat\(\s*(?:{_TERM})(?:\s*,\s*(?:{_TERM}))*\s*\)", expression, re.IGNORECASE):
             terms = re.findall(_TERM, expression[len("concat") :], re.IGNORECASE)
             return "".join(_text(self._evaluate(term, where)) for term in terms)
@@ -58,7 +52,7 @@ class Scope:
             return expression[1:-1].replace("''", "'")
         value: Any = self.roots
         for name in expression.replace("()", "", 1).split("."):
-            value = value.get(name) if isinstance(value, Mapping) else None
+            value = value.get(name) if isinstance(value, dict) else None
             value = value() if callable(value) else value
         if value is None:
             raise UnsupportedError(f"its {where} is an expression that only a pipeline run can work out")

@@ -2,8 +2,10 @@
 
 import json
 import re
+from functools import partial
 from typing import Any
 
+from lakehouse_cli.project.settings import map_strings
 from lakehouse_kit.secrets import may_be_secret
 
 _HARMLESS_HEADER = re.compile(
@@ -31,7 +33,7 @@ class Secrets:
         self.variables: dict[str, str] = {}
 
     def need(self, setting: str, meaning: str) -> None:
-        """A declared setting, which Meltano reads from its own variable."""
+        """List the variable from which Meltano reads a declared setting."""
         self.variables[f"{self._prefix}_{_upper(setting)}"] = meaning
 
     def placeholder(self, name: str, meaning: str) -> str:
@@ -48,8 +50,7 @@ class Secrets:
 
     def url(self, url: str) -> str:
         address, separator, query = _USER.sub(r"\1", url).partition("?")
-        scheme_and_host = re.match(r"(\w+://[^/]*)?", address)
-        start = scheme_and_host.end() if scheme_and_host else 0
+        start = host.end() if (host := re.match(r"\w+://[^/]*", address)) else 0
         pairs = (pair.partition("=") for pair in query.split("&"))
         query = "&".join(name + equals + self._value(name, value, "the URL") for name, equals, value in pairs)
         return address[:start] + self._opaque(address[start:], "the URL's path") + separator + query
@@ -81,11 +82,11 @@ class Secrets:
         return body if clean == parsed else json.dumps(clean, ensure_ascii=False).replace("\\u0000", _DELIMITER)
 
     def query(self, sql: str) -> str:
-        """Only its literals, for `a.session_id = b.session_id` names no secret."""
+        """Search only the literals, since `a.session_id = b.session_id` names no secret."""
         return _LITERAL.sub(lambda found: self.text(found[0], "the query"), sql)
 
     def text(self, text: str, where: str) -> str:
-        """Whatever looks like `name=value`, `name: value` or `<name>value`, also inside quotes."""
+        """Search whatever looks like `name=value`, `name: value` or `<name>value`, also inside quotes."""
 
         def replace(found: re.Match[str]) -> str:
             name, joint, value = found.groups()
@@ -115,13 +116,8 @@ def _needs_no_placeholder(value: str) -> bool:
 
 def for_meltano(value: Any) -> Any:
     """Placeholders become `${NAME}`, and any other `$NAME` is kept from being expanded."""
-    if isinstance(value, dict):
-        return {name: for_meltano(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return list(map(for_meltano, value))
-    if isinstance(value, str):
-        return re.sub(r"\0(\w+)\0", r"${\1}", re.sub(r"\$(?=[A-Z]|\{\w+\})", r"\\$", value))
-    return value
+    escaped = map_strings(value, partial(re.sub, r"\$(?=[A-Z]|\{\w+\})", r"\\$"))
+    return map_strings(escaped, partial(re.sub, r"\0(\w+)\0", r"${\1}"))
 
 
 def _upper(name: str) -> str:

@@ -4,9 +4,8 @@ import gzip
 import zlib
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
@@ -15,6 +14,8 @@ import msgspec
 from lakehouse_kit.conformance.program import Run
 from lakehouse_kit.protocol.messages import Record
 from lakehouse_kit.protocol.schema_inference import decode_json
+
+M = TypeVar("M")
 
 
 class Message(msgspec.Struct, tag_field="type"):
@@ -48,19 +49,14 @@ class Batch(Message, tag="BATCH"):
     manifest: list[str]
 
 
-@dataclass(frozen=True)
-class Unreadable:
-    reason: str
-
-
-def messages(run: Run) -> Iterator[tuple[int, Message | Unreadable]]:
-    """Yield each message with its line number."""
+def messages(run: Run) -> Iterator[tuple[int, Message | str]]:
+    """Yield each line's number, with its message or with why it cannot be read."""
     with run.output.open("rb") as lines:
         for number, line in enumerate(lines, 1):
             try:
                 message = msgspec.convert(decode_json(line), Schema | Row | State | Activation | Batch)
             except (ValueError, RecursionError) as error:
-                yield number, Unreadable(f"is not a Singer message ({error}). Logs belong on standard error.")
+                yield number, f"is not a Singer message ({error}). Logs belong on standard error."
                 continue
             if not isinstance(message, Batch):
                 yield number, message
@@ -70,11 +66,15 @@ def messages(run: Run) -> Iterator[tuple[int, Message | Unreadable]]:
                     for record in _batch_records(url, message.encoding):
                         yield number, Row(message.stream, msgspec.convert(record, Record))
             except (OSError, EOFError, ValueError, ImportError, zlib.error) as error:
-                yield number, Unreadable(f"names a BATCH file that cannot be read ({error}).")
+                yield number, f"names a BATCH file that cannot be read ({error})."
+
+
+def only(kind: type[M], run: Run) -> Iterator[M]:
+    return (message for _, message in messages(run) if isinstance(message, kind))
 
 
 def row_counts(run: Run) -> Counter[str]:
-    return Counter(message.stream for _, message in messages(run) if isinstance(message, Row))
+    return Counter(row.stream for row in only(Row, run))
 
 
 def _batch_records(url: str, encoding: dict[str, Any]) -> Iterator[object]:

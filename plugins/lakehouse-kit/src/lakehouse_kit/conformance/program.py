@@ -25,6 +25,8 @@ Documents = Mapping[str, object]
 
 @dataclass(frozen=True)
 class Run:
+    """A run of the tap that has ended."""
+
     label: str  # as a finding names it
     folder: Path
     code: int

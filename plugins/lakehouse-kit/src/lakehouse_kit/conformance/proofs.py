@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from lakehouse_kit.conformance.messages import Row, Schema, State, messages, row_counts
+from lakehouse_kit.conformance.messages import Row, Schema, State, messages, only, row_counts
 from lakehouse_kit.conformance.program import Run
 from lakehouse_kit.errors import ConnectorError
 from lakehouse_kit.protocol.receipts import Mode, Receipt, Status, receipts_in
@@ -78,10 +78,7 @@ def stop_problems(stopped: Run, whole: Counter[str]) -> Iterator[str]:
     if stopped.killed:
         yield str(stopped.failure)
         return
-    receipts: dict[str, Receipt] = {}
-    for _, message in messages(stopped):
-        if isinstance(message, State):
-            receipts |= receipts_of(message)
+    receipts = {stream: receipt for state in only(State, stopped) for stream, receipt in receipts_of(state).items()}
     sent = row_counts(stopped)
     for stream in whole - sent:
         receipt, part = receipts.get(stream), f"{sent[stream]:,} of {whole[stream]:,} rows"

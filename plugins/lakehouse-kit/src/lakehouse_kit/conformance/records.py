@@ -9,7 +9,7 @@ import jsonschema  # type: ignore[import-untyped]
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from lakehouse_kit.conformance.messages import Row, Schema, Unreadable, messages
+from lakehouse_kit.conformance.messages import Row, Schema, messages
 from lakehouse_kit.conformance.program import Run
 
 _FORMATS = jsonschema.FormatChecker(())
@@ -19,14 +19,14 @@ _DIGITS = decimal.Context(prec=1000)  # `multipleOf: 1e-38` divides past the usu
 
 
 def order_problems(run: Run) -> Iterator[str]:
-    described, early = set[str](), set[str]()
+    seen = set[str]()
     for number, message in messages(run):
-        if isinstance(message, Unreadable):
-            yield f"Line {number} {message.reason}"
+        if isinstance(message, str):
+            yield f"Line {number} {message}"
         elif isinstance(message, Schema):
-            described.add(message.stream)
-        elif isinstance(message, Row) and message.stream not in described and message.stream not in early:
-            early.add(message.stream)
+            seen.add(message.stream)
+        elif isinstance(message, Row) and message.stream not in seen:
+            seen.add(message.stream)
             yield f"Stream {message.stream!r}: line {number} has a row before the stream's first SCHEMA."
     with run.output.open("rb") as output:
         output.seek(-1, 2)
@@ -36,15 +36,15 @@ def order_problems(run: Run) -> Iterator[str]:
 
 def schema_problems(run: Run) -> Iterator[str]:
     """Yield each kind of fault in each field once. They name no value, as rows may be private."""
-    validators: dict[str, _Validator] = {}
+    schemas: dict[str, tuple[Schema, Any]] = {}
     reported = set[tuple[str, str]]()
     for number, message in messages(run):
         if isinstance(message, Schema):
-            validators[message.stream] = _Validator(message)
-            faults = validators[message.stream].own_faults
-        elif isinstance(message, Row) and message.stream in validators:
+            validator, faults = _check_schema(message)
+            schemas[message.stream] = message, validator
+        elif isinstance(message, Row) and message.stream in schemas:
             with decimal.localcontext(_DIGITS):
-                faults = list(validators[message.stream].faults(message.record))
+                faults = list(_record_faults(message.record, *schemas[message.stream]))
         else:
             continue
         for fault in faults:
@@ -53,34 +53,33 @@ def schema_problems(run: Run) -> Iterator[str]:
                 yield f"Stream {message.stream!r}, first on line {number}: {fault}."
 
 
-class _Validator:
-    def __init__(self, message: Schema) -> None:
-        self._schema, self._keys = message.schema, message.key_properties or []
-        self._validator = None
-        self.own_faults = []
-        for draft in (jsonschema.Draft4Validator, jsonschema.Draft7Validator):  # older taps write Draft 4
-            try:
-                draft.check_schema(self._schema)
-            except jsonschema.SchemaError as error:
-                self.own_faults = [f"the schema is not JSON Schema at {error.json_path}"]
-            else:  # with a registry of its own, it fetches no `$ref`
-                self._validator = draft(self._schema, format_checker=_FORMATS, registry=Registry())
-        if self._validator:
-            missing = [key for key in self._keys if key not in self._schema.get("properties", {})]
-            self.own_faults = [f"the schema lacks the key {key!r}" for key in missing]
-
-    def faults(self, record: dict[str, Any]) -> Iterator[str]:
-        if not self._validator:
-            return
-        yield from (f"the key {key!r} is null or absent" for key in self._keys if record.get(key) is None)
-        if not self._schema.keys() & {"additionalProperties", "patternProperties"}:
-            for name in sorted(record.keys() - self._schema.get("properties", {}).keys()):
-                yield f"the schema lacks the field {name!r}, so many targets drop it"
+def _check_schema(message: Schema) -> tuple[Any, list[str]]:
+    """Return a validator, unless the schema is not JSON Schema, and the schema's own faults."""
+    paths = []
+    for draft in (jsonschema.Draft7Validator, jsonschema.Draft4Validator):  # older taps write Draft 4
         try:
-            for error in self._validator.iter_errors(record):
-                subject = f"the field {error.path[0]!r}" if error.path else "the record"
-                yield f"{subject} breaks {error.validator}: {error.validator_value}"
-        except Unresolvable as error:
-            yield f"the schema's $ref {error.ref!r} is not within the schema"
-        except RecursionError:
-            yield "the schema's $ref leads back to itself, or the record is nested too deeply"
+            draft.check_schema(message.schema)
+        except jsonschema.SchemaError as error:
+            paths.append(error.json_path)
+            continue
+        missing = [key for key in message.key_properties or () if key not in message.schema.get("properties", {})]
+        validator = draft(message.schema, format_checker=_FORMATS, registry=Registry())  # so it fetches no `$ref`
+        return validator, [f"the schema lacks the key {key!r}" for key in missing]
+    return None, [f"the schema is not JSON Schema at {paths[0]}"]
+
+
+def _record_faults(record: dict[str, Any], message: Schema, validator: Any) -> Iterator[str]:
+    if not validator:
+        return
+    yield from (f"the key {key!r} is null or absent" for key in message.key_properties or () if record.get(key) is None)
+    if not message.schema.keys() & {"additionalProperties", "patternProperties"}:
+        for name in sorted(record.keys() - message.schema.get("properties", {}).keys()):
+            yield f"the schema lacks the field {name!r}, so many targets drop it"
+    try:
+        for error in validator.iter_errors(record):
+            subject = f"the field {error.path[0]!r}" if error.path else "the record"
+            yield f"{subject} breaks {error.validator}: {error.validator_value}"
+    except Unresolvable as error:
+        yield f"the schema's $ref {error.ref!r} is not within the schema"
+    except RecursionError:
+        yield "the schema's $ref leads back to itself, or the record is nested too deeply"

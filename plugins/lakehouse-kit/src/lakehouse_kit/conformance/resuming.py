@@ -32,9 +32,9 @@ class RowDigests:
 
     def __init__(self, run: Run) -> None:
         self.last: Checkpoint | None = None
+        self.checkpoints: dict[bytes, Checkpoint] = {}  # by their bookmarks
         self._digests: dict[str, list[bytes]] = {}
         self._keys: dict[str, list[str]] = {}
-        self._checkpoints: dict[bytes, Checkpoint] = {}
         self._versions: dict[str, object] = {}  # of each stream's last row
         self._activated: dict[str, int] = {}
         self._snapshots: set[str] = set()
@@ -56,15 +56,11 @@ class RowDigests:
                 kept = Counter({stream: (kept if stream in unsafe else sent)[stream] for stream in sent})
                 self.last = Checkpoint(number, message.value, kept)
                 # Of equal states, the first leaves the most to be sent.
-                self._checkpoints.setdefault(_bookmarks(message.value), self.last)
-
-    @property
-    def checkpoints(self) -> list[Checkpoint]:
-        return list(self._checkpoints.values())
+                self.checkpoints.setdefault(_bookmarks(message.value), self.last)
 
     def has_one_like(self, checkpoint: Checkpoint) -> bool:
-        """With the same bookmarks, and at least as much left to be sent."""
-        own = self._checkpoints.get(_bookmarks(checkpoint.state))
+        """Whether this run has a checkpoint with the same bookmarks, and at least as much left to be sent."""
+        own = self.checkpoints.get(_bookmarks(checkpoint.state))
         return own is not None and own.kept <= checkpoint.kept
 
     def lost(
@@ -104,9 +100,8 @@ def _key(digest: bytes) -> bytes:
 
 def spread(items: Sequence[T], most: int) -> list[T]:
     """Return at most `most` items, evenly spaced, with the first and the last."""
-    if len(items) <= most:
-        return list(items)
-    return [items[at * (len(items) - 1) // max(most - 1, 1)] for at in range(most)]
+    count = min(most, len(items))
+    return [items[at * (len(items) - 1) // max(count - 1, 1)] for at in range(count)]
 
 
 def _bookmarks(state: dict[str, Any]) -> bytes:

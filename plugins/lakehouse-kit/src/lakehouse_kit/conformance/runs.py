@@ -10,7 +10,7 @@ from typing import Any
 from unittest import SkipTest
 
 from lakehouse_kit.conformance import catalogs
-from lakehouse_kit.conformance.messages import Row, messages, row_counts
+from lakehouse_kit.conformance.messages import Row, only, row_counts
 from lakehouse_kit.conformance.program import Program, Run
 from lakehouse_kit.conformance.resuming import RowDigests
 from lakehouse_kit.conformance.secrets import Secrets, texts
@@ -24,6 +24,8 @@ _SIGN_IN_SECONDS = 20
 
 @dataclass
 class Runs:
+    """Makes each shared run when a check first needs it."""
+
     program: Program
     config: dict[str, Any] = field(repr=False)
     given_catalog: catalogs.Catalog | None
@@ -89,7 +91,11 @@ class Runs:
         return self.first
 
     @cached_property
-    def again(self) -> RowDigests:
+    def rows(self) -> RowDigests:
+        return RowDigests(self.successful)
+
+    @cached_property
+    def second_rows(self) -> RowDigests:
         return RowDigests(self.sync("a second run with no state"))
 
     def sync(self, label: str, catalog: catalogs.Catalog | None = None, state: object = None, **env: str) -> Run:
@@ -98,7 +104,7 @@ class Runs:
     def stopped(self) -> Run:
         return self._searched(self.program.terminate("the run that got SIGTERM", self._documents(), self.successful))
 
-    def mistyped(self) -> Run | None:
+    def with_wrong_credentials(self) -> Run | None:
         if (config := self.secrets.mistyped()) == self.config:
             return None
         impatient = replace(self.program, timeout=min(self.program.timeout, _SIGN_IN_SECONDS + 2 * self.first.seconds))
@@ -125,5 +131,4 @@ def _lines(path: Path) -> Iterator[str]:
 
 def _rows(run: Run) -> Iterator[str]:
     """Yield the rows, since those of BATCH files are not in the output. A killed tap may have sent millions."""
-    sent = () if run.killed else messages(run)
-    return (json_encoder.encode(row.record).decode() for _, row in sent if isinstance(row, Row))
+    return (json_encoder.encode(row.record).decode() for row in (() if run.killed else only(Row, run)))

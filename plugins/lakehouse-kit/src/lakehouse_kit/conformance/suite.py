@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal
 from unittest import SkipTest
 
 from lakehouse_kit.config.private_files import private_folder
 from lakehouse_kit.config.settings import nearest
 from lakehouse_kit.conformance import catalogs, proofs, records
-from lakehouse_kit.conformance.messages import Row, State, messages, row_counts
+from lakehouse_kit.conformance.messages import Row, State, only, row_counts
 from lakehouse_kit.conformance.program import Program, Run
 from lakehouse_kit.conformance.resuming import Checkpoint, RowDigests, spread
 from lakehouse_kit.conformance.runs import Runs
@@ -25,19 +25,20 @@ MAX_PROBLEMS = 10
 
 #: A check yields its problems, and returns what it proved if there are none.
 Check = Generator[str, None, str]
+Result = Literal["ok", "failed", "skipped"]
 Argument = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
 class Finding:
     check: str
-    result: Literal["ok", "failed", "skipped"]
+    result: Result
     #: The problems, or what was proved, or why nothing could be.
     details: Sequence[str]
 
 
-class Suite:
-    """One tap with one config. Use it in a `with`: it keeps the config and the tap's output in a scratch folder."""
+class Suite(ExitStack):
+    """Checks one tap with one config. Use it in a `with`, which removes the config and the tap's output."""
 
     def __init__(
         self,
@@ -51,6 +52,7 @@ class Suite:
         max_resumes: int = 20,
         allow_change_log: bool = False,
     ) -> None:
+        super().__init__()
         try:
             given = None if catalog is None else catalogs.checked(catalog)
         except ValueError as error:
@@ -61,17 +63,9 @@ class Suite:
                 hint = nearest(name, settings or [""])
                 raise ConnectorError(f"The config has no text at {name!r}.", f"Did you mean {hint!r}?")
         self._max_resumes = max_resumes
-        self._cleanup = ExitStack()
-        scratch = self._cleanup.enter_context(private_folder())
         arguments = [command] if isinstance(command, str | os.PathLike) else command
-        program = Program([os.fspath(one) for one in arguments], scratch, timeout)
+        program = Program([os.fspath(one) for one in arguments], self.enter_context(private_folder()), timeout)
         self._runs = Runs(program, dict(config), given, catalog_option, secrets, allow_change_log)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
 
     def check(self, name: str) -> Finding:
         """Run one of `CHECKS`."""
@@ -82,17 +76,13 @@ class Suite:
         try:
             while len(problems) < MAX_PROBLEMS:
                 problems[next(steps)] = None
-            remark = ""
         except StopIteration as end:
-            remark = end.value
+            if not problems:
+                return self._finding(name, "ok", [end.value])
         except SkipTest as skip:
             if not problems:
-                return Finding(name, "skipped", self._redacted([str(skip)]))
-        return (
-            Finding(name, "failed", self._redacted(problems))
-            if problems
-            else Finding(name, "ok", self._redacted([remark]))
-        )
+                return self._finding(name, "skipped", [str(skip)])
+        return self._finding(name, "failed", problems)
 
     def require(self, name: str) -> None:
         """For a test: fail or skip as the check does."""
@@ -140,19 +130,19 @@ class Suite:
         if dropped:
             run = self._runs.sync("the run with fields deselected", catalog)
             yield from _emptied(run, streams, row_counts(run))
-            for _, row in messages(run):
-                if isinstance(row, Row) and (sent := dropped.get(row.stream, set()) & row.record.keys()):
+            for row in only(Row, run):
+                if sent := dropped.get(row.stream, set()) & row.record.keys():
                     yield f"Stream {row.stream!r} still sent deselected fields: {', '.join(sorted(sent))}."
         return f"A deselected stream and {sum(map(len, dropped.values())):,} deselected field(s) stayed out."
 
     def _check_resume(self) -> Check:
-        rows = RowDigests(self._runs.successful)
-        if not (tried := spread(rows.checkpoints, self._max_resumes)):
+        rows = self._runs.rows
+        if not (tried := spread(list(rows.checkpoints.values()), self._max_resumes)):
             raise SkipTest("The tap sends no STATE.")
         unstable = []
         for checkpoint in tried:
             label = f"the run from the STATE on line {checkpoint.line}"
-            unstable += yield from self._losses(rows, rows, checkpoint, label)
+            unstable += yield from self._losses(rows, checkpoint, label)
         if unstable:
             raise SkipTest(f"Stream {unstable[0]!r} differs from run to run. Use a source that does not change.")
         return f"No row is lost from {len(tried):,} of {len(rows.checkpoints):,} distinct STATE(s)."
@@ -162,17 +152,16 @@ class Suite:
             raise SkipTest("This system has no SIGTERM.")
         run = self._runs.stopped()
         yield from proofs.stop_problems(run, self._runs.counts)
-        rows, sent = RowDigests(self._runs.successful), RowDigests(run)
-        if sent.last and not rows.has_one_like(sent.last):  # the others are for the resume check
-            yield from self._losses(rows, sent, sent.last, "the run from the last STATE after SIGTERM")
+        sent = RowDigests(run)
+        if sent.last and not self._runs.rows.has_one_like(sent.last):  # the others are for the resume check
+            yield from self._losses(sent, sent.last, "the run from the last STATE after SIGTERM")
         return f"Exit code {run.code}, after {row_counts(run).total():,} of {self._runs.counts.total():,} rows."
 
     def _check_receipts(self) -> Check:
-        states = (message.value for _, message in messages(self._runs.successful) if isinstance(message, State))
         last = None
         try:
-            for state in states:
-                last = state if dict(receipts_in(state)) else last
+            for state in only(State, self._runs.successful):
+                last = state.value if dict(receipts_in(state.value)) else last
             if last is None:
                 raise SkipTest("The tap sends none, so its loads are audited as verified = false.")
             yield from proofs.receipt_problems(self._runs.successful)
@@ -191,31 +180,34 @@ class Suite:
             raise SkipTest(unsearchable if secrets.unsearchable else "The config holds no secret.")
         if not self._runs.first.killed:
             self._runs.sync("a run at debug level", LOGLEVEL="DEBUG")
-        if (wrong := self._runs.mistyped()) and not wrong.failure and self._runs.counts and not row_counts(wrong):
+        if (
+            (wrong := self._runs.with_wrong_credentials())
+            and not wrong.failure
+            and self._runs.counts
+            and not row_counts(wrong)
+        ):
             yield "With wrong credentials the tap sends no row and exits with 0, as for an empty source. Exit non-zero."
         for (setting, where), label in self._runs.leaks.items():
             yield f"The value of {setting} shows in the {where} of {label}."
         return f"Never shown: {', '.join(secrets.settings)}. {unsearchable if secrets.unsearchable else ''}"
 
-    def _losses(
-        self, rows: RowDigests, earlier: RowDigests, checkpoint: Checkpoint, label: str
-    ) -> Generator[str, None, list[str]]:
-        """Resume from a checkpoint of `earlier`. Return the streams of which nothing can be said."""
-        run, unstable = self._runs.sync(label, state=checkpoint.state), []
+    def _losses(self, earlier: RowDigests, checkpoint: Checkpoint, label: str) -> Generator[str, None, list[str]]:
+        """Resume from a checkpoint of `earlier`. Yield each loss, and return the streams that differ on every run."""
+        rows, run, unstable = self._runs.rows, self._runs.sync(label, state=checkpoint.state), []
         if run.failure:
             yield run.failure
             return []
         for stream, lost in rows.lost(earlier, checkpoint, RowDigests(run)):
             # A row that a run with no state does not send either has left the source, or differs each time.
-            if gone := lost & rows.known_in(self._runs.again, stream):
+            if gone := lost & rows.known_in(self._runs.second_rows, stream):
                 yield f"Stream {stream!r}: {label} loses {gone.total():,} row(s) not yet kept."
             else:
                 unstable.append(stream)
         shutil.rmtree(run.folder)
         return unstable
 
-    def _redacted(self, lines: Iterable[str]) -> list[str]:
-        return [excerpt(self._runs.secrets.redacted(line), 500) for line in lines]
+    def _finding(self, check: str, result: Result, details: Iterable[str]) -> Finding:
+        return Finding(check, result, [excerpt(self._runs.secrets.redacted(line), 500) for line in details])
 
 
 def _emptied(run: Run, streams: Sequence[str], counts: Counter[str]) -> Iterator[str]:

@@ -146,9 +146,5 @@ def encoded_values(section: bytes) -> dict[Any, Any]:
     return found
 
 
-def frame(channel: int, code: Code, fields: list[Any]) -> bytes:
-    return framed(channel, encode(Described(code, fields)), is_sasl=code >= Code.SASL_MECHANISMS)
-
-
-def framed(channel: int, body: bytes, *, is_sasl: bool = False) -> bytes:
+def frame(channel: int, body: bytes, *, is_sasl: bool = False) -> bytes:
     return struct.pack(">IBBH", len(body) + 8, 2, is_sasl, channel) + body

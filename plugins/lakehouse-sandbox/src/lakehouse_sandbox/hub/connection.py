@@ -35,7 +35,7 @@ class _Link:
 
 
 class Connection:
-    """It has one session, as the client's connections do."""
+    """One client's connection. It has one session, as the client library's connections do."""
 
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
@@ -174,12 +174,13 @@ class Connection:
         handle, delivery, room = struct.pack(">I", link.handle), struct.pack(">I", self._sent), _FRAME_BYTES - 64
         for start in range(0, len(message), room):
             performative = _TRANSFER % (handle, delivery, encode(start + room < len(message)))
-            self._output.append(amqp.framed(self._channel, performative + message[start : start + room]))
+            self._output.append(amqp.frame(self._channel, performative + message[start : start + room]))
         self._sent += 1
         link.sent += 1
 
     def _send(self, code: Code, *fields: Any) -> None:
-        self._output.append(amqp.frame(self._channel, code, list(fields)))
+        body = encode(Described(code, fields))
+        self._output.append(amqp.frame(self._channel, body, is_sasl=code >= Code.SASL_MECHANISMS))
 
 
 def _described(error: Error) -> Described:

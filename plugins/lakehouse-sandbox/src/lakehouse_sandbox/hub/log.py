@@ -34,11 +34,6 @@ class Partition:
     last: int = -1
     last_enqueued: int = 0
 
-    def after(self, sequence: int, count: int) -> list[Event]:
-        events = self.events
-        start = bisect_right(events, sequence, key=attrgetter("sequence"))
-        return events[start : start + count]
-
 
 @dataclass(eq=False)
 class Reader:
@@ -64,7 +59,7 @@ class Hub:
         self.readers: list[Reader] = []
         #: How many events it has sent to consumers.
         self.delivered = 0
-        # A connection is dropped, or silent, if it is older than the count.
+        #: How often the open connections were dropped, and silenced. Each compares these with the counts at its start.
         self.drops = self.stalls = 0
         #: While it is set, consumers get this many more events and then none, on any connection.
         self.allowance: int | None = None
@@ -83,7 +78,8 @@ class Hub:
 
     def add(self, partition: int, bodies: Iterable[bytes]) -> None:
         """Add events without a producer, which is much quicker."""
-        self.append(str(partition), ((encode(Described(Code.DATA, body)), _NONE) for body in bodies))
+        none: dict[str, Any] = {}  # shared, to save memory
+        self.append(str(partition), ((encode(Described(Code.DATA, body)), none) for body in bodies))
 
     def append(self, partition: str, messages: Iterable[tuple[bytes, dict[str, Any]]]) -> None:
         with self.lock:
@@ -159,14 +155,13 @@ class Hub:
 
     def deliver(self, partition: str, after: int, count: int) -> list[Event]:
         with self.lock:
-            events = self.partitions[partition].after(after, count)[: self.allowance]
+            events = self.partitions[partition].events
+            start = bisect_right(events, after, key=attrgetter("sequence"))
+            events = events[start : start + count][: self.allowance]
             self.delivered += len(events)
             if self.allowance is not None:
                 self.allowance -= len(events)
             return events
-
-
-_NONE: dict[str, Any] = {}
 
 
 def _now() -> int:
