@@ -45,21 +45,22 @@ def test_preview_of_a_source_that_fails_gives_the_taps_own_words(project, host):
     project.call("preview", "tap-items", TAP_ITEMS_BASE_URL="nowhere").refused("could not start", "'base_url' must be")
 
 
-@pytest.mark.parametrize("capabilities", [["about", "catalog", "discover"], []])
-def test_another_tap_is_started_once_and_reads_no_change_log(project, capabilities):
+@pytest.mark.parametrize("command", ["preview", "doctor"])
+@pytest.mark.parametrize("capabilities", [["about", "catalog", "discover"], ["test"]])
+def test_another_tap_is_started_once_and_reads_no_change_log(project, capabilities, command):
     catalog = {"streams": [{"tap_stream_id": "a", "schema": {}, "replication_method": "LOG_BASED"}]}
     tap = project.folder / "tap"
     tap.write_text(
         f"""#!/bin/sh
         case "$*" in *--discover*) echo '{json.dumps(catalog)}'; exit;; esac
-        echo "$1" >> starts; cat "$2" $4 > given"""
+        echo "$1" >> starts; for word; do case "$word" in *.json) cat "$word";; esac; done > given"""
     )
     tap.chmod(0o755)
     config = {"default_replication_method": "LOG_BASED", "tables": [{"method": "LOG_BASED"}]}
     plugin = {"name": "tap-other", "namespace": "a", "executable": "./tap", "capabilities": capabilities}
-    project.extractors.append(plugin | {"config": config})
+    project.extractors.append(plugin | {"config": config, "select": ["a.*"]})
     project.save()
-    project.call("preview", "tap-other").ok()
+    project.call(command, "tap-other").ok()
     given = (project.folder / "given").read_text()
     assert "FULL_TABLE" in given and "LOG_BASED" not in given and "ad_hoc" not in given
     assert (project.folder / "starts").read_text() == "--config\n"

@@ -11,13 +11,12 @@ import click
 import msgspec
 
 from lakehouse_cli import output
-from lakehouse_cli.commands.options import context_options, json_option, timeout_option
+from lakehouse_cli.commands.options import report_options, timeout_option
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.meltano_project import Project, known
 from lakehouse_cli.sources.ad_hoc import AdHocTap
 from lakehouse_cli.tables.history import History
-from lakehouse_kit.config.private_files import private_folder
-from lakehouse_kit.errors import describe
+from lakehouse_kit import describe, private_folder
 from target_lakehouse_delta.public import Lakehouse, TargetSettings, find_damage, reaching_the_lakehouse, table_name
 
 PROBES = "Files/_lakehouse/doctor"
@@ -36,8 +35,7 @@ T = TypeVar("T")
 @click.command("doctor")
 @click.argument("extractors", nargs=-1)
 @timeout_option
-@json_option
-@context_options
+@report_options
 def command(extractors: tuple[str, ...], timeout: float, as_json: bool) -> None:
     """Check the project, every source and the lakehouse, and report all that is wrong.
 
@@ -96,7 +94,9 @@ def _check_project(context: CliContext) -> Finding:
 
 def _prepare_tap(project: Project, name: str, scratch: Path, seconds: float) -> AdHocTap:
     # With the catalog, a kit tap tests only what is selected, and asks for no deselected column.
-    discover = "about" in project.capabilities(name) and project.has_catalog_rules(name)
+    # The catalog also shows whether it is a kit tap, the only kind that can safely test its change log.
+    needs_catalog = project.has_catalog_rules(name) or "LOG_BASED" in str(project.config(name))
+    discover = "about" in project.capabilities(name) and needs_catalog
     return AdHocTap(project, name, scratch, seconds, discover=discover)
 
 

@@ -24,7 +24,6 @@ class AdHocTap:
         self.name, self._seconds = name, seconds
         self._scratch = Path(tempfile.mkdtemp(dir=scratch))
         self._launch = project.launch(name, self._scratch, discover=discover, seconds=seconds)
-        self._config = {name: value for name, value in self._launch.config.items() if name != "batch_config"}
         self._capabilities, self.has_catalog = project.capabilities(name), self._launch.catalog is not None
         entries = (self._launch.catalog or {}).get("streams", [])
         #: The catalog entries of the streams that the project selects.
@@ -33,6 +32,9 @@ class AdHocTap:
         self.dead_letter_of = {name: _metadata(entry).get("dead-letter-of") for name, entry in self.streams.items()}
         #: Whether the tap takes the kit's setting `ad_hoc`. Any other tap might refuse it.
         self.is_kit_tap = self._launch.is_kit_tap or any(_metadata(entry).get("supports-ad-hoc") for entry in entries)
+        self._config = {name: value for name, value in self._launch.config.items() if name != "batch_config"}
+        if not self.is_kit_tap:  # a LOG_BASED read, even under --test, would move the real load's replication slot
+            self._config = map_strings(self._config, lambda text: "FULL_TABLE" if text == "LOG_BASED" else text)
 
     def known_stream(self, stream: str) -> str:
         if stream in self.streams:
@@ -51,20 +53,17 @@ class AdHocTap:
         return list(entry.get("key_properties") or _metadata(entry).get("table-key-properties") or [])
 
     def test(self) -> list[str]:
-        """Test the connection with the settings of a real load, and return the tap's errors."""
+        """Test the connection, and return the tap's errors."""
         # Taps on the SDK have --test. Discovery is the nearest thing that the others have.
         option = "--test" if {"about", "test"} & set(self._capabilities) else "--discover"
-        with self._start(self._config, self._launch.catalog, option) as process:
+        with self._start(self._config, self._launch.catalog if self.is_kit_tap else None, option) as process:
             for _ in process.output:
                 pass
             return process.errors()
 
     def read(self, stream: str | None, **settings: Any) -> "closing[TapProcess]":
         """Read `stream` as a snapshot, or with None a tap that has no catalog. Only kit taps get `settings`."""
-        # A tap's config may outrank the catalog, and a LOG_BASED read would move the real load's replication slot.
-        config = map_strings(self._config, lambda text: "FULL_TABLE" if text == "LOG_BASED" else text)
-        if self.is_kit_tap:
-            config = self._config | settings | {"ad_hoc": True}
+        config = self._config | settings | {"ad_hoc": True} if self.is_kit_tap else self._config
         return self._start(config, self._snapshot_catalog(stream) if stream else None)
 
     def _start(self, config: Json, catalog: Json | None, *options: str) -> "closing[TapProcess]":
