@@ -9,7 +9,7 @@ from importlib import import_module
 import click
 
 from lakehouse_cli.commands.options import context_options
-from lakehouse_kit.errors import describe
+from lakehouse_kit import describe
 from lakehouse_kit.secrets import redact, redact_logs
 
 #: Each is a module under `commands`, imported when it is used.

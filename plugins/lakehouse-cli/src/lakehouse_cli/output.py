@@ -16,8 +16,9 @@ from rich.text import Text
 
 _ENCODER = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_COLOURS = {"green": "ok Succeeded", "yellow": "stale unaudited", "red": "failed Failed missing unreadable"}
-_UNITS = ((86400 * 2, 86400, "days"), (3600 * 2, 3600, "h"), (120, 60, "min"))
+_COLOURS = {"ok": "green", "succeeded": "green", "stale": "yellow", "unaudited": "yellow"}
+_COLOURS |= {"failed": "red", "missing": "red", "unreadable": "red"}
+_UNITS = ((86400 * 2, 86400, "days"), (3600 * 2, 3600, "h"), (120, 60, "min"))  # from, size, name
 
 
 def to_json(value: Any) -> bytes:
@@ -46,7 +47,7 @@ def echo(text: str = "", *, err: bool = False) -> None:
 
 
 def state(word: str) -> Text:
-    return Text(word, style=next((colour for colour, words in _COLOURS.items() if word in words.split()), ""))
+    return Text(word, style=_COLOURS.get(word.lower(), ""))
 
 
 def value(item: object) -> Text:
@@ -56,10 +57,6 @@ def value(item: object) -> Text:
     if isinstance(item, bool | list | dict):
         item = to_json(item).decode()
     return Text(plain(format(item, "f") if isinstance(item, Decimal) else str(item)), style="none")
-
-
-def highlighted(cell: Text) -> Text:
-    return Text(f"[{cell.plain}]", style="bold yellow")
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> None:

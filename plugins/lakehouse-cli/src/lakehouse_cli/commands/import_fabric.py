@@ -6,7 +6,7 @@ import click
 import yaml
 
 from lakehouse_cli import output
-from lakehouse_cli.commands.options import context_options, json_option
+from lakehouse_cli.commands.options import report_options
 from lakehouse_cli.fabric import postgres, rest
 from lakehouse_cli.fabric.convert import Import
 from lakehouse_cli.fabric.exports import read_export
@@ -18,8 +18,7 @@ from lakehouse_kit import ConnectorError
 @click.command("import-fabric")
 @click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("--output", "-o", "path", type=click.Path(path_type=Path), help="Write the config to this new file.")
-@json_option
-@context_options
+@report_options
 def command(files: tuple[Path, ...], path: Path | None, as_json: bool) -> None:
     """Turn the Copy activities of a Fabric or Data Factory pipeline into Meltano config.
 

@@ -11,12 +11,11 @@ import click
 import msgspec
 
 from lakehouse_cli import output
-from lakehouse_cli.commands.options import context_options, duration_option, json_option
+from lakehouse_cli.commands.options import duration_option, report_options
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.settings import select_tables
 from lakehouse_cli.tables.history import History
-from lakehouse_kit import ConnectorError
-from lakehouse_kit.errors import describe
+from lakehouse_kit import ConnectorError, describe
 from target_lakehouse_delta.public import KILLED, AuditRow, Lakehouse, Table, compact, expire_log, find_damage
 
 SAFE_RETENTION = timedelta(days=7)
@@ -44,8 +43,7 @@ class TableResult(msgspec.Struct, kw_only=True):
 @duration_option("--retain", help="Keep the files of versions this recent. Default: the table's own, or 7d.")
 @click.option("--force", is_flag=True, help="Allow a shorter --retain than the table's own, while no load is running.")
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
-@json_option
-@context_options
+@report_options
 def command(tables: tuple[str, ...], retain: timedelta | None, force: bool, dry_run: bool, as_json: bool) -> None:
     """Join small files, remove old and orphaned ones, and expire the Delta log.
 
@@ -132,12 +130,12 @@ def _vacuum(
     paths = [path for file in filter(data_file.fullmatch, unused) if (path := f"{folder}/{file}") in sizes]
     cutoff = (datetime.now(UTC) - (SAFE_RETENTION if retain is None else retain)).timestamp()
     local = Path(lakehouse.uri, folder).rglob("*#*") if is_local else ()
-    halves = [path for path in local if _HALF_WRITTEN.search(path.name) and path.stat().st_mtime < cutoff]
-    freed = [sizes[path] for path in paths] + [path.stat().st_size for path in halves]
+    half_written = [path for path in local if _HALF_WRITTEN.search(path.name) and path.stat().st_mtime < cutoff]
+    freed = [sizes[path] for path in paths] + [path.stat().st_size for path in half_written]
     if not dry_run:
         lakehouse.delete(paths)
-        for half in halves:
-            half.unlink()
+        for leftover in half_written:
+            leftover.unlink()
         for path in paths if is_local and not _loads_into(lakehouse, name) else ():
             for partition in takewhile(lambda one: "=" in one.name, Path(lakehouse.uri, path).parents):
                 with suppress(OSError):  # only an empty one goes, and its name holds a value of the removed rows

@@ -1,6 +1,7 @@
 """The options that commands share."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import click
@@ -15,6 +16,7 @@ _CONTEXT_OPTIONS = {
     "--environment": "The Meltano environment. Default: the project's own.",
 }
 
+duration_option = partial(click.option, type=parse_duration, metavar="TIME")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 timeout_option = click.option(
     "--timeout", type=click.FloatRange(0.1, 86400), default=60, help="Seconds to wait for a source."
@@ -24,16 +26,17 @@ timeout_option = click.option(
 def context_options(command: F) -> F:
     """Add the options that `CliContext.current` reads. They may stand before or after the command's name."""
 
-    def keep(context: click.Context, option: click.Parameter, value: str | None) -> None:
+    def remember(context: click.Context, option: click.Parameter, value: str | None) -> None:
         if value is not None:
             if not value.strip():  # a script's unset variable must not lead to the project's real lakehouse
                 raise click.BadParameter("it is empty.")
             context.meta[f"lakehouse.{option.name}"] = value.strip()
 
     for name, text in reversed(_CONTEXT_OPTIONS.items()):
-        command = click.option(name, help=text, expose_value=False, callback=keep)(command)
+        command = click.option(name, help=text, expose_value=False, callback=remember)(command)
     return command
 
 
-def duration_option(name: str, **settings: Any) -> Callable[[F], F]:
-    return click.option(name, type=parse_duration, metavar="TIME", **settings)
+def report_options(command: F) -> F:
+    """Add --json and the context's options."""
+    return json_option(context_options(command))

@@ -10,7 +10,7 @@ import click
 import msgspec
 
 from lakehouse_cli import output
-from lakehouse_cli.commands.options import context_options, json_option, timeout_option
+from lakehouse_cli.commands.options import report_options, timeout_option
 from lakehouse_cli.output import echo
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.meltano_project import known
@@ -18,8 +18,7 @@ from lakehouse_cli.sources import scratch
 from lakehouse_cli.sources.ad_hoc import AdHocTap
 from lakehouse_cli.tables import sql
 from lakehouse_cli.tables.history import History
-from lakehouse_kit import ConnectorError
-from lakehouse_kit.config.private_files import private_folder
+from lakehouse_kit import ConnectorError, private_folder
 from target_lakehouse_delta.public import Lakehouse
 
 MAX_CELL = 40
@@ -34,8 +33,7 @@ class _Message(msgspec.Struct):
 @click.argument("streams", nargs=-1)
 @click.option("--rows", type=click.IntRange(1, 10_000), default=5, help="Rows of each stream.")
 @timeout_option
-@json_option
-@context_options
+@report_options
 def command(extractor: str, streams: tuple[str, ...], rows: int, timeout: float, as_json: bool) -> None:
     """Show the types and first values that a load would give. Nothing is kept.
 

@@ -13,11 +13,10 @@ from deltalake import DeltaTable
 from deltalake.exceptions import DeltaError
 
 from lakehouse_cli import output
-from lakehouse_cli.commands.options import context_options, json_option
+from lakehouse_cli.commands.options import report_options
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.tables import sql
-from lakehouse_kit import ConnectorError
-from lakehouse_kit.errors import excerpt
+from lakehouse_kit import ConnectorError, excerpt
 from target_lakehouse_delta.public import Lakehouse, render_file
 
 MAX_SQL_LENGTH = 100_000
@@ -38,8 +37,7 @@ _READS = re.compile(
 @click.option("--csv", "csv_path", metavar="FILE", help="Write every row to FILE, or with - to standard output.")
 @click.option("--no-escape-formulas", is_flag=True, help="In CSV, put no ' before text that starts like a formula.")
 @click.option("--limit", type=click.IntRange(1, 10**9), default=100, help="Rows on the screen.")
-@json_option
-@context_options
+@report_options
 def command(statement: str, csv_path: str | None, no_escape_formulas: bool, limit: int, as_json: bool) -> None:
     """Run a SELECT over the lakehouse's tables.
 
@@ -103,8 +101,7 @@ def _tables_in(statement: str, names: list[str], lakehouse: Lakehouse, schema: s
 
 def _print_rows(result: pa.RecordBatchReader, limit: int) -> None:
     rows = list(islice((row for batch in result for row in batch[: limit + 1].to_pylist()), limit + 1))
-    is_number = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
-    numbers = [column.name for column in result.schema if any(test(column.type) for test in is_number)]
+    numbers = [column.name for column in result.schema if sql.is_numeric(column.type)]
     output.print_table(result.schema.names, (list(map(output.value, row.values())) for row in rows[:limit]), numbers)
     if len(rows) > limit:
         output.echo(f"These are the first {limit:,} rows. Use --limit, --csv or --json for more.", err=True)

@@ -4,12 +4,12 @@ import sys
 from pathlib import Path
 
 import click
-import pyarrow as pa
 from deltalake import DeltaTable
 from msgspec.structs import asdict, replace
+from rich.text import Text
 
 from lakehouse_cli import output
-from lakehouse_cli.commands.options import context_options, json_option
+from lakehouse_cli.commands.options import report_options
 from lakehouse_cli.output import count, echo
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.meltano_project import known
@@ -17,8 +17,8 @@ from lakehouse_cli.sources import scratch
 from lakehouse_cli.sources.ad_hoc import AdHocTap
 from lakehouse_cli.tables.comparison import Comparison, Difference, compare, types_of
 from lakehouse_cli.tables.history import AuditEntry, History
-from lakehouse_kit import ConnectorError, nearest
-from lakehouse_kit.config.private_files import private_folder
+from lakehouse_cli.tables.sql import schema_of
+from lakehouse_kit import ConnectorError, nearest, private_folder
 from target_lakehouse_delta.public import TargetSettings, Txn, field_name
 
 _EXIT_SECONDS = 2
@@ -31,8 +31,7 @@ _LABELS = {"only_in_source": "only in the source", "only_in_lakehouse": "only in
 @click.option("--stream", help="Its stream. Default: the one that last loaded TABLE.")
 @click.option("--key", "keys", multiple=True, help="A column that identifies a row in the report. May be repeated.")
 @click.option("--limit", type=click.IntRange(0, 1000), default=20, help="Differences to show.")
-@json_option
-@context_options
+@report_options
 def command(
     table: str, extractor: str | None, stream: str | None, keys: tuple[str, ...], limit: int, as_json: bool
 ) -> None:
@@ -44,7 +43,8 @@ def command(
     project, lakehouse = context.project, context.lakehouse()
     table, last = _find(table.strip(), History(lakehouse))
     stored = lakehouse.open(table)
-    extractor, stream = extractor or (last and last["extractor"]) or None, stream or (last and last["stream"]) or None
+    if last:
+        extractor, stream = extractor or last["extractor"], stream or last["stream"]
     if not (stored and extractor and stream):
         raise ConnectorError(f"The audit log does not say what loads {table}.", "Pass --extractor and --stream.")
     if lakehouse.table(table).metadata.get(Txn.HOLDS_EVENTS):
@@ -58,7 +58,7 @@ def command(
     with private_folder() as folder:
         tap = AdHocTap(project, extractor, folder, None, discover=True)
         stream = tap.known_stream(stream)
-        columns = {field_name(column): column.name for column in pa.schema(stored.schema().to_arrow())}
+        columns = {field_name(column): column.name for column in schema_of(stored)}
         declared = settings.of(stream).key_properties or tap.primary_keys(stream)
         source, entry = _read_source(tap, stream, last, stored, settings, folder)
         result = compare(source, stored, keys or [columns.get(name, name) for name in declared], limit)
@@ -157,6 +157,6 @@ def _lines(difference: Difference) -> list[list[object]]:
             label = _LABELS.get(difference.kind, f"changed, {side}")
             cells = {name: output.value(item) for name, item in row.items()}
             for name in difference.columns:
-                cells[name] = output.highlighted(cells[name])
+                cells[name] = Text(f"[{cells[name].plain}]", style="bold yellow")
             lines.append([label + (f" ({difference.copies} times)" if difference.copies > 1 else ""), *cells.values()])
     return lines

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from lakehouse_cli import output
-from lakehouse_cli.commands.options import context_options, json_option
+from lakehouse_cli.commands.options import report_options
 from lakehouse_cli.jobs.run_store import JobRun
 from lakehouse_cli.jobs.runner import Runner
 from lakehouse_cli.output import echo
@@ -22,8 +22,7 @@ from lakehouse_cli.tables.history import label_of
 @click.option("--run-id", type=click.UUID, envvar="MELTANO_RUN_ID", help="The run's id. Default: a new one.")
 @click.option("--full-refresh", is_flag=True, help="Ignore the bookmarks of earlier runs.")
 @click.option("--timeout", type=click.IntRange(1), help="Stop the run after this many seconds.")
-@json_option
-@context_options
+@report_options
 def command(job: str, run_id: uuid.UUID | None, full_refresh: bool, timeout: int | None, as_json: bool) -> None:
     """Run a job of meltano.yml, and make sure that the audit log records it."""
     context = CliContext.current()

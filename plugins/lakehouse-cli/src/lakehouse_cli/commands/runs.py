@@ -3,12 +3,11 @@
 import click
 
 from lakehouse_cli import output
-from lakehouse_cli.commands.options import context_options, json_option
+from lakehouse_cli.commands.options import report_options
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.settings import matches
 from lakehouse_cli.tables.history import FAILED, AuditEntry, History, label_of
-from lakehouse_kit import ConnectorError
-from lakehouse_kit.errors import excerpt
+from lakehouse_kit import ConnectorError, excerpt
 
 _ERROR_WIDTH = 80
 
@@ -18,8 +17,7 @@ _ERROR_WIDTH = 80
 @click.option("--table", help="Only runs into this table; a name or a pattern.")
 @click.option("--failed", is_flag=True, help="Only failures.")
 @click.option("--limit", type=click.IntRange(1, 10**9), default=20, help="The most lines.")
-@json_option
-@context_options
+@report_options
 def command(run_id: str | None, table: str | None, failed: bool, limit: int, as_json: bool) -> None:
     """Show the history of runs, newest first, or all about one.
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 import click
 
 from lakehouse_cli import output
-from lakehouse_cli.commands.options import context_options, duration_option, json_option
+from lakehouse_cli.commands.options import duration_option, report_options
 from lakehouse_cli.output import ago, echo, span
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.settings import select_tables
@@ -18,8 +18,7 @@ from lakehouse_cli.tables.lateness import Lateness
 @click.command("status")
 @click.argument("tables", nargs=-1)
 @duration_option("--max-age", help="Exit with 1 if a table has failed, or was last loaded longer ago, such as 26h.")
-@json_option
-@context_options
+@report_options
 def command(tables: tuple[str, ...], max_age: timedelta | None, as_json: bool) -> None:
     """Show each table's last run, rows, freshness, owner and last error.
 

@@ -13,20 +13,18 @@ import msgspec
 from filelock import Timeout
 
 from lakehouse_cli import output
-from lakehouse_cli.commands.options import context_options, json_option
+from lakehouse_cli.commands.options import report_options
 from lakehouse_cli.jobs.run_store import RunStore
 from lakehouse_cli.jobs.triggers import FOLDER, Event, Trigger
 from lakehouse_cli.project.context import CliContext
-from lakehouse_kit import ConnectorError
-from lakehouse_kit.errors import describe
+from lakehouse_kit import ConnectorError, describe
 
 
 @click.command("watch")
 @click.argument("jobs", nargs=-1)
 @click.option("--interval", type=click.FloatRange(0.05, 86400), default=5, help="Seconds between polls.")
 @click.option("--once", is_flag=True, help="Run what is waiting and exit, with 1 if a run did not succeed.")
-@json_option
-@context_options
+@report_options
 def command(jobs: tuple[str, ...], interval: float, once: bool, as_json: bool) -> None:
     """Start a job when a file appears under Files/triggers/<job>/.
 
@@ -38,22 +36,22 @@ def command(jobs: tuple[str, ...], interval: float, once: bool, as_json: bool) -
     if not names:
         raise ConnectorError("meltano.yml has no job for this lakehouse.", "Add one with `meltano job add`.")
     last_events: dict[str, Event] = {}
-    has_failed, stops = False, list[int]()
-    with ExitStack() as held:
+    has_failed, signals = False, list[int]()
+    with ExitStack() as locks:
         triggers = []
         for name in names:
             runs = RunStore(project, name)
             try:
-                held.enter_context(runs.lock("watch").acquire(timeout=0))
+                locks.enter_context(runs.lock("watch").acquire(timeout=0))
             except Timeout:
                 raise ConnectorError(f"Another `lakehouse watch` is watching {name!r}.", "Stop it first.") from None
             triggers.append(Trigger(lakehouse, runs))
             if "://" not in lakehouse.uri:
                 Path(lakehouse.uri, FOLDER, name).mkdir(parents=True, exist_ok=True)
         for signum in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(signum, lambda received, _: stops.append(received))
+            signal.signal(signum, lambda received, _: signals.append(received))
         output.echo(f"Watching {lakehouse.uri}/{FOLDER}/ for: {', '.join(names)}", err=True)
-        while not stops:
+        while not signals:
             events = [event for trigger in triggers for event in _poll(trigger)]
             for event in events:
                 if event != last_events.get(event.job):  # an outage is reported once
@@ -64,14 +62,14 @@ def command(jobs: tuple[str, ...], interval: float, once: bool, as_json: bool) -
             if once and not any(trigger.is_active and trigger.job not in unreachable for trigger in triggers):
                 break
             next_poll = time.monotonic() + interval
-            while not stops and time.monotonic() < next_poll:
+            while not signals and time.monotonic() < next_poll:
                 time.sleep(0.05)
         running = [trigger.process for trigger in triggers if trigger.process]
         for process in running:
             process.terminate()
         for process in running:
             process.wait()
-    if once and (has_failed or stops):
+    if once and (has_failed or signals):
         sys.exit(1)
 
 

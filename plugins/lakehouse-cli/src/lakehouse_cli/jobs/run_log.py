@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from lakehouse_cli.project.log_parsing import ErrorFields, LogLine, Metric, discovery_error, parse_record
-from lakehouse_kit.errors import excerpt
+from lakehouse_kit import excerpt
 
 _MAX_ERRORS = 3
 
@@ -26,7 +26,7 @@ class RunLog:
     _rows: Counter[str] = field(default_factory=Counter)
     _reason: str | None = None
     _failed_program: str = "meltano"
-    _last_lines: dict[str, str] = field(default_factory=dict)  # of "meltano", "extractors" and "loaders"
+    _last_lines: dict[str, str] = field(default_factory=dict)  # of "meltano", and of each type of plugin
 
     def add(self, raw: bytes) -> LogLine | None:
         """Take in one line, and return what to show for it."""
@@ -36,7 +36,8 @@ class RunLog:
             event = {"level": "error", "event": raw.decode(errors="replace")}
         line = parse_record(str(event.get("level")), str(event.get("event", "")), event)
         if "stdio" in event:
-            return self._add_plugin_line(line, "loaders" if event.get("consumer") else "extractors")
+            consumer = "mappers" if event.get("producer") else "loaders"
+            return self._add_plugin_line(line, consumer if event.get("consumer") else "extractors")
         if "block_type" in event and "success" in event:
             self._end_block(event)
         elif line.is_error and "timeout_seconds" in event:
@@ -68,6 +69,7 @@ class RunLog:
         return LogLine("info", self.message)
 
     def _end_block(self, event: dict[str, Any]) -> None:
+        """Take in the end of what Meltano calls a block: one load, or one other step of the job."""
         if event["success"]:
             self.loads_done += event["block_type"] == "ExtractLoadBlocks"
             self.fraction, self.errors, self._rows = None, {}, Counter()

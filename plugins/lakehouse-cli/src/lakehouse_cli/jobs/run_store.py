@@ -2,19 +2,20 @@
 
 import hashlib
 import os
-import subprocess
+import socket
 import sys
 from datetime import UTC, datetime
+from subprocess import DEVNULL, Popen
 from typing import Literal
 
 import msgspec
-import psutil
 from filelock import BaseFileLock, FileLock
 from msgspec.structs import replace
 
 from lakehouse_cli.project.log_parsing import ErrorFields
 from lakehouse_cli.project.meltano_project import Project
 from lakehouse_cli.tables.history import AuditEntry
+from lakehouse_kit.config.private_files import Owner
 from target_lakehouse_delta.public import table_name
 
 #: `busy`: it never began, because another run of the job was under way.
@@ -37,12 +38,10 @@ class JobRun(msgspec.Struct, frozen=True, kw_only=True):
     process_started: float
 
     @property
-    def is_alive(self) -> bool:
-        try:
-            process = psutil.Process(self.pid)
-            return process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - self.process_started) < 60
-        except psutil.NoSuchProcess:
-            return False
+    def was_killed(self) -> bool:
+        """Whether its process has ended without saving an outcome."""
+        owner = Owner(host=socket.gethostname(), pid=self.pid, process_started=self.process_started)
+        return self.state == "running" and owner.has_ended
 
 
 class RunStore:
@@ -72,14 +71,14 @@ class RunStore:
             started_at=datetime.now(UTC),
             log=str(self._folder / f"{run_id}.log"),
             pid=pid,
-            process_started=psutil.Process(pid).create_time(),
+            process_started=Owner.of(pid).process_started,
         )
 
     def read(self, run_id: str = "latest") -> JobRun | None:
         run = self._read(run_id)
-        if run and run.state == "running" and not run.is_alive:
+        if run and run.was_killed:
             run = self._read(run_id)  # it may have ended in good order just now
-            if run and run.state == "running" and not run.is_alive:
+            if run and run.was_killed:
                 return replace(run, state="stopped", error=self._exit_error(run.run_id))
         return run
 
@@ -88,17 +87,14 @@ class RunStore:
         latest = self.read()
         return latest is not None and latest.state == "running"
 
-    def start(self, run_id: str) -> "subprocess.Popen[bytes]":
+    def start(self, run_id: str) -> Popen[bytes]:
         """Start `lakehouse run` in a process that outlives this one."""
         options = [f"--project={self._project.root}"]
         options += [f"--environment={self._project.environment}"] if self._project.environment else []
         # -P keeps the modules of the current folder out of it.
         command = [sys.executable, "-P", "-m", "lakehouse_cli", *options, "run", "--json", "--run-id", run_id, "--"]
         with (self._folder / f"{run_id}.err").open("wb") as err:
-            quiet = subprocess.DEVNULL
-            process = subprocess.Popen(
-                [*command, self.job], stdin=quiet, stdout=quiet, stderr=err, start_new_session=True
-            )
+            process = Popen([*command, self.job], stdin=DEVNULL, stdout=DEVNULL, stderr=err, start_new_session=True)
         self.save(self.new(run_id, process.pid))  # it takes a second to write its own
         return process
 

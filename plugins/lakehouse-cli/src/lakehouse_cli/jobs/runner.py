@@ -2,14 +2,13 @@
 
 import os
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from subprocess import DEVNULL
+from subprocess import DEVNULL, Popen
 
 import psutil
 from filelock import Timeout
@@ -21,7 +20,7 @@ from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.log_parsing import LogLine
 from lakehouse_cli.project.meltano_project import Job
 from lakehouse_cli.tables.history import FAILED, RUNNING, SUCCEEDED, AuditEntry, History
-from lakehouse_kit.errors import describe
+from lakehouse_kit import describe
 from target_lakehouse_delta.public import Lakehouse
 
 _STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -38,7 +37,7 @@ class Runner:
         self.job_run = self._store.new(run_id, os.getpid())
 
     def run(self, options: list[str]) -> Iterator[LogLine | None]:
-        """Yield for each line of Meltano's log, with what to show for it."""
+        """Run the job. For each line of Meltano's log, yield what to show, or None if there is nothing."""
         try:
             lock = self._store.lock("run").acquire(timeout=0)
         except Timeout:
@@ -57,6 +56,7 @@ class Runner:
             self._store.save(self.job_run)
 
     def _follow(self, options: list[str]) -> Generator[LogLine | None, None, int]:
+        """Start Meltano, read its log as it grows, and return its exit code."""
         run, project = self.job_run, self._project
         command = [sys.executable, "-P", "-c", "from meltano.cli import main; main()"]
         command += ["--log-config", str(Path(__file__).with_name("logging.yaml"))]
@@ -69,7 +69,7 @@ class Runner:
                 signal.signal(signum, self._stop)
         # A file, not a pipe: the load must not depend on this process to take its output.
         with Path(run.log).open("wb") as out, Path(run.log).open("rb") as written:
-            meltano = subprocess.Popen(
+            meltano = Popen(
                 command, cwd=project.root, env=env, stdin=DEVNULL, stdout=out, stderr=out, start_new_session=True
             )
             rest, is_terminated = b"", False
@@ -106,7 +106,8 @@ class Runner:
             run = replace(run, state="busy" if self._log.is_busy else "failed", error=self._log.failure(code))
             run = replace(run, errors=list(self._log.errors.values()))
         try:
-            run = replace(run, streams=self._audit(run, has_failed=bool(code)))
+            for entries in self._audit(run, has_failed=bool(code)):
+                run = replace(run, streams=run.streams + [entry for entry in entries if entry not in run.streams])
         except Exception as error:
             return replace(run, error=f"{run.error or ''} The audit log cannot be reached: {describe(error)}".strip())
         failures = [entry["error"] for entry in run.streams if entry["execution_status"] == FAILED]
@@ -114,13 +115,13 @@ class Runner:
             return replace(run, state="failed", error=failures[0])
         audited = {entry["extractor"] for entry in run.streams if entry["execution_status"] == SUCCEEDED}
         is_whole = self._job.only_loads and all(load.extractor in audited for load in self._job.loads)
-        if self._was_interrupted and is_whole and not failures:  # a signal is how a follower ends
+        if self._was_interrupted and is_whole and not failures:  # only a signal ends a tap that follows its source
             return replace(run, state="succeeded", error=None, errors=[])
         return run
 
-    def _audit(self, run: JobRun, *, has_failed: bool) -> list[AuditEntry]:
-        """Give each unfinished load a Failed row, unless its target wrote one. Return all of the run's rows."""
-        found, loads_done = list[AuditEntry](), self._log.loads_done
+    def _audit(self, run: JobRun, *, has_failed: bool) -> Iterator[list[AuditEntry]]:
+        """Give each unfinished load a Failed row, unless its target wrote one. Yield each load's rows."""
+        loads_done = self._log.loads_done
         for number, load in enumerate(self._job.loads):
             if load.loader not in self._project.loaders or (run.state == "busy" and not loads_done):
                 continue
@@ -135,8 +136,7 @@ class Runner:
                 prefix = "Not started, because an earlier step failed: " if number > loads_done else ""
                 lakehouse.audit_failure(run.run_id, run.started_at, load.extractor, f"{prefix}{run.error}")
                 entries = _entries(lakehouse, run, load.extractor)
-            found += [entry for entry in reversed(entries) if entry not in found]
-        return found
+            yield entries[::-1]
 
 
 def _entries(lakehouse: Lakehouse, run: JobRun, extractor: str) -> list[AuditEntry]:

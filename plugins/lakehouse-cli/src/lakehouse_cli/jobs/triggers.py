@@ -26,6 +26,8 @@ FileVersions = dict[str, str]
 
 
 class Claim(msgspec.Struct, frozen=True):
+    """The trigger files that one run was started for."""
+
     run_id: str
     triggers: FileVersions
 

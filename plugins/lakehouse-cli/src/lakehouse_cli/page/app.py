@@ -17,7 +17,7 @@ from lakehouse_cli.jobs.run_store import RunStore
 from lakehouse_cli.page.board import BoardReader
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.tables.history import label_of
-from lakehouse_kit.errors import describe
+from lakehouse_kit import describe
 
 _TEXT = {"Content-Type": "text/plain; charset=utf-8"}
 _HEADERS = {

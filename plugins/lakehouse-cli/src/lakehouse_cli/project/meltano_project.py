@@ -6,9 +6,8 @@ import logging
 import os
 from collections.abc import Coroutine, Iterator
 from contextlib import chdir, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import psutil
 import structlog
@@ -25,21 +24,18 @@ UTILITY = "lakehouse"
 _LOG_CONFIG_VARIABLES = ("SINGER_SDK_LOG_CONFIG", "LOGGING_CONF_FILE")
 
 
-@dataclass(frozen=True)
-class Load:
+class Load(NamedTuple):
     extractor: str
     loader: str
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     name: str
     loads: list[Load]
-    only_loads: bool
+    only_loads: bool  # it has no other step, such as a mapper or dbt
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     """What Meltano would start a plugin with."""
 
     executable: str
@@ -57,7 +53,7 @@ class Project:
     def __init__(self, root: Path, environment: str | None) -> None:
         _silence_meltano()
         self.root = root
-        with _reading():
+        with _project_errors():
             self._meltano = project = MeltanoProject(root, readonly=True)
             chosen = environment or os.environ.get("MELTANO_ENVIRONMENT")
             chosen = chosen or project.dotenv_env.get("MELTANO_ENVIRONMENT")
@@ -100,7 +96,7 @@ class Project:
 
     def config(self, name: str) -> dict[str, Any]:
         """The plugin's settings. Its secrets are redacted from now on."""
-        with _reading():
+        with _project_errors():
             settings = PluginSettingsService(self._meltano, self._plugin(name))
             for setting, found in settings.config_with_metadata(extras=False).items():
                 is_secret = bool(found["setting"] and found["setting"].is_redacted)
@@ -109,7 +105,7 @@ class Project:
 
     def has_catalog_rules(self, name: str) -> bool:
         """Whether the project has the extractor read anything other than all that it discovers."""
-        with _reading():
+        with _project_errors():
             extras = PluginSettingsService(self._meltano, self._plugin(name)).as_dict(extras=True)
         return extras["_select"] != ["*.*"] or any(extras[key] for key in ("_select_filter", "_metadata", "_catalog"))
 
@@ -124,7 +120,7 @@ class Project:
         async def prepare() -> Launch:
             invoker = invoker_factory(self._meltano, plugin, run_dir=scratch)
             async with invoker.prepared(cast("Any", None)):  # no session, so no setting from the system database
-                catalog = json.loads(await _within(seconds, invoker.dump("catalog"))) if discover else None
+                catalog = json.loads(await _discover_within(seconds, invoker.dump("catalog"))) if discover else None
                 config, env = dict(invoker.plugin_config_processed), invoker.env()
                 if invoker.get_log_parser():
                     await plugin.setup_logging_hook(invoker)
@@ -144,7 +140,7 @@ class Project:
         return [name for name, plugin in self._plugins.items() if plugin.type is kind]
 
     def _plugin(self, name: str) -> ProjectPlugin:
-        with _reading():
+        with _project_errors():
             return self._meltano.plugins.ensure_parent(self._plugins[known(name, self.plugin_names, "plugin")])
 
 
@@ -171,7 +167,7 @@ def _silence_meltano() -> None:
     logging.getLogger("snowplow_tracker.emitters").disabled = True  # it logs even with statistics off
 
 
-async def _within(seconds: float | None, discovery: Coroutine[Any, Any, str]) -> str:
+async def _discover_within(seconds: float | None, discovery: Coroutine[Any, Any, str]) -> str:
     """Kill the tap at the timeout, since Meltano would leave it running."""
     others = set(psutil.Process().children(recursive=True))
     task = asyncio.create_task(discovery)
@@ -200,7 +196,7 @@ def _add_secrets(name: str, value: object, *, is_secret: bool) -> None:
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def _project_errors() -> Iterator[None]:
     try:
         yield
     except ConnectorError:

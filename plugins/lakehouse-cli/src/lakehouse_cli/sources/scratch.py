@@ -16,9 +16,9 @@ from target_lakehouse_delta.public import Lakehouse, TargetSettings
 _ROW_SETTINGS = ("stream_map", "faker_", "flattening_", "validate_records", "on_invalid")
 
 
-def load(scratch: Path, like: TargetSettings | None, messages: IO[bytes]) -> tuple[Lakehouse, list[str]]:
+def load(scratch: Path, loader: TargetSettings | None, messages: IO[bytes]) -> tuple[Lakehouse, list[str]]:
     """Return the lakehouse, and the target's errors."""
-    settings = msgspec.structs.asdict(like) if like else {}
+    settings = msgspec.structs.asdict(loader) if loader else {}
     config = {name: value for name, value in settings.items() if name.startswith(_ROW_SETTINGS)}
     config |= {"uri": str(scratch / "lakehouse"), "delete_batch_files": True}
     command = [sys.executable, "-P", "-m", "target_lakehouse_delta", "--config", json_file(scratch, config)]

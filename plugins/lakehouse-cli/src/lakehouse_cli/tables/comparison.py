@@ -8,8 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from deltalake import DeltaTable
 
-from lakehouse_cli.tables import sql
-from lakehouse_cli.tables.sql import quoted
+from lakehouse_cli.tables.sql import execute, is_numeric, quoted, scalar, schema_of
 from lakehouse_kit import DELETED_AT
 
 Row = dict[str, Any]
@@ -40,47 +39,45 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
 
 def types_of(table: DeltaTable) -> dict[str, pa.DataType]:
     """Return the types of all columns but `_sdc_*`."""
-    schema = pa.schema(table.schema().to_arrow())
-    return {column.name: column.type for column in schema if not column.name.startswith("_sdc_")}
+    return {column.name: column.type for column in schema_of(table) if not column.name.startswith("_sdc_")}
 
 
 def compare(source: DeltaTable, stored: DeltaTable, keys: Sequence[str], limit: int) -> Comparison:
-    ours, theirs = types_of(stored), types_of(source)
-    shared = [name for name in theirs if name in ours]
+    stored_types, source_types = types_of(stored), types_of(source)
+    shared = [name for name in source_types if name in stored_types]
     keys = keys if set(keys) <= set(shared) else []
     tables = {"source": source, "stored": stored}
-    is_soft = DELETED_AT in pa.schema(stored.schema().to_arrow()).names
-    live = f"stored WHERE {DELETED_AT} IS NULL" if is_soft else "stored"
+    live = f"stored WHERE {DELETED_AT} IS NULL" if DELETED_AT in schema_of(stored).names else "stored"
 
-    def scalar(query: str) -> int:
-        return int(sql.execute(query, tables).read_all()[0][0].as_py())
-
-    column_differences = [f"{name} is only in the source" for name in theirs if name not in ours]
+    column_differences = [f"{name} is only in the source" for name in source_types if name not in stored_types]
     # An upsert keeps a dropped column. It is a difference while it holds values.
     column_differences += [
         f"{name} is only in the lakehouse"
-        for name in ours
-        if name not in theirs and scalar(f"SELECT count({quoted(name)}) FROM {live}")
+        for name in stored_types
+        if name not in source_types and scalar(f"SELECT count({quoted(name)}) FROM {live}", tables)
     ]
-    source_rows, stored_rows = scalar("SELECT count(*) FROM source"), scalar(f"SELECT count(*) FROM {live}")
+    source_rows, stored_rows = (scalar(f"SELECT count(*) FROM {rows}", tables) for rows in ("source", live))
     missing, surplus, sample = source_rows, stored_rows, list[tuple[Row, int]]()
     if shared:
-        retyped = [name for name in shared if ours[name] != theirs[name]]
         column_differences += [
-            f"{name} is {theirs[name]} in the source and {ours[name]} in the lakehouse" for name in retyped
+            f"{name} is {source_types[name]} in the source and {stored_types[name]} in the lakehouse"
+            for name in shared
+            if stored_types[name] != source_types[name]
         ]
-        picked = ", ".join(f"{_comparable(name, ours[name], theirs[name])} AS c{at}" for at, name in enumerate(shared))
+        values = (_comparable(name, stored_types[name], source_types[name]) for name in shared)
+        picked = ", ".join(f"{value} AS c{at}" for at, value in enumerate(values))
         columns = ", ".join(f"c{at}" for at in range(len(shared)))
         order = ", ".join(f"c{shared.index(name)}" for name in dict.fromkeys([*keys, *shared]))
+        # A row counts 1 in the source and -1 in the lakehouse, so equal rows cancel out.
         both = f"SELECT {picked}, 1 AS side FROM source UNION ALL SELECT {picked}, -1 AS side FROM {live}"
         query = f"SELECT {columns}, sum(side) AS n FROM ({both}) GROUP BY {columns} HAVING n <> 0 ORDER BY {order}"
         missing = surplus = 0
-        for batch in sql.execute(query, tables):
+        for batch in execute(query, tables):
             missing += pc.sum(pc.max_element_wise(batch["n"], 0), min_count=0).as_py()
             surplus -= pc.sum(pc.min_element_wise(batch["n"], 0), min_count=0).as_py()
             for row in batch[: max(4 * limit - len(sample), 0)].to_pylist():
-                *values, copies = row.values()
-                sample.append((dict(zip(shared, values, strict=True)), copies))
+                *cells, copies = row.values()
+                sample.append((dict(zip(shared, cells, strict=True)), copies))
     return Comparison(
         source_rows=source_rows,
         lakehouse_rows=stored_rows,
@@ -93,8 +90,7 @@ def compare(source: DeltaTable, stored: DeltaTable, keys: Sequence[str], limit: 
 
 def _comparable(name: str, one: pa.DataType, other: pa.DataType) -> str:
     """Types differ only where the source has a value that the stored column cannot hold."""
-    numeric = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
-    if one == other or all(any(test(kind) for test in numeric) for kind in (one, other)):
+    if one == other or (is_numeric(one) and is_numeric(other)):
         return quoted(name)
     return f"CAST({quoted(name)} AS VARCHAR)"
 

@@ -11,9 +11,9 @@ import msgspec
 from msgspec.structs import replace
 
 from lakehouse_cli.project.settings import UtilitySettings, matches
-from lakehouse_cli.tables.history import FAILED, RUNNING, AuditEntry, History, knows_its_table, label_of, time_of
+from lakehouse_cli.tables.history import FAILED, RUNNING, AuditEntry, History, has_table, label_of, time_of
 from lakehouse_cli.tables.lateness import Lateness, lateness_of
-from lakehouse_kit.errors import describe
+from lakehouse_kit import describe
 from target_lakehouse_delta.public import Lakehouse, find_damage
 
 State = Literal["ok", "stale", "failed", "missing", "unreadable", "loading", "unaudited"]
@@ -51,11 +51,8 @@ def table_health(
     def examine(name: str) -> Health:
         entries = by_table.get(name, [])
         health = assess(name, entries, now, max_age)
-        health = replace(
-            health,
-            owner=settings.owner_of(name, health.extractor),
-            is_loading=any((entry["pipeline_run_id"], entry["stream"]) in loading for entry in entries),
-        )
+        is_loading = any((entry["pipeline_run_id"], entry["stream"]) in loading for entry in entries)
+        health = replace(health, owner=settings.owner_of(name, health.extractor), is_loading=is_loading)
         try:
             if name in history.tables and (table := lakehouse.table(name)).delta:
                 if damage := find_damage(table):
@@ -75,11 +72,11 @@ def table_health(
     return [
         health
         for health in found
-        if not _has_needed_no_table(health) or (health.state == "failed" and _failure_of(health) not in reported)
+        if not _awaits_first_row(health) or (health.state == "failed" and _failure_of(health) not in reported)
     ]
 
 
-def _has_needed_no_table(health: Health) -> bool:
+def _awaits_first_row(health: Health) -> bool:
     """A stream such as `sales_undecodable` gets its table with its first row. Until then only its own failures show."""
     has_none = health.rows is None and health.state in ("ok", "stale", "failed")
     return bool(has_none and health.loaded_at and not health.table.startswith("Files/"))
@@ -90,7 +87,7 @@ def _failure_of(health: Health) -> tuple[str | None, str | None]:
 
 
 def entries_by_table(entries: Sequence[AuditEntry]) -> dict[str, list[AuditEntry]]:
-    """`entries` are newest first, and so are the lists.
+    """Group the entries by table. They come newest first, and keep that order.
 
     A stream that has failed and has no table yet is listed until that stream runs again. A run can also fail before
     it knows its streams. That counts against what its extractor has loaded, until that extractor runs again.
@@ -111,48 +108,42 @@ def entries_by_table(entries: Sequence[AuditEntry]) -> dict[str, list[AuditEntry
     for name, own in named.items():
         for entry in own if name not in loaded else ():
             if entry["execution_status"] == FAILED and entry["pipeline_run_id"] == last_runs[_source_of(entry)]:
-                hit = [table for table, others in loaded.items() if any(_covers(entry, other) for other in others)]
-                for table in hit or [name if name and knows_its_table(entry) else label_of(entry)]:
+                hit = [table for table, others in loaded.items() if any(_applies_to(entry, other) for other in others)]
+                for table in hit or [name if name and has_table(entry) else label_of(entry)]:
                     tables[table] = sorted([*tables.get(table, ()), entry], key=time_of, reverse=True)
     return tables
 
 
 def _source_of(entry: AuditEntry) -> Source:
     """A pipe outside Meltano names no extractor, and one such pipe says nothing of another."""
-    return entry["extractor"], entry["stream"] if knows_its_table(entry) or not entry["extractor"] else None
+    return entry["extractor"], entry["stream"] if has_table(entry) or not entry["extractor"] else None
 
 
 def _wrote_nothing(entry: AuditEntry) -> bool:
     return bool(entry["execution_status"] == FAILED and entry["table_version"] is None)
 
 
-def _covers(failure: AuditEntry, other: AuditEntry) -> bool:
-    is_wide = failure["extractor"] == other["extractor"] and not knows_its_table(failure)
+def _applies_to(failure: AuditEntry, other: AuditEntry) -> bool:
+    """Whether a run that failed before it knew its streams would have loaded the stream of `other`."""
+    is_wide = failure["extractor"] == other["extractor"] and not has_table(failure)
     return is_wide and fnmatchcase(other["stream"] or "", failure["stream"] or "*")
 
 
 def assess(table: str, entries: Sequence[AuditEntry], now: datetime, max_age: timedelta | None) -> Health:
     if not entries:
         return Health(table=table, state="unaudited")
-    # A follower's Running row counts as a success. A load that has only begun changes nothing yet.
+    # A Running row with a finish time is from a run that follows its source, and counts as a success.
     finished = [entry for entry in entries if entry["execution_status"] != RUNNING or entry["finished_at"]]
-    last_success = next((entry for entry in finished if entry["execution_status"] != FAILED), None)
-    last_failure = next((entry for entry in finished if entry["execution_status"] == FAILED), None)
-    age = now - time_of(last_success) if last_success else None
+    success = next((entry for entry in finished if entry["execution_status"] != FAILED), None)
+    failure = next((entry for entry in finished if entry["execution_status"] == FAILED), None)
+    age = now - time_of(success or entries[-1])
     state: State = "ok" if finished else "loading"
-    if last_failure and last_failure is finished[0]:
+    if failure and failure is finished[0]:
         state = "failed"
-    elif max_age is not None and (now - time_of(entries[-1]) if age is None else age) > max_age:
+    elif max_age is not None and age > max_age:
         state = "stale"
-    return Health(
-        table=table,
-        state=state,
-        loaded_at=time_of(last_success) if last_success else None,
-        age_seconds=None if age is None else round(age.total_seconds(), 3),
-        verified=last_success["verified"] if last_success else None,
-        proof=last_success["proof"] if last_success else None,
-        extractor=entries[0]["extractor"],
-        last_run=entries[0],
-        last_error=last_failure["error"] if last_failure else None,
-        last_error_at=time_of(last_failure) if last_failure else None,
-    )
+    health = Health(table=table, state=state, extractor=entries[0]["extractor"], last_run=entries[0])
+    if success:
+        health = replace(health, loaded_at=time_of(success), age_seconds=round(age.total_seconds(), 3))
+        health = replace(health, verified=success["verified"], proof=success["proof"])
+    return replace(health, last_error=failure["error"], last_error_at=time_of(failure)) if failure else health

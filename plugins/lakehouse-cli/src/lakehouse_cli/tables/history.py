@@ -8,6 +8,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakehouse_cli.tables.sql import schema_of
 from target_lakehouse_delta.public import AUDIT_SCHEMA, AUDIT_TABLE, KILLED, AuditRow, Lakehouse, find_damage
 
 #: An audit row, by column name.
@@ -30,7 +31,7 @@ class History:
         rows = pa.concat_tables([*logged, pa.Table.from_pylist(pending, AUDIT_SCHEMA)], promote_options="permissive")
         #: The streams that are being loaded now.
         self.loading = [entry for entry in pending if entry["execution_status"] == RUNNING]
-        # A follower has a Running row every few minutes. The newest stands for the run.
+        # A run that follows its source writes a Running row every few minutes. The newest stands for the run.
         rows = _newest_first(_rename_moved_tables(rows, self.tables))
         ended_first = pc.sort_indices(pc.equal(rows["execution_status"], RUNNING))
         self._rows = _newest_first(_first_of_each(rows.take(ended_first), _IDENTITY))
@@ -61,13 +62,13 @@ def _is_audit_log(table: str) -> bool:
     return table.rpartition(".")[2] == AUDIT_TABLE
 
 
-def knows_its_table(entry: AuditEntry) -> bool:
-    """A run that failed before it knew its streams has none, or one that is named after a pattern."""
+def has_table(entry: AuditEntry) -> bool:
+    """False for a run that failed before discovery ended: it has no stream, or one named after a select pattern."""
     return bool(entry["target_table"]) and not set("*?") & set(entry["stream"] or "")
 
 
 def label_of(entry: AuditEntry) -> str:
-    if knows_its_table(entry):
+    if has_table(entry):
         return str(entry["target_table"])
     return f"({entry['extractor'] or entry['stream'] or 'unknown source'})"
 
@@ -80,7 +81,7 @@ def _read_log(lakehouse: Lakehouse, name: str) -> list[pa.Table]:
     if (log := lakehouse.open(name)) is None:
         return []
     try:
-        return [pa.table(log.scan()).cast(pa.schema(log.schema().to_arrow()))]
+        return [pa.table(log.scan()).cast(schema_of(log))]
     except pa.ArrowException:
         if damage := find_damage(lakehouse.table(name)):
             raise damage from None
@@ -88,7 +89,7 @@ def _read_log(lakehouse: Lakehouse, name: str) -> list[pa.Table]:
 
 
 def _entry(row: AuditRow, is_alive: bool) -> AuditEntry:
-    """An open run holds the rows to write if it died now. While it lives, a stream that it calls killed is running."""
+    """An open run holds the rows to write if it died now. While it is alive, a KILLED row means a running stream."""
     entry = msgspec.structs.asdict(row)
     if is_alive and row.error == KILLED:
         entry |= {"execution_status": RUNNING, "error": None, "finished_at": None}

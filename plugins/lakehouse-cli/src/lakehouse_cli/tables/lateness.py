@@ -22,11 +22,8 @@ class Lateness(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def lateness_of(table: DeltaTable) -> Lateness | None:
-    columns = {field.name for field in table.schema().fields}
-    if ENQUEUED not in columns:
-        return None
-    tables = {"events": table}
-    newest = sql.execute(f"SELECT max({ENQUEUED}) FROM events", tables).read_all()[0][0].as_py()
+    columns, tables = {field.name for field in table.schema().fields}, {"events": table}
+    newest = sql.scalar(f"SELECT max({ENQUEUED}) FROM events", tables) if ENQUEUED in columns else None
     if not isinstance(newest, datetime):
         return None
     figures = ["count(*) AS rows"]

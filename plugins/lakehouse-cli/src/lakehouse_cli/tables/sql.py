@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import pyarrow as pa
 from deltalake import DeltaTable, QueryBuilder
@@ -31,8 +32,20 @@ def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
+def schema_of(table: DeltaTable) -> pa.Schema:
+    return pa.schema(table.schema().to_arrow())
+
+
+def is_numeric(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind))
+
+
+def scalar(sql: str, tables: Mapping[str, DeltaTable]) -> Any:
+    return execute(sql, tables).read_all()[0][0].as_py()
+
+
 def execute(sql: str, tables: Mapping[str, DeltaTable]) -> pa.RecordBatchReader:
-    """A table's name may have a schema before a dot."""
+    """Run a query. A table's name may have a schema before a dot."""
     engine = QueryBuilder()
     for name, table in tables.items():
         parts = [quoted(part) for part in name.split(".", 1)]
