@@ -33,3 +33,32 @@ def test_pattern_serves_many_streams_and_the_more_exact_entry_wins(lakehouse):
     assert [line.rpartition("| ")[2][:28] for line in log.splitlines() if "WARNING" in line] == [
         "No stream is named 'sales-*'"
     ]
+
+
+def test_failed_run_is_audited_as_failed_though_the_maps_leave_no_stream(lakehouse):
+    cut_off = b'{"type":"REC'
+    lakehouse.load(receipt("running"), schema(), cut_off, stream_maps={"items": None}).failed("still open")
+    assert lakehouse.last_audit("stream", "execution_status") == (None, "Failed")
+
+
+def test_skipped_stream_keeps_its_result_when_a_later_schema_renames_it(lakehouse):
+    skipped = [receipt("running"), receipt("partial", 0, note="No access.")]
+    lakehouse.load(skipped, schema(), stream_maps={"items": {"__alias__": "goods"}}).ok()
+    assert lakehouse.last_audit("stream", "execution_status", "note") == ("goods", "Succeeded", "No access.")
+
+
+def test_stream_with_no_receipt_fails_alone_also_if_its_batch_file_is_missing(lakehouse):
+    opening, streams = snapshots("a")
+    batch = {"type": "BATCH", "stream": "b", "encoding": {"format": "jsonl"}, "manifest": ["missing.jsonl"]}
+    lakehouse.load(opening, batch, streams).failed("'b'", "no receipt")
+    assert lakehouse.ids("a") == [1]
+
+
+def test_after_a_crash_a_log_that_cannot_commit_leaves_the_others_their_checkpoints(lakehouse):
+    def until_checkpoint(name, part):
+        rows = [schema(name), records([1], name, part=part)]
+        return [receipt("running", 0, "log", name), rows, receipt("running", 1, "log", name)]
+
+    pipe = [until_checkpoint("a", None), until_checkpoint("b", "0")]
+    lakehouse.load(pipe, max_commit_interval=600).failed("'a'", "is null or missing")
+    assert (lakehouse.has("a"), lakehouse.ids("b")) == (False, [1])

@@ -1,6 +1,7 @@
 """Routes each message to its stream, and decides what concerns all streams: STATE, and when to commit."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from lakehouse_kit import ConnectorError
@@ -11,7 +12,7 @@ from lakehouse_kit.protocol.schema_inference import decode_json
 from target_lakehouse_delta.commit import actions as do
 from target_lakehouse_delta.commit.held_state import HeldState
 from target_lakehouse_delta.commit.plain import PlainPolicy
-from target_lakehouse_delta.commit.policy import Phase
+from target_lakehouse_delta.commit.policy import CommitPolicy, Phase
 from target_lakehouse_delta.commit.receipts import ReceiptPolicy
 from target_lakehouse_delta.singer.messages import Message, RecordBlock
 from target_lakehouse_delta.sink.context import PathConflictError, RunContext
@@ -28,7 +29,7 @@ class Coordinator:
         self.streams: dict[str, StreamLoader] = {}
         self.has_receipts = False
         self.has_new_checkpoint = False  # since the last commit
-        self._moved: set[StreamLoader] = set()  # since the last STATE
+        self._moved: set[StreamLoader] = set()  # the streams that have changed since the last STATE
         self._held = HeldState()
 
     def open_streams(self) -> list[StreamLoader]:
@@ -62,7 +63,8 @@ class Coordinator:
             reason = (f"the run was stopped by {stopped_by}.", "Run it again.") if stopped_by else crashed
             for stream in self.open_streams():
                 if isinstance(stream.policy, ReceiptPolicy):
-                    self._attempt(stream, StreamLoader.apply, stream.policy.on_end_of_input(*reason))
+                    with suppress(ReportedError):  # the run ends anyway, and the next stream still commits its rows
+                        self._attempt(stream, StreamLoader.apply, stream.policy.on_end_of_input(*reason))
             self._print_state()
             return
         if stopped_by:  # SDK taps exit cleanly on a signal, so the end of the input proves nothing
@@ -75,21 +77,18 @@ class Coordinator:
 
     def _add_stream(self, name: str, opening: Receipt | None) -> StreamLoader:
         own = self._settings.of(name)
-        policy = (
-            ReceiptPolicy(outputs=(own,), receipt=opening, allow_filtered=bool(own.allow_filtered))
-            if opening
-            else PlainPolicy(outputs=(own,), uses_versions=self._settings.process_activate_version_messages)
-        )
+        policy: CommitPolicy = PlainPolicy(outputs=(own,))
+        if opening:
+            policy = ReceiptPolicy(outputs=(own,), receipt=opening, allow_filtered=bool(own.allow_filtered))
         stream = self.streams[name] = StreamLoader(self._context, name, policy)
         if self.has_receipts and not opening:
             cause = "it has no receipt, though others in the pipe have, so a mapper has renamed it."
-            self._refuse_plain_streams(ConnectorError(cause, "Set receipt_from to its first name, under streams."))
+            self._fail(stream, ConnectorError(cause, "Set receipt_from to its first name, under streams."))
         return stream
 
-    def _refuse_plain_streams(self, error: ConnectorError) -> None:
-        for stream, policy in self._plain():
-            self._moved.add(stream)
-            stream.apply(policy.on_error(error, Phase.FAILED))
+    def _fail(self, stream: StreamLoader, error: ConnectorError) -> None:
+        self._moved.add(stream)
+        stream.apply(stream.policy.on_error(error, Phase.FAILED))
 
     def _take_state(self, text: bytes) -> None:
         advanced = RECEIPT_KEY.encode() in text and self._take_receipts(text)
@@ -116,14 +115,16 @@ class Coordinator:
             if receipt.opens and not self.has_receipts:
                 self.has_receipts = True
                 cause = "it began before the first receipt in the pipe, so no receipt counts its rows."
-                self._refuse_plain_streams(ConnectorError(cause, "Have the tap open its receipts first."))
+                for earlier in self.open_streams():
+                    self._fail(earlier, ConnectorError(cause, "Have the tap open its receipts first."))
             if receipt.opens and name not in self.streams:
                 self._add_stream(name, receipt)
         advanced = False
         for name, receipt in receipts:
             if (stream := self.streams.get(name)) and isinstance(stream.policy, ReceiptPolicy):
-                is_sound = self._attempt(stream, StreamLoader.apply, decision := stream.policy.on_receipt(receipt))
-                advanced |= is_sound and any(isinstance(action, do.Checkpoint | do.End) for action in decision[1])
+                _, actions = decision = stream.policy.on_receipt(receipt)
+                self._attempt(stream, StreamLoader.apply, decision)
+                advanced |= not stream.error and any(isinstance(action, do.Checkpoint | do.End) for action in actions)
         return advanced
 
     def _commit_streams(self) -> None:
@@ -136,8 +137,8 @@ class Coordinator:
         if text:
             write_lines(text + b"\n")
 
-    def _attempt(self, stream: StreamLoader, step: Callable[[StreamLoader, T], None], argument: T) -> bool:
-        """Return whether the stream is still sound after `step`. End the run if its policy says so."""
+    def _attempt(self, stream: StreamLoader, step: Callable[[StreamLoader, T], None], argument: T) -> None:
+        """Fail the stream if `step` raises, and end the whole run if its policy says so."""
         self._moved.add(stream)
         try:
             step(stream, argument)
@@ -146,11 +147,9 @@ class Coordinator:
             if isinstance(error, PathConflictError):  # both fail, or their order would decide whose rows land
                 for other in self.open_streams():
                     if any(sink.name == error.other_stream for sink in other.sinks):
-                        self._moved.add(other)
-                        other.apply(other.policy.on_error(error, Phase.FAILED))
-        if stream.error and stream.policy.phase is Phase.FATAL:
+                        self._fail(other, error)
+        if stream.policy.phase is Phase.FATAL:
             raise ReportedError(f"The run ended early. {stream.error}")
-        return stream.error is None
 
     def _plain(self) -> list[tuple[StreamLoader, PlainPolicy]]:
         return [(stream, stream.policy) for stream in self.open_streams() if isinstance(stream.policy, PlainPolicy)]

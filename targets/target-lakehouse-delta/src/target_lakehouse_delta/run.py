@@ -8,7 +8,6 @@ from lakehouse_kit import ConnectorError
 from lakehouse_kit.errors import ReportedError, describe, report
 from lakehouse_kit.fields.stream_maps import unused_maps
 from target_lakehouse_delta import logger
-from target_lakehouse_delta.commit.receipts import ReceiptPolicy
 from target_lakehouse_delta.coordinator import Coordinator
 from target_lakehouse_delta.singer.chunks import ChunkReader
 from target_lakehouse_delta.singer.messages import TruncatedInputError
@@ -32,6 +31,7 @@ def run(context: RunContext, chunks: ChunkReader) -> None:
         failure = str(error) if isinstance(error, ReportedError) else report(logger, error)
         for stream in coordinator.open_streams():
             stream.apply(stream.policy.on_run_failed(failure))
+    failure = failure or next((stream.error for stream in coordinator.streams.values() if stream.error), None)
     rows = context.audit_rows() or [context.blank_row.ended(failure)]
     try:
         context.auditor.finalize(rows)
@@ -44,19 +44,20 @@ def run(context: RunContext, chunks: ChunkReader) -> None:
         if row.stream and row.error is None:
             count = f"{row.rows_transferred:,}"
             logger.info("Stream %r: %s rows into %s (%s).", row.stream, count, row.target_table, row.load_method)
-    if failure or any(stream.policy.has_failed for stream in coordinator.streams.values()):
+    if failure:
         raise ReportedError("The run failed.")
 
 
 def _read(context: RunContext, chunks: ChunkReader, coordinator: Coordinator) -> None:
+    """Pass the messages on, and between chunks do what is due: a commit, or the `Running` audit rows."""
     reader = ParallelRecordReader(keep_times=context.settings.add_record_metadata)
     interval, saved_streams = context.settings.max_commit_interval, 0
     commit_at, pause_at, running_rows_at = inf, inf, time.monotonic() + RUNNING_ROW_SECONDS
-    for chunk in chain(chunks, [b""]):
+    for chunk in chain(chunks, [b""]):  # an empty chunk says that the input is idle
         busy_stream = coordinator.streams.get(reader.stream or "")
         for message in reader.read_ahead(chunk, busy_stream.flat_reader if busy_stream else None):
             coordinator.take(message)
-        if saved_streams < len(coordinator.streams):
+        if saved_streams < len(coordinator.streams):  # so that a new stream is audited even if the run is killed
             saved_streams = len(coordinator.streams)
             context.save_progress()
         now = time.monotonic()
@@ -68,8 +69,10 @@ def _read(context: RunContext, chunks: ChunkReader, coordinator: Coordinator) ->
             if not chunk and coordinator.has_receipts and not coordinator.open_streams():
                 return
             continue
-        if now >= running_rows_at:
-            _write_running_rows(context, coordinator)
+        if now >= running_rows_at and coordinator.has_receipts:  # a stream that never ends would have no audit row
+            endless = (stream for stream in coordinator.open_streams() if not stream.policy.defers_commit)
+            if rows := [sink.row.running() for stream in endless for sink in stream.sinks]:
+                context.auditor.write_running_rows(rows)
             running_rows_at = time.monotonic() + RUNNING_ROW_SECONDS
         if chunk:
             pause_at = now + interval
@@ -78,15 +81,3 @@ def _read(context: RunContext, chunks: ChunkReader, coordinator: Coordinator) ->
             coordinator.commit_after_pause()
     if not reader.lines and not chunks.stopped_by:
         raise ConnectorError("The tap sent nothing, so it failed to start or has no stream selected.", "See its log.")
-
-
-def _write_running_rows(context: RunContext, coordinator: Coordinator) -> None:
-    """Show that a stream which may never end is alive. It would else have no audit row."""
-    rows = [
-        sink.row.running()
-        for stream in coordinator.open_streams()
-        if isinstance(stream.policy, ReceiptPolicy) and stream.policy.commits_at_checkpoints
-        for sink in stream.sinks
-    ]
-    if rows:
-        context.auditor.write_running_rows(rows)

@@ -20,7 +20,6 @@ from target_lakehouse_delta.singer.batch_files import BatchFile
 from target_lakehouse_delta.singer.messages import Message, RecordBlock
 from target_lakehouse_delta.sink.context import RunContext
 from target_lakehouse_delta.sink.sink import Sink
-from target_lakehouse_delta.sink.staging import Staging
 
 
 class StreamLoader:
@@ -30,19 +29,18 @@ class StreamLoader:
         self._context, self.name, self.policy = context, name, policy
         self.error: str | None = None
         # Stream maps can turn the stream into several, or none. Its first SCHEMA shows which.
-        self.sinks = [Sink(context, name)]
-        self._stagings: list[Staging] = []  # of the sinks, from then on
-        self._receipt: Receipt | None = None  # the opening one
+        self.sinks = [Sink(context, name, context.blank_row)]
+        self._receipt: Receipt | None = None  # the one that opened the current extract
         self._schema: tuple[Any, list[str]] | None = None  # with its keys
         self._metrics: StreamMetrics | None = StreamMetrics(name, logger)  # None between extracts
         self._notes: dict[str, str] = {}
-        self._parents: list[list[Record]] = []  # they wait here for the first SCHEMA
+        self._parents: list[list[Record]] = []  # of `ReplaceChildren`, until there is a SCHEMA to stage them by
         self._batch_files: list[tuple[int, BatchFile]] = []  # to delete, each with the rows received up to its end
 
     @property
     def flat_reader(self) -> FlatReader | None:
-        """What may parse the stream's RECORD lines as they are read."""
-        return self._stagings[0].flat_reader if len(self._stagings) == 1 else None
+        """The fast parser for the stream's RECORD lines, if they can skip the stream maps."""
+        return self.sinks[0].staging.flat_reader if len(self.sinks) == 1 else None
 
     def take(self, message: RecordBlock | Message) -> None:
         """Take any message but a STATE."""
@@ -55,7 +53,7 @@ class StreamLoader:
                     self._add_rows(rows, message.version)
                 if self._context.settings.delete_batch_files and self.policy.is_open:
                     self._batch_files.append((self.policy.counts.received, file))
-        elif message.type == "SCHEMA" and not self.policy.has_failed:
+        elif message.type == "SCHEMA" and not self.error:
             keys = message.key_properties or []
             if (schema := (decode_json(message.schema), [keys] if isinstance(keys, str) else keys)) != self._schema:
                 self._set_schema(*schema)
@@ -66,9 +64,11 @@ class StreamLoader:
                 self.apply(self.policy.on_activate_version(message.version or 0))
 
     def take_state(self) -> int | None:
-        decision, rows = self.policy.on_state()
-        self.apply(decision)
-        return rows
+        """Return how many rows must be durable before this STATE is printed, or None for never."""
+        if not self.policy.allows_state():
+            return None
+        self.apply(self.policy.on_state())
+        return self.policy.counts.received - self.policy.counts.discarded
 
     def apply(self, decision: Decision) -> None:
         """If an action raises, the caller passes the error to the policy's `on_error`."""
@@ -80,8 +80,8 @@ class StreamLoader:
     def _carry_out(self, action: do.Action) -> None:
         match action:
             case do.Checkpoint():
-                for staging in self._stagings:
-                    staging.checkpoint()
+                for sink in self.sinks:
+                    sink.staging.checkpoint()
             case do.Commit():
                 self._commit(action)
             case do.DryRun(commit):
@@ -89,8 +89,8 @@ class StreamLoader:
                     sink.dry_run(commit)
             case do.Discard():
                 self._parents, self._batch_files = [], []
-                for staging in self._stagings:
-                    staging.discard()
+                for sink in self.sinks:
+                    sink.staging.discard()
             case do.OpenExtract(receipt):
                 self._open_extract(receipt)
             case do.UseEmptySchema():
@@ -100,10 +100,10 @@ class StreamLoader:
                 self._stage_parents()
             case do.UpdateAuditRow(source_rows, note, key):
                 self._update_rows(source_rows=source_rows)
-                self._add_note(key, note)
+                self._add_note(note, key)
             case do.CheckLogPositions(receipt):
-                for gap in filter(None, (sink.check_log_positions(receipt) for sink in self.sinks)):
-                    self._add_note(gap, gap)
+                for sink in self.sinks:
+                    self._add_note(sink.check_log_positions(receipt))
             case do.Fail(error):
                 self._carry_out(do.End(report(logger, error, self.name)))
             case do.End(error, proof):
@@ -131,16 +131,14 @@ class StreamLoader:
         if self._receipt is None or self._receipt.mode is Mode.CHANGES:  # in other modes `_sdc_deleted_at` is data
             table_keys = [settings.of(stream.name).key_properties or stream.keys for stream in streams]
             streams = pass_deletes(settings, self.name, schema, keys, streams, table_keys)
-        if len({stream.name for stream in streams}) < len(streams):
+        names = [stream.name for stream in streams]
+        if len(set(names)) < len(names):
             raise ConnectorError("two of its stream maps have the same name.", "Rename one in stream_maps.")
-        known = {sink.name: sink for sink in self.sinks}
-        self.sinks = [known.get(stream.name) or Sink(self._context, stream.name) for stream in streams]
-        for sink in set(known.values()).difference(self.sinks):
-            self._context.set_audit_row(sink, None)
-        self._update_rows()
+        if names != [sink.name for sink in self.sinks]:  # the stream maps' outputs take over the stream's audit row
+            row = self._context.take_audit_row(self.sinks[0])
+            self.sinks = [Sink(self._context, name, row) for name in names]
         for sink, stream in zip(self.sinks, streams, strict=True):
             sink.prepare(stream, self._receipt)
-        self._stagings = [sink.staging for sink in self.sinks if sink.staging]
         self._stage_parents()
 
     def _add_rows(self, rows: Records | Prepared, version: int | None) -> None:
@@ -149,38 +147,40 @@ class StreamLoader:
         if self.policy.is_open:
             if self._schema is None:
                 raise ConnectorError("a record came before its SCHEMA.", "Correct the tap.")
-            for staging in self._stagings:
-                staging.add(rows, self.policy.label(version))
+            for sink in self.sinks:
+                sink.staging.add(rows, self.policy.label(version))
             if self._metrics:
                 self._metrics.add(len(rows))
 
     def _stage_parents(self) -> None:
         while self._parents and self._schema:
             parents = self._parents.pop(0)
-            for staging in self._stagings:
-                staging.add_parents(parents)
+            for sink in self.sinks:
+                sink.staging.add_parents(parents)
 
     def _read_stored_version(self, version: int | None) -> None:
-        if isinstance(self.policy, PlainPolicy) and self.policy.needs_stored_version(version):
+        """Tell a plain policy what the tables hold, when a message first has a version."""
+        uses_versions = self._context.settings.process_activate_version_messages
+        if uses_versions and isinstance(self.policy, PlainPolicy) and self.policy.needs_stored_version(version):
             tables = [sink.table.active_version() for sink in self.sinks if sink.table]
             versions = {active for active, _ in tables}
-            stored = (versions.pop() if len(versions) == 1 else None, any(has_rows for _, has_rows in tables))
-            self.policy = replace(self.policy, stored=stored)
+            active = versions.pop() if len(versions) == 1 else None
+            self.policy = replace(self.policy, active=active, has_rows=any(has_rows for _, has_rows in tables))
 
-    def _add_note(self, key: str, note: str | None) -> None:
-        if note and note != self._notes.get(key):
-            self._notes[key] = note
-            self._update_rows()
+    def _add_note(self, note: str | None, key: str | None = None) -> None:
+        """Add to the audit rows' note. A later note with the same key replaces this one."""
+        if note and note != self._notes.get(key or note):
+            self._notes[key or note] = note
+            self._update_rows(note=excerpt(" ".join(dict.fromkeys(self._notes.values())), 3000))
             self._context.save_progress()  # before a STATE can pass what the note is about
 
     def _update_rows(self, **changes: object) -> None:
-        note = excerpt(" ".join(dict.fromkeys(self._notes.values())), 3000) if self._notes else None
         for sink in self.sinks:
-            sink.update_row(note=note, **changes)
+            sink.update_row(**changes)
 
     def _commit(self, commit: do.Commit) -> None:
-        for gap in filter(None, (sink.check_stamp(commit.builds_on) for sink in self.sinks)):
-            self._add_note(gap, gap)
+        for sink in self.sinks:
+            self._add_note(sink.check_stamp(commit.builds_on))
         for sink in self.sinks:
             sink.commit(commit)
         counts = self.policy.counts

@@ -1,4 +1,5 @@
 """Turns blocks of records into Arrow columns, with no value changed.
 
-`schemas` reads the SCHEMA, `blocks` picks a parser, and `values` types each column. The rest serve those three.
+`schemas` reads the SCHEMA, `blocks` picks a parser, and `values` types each column. `flat` is the fastest parser,
+`arrow_columns` takes Parquet rows, and `widening` finds one type for blocks that differ. The rest serve these.
 """

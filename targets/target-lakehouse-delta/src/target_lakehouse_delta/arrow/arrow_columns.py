@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from target_lakehouse_delta.arrow import loose_json, numbers, timestamps, values, widening
-from target_lakehouse_delta.arrow.blocks import BlockParser, Parsed, Records, check_width
+from target_lakehouse_delta.arrow.blocks import BlockParser, Parsed, Records
 from target_lakehouse_delta.arrow.schemas import Column, Form
 from target_lakehouse_delta.arrow.values import Problems
 
@@ -24,10 +24,8 @@ class ArrowRows:
 
     def parse(self, parser: BlockParser) -> Parsed:
         parsed, present = Parsed({}, {}), dict(zip(self.batch.schema.names, self.batch.columns, strict=True))
-        names = dict.fromkeys([*parser.columns, *present])
-        check_width(len(names))
-        for name in names:
-            parsed.add(name, _column(parser.column(name), present.get(name, pa.nulls(len(self)))))
+        for name, column in parser.columns_with(present).items():
+            parsed.add(name, _column(column, present.get(name, pa.nulls(len(self)))))
         return parsed
 
     def as_records(self) -> Records:
@@ -38,12 +36,12 @@ class ArrowRows:
 def as_json(batch: pa.RecordBatch) -> list[bytes]:
     """Each row as a record. Parquet cannot tell a null from an absent field."""
     names = [loose_json.dumps(name) + b":" for name in batch.schema.names]
-    rows = zip(*(_tokens(_plain(array, keep_nanoseconds=True), b"null") for array in batch.columns), strict=True)
+    rows = zip(*(_tokens(_normalized(array, keep_nanoseconds=True), b"null") for array in batch.columns), strict=True)
     return [b"{%b}" % b",".join(map(bytes.__add__, names, row)) for row in rows]
 
 
 def _column(column: Column, array: pa.Array) -> tuple[pa.Array, Problems]:
-    array, nullable = _plain(array, keep_nanoseconds=column.is_key), "null" in column.types
+    array, nullable = _normalized(array, keep_nanoseconds=column.is_key), "null" in column.types
     if not column.rules and (nullable or not column.required or not array.null_count):
         kind, form = array.type, column.form
         if array.null_count == len(array):
@@ -60,15 +58,16 @@ def _column(column: Column, array: pa.Array) -> tuple[pa.Array, Problems]:
 
 
 def _is_stored(kind: pa.DataType) -> bool:
+    """Whether tables use this type."""
     plain = (pa.string(), pa.bool_(), pa.int64(), pa.float64(), pa.date32(), timestamps.TIMESTAMP)
     return kind in plain or pa.types.is_decimal128(kind)
 
 
-def _plain(array: pa.Array, *, keep_nanoseconds: bool) -> pa.Array:
+def _normalized(array: pa.Array, *, keep_nanoseconds: bool) -> pa.Array:
     """The array in the nearest type that tables use, where that changes no value."""
     kind = array.type
     if pa.types.is_dictionary(kind):
-        return _plain(array.dictionary_decode(), keep_nanoseconds=keep_nanoseconds)
+        return _normalized(array.dictionary_decode(), keep_nanoseconds=keep_nanoseconds)
     if pa.types.is_large_string(kind) or pa.types.is_string_view(kind):
         return array.cast(pa.string())
     if pa.types.is_integer(kind):

@@ -4,10 +4,10 @@ Arrow's reader takes flat records. msgspec takes any that are as their SCHEMA sa
 and long numbers. The rest go record by record, which also finds what is invalid and why.
 """
 
-import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any, Protocol
 
 import msgspec
@@ -17,16 +17,11 @@ from msgspec import Raw
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.protocol.schema_inference import MAX_FIELDS
 from target_lakehouse_delta.arrow import loose_json, values
-from target_lakehouse_delta.arrow.flat import FlatReader
+from target_lakehouse_delta.arrow.flat import ARROW_TYPES, FlatReader, is_flat
 from target_lakehouse_delta.arrow.schemas import Column
 from target_lakehouse_delta.arrow.values import Problems
 
-_SIMPLE: dict[frozenset[str], type] = {
-    frozenset({"string"}): str,
-    frozenset({"integer"}): int,
-    frozenset({"boolean"}): bool,
-}
-_ARROW_TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
+_PYTHON_TYPES: dict[str, Any] = {"string": str, "integer": int, "boolean": bool}  # what msgspec can check alone
 _MEMBERS = msgspec.json.Decoder(dict[str, Raw])
 
 
@@ -51,13 +46,13 @@ class Records(msgspec.Struct, frozen=True):
 
     @staticmethod
     def join(parts: Sequence["Records"]) -> "Records":
-        lines: list[int] = functools.reduce(operator.iadd, (part.lines for part in parts), [])
+        lines = list(chain.from_iterable(part.lines for part in parts))
         times = [time for part in parts for time in part.times or ()]
         return Records(b"\n".join([part.data for part in parts]), lines, times or None, parts[0].file)
 
 
 class Prepared(Protocol):
-    """Rows that are already half way to Arrow. Their JSON is made only if something needs it."""
+    """Rows that come as Arrow arrays. They are turned into JSON only to map them, or to find an invalid one."""
 
     def __len__(self) -> int: ...
 
@@ -86,14 +81,15 @@ class Parsed(msgspec.Struct, frozen=True):
 class BlockParser:
     def __init__(self, columns: Sequence[Column]) -> None:
         self.columns = {column.name: column for column in columns}
-        self._simple = {column.name: _simple_type(column) for column in columns}
         check_width(len(columns))
-        self.flat = FlatReader.of(columns)
+        self.flat = FlatReader(columns) if columns and all(map(is_flat, columns)) else None
         self._decoder = self._row_decoder()
 
-    def column(self, name: str) -> Column:
-        """The declared column, or one that takes its type from its values."""
-        return self.columns.get(name) or Column(name)
+    def columns_with(self, names: Iterable[str]) -> dict[str, Column]:
+        """The declared columns, and for each other name one that takes its type from its values."""
+        columns = self.columns | {name: Column(name) for name in dict.fromkeys(names) if name not in self.columns}
+        check_width(len(columns))
+        return columns
 
     def parse(self, records: Records) -> Parsed:
         if self.flat and (columns := self.flat.read_records(records.data, len(records))):
@@ -107,24 +103,18 @@ class BlockParser:
     def _parse_rows(self, rows: list[Any]) -> Parsed:
         parsed = Parsed({}, {})
         for number, (name, column) in enumerate(self.columns.items()):
-            items, simple = list(map(operator.attrgetter(f"f{number}"), rows)), self._simple[name]
-            if simple is None:
-                parsed.add(name, values.from_tokens(column, items))
+            items = list(map(operator.attrgetter(f"f{number}"), rows))
+            if column.only_type in _PYTHON_TYPES:
+                array = pa.array(items, ARROW_TYPES[column.only_type], from_pandas=False)
+                parsed.add(name, values.from_strings(column, array) if column.only_type == "string" else (array, {}))
             else:
-                array = pa.array(items, _ARROW_TYPES[simple], from_pandas=False)
-                parsed.add(name, values.from_strings(column, array) if simple is str else (array, {}))
+                parsed.add(name, values.from_tokens(column, items))
         return parsed
 
     def _row_decoder(self) -> msgspec.json.Decoder[Any] | None:
-        fields: list[tuple[str, Any, Any]] = []
-        for number, column in enumerate(self.columns.values()):
-            simple: Any = self._simple[column.name]
-            if simple is None:
-                fields.append((f"f{number}", Raw, Raw()))
-            else:
-                kind = simple | None if "null" in column.types else simple
-                fields.append((f"f{number}", kind, msgspec.NODEFAULT if column.required else None))
+        """Each record becomes a struct with the fields f0, f1 and so on, since a column may have any name."""
         names = {f"f{number}": name for number, name in enumerate(self.columns)}
+        fields = [(field, *_type_and_default(self.columns[name])) for field, name in names.items()]
         try:
             row = msgspec.defstruct("Row", fields, rename=names, kw_only=True, forbid_unknown_fields=True, gc=False)
         except ValueError:  # a name with a quote or a control character
@@ -136,13 +126,11 @@ class BlockParser:
         for at, text in enumerate(texts):
             members = _members(text)
             if isinstance(members, Invalid):
-                parsed.invalid[at] = members
-            rows.append({} if isinstance(members, Invalid) else members)
+                parsed.invalid[at], members = members, {}
+            rows.append(members)
         shapes = dict.fromkeys(map(tuple, rows))
-        names = dict.fromkeys([*self.columns, *(name for shape in shapes for name in shape)])
-        check_width(len(names))
-        for name in names:
-            parsed.add(name, values.from_tokens(self.column(name), [row.get(name, b"") for row in rows]))
+        for name, column in self.columns_with(chain.from_iterable(shapes)).items():
+            parsed.add(name, values.from_tokens(column, [row.get(name, b"") for row in rows]))
         return parsed
 
 
@@ -153,9 +141,10 @@ def check_width(columns: int) -> None:
         )
 
 
-def _simple_type(column: Column) -> type | None:
-    """The Python type that msgspec can check all of the column's rules with, if there is one."""
-    return None if column.rules else _SIMPLE.get(column.types - {"null"})
+def _type_and_default(column: Column) -> tuple[Any, Any]:
+    if kind := _PYTHON_TYPES.get(column.only_type):
+        return kind | None if "null" in column.types else kind, msgspec.NODEFAULT if column.required else None
+    return Raw, Raw()
 
 
 def _members(text: bytes) -> dict[str, Any] | Invalid:

@@ -4,7 +4,6 @@ The reader is lax and says little, so whatever is in doubt goes back to the slow
 """
 
 from collections.abc import Sequence
-from typing import Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,21 +15,22 @@ from target_lakehouse_delta.arrow.schemas import Column, Form
 Columns = dict[str, pa.Array]
 
 _PIECE_BYTES = 256 << 10  # what one thread takes at a time
-_READ_AS = {"string": pa.string(), "integer": pa.int64(), "boolean": pa.bool_(), "number": pa.float64()}
+ARROW_TYPES = {"string": pa.string(), "integer": pa.int64(), "boolean": pa.bool_(), "number": pa.float64()}
+
+
+def is_flat(column: Column) -> bool:
+    # With no precision given, a decimal's type depends on the digits that were written, and a double loses those.
+    needs_digits = column.form is Form.DECIMAL and column.decimal is None and column.only_type != "string"
+    return column.only_type in ARROW_TYPES and not needs_digits
 
 
 class FlatReader:
-    def __init__(self, columns: Sequence[Column], types: Sequence[pa.DataType]) -> None:
+    def __init__(self, columns: Sequence[Column]) -> None:
         self._columns = columns
-        self._record = pa.schema(zip((column.name for column in columns), types, strict=True))
+        self._record = pa.schema({column.name: ARROW_TYPES[column.only_type] for column in columns})
         envelope = {"type": pa.string(), "stream": pa.string(), "version": pa.int64(), "time_extracted": pa.string()}
         self._message = pa.schema(envelope | {"record": pa.struct(self._record)})
-        self._has_doubles = pa.float64() in types
-
-    @classmethod
-    def of(cls, columns: Sequence[Column]) -> Self | None:
-        types = [_read_as(column) for column in columns]
-        return cls(columns, types) if columns and None not in types else None
+        self._has_doubles = pa.float64() in self._record.types
 
     def read_records(self, data: bytes, count: int) -> Columns | None:
         """`count` records, one per line."""
@@ -85,9 +85,3 @@ def _has_long_number(data: bytes) -> bool:
     offsets = pa.array([0, len(data)], pa.int32()).buffers()[1]
     uncopied = pa.Array.from_buffers(pa.binary(), 1, [None, offsets, pa.py_buffer(data)])
     return bool(pc.match_substring_regex(uncopied, r":\s*-?([0-9.]{16}|[0-9.]+[eE])")[0].as_py())
-
-
-def _read_as(column: Column) -> pa.DataType | None:
-    types = column.types - ({"null", "integer"} if "number" in column.types else {"null"})
-    unsized = column.form is Form.DECIMAL and column.decimal is None and types != {"string"}
-    return _READ_AS.get(min(types)) if len(types) == 1 and not (column.rules or unsized) else None

@@ -71,11 +71,11 @@ def without_exponents(text: pa.Array) -> pa.Array:
     if not _any_exponent(text):
         return text
     chosen = pc.fill_null(pc.match_substring_regex(text, "[eE]"), False)
-    plain = [_plain(number) for number in text.filter(chosen).to_pylist()]
+    plain = [_written_out(number) for number in text.filter(chosen).to_pylist()]
     return pc.replace_with_mask(text, chosen, pa.array(plain, text.type))
 
 
-def _plain(number: str) -> str:
+def _written_out(number: str) -> str:
     value = _decimal(number)
     return format(value, "f") if value is not None and abs(value.adjusted()) <= MAX_DIGITS else number
 

@@ -18,11 +18,13 @@ _KEYWORDS |= {"additionalProperties", "minProperties", "maxProperties", "allOf",
 
 
 class Rules:
+    """Validates all values of one column at once, as an array."""
+
     def __init__(self, name: str, field: JsonSchema, root: JsonSchema) -> None:
         import jsonschema_rs  # few streams need it
 
         shared = {key: root[key] for key in ("definitions", "$defs", "properties") if key in root}
-        column = _modern({"items": field} | (shared if "$ref" in str(field) else {}))
+        column = _as_draft7({"items": field} | (shared if "$ref" in str(field) else {}))
         try:
             self._validator = jsonschema_rs.Draft7Validator(
                 column, validate_formats=False, offline=True, keywords={"multipleOf": _MultipleOf}
@@ -75,13 +77,13 @@ def _has_rules(field: Any) -> bool:
     return not _KEYWORDS.isdisjoint(binding) or field.get("uniqueItems") is True or any(map(_has_rules, branches))
 
 
-def _modern(node: Any) -> Any:
-    """Draft 4's `"exclusiveMaximum": true`, which older taps send, in today's form."""
+def _as_draft7(node: Any) -> Any:
+    """Draft 4's `"exclusiveMaximum": true`, which older taps send, as Draft 7 writes it."""
     if isinstance(node, list):
-        return [_modern(item) for item in node]
+        return [_as_draft7(item) for item in node]
     if not isinstance(node, dict):
         return node
-    node = {key: _modern(value) for key, value in node.items()}
+    node = {key: _as_draft7(value) for key, value in node.items()}
     for flag, bound in (("exclusiveMaximum", "maximum"), ("exclusiveMinimum", "minimum")):
         if isinstance(node.get(flag), bool) and node.pop(flag) and bound in node:
             node[flag] = node.pop(bound)

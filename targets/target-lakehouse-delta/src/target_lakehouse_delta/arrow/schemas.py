@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -16,7 +17,6 @@ from target_lakehouse_delta.arrow.rules import Rules
 JSON_TYPES = frozenset({"null", "boolean", "integer", "number", "string", "object", "array"})
 _NUMERIC = frozenset({"integer", "number"})
 _DECIMAL_FORMATS = ("singer.decimal", "x-singer.decimal")
-_UPPER_BOUNDS = ("maximum", "exclusiveMaximum")
 
 
 class Form(Enum):
@@ -48,6 +48,12 @@ class Column:
         """The column's type unless its values widen it."""
         return self.decimal or self.form.value
 
+    @cached_property
+    def only_type(self) -> str:
+        """The one JSON type of its values, null aside. It is empty if there are several, or rules to check."""
+        types = self.types - ({"null", "integer"} if "number" in self.types else {"null"})
+        return min(types) if len(types) == 1 and not self.rules else ""
+
     def lenient(self) -> "Column":
         return replace(self, types=JSON_TYPES, required=False, strict_format=False, rules=None)
 
@@ -56,27 +62,27 @@ def columns_of(schema: JsonSchema, *, validate: bool = True) -> list[Column]:
     required = schema.get("required")
     names = [name for name in required if isinstance(name, str)] if isinstance(required, list) else []
     fields = schema["properties"] | {name: {} for name in names if name not in schema["properties"]}
-    columns = [_column(name, field, schema) for name, field in fields.items()]
-    if not validate:
-        return [column.lenient() for column in columns]
-    rules = (Rules.of(one.name, fields[one.name], schema, is_decimal=one.form is Form.DECIMAL) for one in columns)
-    return [replace(one, required=one.name in names, rules=rule) for one, rule in zip(columns, rules, strict=True)]
+    columns = [_column(name, field, schema, validate=validate) for name, field in fields.items()]
+    return [replace(column, required=column.name in names) if validate else column.lenient() for column in columns]
 
 
-def _column(name: str, field: Any, root: JsonSchema) -> Column:
+def _column(name: str, field: Any, root: JsonSchema, *, validate: bool) -> Column:
     if not isinstance(field, dict):
         return Column(name)
-    options = _options(field, root, depth=0)
+    options = _options(field, root)
     types = frozenset[str]().union(*(_types(option, name) for option in options))
     filled = [option for option in options if _types(option, name) != {"null"}]
     form = _form(types - {"null"}, filled)
     decimal = _decimal_type(filled[0]) if form is Form.DECIMAL else None
     strings = [option for option in filled if "string" in _types(option, name)]
     strict_format = all("format" in option for option in strings)
-    return Column(name, form, types | {"integer"} if "number" in types else types, decimal, strict_format=strict_format)
+    if "number" in types:
+        types |= {"integer"}
+    rules = Rules.of(name, field, root, is_decimal=form is Form.DECIMAL) if validate else None
+    return Column(name, form, types, decimal, strict_format=strict_format, rules=rules)
 
 
-def _options(field: JsonSchema, root: JsonSchema, depth: int) -> list[JsonSchema]:
+def _options(field: JsonSchema, root: JsonSchema, depth: int = 0) -> list[JsonSchema]:
     """The alternatives of a property, with `anyOf`, `oneOf` and local references spelled out."""
     own = {key: value for key, value in field.items() if key not in ("anyOf", "oneOf", "$ref")}
     branches = field.get("anyOf") or field.get("oneOf") or []
@@ -132,7 +138,7 @@ def _decimal_type(option: JsonSchema) -> pa.DataType | None:
         return None
     if type(precision) is not int:
         precision = MAX_DIGITS
-        for keyword in _UPPER_BOUNDS:
+        for keyword in ("maximum", "exclusiveMaximum"):
             if isinstance(bound := option.get(keyword), int | Decimal) and bound is not True and bound > 0:
                 excluded = keyword == "exclusiveMaximum" or option.get("exclusiveMaximum") is True
                 magnitude = Decimal(bound).adjusted()

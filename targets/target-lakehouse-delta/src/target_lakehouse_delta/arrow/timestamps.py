@@ -30,8 +30,7 @@ def parse(text: pa.Array, kind: pa.DataType) -> tuple[pa.Array, list[int]]:
         if invalid or kind != TIMESTAMP:  # a date column that holds times widens
             return text, invalid
         array = pa.array(parsed, TIMESTAMP)
-    array = array.cast(TIMESTAMP) if kind == TIMESTAMP else array
-    return (array if is_in_range(array) else text), []
+    return (array.cast(kind) if is_in_range(array) else text), []
 
 
 def is_in_range(array: pa.Array) -> bool:

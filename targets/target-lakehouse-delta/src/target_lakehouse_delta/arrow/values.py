@@ -89,6 +89,7 @@ def _with_json_text_decoded(tokens: pa.Array) -> pa.Array:
 
 
 def _typed(column: Column, text: pa.Array, present: set[str]) -> tuple[pa.Array, Problems]:
+    """`present` has the JSON types of the values. A mix of them stays text."""
     if column.form is Form.TEXT:
         return text, {}
     if column.form is Form.NUMBER and column.types - {"null"} == _DOUBLE_TYPES and _is_numeric(text):
@@ -103,9 +104,8 @@ def _typed(column: Column, text: pa.Array, present: set[str]) -> tuple[pa.Array,
         return numbers.parse(text, column.decimal), {}
     if column.form is Form.INTEGER and (integers := numbers.exactly(text, pa.int64())) is not None:
         return integers, {}
-    if column.form is Form.NUMBER or pc.any(pc.match_substring_regex(text, "[^-0-9]")).as_py():
-        return numbers.parse(text, pa.float64()), {}
-    return numbers.parse(text, pa.int64()), {}
+    is_float = column.form is Form.NUMBER or pc.any(pc.match_substring_regex(text, "[^-0-9]")).as_py()
+    return numbers.parse(text, pa.float64() if is_float else pa.int64()), {}
 
 
 def from_strings(column: Column, text: pa.Array) -> tuple[pa.Array, Problems]:

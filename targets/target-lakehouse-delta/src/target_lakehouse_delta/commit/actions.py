@@ -25,7 +25,7 @@ class ReplaceChildren(Action, frozen=True):
 class UpdateAuditRow(Action, frozen=True):
     source_rows: int | None
     note: str | None
-    note_key: str  # a later note with the same key replaces this one
+    note_key: str
 
 
 class CheckLogPositions(Action, frozen=True):

@@ -10,6 +10,8 @@ RowsByStream = Mapping[str, int | None]
 
 
 class HeldState(Struct, frozen=True):
+    """The latest STATE, and the latest one that may be printed, each with the count of rows that came before it."""
+
     latest: bytes | None = None  # until it is printed
     rows_before_latest: RowsByStream = {}  # None for a stream that no commit can bring to that point
     candidate: bytes | None = None  # the latest STATE that commits can catch up with
@@ -31,6 +33,5 @@ class HeldState(Struct, frozen=True):
         """Return what is still held, and the STATE to print, if its rows are durable."""
         if not self.candidate or any(durable[name] < (rows or 0) for name, rows in self.rows_before_candidate.items()):
             return self, None
-        return replace(
-            self, candidate=None, latest=None if self.latest is self.candidate else self.latest
-        ), self.candidate
+        latest = None if self.latest is self.candidate else self.latest
+        return replace(self, candidate=None, latest=latest), self.candidate

@@ -9,10 +9,11 @@ from target_lakehouse_delta.settings import StreamSettings
 
 
 class PlainPolicy(CommitPolicy, frozen=True, kw_only=True):
-    """Takes each STATE for a checkpoint. Only an ACTIVATE_VERSION after the rows says that the tap has finished."""
+    """Treats each STATE as a checkpoint. Only an ACTIVATE_VERSION after the rows says that the tap has finished."""
 
-    uses_versions: bool = True
-    stored: tuple[int | None, bool] | None = None  # once known: the table's active version, and whether it has rows
+    # The table is asked for these two only when a message has a version. Most taps send none.
+    active: int | None = None  # the table's active version
+    has_rows: bool | None = None  # None until the table has been asked
     announced: int | None = None  # the version of rows that name none
     opened: int | None = None  # a version that has begun and is not active yet
     uncommitted: dict[int | None, int] = {}  # rows by version
@@ -32,9 +33,11 @@ class PlainPolicy(CommitPolicy, frozen=True, kw_only=True):
         return self.counts.durable + (0 if self.defers_commit else self.counts.checkpointed)
 
     def needs_stored_version(self, version: int | None) -> bool:
-        """Whether a message with this version needs `stored`. Most taps send none, and are spared the request."""
         is_versioned = version is not None or self.announced is not None
-        return is_versioned and self.stored is None and self.uses_versions and self.has_schema
+        return is_versioned and self.has_rows is None and self.has_schema
+
+    def allows_state(self) -> bool:
+        return self.is_open and not (self.defers_commit and (self.opened is not None or self._waiting_rows()))
 
     def label(self, version: int | None) -> RowLabel:
         version = self.announced if version is None else version
@@ -44,10 +47,11 @@ class PlainPolicy(CommitPolicy, frozen=True, kw_only=True):
         return self._then(outputs=outputs, has_schema=True, after_schema=True)
 
     def on_rows(self, rows: int, version: int | None) -> Decision:
+        counts = self.counts.plus(rows)
         if not self.is_open:
-            return self._then(do.Discard(), counts=self.counts.plus(rows))
+            return self._then(do.Discard(), counts=counts)
         version = self.announced if version is None else version
-        counts, opened = self.counts.plus(rows), version if self._is_new(version) else self.opened
+        opened = version if self._is_new(version) else self.opened
         totals = self.uncommitted | {version: self.uncommitted.get(version, 0) + rows}
         return self._then(counts=counts, opened=opened, uncommitted=totals, after_schema=False, closed_empty=False)
 
@@ -61,11 +65,6 @@ class PlainPolicy(CommitPolicy, frozen=True, kw_only=True):
             return policy._commit(policy._activation(version), do.Checkpoint())
         # With no rows the table is emptied only at the end of the input, since some may still follow.
         return policy._then(opened=version, closed_empty=closes)
-
-    def on_state(self) -> tuple[Decision, int | None]:
-        if not self.is_open or (self.defers_commit and (self.opened is not None or self._waiting_rows())):
-            return self._then(), None
-        return self._then(do.Checkpoint()), self.counts.received - self.counts.discarded
 
     def on_commit_due(self) -> Decision:
         is_due = self.counts.checkpointed and not self.defers_commit
@@ -90,8 +89,12 @@ class PlainPolicy(CommitPolicy, frozen=True, kw_only=True):
     def on_all_checked(self) -> Decision:
         commit = self._last_commit()
         is_needed = commit.activates or self.counts.checkpointed or not self.has_replaced
-        policy, actions = self._commit(commit) if is_needed else self._then()
-        return policy._then(*actions, do.End(), phase=Phase.SUCCEEDED)
+        actions = (commit, do.End()) if is_needed else (do.End(),)
+        return self._then(*actions, phase=Phase.SUCCEEDED)
+
+    def on_error(self, error: Exception, phase: Phase | None = None) -> Decision:
+        # A stream that was refused for having no receipt must not end the run of those that have one.
+        return super().on_error(error, self.phase if self.phase is Phase.FAILED else phase)
 
     def on_run_failed(self, error: str) -> Decision:
         is_whole = self.has_replaced and self.opened is None and not self._waiting_rows()
@@ -101,15 +104,15 @@ class PlainPolicy(CommitPolicy, frozen=True, kw_only=True):
         return self.counts.pending + self.counts.checkpointed
 
     def _is_new(self, version: int | None) -> bool:
-        return version is not None and self.stored is not None and version != self.stored[0]
+        return version is not None and self.has_rows is not None and version != self.active
 
     def _only_appends(self) -> bool:
         return all(output.load_method == "append-only" for output in self.outputs)
 
     def _replaces_older_rows(self) -> bool:
-        if self.opened is None or self.stored is None or self._only_appends():
+        if self.opened is None or self._only_appends():
             return False
-        return self.stored[1] or any(version != self.opened for version in self.uncommitted)
+        return self.has_rows or any(version != self.opened for version in self.uncommitted)
 
     def _activation(self, version: int) -> do.Commit:
         superseded = 0 if self._only_appends() else self._waiting_rows() - self.uncommitted.get(version, 0)
@@ -121,6 +124,6 @@ class PlainPolicy(CommitPolicy, frozen=True, kw_only=True):
         return do.Commit(version=self.opened, final=True)
 
     def _commit(self, commit: do.Commit, *first: do.Action) -> Decision:
-        stored = None if commit.version is None else (commit.version, True)
+        policy = replace(self, active=commit.version, has_rows=None if commit.version is None else True)
         has_replaced = self.has_replaced or commit.activates
-        return self._then(*first, commit, stored=stored, opened=None, uncommitted={}, has_replaced=has_replaced)
+        return policy._then(*first, commit, opened=None, uncommitted={}, has_replaced=has_replaced)

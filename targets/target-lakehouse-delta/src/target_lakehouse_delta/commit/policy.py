@@ -48,12 +48,14 @@ class RowCounts(Struct, frozen=True):
 
 
 class RowLabel(Struct, frozen=True):
-    tag: int | None  # see `Block.tag`
+    """What is staged with a block of rows."""
+
+    tag: int | None  # tells the commit their table version, or in a log the checkpoint that they follow
     version: int | None  # for `_sdc_table_version`
 
 
 class CommitPolicy(Struct, frozen=True, kw_only=True):
-    """The state of one stream. Each `on_…` method takes an event, and returns the next state and what to do."""
+    """The state of one stream. Each `on_…` method says what happened, and returns the next state and its actions."""
 
     outputs: tuple[StreamSettings, ...]  # the settings of each stream that the stream maps make of this one
     phase: Phase = Phase.OPEN
@@ -65,8 +67,13 @@ class CommitPolicy(Struct, frozen=True, kw_only=True):
         return self.phase is Phase.OPEN
 
     @property
-    def has_failed(self) -> bool:
-        return self.phase not in (Phase.OPEN, Phase.SUCCEEDED)
+    def defers_commit(self) -> bool:
+        """Whether the rows can only be committed all at once, and not at each checkpoint."""
+        raise NotImplementedError
+
+    def allows_state(self) -> bool:
+        """Whether a STATE that comes now may be printed, once the rows so far are durable."""
+        raise NotImplementedError
 
     def label(self, version: int | None) -> RowLabel:
         """Return what to keep with the rows that `on_rows` has just taken."""
@@ -78,9 +85,8 @@ class CommitPolicy(Struct, frozen=True, kw_only=True):
     def on_rows(self, rows: int, version: int | None) -> "Decision":
         raise NotImplementedError
 
-    def on_state(self) -> tuple["Decision", int | None]:
-        """Also return how many rows must be durable before the STATE is printed, or None for never."""
-        raise NotImplementedError
+    def on_state(self) -> "Decision":
+        return self._then(Checkpoint())
 
     def on_commit_due(self) -> "Decision":
         raise NotImplementedError
@@ -93,9 +99,8 @@ class CommitPolicy(Struct, frozen=True, kw_only=True):
         """The run has failed, through no fault of this stream."""
         return self._then(Discard(), End(error), phase=Phase.FAILED)
 
-    def _then(self, *actions: Action, **changes: object) -> "Decision":
+    def _then(self, *actions: Action, **changes: object) -> tuple[Self, tuple[Action, ...]]:
         return (replace(self, **changes) if changes else self), actions
 
 
-Actions = tuple[Action, ...]
-Decision = tuple[CommitPolicy, Actions]
+Decision = tuple[CommitPolicy, tuple[Action, ...]]

@@ -1,21 +1,19 @@
 """The commit policy for a tap that sends receipts."""
 
-from typing import Self
-
 from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.errors import RelayedError, excerpt
 from lakehouse_kit.protocol.receipts import Mode, Proof, Receipt, Stamp, Status, refuse_miscount
 from target_lakehouse_delta.commit import actions as do
-from target_lakehouse_delta.commit.policy import Actions, CommitPolicy, Decision, Phase, RowLabel
+from target_lakehouse_delta.commit.policy import CommitPolicy, Decision, Phase, RowLabel
 
 
 class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
     """Commits only rows that a receipt has counted. A stream may send several extracts in turn."""
 
     receipt: Receipt  # of the current extract, with the positions of its last checkpoint
-    allow_filtered: bool = False
+    allow_filtered: bool
     extract_ids: frozenset[str] = frozenset()
     uncounted: int = 0  # the received rows that this extract's receipts leave out: earlier extracts, and parents
     in_step: bool = False  # the tap's bookmark is not ahead of the rows that were kept
@@ -24,8 +22,11 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
     proof: Proof = Proof.SOURCE_COUNT  # the weakest of its extracts
 
     @property
-    def commits_at_checkpoints(self) -> bool:
-        return self.receipt.mode is not Mode.SNAPSHOT and all(output.file is None for output in self.outputs)
+    def defers_commit(self) -> bool:
+        return self.receipt.mode is Mode.SNAPSHOT or any(output.file is not None for output in self.outputs)
+
+    def allows_state(self) -> bool:
+        return self.in_step and not self.counts.pending and self.phase not in (Phase.FAILED, Phase.FATAL)
 
     def label(self, version: int | None) -> RowLabel:
         last_checkpoint = self.counts.received - self.counts.pending
@@ -52,12 +53,8 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
         after, actions = policy._advance(receipt) if receipt.status is Status.RUNNING else policy._close(receipt)
         return after, (do.UpdateAuditRow(receipt.source_rows, receipt.note, receipt.id), *actions)
 
-    def on_state(self) -> tuple[Decision, int | None]:
-        is_reachable = self.in_step and not self.counts.pending and self.phase not in (Phase.FAILED, Phase.FATAL)
-        return self._then(), self.counts.durable + self.counts.checkpointed if is_reachable else None
-
-    def on_commit_due(self) -> tuple[Self, Actions]:
-        return self._commit(final=False) if self.counts.checkpointed else (self, ())
+    def on_commit_due(self) -> "_Decision":
+        return self._commit(final=False) if self.counts.checkpointed else self._then()
 
     def on_end_of_input(self, cause: str, remedy: str, phase: Phase = Phase.ABORTED) -> Decision:
         error = ConnectorError(f"the extract was still open after {self._arrived():,} rows: {cause}", remedy)
@@ -90,7 +87,7 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
             counts, uncounted = self.counts.plus(len(receipt.parents)), self.uncounted + len(receipt.parents)
             return self._then(do.ReplaceChildren(receipt.parents), counts=counts, uncounted=uncounted)
         parents_need_schema = self.counts.pending and not self.has_schema
-        if self.in_step and self.commits_at_checkpoints and not parents_need_schema:
+        if self.in_step and not self.defers_commit and not parents_need_schema:
             return self._checkpoint(receipt)
         return self._then()
 
@@ -109,7 +106,7 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
         lacks_schema = not self.has_schema and not sent
         if receipt.status is Status.PARTIAL and lacks_schema:  # the tap has skipped the stream, and its note says why
             return self._then(do.Discard(), do.End(), phase=Phase.SUCCEEDED, in_step=not self.counts.pending)
-        if receipt.status is Status.PARTIAL and receipt.mode is Mode.LOG and self.commits_at_checkpoints:
+        if receipt.status is Status.PARTIAL and receipt.mode is Mode.LOG and not self.defers_commit:
             return self._close_capped_log(receipt)
         if receipt.status is Status.COMPLETE and receipt.mode is Mode.SNAPSHOT:
             try:
@@ -117,11 +114,12 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
             except ConnectorError as error:
                 return self.on_error(error)
         proof = max(self.proof, _proof_of(receipt, arrived), key=list(Proof).index)
-        policy = replace(self, proof=proof, has_schema=self.has_schema or lacks_schema)
-        policy, checkpoint = policy._checkpoint(receipt)
-        policy = replace(policy, phase=Phase.SUCCEEDED, receipt=replace(policy.receipt, proof=receipt.proof))
+        policy, actions = self._checkpoint(receipt)
+        if lacks_schema:
+            policy, actions = policy._then(do.UseEmptySchema(), *actions, has_schema=True)
+        policy = replace(policy, proof=proof, receipt=replace(policy.receipt, proof=receipt.proof))
         policy, commit = policy._commit(final=True)
-        return policy, (*([do.UseEmptySchema()] if lacks_schema else []), *checkpoint, *commit, do.End(proof=proof))
+        return policy._then(*actions, *commit, do.End(proof=proof), phase=Phase.SUCCEEDED)
 
     def _close_capped_log(self, receipt: Receipt) -> Decision:
         """A capped read may start anywhere and stop inside an event, so its positions would hide the real run's."""
@@ -138,31 +136,32 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
         in_step = self.receipt.mode is Mode.SNAPSHOT or not self.counts.pending
         return policy._then(do.Fail(error), *commit, do.Discard(), phase=phase, in_step=in_step)
 
-    def _checkpoint(self, receipt: Receipt) -> tuple[Self, Actions]:
+    def _checkpoint(self, receipt: Receipt) -> "_Decision":
         known = replace(self.receipt, stamp=receipt.stamp)
         if receipt.mode is not Mode.LOG:
-            return replace(self, receipt=replace(known, masks=receipt.masks)), (do.Checkpoint(),)
-        is_new_epoch = receipt.epoch not in (None, known.epoch)
-        policy, actions = self.on_commit_due() if is_new_epoch else (self, ())  # a commit holds one epoch
-        if is_new_epoch:
+            return self._then(do.Checkpoint(), receipt=replace(known, masks=receipt.masks))
+        policy, actions = self._then()
+        if receipt.epoch not in (None, known.epoch):
+            policy, actions = self.on_commit_due()  # a commit holds one epoch
             known = replace(known, epoch=receipt.epoch, starts={}, ends={})
         stored = policy.stored_partitions
         reached = {name: last for name, last in receipt.reached.items() if (known.epoch, name) not in stored}
         latest = replace(known, starts=receipt.starts, ends=receipt.ends, reached=reached)
-        starts, ends = (
-            dict(latest.starts.items() - known.starts.items()),
-            dict(latest.ends.items() - known.ends.items()),
-        )
-        if starts or ends:
-            actions += (do.CheckLogPositions(replace(latest, starts=starts, ends=ends)),)
-        return replace(policy, receipt=latest), (*actions, do.Checkpoint())
+        new_starts = dict(latest.starts.items() - known.starts.items())
+        new_ends = dict(latest.ends.items() - known.ends.items())
+        if new_starts or new_ends:
+            actions += (do.CheckLogPositions(replace(latest, starts=new_starts, ends=new_ends)),)
+        return policy._then(*actions, do.Checkpoint(), receipt=latest)
 
-    def _commit(self, *, final: bool) -> tuple[Self, Actions]:
+    def _commit(self, *, final: bool) -> "_Decision":
         receipt = self.receipt
         builds_on = self.builds_on if receipt.resumes else None
         commit = do.Commit(receipt=receipt, builds_on=builds_on, final=final, proof=self.proof)
         stored = self.stored_partitions | {(receipt.epoch, name) for name in receipt.reached}
-        return replace(self, builds_on=None, stored_partitions=stored), (commit,)
+        return self._then(commit, builds_on=None, stored_partitions=stored)
+
+
+_Decision = tuple[ReceiptPolicy, tuple[do.Action, ...]]
 
 
 def _proof_of(closing: Receipt, arrived: int) -> Proof:

@@ -4,7 +4,6 @@ import gzip
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -27,6 +26,8 @@ _PIECE_BYTES = 16 << 20
 
 
 class BatchFile:
+    """One JSON Lines or Parquet file of a BATCH message's manifest."""
+
     def __init__(self, url: str, settings: TargetSettings) -> None:
         self._store: Store | None = None
         folder, _, self._path = url.rpartition("/")
@@ -63,13 +64,13 @@ class BatchFile:
         else:
             Path(self._path).unlink(missing_ok=True)
 
-    @contextmanager
-    def _open(self) -> Iterator[IO[bytes]]:
-        with tempfile.TemporaryFile() if self._store else Path(self._path).open("rb") as file:
-            if self._store:
-                file.writelines(self._store.files.get(self._path))
-                file.seek(0)
-            yield file
+    def _open(self) -> IO[bytes]:
+        if not self._store:
+            return Path(self._path).open("rb")
+        file = tempfile.TemporaryFile()  # noqa: SIM115 - the caller closes it
+        file.writelines(self._store.files.get(self._path))
+        file.seek(0)
+        return file
 
     def _parquet(self, file: IO[bytes]) -> Iterator[ArrowRows]:
         from pyarrow import parquet
@@ -80,7 +81,7 @@ class BatchFile:
             size = reader.metadata.row_group(group)
             row_bytes = _row_bytes(reader, group)
             is_small = size.num_rows <= 2 * _PARQUET_ROWS and size.num_rows * row_bytes <= _GROUP_BYTES
-            if is_small and size.num_rows and not self._store:
+            if is_small and size.num_rows and not self._store:  # its commit can read it again, so it is not spooled
                 reread = partial(self._read_group, group, (status.st_size, status.st_mtime_ns))
                 yield ArrowRows(reread(), row, self.name, reread)
                 row += size.num_rows

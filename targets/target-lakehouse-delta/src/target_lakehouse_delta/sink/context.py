@@ -42,18 +42,22 @@ class RunContext:
             self.auditor = RunAuditor(self._locations.store, audit_path)
         if self._locations.is_nested and self._locations.address.is_onelake:
             logger.warning("uri leads into the lakehouse, where Fabric finds no table. See `lakehouse doctor`.")
-        self._rows: dict[object, AuditRow | None] = {}
+        self._rows: dict[object, AuditRow] = {}  # by sink
+        # By path: what it holds, in words for an error, and which stream writes it.
         self._owners: dict[str, tuple[str, str | None]] = {audit_path.casefold(): ("the audit log", None)}
 
     def count_unparsed(self, size: int) -> None:
         self.unparsed_bytes += size
 
-    def set_audit_row(self, sink: object, row: AuditRow | None) -> None:
+    def set_audit_row(self, sink: object, row: AuditRow) -> None:
         self._rows[sink] = row
+
+    def take_audit_row(self, sink: object) -> AuditRow:
+        return self._rows.pop(sink)
 
     def audit_rows(self) -> list[AuditRow]:
         """Return the rows to write if the run ended now."""
-        return [row if row.finished_at else row.ended(KILLED) for row in self._rows.values() if row]
+        return [row if row.finished_at else row.ended(KILLED) for row in self._rows.values()]
 
     def save_progress(self, pending: PendingCommit | None = None) -> None:
         self.auditor.save_progress(self.audit_rows(), pending)

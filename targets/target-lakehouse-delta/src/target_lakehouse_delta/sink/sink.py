@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError
+from lakehouse_kit.fields.masks import masks
 from lakehouse_kit.fields.stream_maps import MappedStream
 from lakehouse_kit.protocol.receipts import Mode, Receipt, Stamp
 from target_lakehouse_delta.audit.audit_log import KILLED, AuditRow
@@ -14,7 +15,7 @@ from target_lakehouse_delta.files.destination import FileDestination
 from target_lakehouse_delta.settings import LoadMethod
 from target_lakehouse_delta.sink import quarantine
 from target_lakehouse_delta.sink.context import RunContext
-from target_lakehouse_delta.sink.staging import StagedBlocks, Staging
+from target_lakehouse_delta.sink.staging import Staged, Staging
 
 _NO_KEY = (
     "an upsert needs a key, and the stream has none.",
@@ -25,17 +26,18 @@ _NO_KEY = (
 class Sink:
     """Chooses the load method, turns staged rows into a `CommitRequest`, and keeps the stream's audit row."""
 
-    def __init__(self, context: RunContext, name: str) -> None:
+    def __init__(self, context: RunContext, name: str, row: AuditRow) -> None:
         self._context, self.name = context, name
         self.settings = context.settings.of(name)
-        self.staging: Staging | None = None  # from the first SCHEMA on
+        self.staging = Staging(context)
+        self._mapped: MappedStream | None = None  # from the first SCHEMA on
         self._method: LoadMethod = "append-only"
         self._keys: tuple[str, ...] = ()
         self._soft_delete_keys: tuple[str, ...] = ()
-        self._activated = False
+        self._activated = False  # an ACTIVATE_VERSION has replaced the table in this run
         self._destination: TableDestination | FileDestination | None = None
         self._quarantine: TableDestination | None = None
-        self.set_row(replace(context.blank_row, stream=name, source_table=name))
+        self.set_row(replace(row, stream=name, source_table=name))
 
     @property
     def table(self) -> TableDestination | None:
@@ -49,7 +51,7 @@ class Sink:
         self.set_row(replace(self.row, **changes))
 
     def prepare(self, mapped: MappedStream | None, receipt: Receipt | None) -> None:
-        """Take a new SCHEMA or a new extract, and choose the load method."""
+        """Open the destination and choose the load method. `mapped` is None if no SCHEMA has come yet."""
         if self._destination is None:
             self._destination = self._context.destination(self.name)
             self.update_row(target_table=self._destination.name)
@@ -70,8 +72,8 @@ class Sink:
             if not (receipt.partition_column and receipt.sequence_column):
                 raise ConnectorError("its log receipt lacks partition_column or sequence_column.", "Correct the tap.")
             never_null += (receipt.partition_column, receipt.sequence_column)
-        self.staging = self.staging or Staging(self._context)
         self.staging.set_schema(mapped, never_null)
+        self._mapped = mapped
 
     def _choose_method(self, mode: Mode | None, keys: tuple[str, ...]) -> LoadMethod:
         file, configured = self.settings.file, self.settings.load_method
@@ -96,7 +98,7 @@ class Sink:
         return self._accept(gap, "Restore the tap's state or let it start earlier. If they are gone,")
 
     def check_stamp(self, stamp: Stamp | None) -> str | None:
-        """Do the same if the table lacks rows that the tap's state builds on."""
+        """Raise if the table lacks rows that the tap's state builds on. Return an audit note if that is allowed."""
         gap = self.table.find_lost_rows(stamp) if self.table and stamp else None
         return self._accept(gap, "Run the tap without its state (meltano run --full-refresh), or")
 
@@ -107,19 +109,19 @@ class Sink:
 
     def dry_run(self, commit: Commit) -> None:
         """Raise now if a record is invalid, or if the commit is an overwrite that would be refused."""
-        if self.staging:
-            request = self._request(self.staging, self.staging.checkpointed(), commit)
+        if self._mapped:
+            request = self._request(self._mapped, self.staging.checkpointed(), commit)
             if request.method == "overwrite" and self.table:
                 self.table.check_overwrite(request)
 
     def commit(self, commit: Commit) -> None:
-        if self.staging is None or self._destination is None:
+        if self._mapped is None or self._destination is None:
             return
         staged = self.staging.take_checkpointed()
         is_stamped = commit.receipt is not None and commit.receipt.stamp is not None  # though a map left no row
-        if not (any(staged) or commit.final or is_stamped):
+        if not (staged.rows or staged.rejects or staged.parents or commit.final or is_stamped):
             return
-        request = self._request(self.staging, staged, commit)
+        request = self._request(self._mapped, staged, commit)
         if request.method == "upsert" and request.rows and not request.keys:  # rows under an empty SCHEMA
             raise ConnectorError(*_NO_KEY)
         if self._quarantine and request.rejected:  # first, so that no kill can lose them
@@ -139,19 +141,20 @@ class Sink:
     def _activates(self, commit: Commit) -> bool:
         return commit.activates and self.settings.load_method != "append-only"
 
-    def _request(self, staging: Staging, staged: StagedBlocks, commit: Commit) -> CommitRequest:
+    def _request(self, mapped: MappedStream, staged: Staged, commit: Commit) -> CommitRequest:
         activates, settings = self._activates(commit), self._context.settings
+        is_inferred = mapped.schema.get("additionalProperties") is True
         return CommitRequest(
             method="overwrite" if activates else self._method,
             blocks=[block for block in staged.rows if not activates or block.tag == commit.version],
-            declared=staging.declared,
+            declared=self.staging.declared,
             parents=staged.parents,
             keys=self._keys,
             soft_delete_keys=self._soft_delete_keys,
-            case_insensitive=staging.case_insensitive,
-            masks=staging.masks,
+            case_insensitive=self.staging.case_insensitive,
+            masks=masks(mapped, mapped.source_fields, (), is_open=is_inferred),
             separator=settings.separator,
-            inferred=staging.is_inferred,
+            inferred=is_inferred,
             hard_delete=settings.hard_delete,
             keep_metadata=settings.add_record_metadata,
             rejected=sum(block.rows for block in staged.rejects),

@@ -3,19 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import NamedTuple
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_kit import DELETED_AT, ConnectorError, Record
-from lakehouse_kit.fields.masks import masks
 from lakehouse_kit.fields.parent_columns import map_parents
 from lakehouse_kit.fields.stream_maps import MappedStream
 from target_lakehouse_delta.arrow import loose_json, values
 from target_lakehouse_delta.arrow.arrow_columns import ArrowRows
 from target_lakehouse_delta.arrow.blocks import BlockParser, Invalid, Parsed, Prepared, Records
-from target_lakehouse_delta.arrow.flat import FlatReader
+from target_lakehouse_delta.arrow.flat import Columns, FlatReader
 from target_lakehouse_delta.arrow.schemas import Column, Form, columns_of
 from target_lakehouse_delta.commit.policy import RowLabel
 from target_lakehouse_delta.sink.context import RunContext
@@ -28,10 +27,12 @@ _SMALL_BLOCK_BYTES = 64 << 10
 _ALL_STREAMS_BYTES = 32 << 20
 
 
-class StagedBlocks(NamedTuple):
-    rows: list[Block]
-    rejects: list[Block]
-    parents: list[Block]
+class Staged(msgspec.Struct):
+    rows: list[Block] = []
+    rejects: list[Block] = []
+    parents: list[Block] = []
+    # These follow `rows`. Parsing waits for a full block, because some taps send a STATE after every record.
+    unparsed: list[tuple[RowLabel, Records]] = []
 
 
 class Staging:
@@ -40,18 +41,16 @@ class Staging:
     def __init__(self, context: RunContext) -> None:
         self._context, self._settings = context, context.settings
         self._metadata = RecordMetadata(context.blank_row.run_timestamp) if self._settings.add_record_metadata else None
-        self._checkpointed, self._pending = StagedBlocks([], [], []), StagedBlocks([], [], [])
-        # Parsing waits for a full block, because some taps send a STATE after every record.
-        self._unparsed: list[tuple[RowLabel, Records]] = []
+        self._checkpointed, self._pending = Staged(), Staged()
         self._unparsed_bytes = 0
-        self._unparsed_checkpointed = 0  # how many entries of `_unparsed` came before the checkpoint
+        self.flat_reader: FlatReader | None = None
 
     def set_schema(self, mapped: MappedStream, never_null: Sequence[str]) -> None:
         self._parse_all()
         self._mapped, self._never_null = mapped, never_null
-        self.is_inferred = mapped.schema.get("additionalProperties") is True
         columns = columns_of(mapped.schema, validate=self._settings.validate_records)
         self._parser = BlockParser([self._adapted(column) for column in columns])
+        self.flat_reader = None if mapped.changes_records or self._metadata else self._parser.flat
 
     def _adapted(self, column: Column) -> Column:
         if column.name in self._mapped.computed:
@@ -67,12 +66,7 @@ class Staging:
     @property
     def declared(self) -> pa.Schema:
         columns = {name: pa.nulls(0, column.arrow_type) for name, column in self._parser.columns.items()}
-        return pa.record_batch(self._metadata.add(columns, 0, None, None) if self._metadata else columns).schema
-
-    @property
-    def masks(self) -> dict[str, str]:
-        """The fields that the target's own stream map leaves out or changes."""
-        return masks(self._mapped, self._mapped.source_fields, (), is_open=self.is_inferred)
+        return self._to_batch(columns, 0).schema
 
     @property
     def case_insensitive(self) -> frozenset[str]:
@@ -80,13 +74,9 @@ class Staging:
         fields = self._mapped.schema["properties"].items()
         return frozenset(name for name, one in fields if isinstance(one, dict) and one.get("x-case-insensitive"))
 
-    @property
-    def flat_reader(self) -> FlatReader | None:
-        return None if self._mapped.changes_records or self._metadata else self._parser.flat
-
     def add(self, rows: Records | Prepared, label: RowLabel) -> None:
         if isinstance(rows, Records):
-            self._unparsed.append((label, rows))
+            self._pending.unparsed.append((label, rows))
             self._count_unparsed(len(rows.data))
             crowded = self._context.unparsed_bytes > _ALL_STREAMS_BYTES
             if self._unparsed_bytes >= (_SMALL_BLOCK_BYTES if crowded else _BLOCK_BYTES):
@@ -95,7 +85,7 @@ class Staging:
         self._parse_all()
         parsed = None if self._mapped.changes_records else rows.parse(self._parser)
         if parsed and not self._checked(parsed, len(rows)).invalid:
-            batch = self._to_batch(parsed, len(rows), None, label)
+            batch = self._to_batch(parsed.columns, len(rows), label.version)
             self._pending.rows.append(self._context.spool.put(batch, label.tag, self._rereader(rows)))
         else:
             self._stage(rows.as_records(), label, self._pending)
@@ -106,7 +96,7 @@ class Staging:
         parents = map_parents(self._settings, self._mapped, parents)
         columns = {}
         for name in parents[0]:
-            column = self._parser.column(name).lenient()
+            column = self._parser.columns.get(name, Column(name)).lenient()
             # An inferred schema calls a key text until it has seen a row, so there the values decide.
             column = Column(name) if column.form is Form.TEXT else column
             columns[name], _ = values.from_tokens(column, [loose_json.dumps(parent[name]) for parent in parents])
@@ -119,48 +109,45 @@ class Staging:
         return lambda: pa.record_batch(ArrowRows(read(), 1, file).parse(parser).columns)
 
     def checkpoint(self) -> None:
-        if any(self._pending):
-            for checkpointed, pending in zip(self._checkpointed, self._pending, strict=True):
-                checkpointed += pending
-            self._pending = StagedBlocks([], [], [])
-        self._unparsed_checkpointed = len(self._unparsed)
+        self._checkpointed.rows += self._pending.rows
+        self._checkpointed.rejects += self._pending.rejects
+        self._checkpointed.parents += self._pending.parents
+        self._checkpointed.unparsed += self._pending.unparsed
+        self._pending = Staged()
 
-    def checkpointed(self) -> StagedBlocks:
-        self._parse(self._unparsed_checkpointed, self._checkpointed)
+    def checkpointed(self) -> Staged:
+        self._parse(self._checkpointed)
         return self._checkpointed
 
-    def take_checkpointed(self) -> StagedBlocks:
-        taken, self._checkpointed = self.checkpointed(), StagedBlocks([], [], [])
+    def take_checkpointed(self) -> Staged:
+        taken, self._checkpointed = self.checkpointed(), Staged()
         return taken
 
     def discard(self) -> None:
-        self._checkpointed, self._pending = StagedBlocks([], [], []), StagedBlocks([], [], [])
-        self._take_unparsed(len(self._unparsed))
-
-    def _parse_all(self) -> None:
-        self.checkpointed()
-        self._parse(len(self._unparsed), self._pending)
-
-    def _take_unparsed(self, count: int) -> list[tuple[RowLabel, Records]]:
-        taken, self._unparsed, self._unparsed_checkpointed = self._unparsed[:count], self._unparsed[count:], 0
-        self._count_unparsed(-sum(len(records.data) for _, records in taken))
-        return taken
+        self._checkpointed, self._pending = Staged(), Staged()
+        self._count_unparsed(-self._unparsed_bytes)
 
     def _count_unparsed(self, size: int) -> None:
         self._unparsed_bytes += size
         self._context.count_unparsed(size)
 
-    def _parse(self, count: int, into: StagedBlocks) -> None:
-        for (label, _), parts in groupby(self._take_unparsed(count), lambda item: (item[0], item[1].file)):
-            self._stage(Records.join([records for _, records in parts]), label, into)
+    def _parse_all(self) -> None:
+        self._parse(self._checkpointed)
+        self._parse(self._pending)
 
-    def _stage(self, records: Records, label: RowLabel, into: StagedBlocks) -> None:
+    def _parse(self, staged: Staged) -> None:
+        unparsed, staged.unparsed = staged.unparsed, []
+        self._count_unparsed(-sum(len(records.data) for _, records in unparsed))
+        for (label, _), parts in groupby(unparsed, lambda item: (item[0], item[1].file)):
+            self._stage(Records.join([records for _, records in parts]), label, staged)
+
+    def _stage(self, records: Records, label: RowLabel, into: Staged) -> None:
         if self._mapped.changes_records:
             records = self._map(records)
         while len(records):
             parsed = self._checked(self._parser.parse(records), len(records))
             if not parsed.invalid:
-                batch = self._to_batch(parsed, len(records), records.times, label)
+                batch = self._to_batch(parsed.columns, len(records), label.version, records.times)
                 into.rows.append(self._context.spool.put(batch, label.tag))
                 return
             if self._settings.on_invalid == "fail":
@@ -192,8 +179,11 @@ class Staging:
                 parsed.invalid.setdefault(row, Invalid(name, "is a key, and is null or missing"))
         return parsed
 
-    def _to_batch(self, parsed: Parsed, rows: int, times: list[bytes] | None, label: RowLabel) -> pa.RecordBatch:
-        columns = self._metadata.add(parsed.columns, rows, times, label.version) if self._metadata else parsed.columns
+    def _to_batch(
+        self, columns: Columns, rows: int, version: int | None = None, times: list[bytes] | None = None
+    ) -> pa.RecordBatch:
+        if self._metadata:
+            columns = self._metadata.add(columns, rows, times, version)
         # A batch with no columns still has to know its length.
         return pa.record_batch(columns) if columns else pa.record_batch({"": pa.nulls(rows)}).select([])
 
