@@ -1,11 +1,13 @@
 """Infers schemas from the first rows of streams, and carries a failed discovery through the catalog to the run."""
 
+import json
 from collections.abc import Sequence
 from contextlib import closing
 
 from singer_sdk.singerlib import Catalog
 
 from lakehouse_kit.config.settings import JsonSchema
+from lakehouse_kit.errors import ConnectorError, RelayedError, error_fields
 from lakehouse_kit.protocol.blocks import Block
 from lakehouse_kit.protocol.schema_inference import nested_schema
 from lakehouse_kit.stream import LakehouseStream
@@ -48,14 +50,19 @@ def _schema_of(block: Block, keys: Sequence[str]) -> JsonSchema:
     return arrow_json.json_schema(block.schema)
 
 
-def failed_schema(stream: LakehouseStream, reason: str) -> JsonSchema:
+def failed_schema(stream: LakehouseStream, error: ConnectorError) -> JsonSchema:
     """The schema with which a catalog tells the run that the stream's discovery failed."""
-    return stream.schema | {"description": _FAILED + reason}
+    return stream.schema | {"description": _FAILED + json.dumps(error_fields(error))}
 
 
-def errors_in(catalog: Catalog | None, age_seconds: float) -> dict[str, str]:
+def errors_in(catalog: Catalog | None, age_seconds: float) -> dict[str, ConnectorError]:
     """Why the discovery that made the catalog failed, by stream."""
-    descriptions = {name: entry.schema.description or "" for name, entry in (catalog or {}).items()}
-    advice = _CACHED if age_seconds > _FRESH_SECONDS else ""
-    failed = {name: text for name, text in descriptions.items() if text.startswith(_FAILED)}
-    return {name: text.removeprefix(_FAILED) + advice for name, text in failed.items()}
+    errors = {}
+    for name, entry in (catalog or {}).items():
+        before, found, text = (entry.schema.description or "").partition(_FAILED)
+        if found and not before:
+            # A catalog that release 3b73a1c left in Meltano's cache has the error as plain text.
+            errors[name] = error = ConnectorError(**json.loads(text)) if text.startswith("{") else RelayedError(text)
+            if age_seconds > _FRESH_SECONDS:
+                error.remedy += _CACHED
+    return errors

@@ -77,12 +77,16 @@ def describe(error: BaseException) -> str:
     return f"{excerpt(text.removesuffix(sql), _MAX_LENGTH_WITH_SQL)} {_SQL_IN_LOG}"
 
 
+def error_fields(error: ConnectorError) -> dict[str, str | None]:
+    """Return the redacted arguments that make the same error again."""
+    texts = {"cause": excerpt(error.cause, _MAX_LENGTH), "remedy": one_line(error.remedy), "sql": one_line(error.sql)}
+    return {"stream": error.stream, **texts}
+
+
 def report(logger: logging.Logger, error: BaseException, stream: str | None = None) -> str:
     """Log `error` as one line, with its fields for a structured log, and return the line to store."""
     named = in_stream(error, stream)
-    texts = {"cause": excerpt(named.cause, _MAX_LENGTH), "remedy": one_line(named.remedy), "sql": one_line(named.sql)}
-    extra = {"error": {"stream": named.stream, **texts}}
-    logger.error("%s", one_line(str(named)) if named.sql else describe(named), extra=extra)
+    logger.error("%s", one_line(str(named)) if named.sql else describe(named), extra={"error": error_fields(named)})
     if logger.isEnabledFor(logging.DEBUG):
         logger.debug("%s", "".join(traceback.format_exception(error)))
     return describe(named)

@@ -6,7 +6,7 @@ from contextlib import closing
 from singer_sdk import Stream
 
 from lakehouse_kit.bookmarks import UnsortedError
-from lakehouse_kit.errors import RelayedError, ReportedError, in_stream, report
+from lakehouse_kit.errors import ConnectorError, ReportedError, in_stream, report
 from lakehouse_kit.protocol.blocks import Block
 from lakehouse_kit.protocol.messages import TargetGoneError
 from lakehouse_kit.protocol.receipts import Mode
@@ -16,8 +16,10 @@ from lakehouse_kit.stream import LakehouseStream, LogStream, RunContext, group_b
 from lakehouse_kit.stream_messages import Bookmark, Checkpoint, Failure, Message, Restart, Rows, StreamMessage
 from lakehouse_kit.stream_sync import StreamSync
 
+DiscoveryErrors = Mapping[str, ConnectorError]  # by stream
 
-def sync(streams: Sequence[LakehouseStream], context: RunContext, discovery_errors: Mapping[str, str]) -> None:
+
+def sync(streams: Sequence[LakehouseStream], context: RunContext, discovery_errors: DiscoveryErrors) -> None:
     """Open every stream's extract before any source I/O, so that the target can audit each of them, and then read."""
     state = OutputState(context.state)
     groups = [GroupSync(root, members, context, state) for root, members in group_by_root(streams).items()]
@@ -61,13 +63,13 @@ class GroupSync:
                 if one not in self.members:
                     self.members[one] = StreamSync(one, [self.members[above] for above in one.ancestors], state)
 
-    def run(self, discovery_errors: Mapping[str, str]) -> None:
+    def run(self, discovery_errors: DiscoveryErrors) -> None:
         try:
             for member in self.members.values():
                 member.start_reading()
                 # Such a catalog lists no fields, so running on would send the ones that the user deselects.
                 if member.is_open and member.stream.name in discovery_errors:
-                    raise RelayedError(discovery_errors[member.stream.name])
+                    raise discovery_errors[member.stream.name]
             self._read()
         except TargetGoneError:
             raise

@@ -74,7 +74,7 @@ class LakehouseTap(Plugin[T], Tap):
         except ConnectorError as error:
             if not is_under_meltano() or click.get_current_context().meta.get(_TEST) in ("all", "schema"):
                 raise
-            problem = f"{cls.name} could not start: {describe(error)}"
+            problem = ConnectorError(f"{cls.name} could not start: {error.cause}", error.remedy, stream=error.stream)
             stand_in = type(cls.__name__, (_MisconfiguredTap,), {"name": cls.name, "problem": problem})
             return cast("LakehouseTap[Any]", stand_in(config={}, **documents))
 
@@ -117,7 +117,7 @@ class LakehouseTap(Plugin[T], Tap):
                 raise
             streams = [LakehouseStream(self, name=name) for name in meltano_streams() or [self.name]]
             self.replace_streams(streams)
-            self._defer(describe(error), streams)
+            self._defer(in_stream(error, None), streams)
         else:
             self.sample_schemas(defers_errors=defers_errors)
         self.close()
@@ -144,11 +144,11 @@ class LakehouseTap(Plugin[T], Tap):
             except Exception as error:
                 if not defers_errors:
                     raise in_stream(error, root.name) from error
-                self._defer(describe(in_stream(error, root.name)), group)
+                self._defer(in_stream(error, root.name), group)
 
-    def _defer(self, reason: str, streams: Sequence[LakehouseStream]) -> None:
-        self.logger.warning("Discovery of %s failed: %s", ", ".join(repr(stream.name) for stream in streams), reason)
-        self.run_context.sampled.update({stream.name: discovery.failed_schema(stream, reason) for stream in streams})
+    def _defer(self, error: ConnectorError, streams: Sequence[LakehouseStream]) -> None:
+        self.logger.warning("Discovery failed. %s", describe(error))
+        self.run_context.sampled.update({stream.name: discovery.failed_schema(stream, error) for stream in streams})
 
     # The sync. The SDK marks these four as final, but its own record loop is what drops and changes values.
 
@@ -194,13 +194,13 @@ class LakehouseTap(Plugin[T], Tap):
 
 class _MisconfiguredStream(LakehouseStream):
     def get_blocks(self) -> Iterator[Block]:
-        raise ConnectorError(cast("_MisconfiguredTap", self.tap).problem)
+        raise cast("_MisconfiguredTap", self.tap).problem
 
 
 class _MisconfiguredTap(LakehouseTap[Settings]):
     """Stands in for a tap whose settings cannot be read. Each of its streams fails with that problem."""
 
-    problem: str
+    problem: ConnectorError
 
     def discover_streams(self) -> list[Stream]:
         names = list(self.input_catalog or ()) or meltano_streams() or [self.name]

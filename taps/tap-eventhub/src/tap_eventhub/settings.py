@@ -33,13 +33,13 @@ class Address:
 
 class TapSettings(Settings, frozen=True, kw_only=True):
     connection_string: Annotated[
-        Secret | None, Meta(description="Of a hub, its namespace, an IoT Hub's built-in endpoint or an Eventstream")
+        Secret | None, Meta(description="The connection string of a hub, namespace, IoT Hub or Eventstream")
     ] = None
-    namespace: Annotated[Name | None, Meta(description="With auth, such as shop.servicebus.windows.net")] = None
+    namespace: Annotated[Name | None, Meta(description="The namespace's host, for use with auth")] = None
     auth: Annotated[EntraAuth | None, Meta(description="How to sign in with Entra ID")] = None
-    eventhub_name: Annotated[Name | None, Meta(description="Needed if the connection string has no EntityPath")] = None
+    eventhub_name: Annotated[Name | None, Meta(description="The hub, if connection_string names none")] = None
     consumer_group: Annotated[Name, Meta(description="The consumer group to read in")] = "$Default"
-    stream_name: Annotated[Name | None, Meta(description="The hub's name if unset")] = None
+    stream_name: Annotated[Name | None, Meta(description="The stream's name; the hub's if unset")] = None
     start: Annotated[Name, Meta(description="With no bookmark: earliest, latest or an ISO 8601 time")] = "earliest"
     follow: Annotated[bool, Meta(description="Run until stopped")] = False
     partitions: Annotated[list[int | str], Meta(description="The partitions that this run reads; all if unset")] = []
@@ -47,10 +47,10 @@ class TapSettings(Settings, frozen=True, kw_only=True):
     compacted: Annotated[bool, Meta(description="The hub is compacted, so no missing event counts as lost")] = False
     body_format: Annotated[Name, Meta(description="json, avro, csv, text, binary, or a package's own")] = "json"
     records_path: Annotated[Name | None, Meta(description="For json: the JSONPath of the rows in a body")] = None
-    encoding: Annotated[Name, Meta(description="Of json, csv and text bodies")] = "utf-8"
-    csv_delimiter: Annotated[str, Meta(min_length=1, max_length=1, description="Between the fields of csv")] = ","
-    csv_columns: Annotated[list[Name], Meta(description="For csv bodies that have no header line")] = []
-    body_options: Annotated[dict[str, Any], Meta(description="For a body format from another package")] = {}
+    encoding: Annotated[Name, Meta(description="The charset of json, csv and text bodies")] = "utf-8"
+    csv_delimiter: Annotated[str, Meta(min_length=1, max_length=1, description="The delimiter of csv")] = ","
+    csv_columns: Annotated[list[Name], Meta(description="The columns of csv bodies with no header")] = []
+    body_options: Annotated[dict[str, Any], Meta(description="Options for another package's body format")] = {}
     max_body_mb: Annotated[Positive, Meta(description="The most that a compressed body may unpack to")] = 8
     event_time_path: Annotated[Name | None, Meta(description="The JSONPath of the event's own time in a row")] = None
     websockets: Annotated[bool, Meta(description="Connect on port 443, not 5671")] = False
@@ -59,7 +59,7 @@ class TapSettings(Settings, frozen=True, kw_only=True):
     timeout_seconds: Annotated[Seconds, Meta(description="How long the hub may stay silent")] = 30
     max_retries: Annotated[
         Annotated[int, Meta(ge=0)] | None,
-        Meta(description="New connections in a row that may bring nothing; 6 if unset, and 30 for a follower"),
+        Meta(description="How often to reconnect without progress; 6 if unset, and 30 for a follower"),
     ] = None
 
     def __post_init__(self) -> None:

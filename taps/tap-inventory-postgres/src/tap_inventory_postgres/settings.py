@@ -25,9 +25,9 @@ _NOT_NEEDED = {
 class SshTunnel(msgspec.Struct, frozen=True, kw_only=True):
     enable: Annotated[bool, Meta(description="Connect through the SSH server")] = True
     host: Annotated[Text | None, Meta(description="The SSH server")] = None
-    port: Annotated[Port, Meta(description="Its port")] = 22
-    username: Annotated[Text | None, Meta(description="The account there")] = None
-    private_key: Annotated[Secret | None, Meta(description="Its private key: the text, or a path")] = None
+    port: Annotated[Port, Meta(description="The SSH port")] = 22
+    username: Annotated[Text | None, Meta(description="The SSH user")] = None
+    private_key: Annotated[Secret | None, Meta(description="The SSH key, as text or a path")] = None
     private_key_password: Annotated[Secret | None, Meta(description="The key's passphrase")] = None
     host_key: Annotated[Text | None, Meta(description="The server's public key; else ~/.ssh/known_hosts")] = None
 
@@ -51,29 +51,29 @@ class StreamOptions(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class TapSettings(Settings, frozen=True, kw_only=True):
-    sqlalchemy_url: Annotated[Secret | None, Meta(description="postgresql://…, in place of the next five")] = None
+    sqlalchemy_url: Annotated[Secret | None, Meta(description="The whole connection, as a URL")] = None
     host: Annotated[Text | None, Meta(description="The server")] = None
-    port: Annotated[Port, Meta(description="Its port")] = 5432
+    port: Annotated[Port, Meta(description="The server's port")] = 5432
     user: Annotated[Text | None, Meta(description="The role. It needs only to read")] = None
-    password: Annotated[Secret | None, Meta(description="Its password")] = None
+    password: Annotated[Secret | None, Meta(description="The role's password")] = None
     database: Annotated[Text | None, Meta(description="The database")] = None
     auth: Annotated[EntraAuth | None, Meta(description="Sign in with Entra ID, not a password")] = None
     filter_schemas: Annotated[list[Text], Meta(description="The schemas to discover; all if unset")] = []
     streams: Annotated[dict[str, StreamSettings], Meta(description="Filters, keys and queries, by stream")] = {}
-    stream_options: Annotated[dict[str, StreamOptions], Meta(description="meltanolabs's form of `where`")] = {}
+    stream_options: Annotated[dict[str, StreamOptions], Meta(description="Filters in meltanolabs' form")] = {}
     default_replication_method: Annotated[Method, Meta(description="For streams that name none")] = "FULL_TABLE"
     max_record_count: Annotated[Positive | None, Meta(description="Caps the rows of each stream")] = None
     source_timezone: Annotated[Text, Meta(description="The zone of timestamps that have none")] = "UTC"
     allow_row_security: Annotated[bool, Meta(description="Load the rows that a policy lets the role see")] = False
-    replication_slot_name: Annotated[SlotName, Meta(description="For LOG_BASED; one per pipeline")] = "lakehouse"
-    publication_name: Annotated[SlotName, Meta(description="For LOG_BASED")] = "lakehouse"
+    replication_slot_name: Annotated[SlotName, Meta(description="A slot for this pipeline alone")] = "lakehouse"
+    publication_name: Annotated[SlotName, Meta(description="The publication for LOG_BASED")] = "lakehouse"
     connect_timeout_seconds: Annotated[Positive, Meta(description="How long to wait for the server")] = 15
     lock_timeout_seconds: Annotated[Positive, Meta(description="How long to wait for a locked table")] = 300
     ssl_enable: Annotated[bool, Meta(description="Makes verify-full the default ssl_mode")] = False
     ssl_mode: Annotated[SslMode | None, Meta(description="If unset: verify-full with a CA or auth, else prefer")] = None
-    ssl_certificate_authority: Annotated[Text | None, Meta(description="PEM text, or a path")] = None
-    ssl_client_certificate: Annotated[Text | None, Meta(description="PEM text, or a path")] = None
-    ssl_client_private_key: Annotated[Secret | None, Meta(description="PEM text, or a path")] = None
+    ssl_certificate_authority: Annotated[Text | None, Meta(description="The CA, as PEM or a path")] = None
+    ssl_client_certificate: Annotated[Text | None, Meta(description="The client certificate, as PEM or a path")] = None
+    ssl_client_private_key: Annotated[Secret | None, Meta(description="The client key, as PEM or a path")] = None
     ssh_tunnel: SshTunnel | None = None
 
     def __post_init__(self) -> None:

@@ -37,17 +37,17 @@ class TargetSettings(CommonSettings, frozen=True, kw_only=True):
     default_target_schema: Annotated[
         str | None, Meta(description="The folder under Tables/; dbo if OneLake has it")
     ] = None
-    load_method: Annotated[LoadMethod | None, Meta(description="Unset, the tap's receipts decide")] = None
+    load_method: Annotated[LoadMethod | None, Meta(description="How to load; automatic if unset")] = None
     streams: Annotated[dict[str, StreamSettings], Meta(description="Settings by stream name or pattern")] = {}
     on_invalid: Annotated[Literal["fail", "quarantine"], Meta(description="What an invalid record does")] = "fail"
-    validate_records: Annotated[bool, Meta(description="If false, another type widens its column")] = True
+    validate_records: Annotated[bool, Meta(description="If false, a wrong type widens its column")] = True
     max_commit_interval: Annotated[Seconds, Meta(description="Seconds from a checkpoint to its commit")] = 5
     batch_size_rows: Annotated[Positive | None, Meta(description="Commit at a checkpoint after so many rows")] = None
     add_record_metadata: Annotated[bool, Meta(description="Add the _sdc_* columns")] = False
     hard_delete: Annotated[bool, Meta(description="If false, deleted rows stay, with _sdc_deleted_at")] = True
     process_activate_version_messages: Annotated[bool, Meta(description="Honour ACTIVATE_VERSION")] = True
     delete_batch_files: Annotated[bool, Meta(description="Delete BATCH files once committed")] = False
-    batch_storage_options: Annotated[StorageOptions, Meta(description="For BATCH files; else storage_options")] = {}
+    batch_storage_options: Annotated[StorageOptions, Meta(description="The sign-in for remote BATCH files")] = {}
 
     def __post_init__(self) -> None:
         for key, stream in self.streams.items():

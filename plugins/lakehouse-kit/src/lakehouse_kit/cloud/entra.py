@@ -20,7 +20,7 @@ from lakehouse_kit.secrets import add_secret, redact
 
 TenantId = Annotated[str, Meta(description="The Entra tenant")]
 ClientId = Annotated[str, Meta(description="The id of the application, or of a user-assigned identity")]
-AuthorityHost = Annotated[str, Meta(description="The Entra cloud")]
+AuthorityHost = Annotated[str, Meta(description="The sign-in host of a national cloud")]
 
 # azure-identity raises one type for all of these, and `az` gives only text.
 _TRANSIENT = re.compile(
@@ -88,8 +88,8 @@ class _Application(EntraSignIn, frozen=True, kw_only=True):
 
 class ServicePrincipal(_Application, frozen=True, kw_only=True, tag="service_principal"):
     client_secret: Annotated[Secret | None, SENSITIVE, Meta(description="The application's secret")] = None
-    certificate_path: Annotated[str | None, Meta(description="A PEM or PFX file, in place of the secret")] = None
-    certificate_password: Annotated[Secret | None, SENSITIVE, Meta(description="That file's password")] = None
+    certificate_path: Annotated[str | None, Meta(description="A PEM or PFX certificate to sign in with")] = None
+    certificate_password: Annotated[Secret | None, SENSITIVE, Meta(description="The certificate's password")] = None
 
     def __post_init__(self) -> None:
         if bool(self.client_secret) == bool(self.certificate_path):
@@ -121,8 +121,8 @@ class WorkloadIdentity(_Application, frozen=True, kw_only=True, tag="workload_id
 
 class ManagedIdentity(EntraSignIn, frozen=True, kw_only=True, tag="managed_identity"):
     client_id: ClientId | None = None
-    object_id: Annotated[str | None, Meta(description="Names a user-assigned identity, in place of client_id")] = None
-    msi_resource_id: Annotated[str | None, Meta(description="Names it by its Azure resource id")] = None
+    object_id: Annotated[str | None, Meta(description="The object id of a user-assigned identity")] = None
+    msi_resource_id: Annotated[str | None, Meta(description="A user-assigned identity's resource id")] = None
 
     def _credential(self, identity: Any, setting: str, http: dict[str, Any]) -> Any:
         ids = {"client_id": self.client_id, "object_id": self.object_id, "resource_id": self.msi_resource_id}

@@ -23,8 +23,8 @@ class CommonSettings(msgspec.Struct, frozen=True, kw_only=True):
     """The SDK's standard settings, which taps and the target take."""
 
     stream_maps: Annotated[dict[str, Any], Meta(description="The SDK's inline stream maps")] = {}
-    stream_map_config: Annotated[dict[str, Any], SENSITIVE, Meta(description="Values for their expressions")] = {}
-    faker_config: Annotated[dict[str, Any], Meta(description="Seed and locale of their `fake`")] = {}
+    stream_map_config: Annotated[dict[str, Any], SENSITIVE, Meta(description="Values for stream maps")] = {}
+    faker_config: Annotated[dict[str, Any], Meta(description="Seed and locale of `fake` in stream maps")] = {}
     flattening_enabled: Annotated[bool, Meta(description="Turn nested objects into columns")] = False
     flattening_max_depth: Annotated[int | None, Meta(description="How many levels to flatten")] = None
     flattening_max_key_length: Annotated[int | None, Meta(description="The longest flattened name")] = None
@@ -43,12 +43,12 @@ class CommonSettings(msgspec.Struct, frozen=True, kw_only=True):
 
 class BatchEncoding(msgspec.Struct, frozen=True, kw_only=True):
     format: Annotated[Literal["jsonl", "parquet"], Meta(description="Send BATCH files, not RECORD lines")]
-    compression: Annotated[Literal["gzip", "none"], Meta(description="Of the BATCH files")] = "none"
+    compression: Annotated[Literal["gzip", "none"], Meta(description="How BATCH files are compressed")] = "none"
 
 
 class BatchStorage(msgspec.Struct, frozen=True, kw_only=True):
-    root: Annotated[str | None, Meta(description="A local folder for them; the temporary one if unset")] = None
-    prefix: Annotated[str, Meta(pattern=r"^[^/\\]*$", description="Starts their names")] = ""
+    root: Annotated[str | None, Meta(description="The folder for BATCH files; a temporary one if unset")] = None
+    prefix: Annotated[str, Meta(pattern=r"^[^/\\]*$", description="Starts each BATCH file's name")] = ""
 
     def __post_init__(self) -> None:
         if "://" in str(self.root).removeprefix("file://"):

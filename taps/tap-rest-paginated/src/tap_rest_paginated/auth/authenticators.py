@@ -30,7 +30,7 @@ class Bearer(Authenticator, frozen=True, tag="bearer"):
 
 class Basic(Authenticator, frozen=True, tag="basic"):
     username: Annotated[str, Meta(description="The user, for basic auth")]
-    password: Annotated[str, SENSITIVE, Meta(description="That user's password")] = ""
+    password: Annotated[str, SENSITIVE, Meta(description="The password, for basic auth")] = ""
 
     def credentials(self, sign_in: SignIn) -> Credentials:
         if len(self.password) < 2:  # some APIs take their key as the user name, with no password or an X
