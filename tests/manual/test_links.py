@@ -46,3 +46,11 @@ def test_the_pages_that_the_code_names_exist():
     named = re.findall(r"(docs/[\w/-]+\.md)#?([\w-]*)", text)
     assert named
     assert [(path, anchor) for path, anchor in named if not resolves(PROJECT / path, anchor)] == []
+
+
+def test_the_files_that_the_architecture_names_exist():
+    _, *sections = re.split(r"^In `(.+)`:$", (PROJECT / "docs/architecture.md").read_text(), flags=re.M)
+    texts = (text.partition("\n## ")[0] for text in sections[1::2])
+    named = [(folder, re.findall(r"`([\w/]+\.py)`", text)) for folder, text in zip(sections[::2], texts, strict=True)]
+    assert all(files for _, files in named)
+    assert [file for folder, files in named for file in files if not (PROJECT / folder / file).exists()] == []
