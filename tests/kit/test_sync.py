@@ -266,3 +266,14 @@ def test_field_that_a_stream_deselects_in_its_own_metadata_does_not_land_without
 
     schema = {"type": "object", "properties": {"id": {}, "at": {}}}
     assert sync(yielding([1]), schema=schema, metadata=property(metadata)).ok().records == [{"id": 1}]
+
+
+@pytest.mark.parametrize("select", [["*.*", "!orders.ssn"], ["orders.name"]])
+def test_meltano_select_applies_to_a_declared_schema_with_no_catalog(sync, monkeypatch, select):
+    def get_blocks(self):
+        yield [{"id": 1, "name": "Ann", "ssn": "123"}]
+
+    monkeypatch.setenv("MELTANO_EXTRACT__SELECT", json.dumps(select))
+    schema = {"type": "object", "properties": {name: {} for name in ("id", "name", "ssn")}}
+    messages = sync(get_blocks, schema=schema).ok().messages
+    assert [message["record"] for message in messages if message["type"] == "RECORD"] == [{"id": 1, "name": "Ann"}]

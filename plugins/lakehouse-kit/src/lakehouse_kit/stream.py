@@ -1,11 +1,11 @@
 """The stream contract. A stream describes itself and yields rows and messages. It writes nothing itself."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from typing import Any, ClassVar, Protocol, cast
 
+from msgspec import Struct, field
 from singer_sdk import Stream, Tap
 from singer_sdk.mapper import SameRecordTransform, StreamMap
 from singer_sdk.singerlib import Catalog, Metadata, MetadataMapping
@@ -26,17 +26,16 @@ from lakehouse_kit.stream_messages import Message, Report
 BLOCK_ROWS = 1000
 
 
-@dataclass(frozen=True)
-class RunContext:
+class RunContext(Struct, frozen=True):
     """What the streams may know of the run that they are part of."""
 
-    state: InputState = field(default_factory=InputState)
+    state: InputState = InputState()
     limit: int | None = None
     #: The streams that are selected and have not failed.
-    active: set[Stream] = field(default_factory=set)
+    active: set[Stream] = set()
     interrupts: Interrupts = field(default_factory=Interrupts)
     #: The schemas that discovery has inferred, by stream.
-    sampled: dict[str, JsonSchema] = field(default_factory=dict)
+    sampled: dict[str, JsonSchema] = {}
 
 
 class TapInterface(Protocol):
@@ -145,6 +144,8 @@ class LakehouseStream(Stream):
         """Which fields may land. The kit applies it to all rows, so a stream need only ask in order to read less."""
         # The SDK keeps the first mask that it makes, so discovery must not ask for one before it has the schema.
         mask = self.mask if self.tap.input_catalog or self.limit is None else {}
+        if not (self.tap.input_catalog or self.infers_schema) and all(mask.values()):
+            mask = {}  # the SDK has listed each declared field as selected, which would overrule Meltano's `select`
         return FieldPolicy(
             stream=self.name,
             settings=self.tap.settings,

@@ -4,12 +4,11 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, redirect_stdout
-from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, ClassVar, cast
 
 import click
-from msgspec import structs
+from msgspec.structs import replace
 from singer_sdk import Stream, Tap
 from singer_sdk.helpers.capabilities import CapabilitiesEnum, PluginCapabilities, TapCapabilities
 
@@ -160,7 +159,7 @@ class LakehouseTap(Plugin[T], Tap):
 
     def run_connection_test(self) -> bool:  # type: ignore[misc]
         """`--test` reads a row of each stream and discards it. People paste this output into tickets and chats."""
-        self.settings = structs.replace(self.settings, batch_config=None)
+        self.settings = replace(self.settings, batch_config=None)
         with Path(os.devnull).open("w", encoding="utf-8") as nowhere, redirect_stdout(nowhere):
             return self.run_sync_dry_run(1)
 

@@ -1,12 +1,11 @@
 """Describes a stream as the user has configured it: its replication method, its keys and its filters."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError, FieldPolicy, LakehouseStream
+from lakehouse_kit import ConnectorError, LakehouseStream
 from tap_inventory_postgres.catalog.relations import Relation
 from tap_inventory_postgres.settings import Method, StreamSettings, TapSettings
 from tap_inventory_postgres.state import TableState
@@ -39,11 +38,6 @@ class RelationStream(LakehouseStream):
         schema = self.relation.schema if self.relation else stream_metadata(self._entry).get("schema-name")
         schema = schema or self.name.partition("-")[0]
         return self.name if self.options.query else f"{schema}.{self.name.removeprefix(schema + '-')}"
-
-    @property
-    def fields(self) -> FieldPolicy:
-        """With no catalog, the SDK lists every column as selected, which would overrule Meltano's `select`."""
-        return super().fields if self.tap.input_catalog else dataclasses.replace(super().fields, catalog={})
 
     def key_of(self, relation: Relation | None) -> Sequence[str]:
         """A catalog states the key several times, and the one that differs from the database's is the user's."""
