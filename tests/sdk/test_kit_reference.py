@@ -1,5 +1,6 @@
 """The kit's README names its whole API, and its example is a right tap."""
 
+import inspect
 import re
 import sys
 
@@ -15,7 +16,9 @@ INTERNAL = {"get_starting_replication_key_value", "infers_schema", "metadata", "
 def test_it_names_all_that_is_public():
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", README))))
     members = {name for name in vars(LakehouseStream) | vars(LogStream) if not name.startswith("_")} - INTERNAL
-    assert {*lakehouse_kit.__all__, *members} - named == set()
+    exported = re.findall(r"^ *from .* as (\w+)$", inspect.getsource(lakehouse_kit), re.M)
+    assert len(exported) > 50 and all(hasattr(lakehouse_kit, name) for name in exported)  # some load on first use
+    assert {*exported, *members} - named == set()
 
 
 def test_its_example_loads_verified(tmp_path, lakehouse):

@@ -153,7 +153,7 @@ VALUES = st.none() | st.text(st.sampled_from('a,"\\{} \r\n.\ufeffé')) | st.samp
 
 @pytest.fixture(scope="module")
 def session(server):
-    with closing(Session(partial(psycopg2.connect, server.url))) as session:
+    with closing(Session(partial(psycopg2.connect, server.url), psycopg2.extensions.connection, "UTC")) as session:
         yield session
 
 

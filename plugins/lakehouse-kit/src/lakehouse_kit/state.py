@@ -1,7 +1,6 @@
 """Singer state: what a run starts from, and what it hands to the next one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import msgspec
@@ -25,12 +24,11 @@ class StreamState(msgspec.Struct, frozen=True, kw_only=True):
 StateT = TypeVar("StateT", bound=StreamState)
 
 
-@dataclass(frozen=True)
-class InputState:
+class InputState(msgspec.Struct, frozen=True):
     """The state that the run was given. Of each receipt it keeps only the stamp."""
 
-    streams: Mapping[str, dict[str, Any]] = field(default_factory=dict)
-    stamps: Mapping[str, Stamp | None] = field(default_factory=dict)
+    streams: Mapping[str, dict[str, Any]] = {}
+    stamps: Mapping[str, Stamp | None] = {}
     #: False if the user wrote it by hand. Such a bookmark promises no earlier load.
     is_from_a_run: bool = False
 

@@ -1,6 +1,6 @@
 """The messages that `get_blocks` may yield besides its own rows. Each names the stream, or the child, it is about."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from msgspec import UNSET, Struct, UnsetType
@@ -51,21 +51,14 @@ class Bookmark(StreamMessage, frozen=True):
 
 
 class Report(StreamMessage, frozen=True, kw_only=True):
-    """Facts about the read, for the receipt and the audit row. One that is left out keeps its value."""
+    """Facts about the read, for the receipt. The README explains each. One that is left out keeps its value."""
 
-    #: The source's own count. A snapshot that differs from it fails.
     source_rows: int | UnsetType | None = UNSET
-    #: The rows that the stream has read and left out, which `source_rows` includes.
     skipped_rows: int | UnsetType = UNSET
-    #: Why a read with no count is whole. It is `END_SIGNAL` until the stream says otherwise.
     proof: Proof | UnsetType = UNSET
-    #: The user's cap has cut the read short. The extract closes as partial, and saves no state.
     partial: bool | UnsetType = UNSET
-    #: Text for the audit row of a run that succeeds.
     note: str | UnsetType | None = UNSET
-    #: In place of the stream's `source_identities`, once the source has been reached.
     source_identities: Sequence[object] | UnsetType = UNSET
-    #: False if the rows do not build on an earlier run's, although the stream has state.
     resumes: bool | UnsetType = UNSET
 
 
@@ -83,16 +76,13 @@ class Restart(StreamMessage, frozen=True):
 
 
 class LogPositions(StreamMessage, frozen=True):
-    """What the target needs to see a gap in a `LogStream`. Each mapping is by partition."""
+    """What the target needs to see a gap in a `LogStream`. `Receipt` explains its fields."""
 
     #: Names the log that the sequence numbers count in. Yield a `Checkpoint` before it changes.
     epoch: str | None
-    #: Where a read with no bookmark starts.
-    starts: Mapping[str, int] | None = None
-    #: The partition's last position, where the bookmark lay past it.
-    ends: Mapping[str, int] | None = None
-    #: The last position that was read or passed over, so that the table knows of a partition with no rows.
-    reached: Mapping[str, int] | None = None
+    starts: dict[str, int] = {}
+    ends: dict[str, int] = {}
+    reached: dict[str, int] = {}
 
 
 class Checkpoint(Struct, frozen=True):

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
-from msgspec import UNSET, Struct, structs
+from msgspec import UNSET, structs
 
 from lakehouse_kit.bookmarks import HighWatermark, stored
 from lakehouse_kit.config.settings import JsonSchema
@@ -33,18 +33,6 @@ from lakehouse_kit.stream_messages import (
 from lakehouse_kit.stream_writer import StreamWriter
 
 
-class _Facts(Struct, frozen=True, kw_only=True):
-    """The latest value of each field of `Report`."""
-
-    source_rows: int | None
-    source_identities: Sequence[object] | None = None
-    skipped_rows: int = 0
-    proof: Proof = Proof.END_SIGNAL
-    partial: bool = False
-    note: str | None = None
-    resumes: bool = True
-
-
 class StreamSync:
     """Selects a stream's fields, passes its rows to its writers, and puts its bookmark and receipts into the state.
 
@@ -61,7 +49,7 @@ class StreamSync:
         self._infers_schema = stream.infers_schema
         self._schema = None if stream.infers_schema else stream.schema  # None while it is inferred from records
         self._withheld = set[str]()
-        self._reported: dict[str, Any] = {}
+        self._facts = Report(stream)  # the latest value of each field
         self._positions = LogPositions(stream, None)
         self._unsaved_state: StreamState | None = None
         self._bookmark: Bookmark | None = None
@@ -80,7 +68,7 @@ class StreamSync:
         self._save_receipts(Status.RUNNING)
 
     def restart(self, mode: Mode) -> None:
-        self._reported |= {"source_rows": None, "skipped_rows": 0}
+        self.handle(Report(self.stream, source_rows=None, skipped_rows=0))
         self.open(mode)
         self.start_reading()
         self._state.write()
@@ -100,8 +88,8 @@ class StreamSync:
             case Bookmark():
                 self._bookmark, self._yields_bookmarks = message, True
             case Report():
-                facts = structs.asdict(message).items()
-                self._reported |= {name: value for name, value in facts if name != "stream" and value is not UNSET}
+                given = {name: value for name, value in structs.asdict(message).items() if value is not UNSET}
+                self._facts = structs.replace(self._facts, **given)
             case LogPositions():
                 self._positions = message
             case ReplaceChildren(_, parents):
@@ -124,7 +112,7 @@ class StreamSync:
         for writer in self._writers:
             writer.write(block)
         if self._metrics:
-            self._metrics.add(len(block), self._facts.source_rows)
+            self._metrics.add(len(block), self._source_rows)
 
     def _declare(self, message: Schema) -> None:
         fields = self._fields
@@ -170,15 +158,15 @@ class StreamSync:
 
     def prepare(self, *, closing: bool, is_last: bool) -> None:
         """Do the part of a checkpoint that can fail, so that a group's bookmarks move together or not at all."""
-        stream, facts = self.stream, self._facts
-        is_skipped = facts.partial and not self.rows_read  # a cap left it unread, so its table stays as it is
+        stream = self.stream
+        is_skipped = self._facts.partial and not self.rows_read  # a cap left it unread, so its table stays as it is
         for writer in self._writers if self.is_open else ():
             if is_last and stream.lands_when_empty and not is_skipped:  # with a SCHEMA, no rows give an empty table
                 writer.write_schema()
             writer.flush()
         if closing and self.is_open and self.mode is Mode.SNAPSHOT and not self._is_partial:
             with naming_stream(stream.name):
-                refuse_miscount(facts.source_rows, self.rows_read + facts.skipped_rows)
+                refuse_miscount(self._source_rows, self._rows_with_skipped)
         moves_bookmark = self._tracked_key and (closing or stream.is_sorted)
         if moves_bookmark and (value := stream.next_bookmark(self._watermark.highest)) is not None:
             self._bookmark = Bookmark(stream, stored(value))
@@ -243,7 +231,7 @@ class StreamSync:
         """A receipt is kept under the name that the stream maps give, and counts the rows after their filters."""
         stream, fields, facts, given = self.stream, self._fields, self._facts, self._context.state
         has_state = given.is_from_a_run and bool(given.streams.get(stream.name))
-        identities = stream.source_identities if facts.source_identities is None else facts.source_identities
+        identities = stream.source_identities if facts.source_identities is UNSET else facts.source_identities
         for writer in self._writers:
             mapped = writer.mapped
             receipt = Receipt(
@@ -255,28 +243,32 @@ class StreamSync:
                 source_ids=[digest(json_encoder.encode(identity).decode()) for identity in identities],
                 proof=self._proof if status in (Status.COMPLETE, Status.PARTIAL) else None,
                 rows=writer.rows,
-                source_rows=None if status is Status.FAILED else facts.source_rows,
-                filtered=facts.skipped_rows + writer.filtered,
-                resumes=self.mode is not Mode.SNAPSHOT and has_state and facts.resumes,
+                source_rows=None if status is Status.FAILED else self._source_rows,
+                filtered=(facts.skipped_rows or 0) + writer.filtered,
+                resumes=self.mode is not Mode.SNAPSHOT and has_state and facts.resumes is not False,
                 stamp=self._state.stamps.get(mapped.name),
                 masks=None if self.mode is Mode.LOG else fields.masks(mapped, self._schema, self._infers_schema),
                 nested_masks=fields.nested_masks,
                 separator=stream.tap.settings.separator,
                 error=error,
-                note=facts.note and redact(facts.note),
+                note=redact(facts.note) if isinstance(facts.note, str) else None,
                 parents=fields.mapped_parents(mapped, parents) if parents else [],
                 partition_column=stream.partition_column if isinstance(stream, LogStream) else None,
                 sequence_column=stream.sequence_column if isinstance(stream, LogStream) else None,
                 epoch=self._positions.epoch,
-                starts=dict(self._positions.starts or {}),
-                ends=dict(self._positions.ends or {}),
-                reached=dict(self._positions.reached or {}),
+                starts=self._positions.starts,
+                ends=self._positions.ends,
+                reached=self._positions.reached,
             )
             self._state.save_receipt(mapped.name, receipt)
 
     @property
-    def _facts(self) -> _Facts:
-        return structs.replace(_Facts(source_rows=self.stream.source_rows), **self._reported)
+    def _source_rows(self) -> int | None:
+        return self.stream.source_rows if self._facts.source_rows is UNSET else self._facts.source_rows
+
+    @property
+    def _rows_with_skipped(self) -> int:
+        return self.rows_read + (self._facts.skipped_rows or 0)
 
     @property
     def _is_partial(self) -> bool:
@@ -285,10 +277,12 @@ class StreamSync:
     @property
     def _proof(self) -> Proof:
         """A child's count covers only the parents that were read, so it proves no more than theirs."""
-        facts, ancestors = self._facts, (one._facts for one in self._ancestors)
-        if self._is_partial or any(one.proof is Proof.NONE and one.source_rows is None for one in ancestors):
+        unproven = (one._facts.proof is Proof.NONE and one._source_rows is None for one in self._ancestors)
+        if self._is_partial or any(unproven):
             return Proof.NONE
-        return Proof.SOURCE_COUNT if facts.source_rows == self.rows_read + facts.skipped_rows else facts.proof
+        if self._source_rows == self._rows_with_skipped:
+            return Proof.SOURCE_COUNT
+        return self._facts.proof or Proof.END_SIGNAL
 
     def _warn(self, message: str) -> None:
         self.stream.logger.warning("Stream %r: %s", self.stream.name, message)

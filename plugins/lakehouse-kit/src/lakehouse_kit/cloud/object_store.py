@@ -23,6 +23,9 @@ _SCOPE = "https://storage.azure.com/.default"
 _ADDRESS_OPTIONS = ("account_name", "storage_endpoint", "use_emulator", "use_fabric_endpoint")
 _KEY_VARIABLES = {"AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_ACCESS_KEY", "AZURE_STORAGE_MASTER_KEY"}
 
+# Stores with the same sign-in share their tokens, such as the store of each BATCH file.
+_token_cache = functools.cache(TokenCache)
+
 
 class StoredFile(NamedTuple):
     """Its size is known before it is read, so that a caller can refuse one that is too large."""
@@ -55,7 +58,7 @@ class ObjectStore:
         checked = CLOUDS[parts.scheme].check(options, setting)
         if checked.sign_in:
             self.sign_in = checked.sign_in
-            self.tokens = _token_cache(self.sign_in, setting, checked.client.get("proxy_url"))
+            self.tokens = _token_cache(self.sign_in, _SCOPE, setting=setting, proxy=checked.client.get("proxy_url"))
             self.serves_tokens = _needs_our_tokens(checked)
             if self.serves_tokens:
                 checked = _with_our_tokens(checked, self.tokens)
@@ -115,12 +118,6 @@ class ObjectStore:
         draft.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(content)
         draft.replace(Path(self.uri, path))
-
-
-@functools.cache
-def _token_cache(sign_in: entra.EntraSignIn, setting: str, proxy: str | None) -> TokenCache:
-    """Stores with the same sign-in share their tokens, such as the store of each BATCH file."""
-    return TokenCache(sign_in, _SCOPE, setting=setting, proxy=proxy)
 
 
 def _needs_our_tokens(options: Options) -> bool:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from lakehouse_kit.cloud import entra
@@ -26,8 +25,7 @@ class SignIn(NamedTuple):
     entra_class: type[entra.EntraSignIn] | None = None  # its fields have the names of the options
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """Checked options, named as the storage clients know them."""
 
     store: dict[str, str]
@@ -36,8 +34,7 @@ class Options:
     sign_in: entra.EntraSignIn | None  # if they sign in with Entra ID
 
 
-@dataclass(frozen=True)
-class Cloud:
+class Cloud(NamedTuple):
     """The options that one cloud's store takes."""
 
     prefixes: tuple[str, ...]  # a user may write an option with any of these, or with none

@@ -45,9 +45,9 @@ def unused_exclusions(streams: Collection[str]) -> list[str]:
     ]
 
 
-def _select(*, negated: bool) -> list[tuple[str, str | None]]:
-    """Each rule as a stream pattern and a field pattern."""
+def _select(*, negated: bool) -> list[tuple[str, str]]:
+    """Each rule as a stream pattern and a field pattern, which may be empty."""
     rules = json.loads(os.environ.get("MELTANO_EXTRACT__SELECT", "[]"))
     chosen = (rule.removeprefix("!") for rule in rules if rule.startswith("!") == negated)
     parts = (re.split(r"(?<!\\)\.", rule, maxsplit=1) for rule in chosen)
-    return [(stream.replace("\\.", "."), fields[0] if fields else None) for stream, *fields in parts]
+    return [(stream.replace("\\.", "."), "".join(fields)) for stream, *fields in parts]

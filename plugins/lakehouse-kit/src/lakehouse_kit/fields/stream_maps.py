@@ -1,16 +1,15 @@
 """The SDK's stream maps and flattening, applied to blocks of records."""
 
 import copy
-import dataclasses
 import fnmatch
 import logging
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
-from msgspec import structs
+from msgspec import Struct
+from msgspec.structs import replace
 
 from lakehouse_kit.config.settings import CommonSettings, JsonSchema
 from lakehouse_kit.errors import ConnectorError
@@ -25,8 +24,7 @@ Rule = dict[str, Any]
 _logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class MappedStream:
+class MappedStream(Struct, frozen=True):
     """One of the streams that a source stream turns into."""
 
     name: str
@@ -34,7 +32,7 @@ class MappedStream:
     keys: tuple[str, ...]
     computed: frozenset[str] = frozenset()  # fields set by an expression, whose type in `schema` is only a guess
     transform: Transform | None = None
-    rule: Rule = dataclasses.field(default_factory=dict)  # its entry of stream_maps
+    rule: Rule = {}  # its entry of stream_maps
     source_fields: tuple[str, ...] = ()  # the fields that the rule was applied to
 
     @property
@@ -76,18 +74,14 @@ def map_stream(
         # It also refuses a key that the schema lacks, and an inferred schema is not known yet.
         for key in (rule.get("__key_properties__") or ()) if schema.get("additionalProperties") is True else ():
             schema["properties"].setdefault(key, {"type": ["string", "null"]})
-    members = [(field, text) for rule in rules.values() for field, text in rule.items() if not field.startswith("__")]
-    expressions = [(field, text) for field, text in members if isinstance(text, str) and text != "__NULL__"]
-    # A field that is only renamed keeps its type.
-    known = {field: fields[text] for field, text in expressions if text in fields and not settings.flattening_enabled}
-    computed = frozenset(field for field, text in expressions if text not in fields or field not in known)
+    computed, renamed = _assigned_fields(rules.values(), {} if settings.flattening_enabled else fields)
     try:
         mapper = PluginMapper(config, _logger)
         mapper.register_raw_stream_schema(name, schema, list(keys))
     except Exception as error:
         detail = " ".join(getattr(error, "errors", ())) or str(error)
         raise ConnectorError(f"{detail.rstrip('.')}.", "Correct stream_maps or the flattening settings.") from error
-    streams = []
+    streams, flattening = [], mapper.flattening_options
     # The SDK has the stream's own map first, which is the last that names it, and then those with a `__source__`.
     given = rules_for(name, settings.stream_maps).values()
     own = [{}, *(rule for rule in given if "__source__" not in rule)][-1]
@@ -96,19 +90,17 @@ def map_stream(
         if isinstance(one, RemoveRecordTransform):
             continue
         guessed = one.transformed_schema["properties"]
-        if (options := mapper.flattening_options).enabled:
-            checked = _refusing_clashes(one.flatten_record, options.separator, options.max_level, guessed)
+        if flattening.enabled:
+            checked = _refusing_clashes(one.flatten_record, flattening.separator, flattening.max_level, guessed)
             one.flatten_record = checked  # type: ignore[method-assign, assignment]
-        properties = guessed | {field: known[field] for field in guessed if field in known and field not in computed}
+        properties = {field: renamed.get(field, guess) for field, guess in guessed.items()}
         properties |= {column: fields[column] for column in kept if column in fields}
-        is_same = isinstance(one, SameRecordTransform) and not mapper.flattening_options.enabled
-        mapped_schema, mapped_keys = one.transformed_schema | {"properties": properties}, one.transformed_key_properties
+        is_same = isinstance(one, SameRecordTransform) and not flattening.enabled
+        mapped_schema = one.transformed_schema | {"properties": properties}
+        mapped_keys = tuple(one.transformed_key_properties or ())
         transform = None if is_same else _keeping(one.transform, kept)
-        streams.append(
-            MappedStream(
-                one.stream_alias, mapped_schema, tuple(mapped_keys or ()), computed, transform, rule, tuple(fields)
-            )
-        )
+        mapped = MappedStream(one.stream_alias, mapped_schema, mapped_keys, computed, transform, rule, tuple(fields))
+        streams.append(mapped)
     if DELETED_AT not in kept:
         return streams
     if any("__filter__" in rule for rule in rules.values()):
@@ -116,6 +108,14 @@ def map_stream(
             "a row that stops passing __filter__ would stay in the table.", "Remove the filter.", stream=name
         )
     return pass_deletes(settings, name, schema, keys, streams, [stream.keys for stream in streams])
+
+
+def _assigned_fields(rules: Iterable[Rule], fields: JsonSchema) -> tuple[frozenset[str], JsonSchema]:
+    """Return the fields that an expression computes, and the schemas of those that only rename one of `fields`."""
+    members = [(field, text) for rule in rules for field, text in rule.items() if not field.startswith("__")]
+    expressions = [(field, text) for field, text in members if isinstance(text, str) and text != "__NULL__"]
+    computed = frozenset(field for field, text in expressions if text not in fields)
+    return computed, {field: fields[text] for field, text in expressions if field not in computed}
 
 
 def rules_for(stream: str, stream_maps: dict[str, Any]) -> dict[str, Rule]:
@@ -211,7 +211,7 @@ def _map_keys(
         }
         for pattern, rule in rules_for(name, settings.stream_maps).items()
     }
-    return map_stream(structs.replace(settings, stream_maps=settings.stream_maps | rules), name, schema, keys)
+    return map_stream(replace(settings, stream_maps=settings.stream_maps | rules), name, schema, keys)
 
 
 def unused_maps(settings: CommonSettings, streams: Sequence[str]) -> list[str]:

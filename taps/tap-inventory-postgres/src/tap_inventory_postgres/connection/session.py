@@ -43,9 +43,7 @@ class Session:
     application. So every transaction makes its own settings, with SET LOCAL.
     """
 
-    def __init__(
-        self, connect: Callable[..., Connection], factory: type[Connection] = Connection, zone: str = "UTC"
-    ) -> None:
+    def __init__(self, connect: Callable[..., Connection], factory: type[Connection], zone: str) -> None:
         self._connect, self.zone = connect, zone
         self.connection = connection = in_background(lambda: connect(connection_factory=factory)).result()
         if factory is Connection:  # a replication connection always is
