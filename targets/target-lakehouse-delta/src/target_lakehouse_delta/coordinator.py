@@ -1,24 +1,19 @@
 """Routes each message to its stream, and decides what concerns all streams: STATE, and when to commit."""
 
-from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, decode_json
 from lakehouse_kit.errors import ReportedError
 from lakehouse_kit.protocol.messages import write_lines
 from lakehouse_kit.protocol.receipts import RECEIPT_KEY, Receipt, receipts_in
-from lakehouse_kit.protocol.schema_inference import decode_json
 from target_lakehouse_delta.commit import actions as do
 from target_lakehouse_delta.commit.held_state import HeldState
 from target_lakehouse_delta.commit.plain import PlainPolicy
-from target_lakehouse_delta.commit.policy import CommitPolicy, Phase
+from target_lakehouse_delta.commit.policy import CommitPolicy, Decision, Phase
 from target_lakehouse_delta.commit.receipts import ReceiptPolicy
 from target_lakehouse_delta.singer.messages import Message, RecordBlock
 from target_lakehouse_delta.sink.context import PathConflictError, RunContext
 from target_lakehouse_delta.stream_loader import StreamLoader
-
-T = TypeVar("T")
 
 
 class Coordinator:
@@ -40,7 +35,7 @@ class Coordinator:
             self._take_state(bytes(message.value))
             return
         name = message.stream or ""
-        self._attempt(self.streams.get(name) or self._add_stream(name, None), StreamLoader.take, message)
+        self._attempt(self.streams.get(name) or self._add_stream(name, None), message)
 
     def commit(self) -> None:
         """Commit the checkpointed rows, and print the STATE that they belong to."""
@@ -64,14 +59,14 @@ class Coordinator:
             for stream in self.open_streams():
                 if isinstance(stream.policy, ReceiptPolicy):
                     with suppress(ReportedError):  # the run ends anyway, and the next stream still commits its rows
-                        self._attempt(stream, StreamLoader.apply, stream.policy.on_end_of_input(*reason))
+                        self._attempt(stream, stream.policy.on_end_of_input(*reason))
             self._print_state()
             return
         if stopped_by:  # SDK taps exit cleanly on a signal, so the end of the input proves nothing
             raise ConnectorError(f"The run was stopped by {stopped_by} before the tap had finished.", "Run it again.")
         for decide in (PlainPolicy.on_end_of_input, PlainPolicy.on_all_checked):
             for stream, policy in self._plain():
-                self._attempt(stream, StreamLoader.apply, decide(policy))
+                self._attempt(stream, decide(policy))
         if self._held.latest:
             write_lines(self._held.latest + b"\n")
 
@@ -123,13 +118,13 @@ class Coordinator:
         for name, receipt in receipts:
             if (stream := self.streams.get(name)) and isinstance(stream.policy, ReceiptPolicy):
                 _, actions = decision = stream.policy.on_receipt(receipt)
-                self._attempt(stream, StreamLoader.apply, decision)
+                self._attempt(stream, decision)
                 advanced |= not stream.error and any(isinstance(action, do.Checkpoint | do.End) for action in actions)
         return advanced
 
     def _commit_streams(self) -> None:
         for stream in self.open_streams():
-            self._attempt(stream, StreamLoader.apply, stream.policy.on_commit_due())
+            self._attempt(stream, stream.policy.on_commit_due())
         self._print_state()
 
     def _print_state(self) -> None:
@@ -137,11 +132,14 @@ class Coordinator:
         if text:
             write_lines(text + b"\n")
 
-    def _attempt(self, stream: StreamLoader, step: Callable[[StreamLoader, T], None], argument: T) -> None:
-        """Fail the stream if `step` raises, and end the whole run if its policy says so."""
+    def _attempt(self, stream: StreamLoader, step: Decision | RecordBlock | Message) -> None:
+        """Pass on a decision or a message. If that raises, fail the stream, and the run if its policy says so."""
         self._moved.add(stream)
         try:
-            step(stream, argument)
+            if isinstance(step, tuple):
+                stream.apply(step)
+            else:
+                stream.take(step)
         except Exception as error:
             stream.apply(stream.policy.on_error(error))
             if isinstance(error, PathConflictError):  # both fail, or their order would decide whose rows land

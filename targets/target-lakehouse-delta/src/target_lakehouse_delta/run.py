@@ -4,8 +4,7 @@ import time
 from itertools import chain
 from math import inf
 
-from lakehouse_kit import ConnectorError
-from lakehouse_kit.errors import ReportedError, describe, report
+from lakehouse_kit.errors import ConnectorError, ReportedError, describe, report
 from lakehouse_kit.fields.stream_maps import unused_maps
 from target_lakehouse_delta import logger
 from target_lakehouse_delta.coordinator import Coordinator

@@ -1,19 +1,17 @@
 """Turns rows of a Parquet BATCH file into the same columns that its records would give."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from target_lakehouse_delta.arrow import loose_json, numbers, timestamps, values, widening
 from target_lakehouse_delta.arrow.blocks import BlockParser, Parsed, Records
 from target_lakehouse_delta.arrow.schemas import Column, Form
-from target_lakehouse_delta.arrow.values import Problems
 
 
-@dataclass(frozen=True)
-class ArrowRows:
+class ArrowRows(msgspec.Struct, frozen=True):
     batch: pa.RecordBatch
     first_row: int
     file: str
@@ -23,7 +21,7 @@ class ArrowRows:
         return len(self.batch)
 
     def parse(self, parser: BlockParser) -> Parsed:
-        parsed, present = Parsed({}, {}), dict(zip(self.batch.schema.names, self.batch.columns, strict=True))
+        parsed, present = Parsed(), dict(zip(self.batch.schema.names, self.batch.columns, strict=True))
         for name, column in parser.columns_with(present).items():
             parsed.add(name, _column(column, present.get(name, pa.nulls(len(self)))))
         return parsed
@@ -40,7 +38,7 @@ def as_json(batch: pa.RecordBatch) -> list[bytes]:
     return [b"{%b}" % b",".join(map(bytes.__add__, names, row)) for row in rows]
 
 
-def _column(column: Column, array: pa.Array) -> tuple[pa.Array, Problems]:
+def _column(column: Column, array: pa.Array) -> tuple[pa.Array, values.Problems]:
     array, nullable = _normalized(array, keep_nanoseconds=column.is_key), "null" in column.types
     if not column.rules and (nullable or not column.required or not array.null_count):
         kind, form = array.type, column.form

@@ -17,9 +17,8 @@ from msgspec import Raw
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.protocol.schema_inference import MAX_FIELDS
 from target_lakehouse_delta.arrow import loose_json, values
-from target_lakehouse_delta.arrow.flat import ARROW_TYPES, FlatReader, is_flat
+from target_lakehouse_delta.arrow.flat import ARROW_TYPES, Columns, FlatReader, is_flat
 from target_lakehouse_delta.arrow.schemas import Column
-from target_lakehouse_delta.arrow.values import Problems
 
 _PYTHON_TYPES: dict[str, Any] = {"string": str, "integer": int, "boolean": bool}  # what msgspec can check alone
 _MEMBERS = msgspec.json.Decoder(dict[str, Raw])
@@ -69,10 +68,10 @@ class Invalid(msgspec.Struct, frozen=True):
 class Parsed(msgspec.Struct, frozen=True):
     """`columns` means nothing while there are invalid rows: parse the block again without them."""
 
-    columns: dict[str, pa.Array]
-    invalid: dict[int, Invalid]
+    columns: Columns = {}
+    invalid: dict[int, Invalid] = {}
 
-    def add(self, name: str, result: tuple[pa.Array, Problems]) -> None:
+    def add(self, name: str, result: tuple[pa.Array, values.Problems]) -> None:
         self.columns[name], problems = result
         for row, reason in problems.items():
             self.invalid.setdefault(row, Invalid(name, reason))
@@ -93,7 +92,7 @@ class BlockParser:
 
     def parse(self, records: Records) -> Parsed:
         if self.flat and (columns := self.flat.read_records(records.data, len(records))):
-            return Parsed(columns, {})
+            return Parsed(columns)
         with suppress(ValueError, OverflowError, RecursionError):
             rows = self._decoder.decode_lines(records.data) if self._decoder else []
             if len(rows) == len(records):
@@ -101,7 +100,7 @@ class BlockParser:
         return self._parse_each(records.texts())
 
     def _parse_rows(self, rows: list[Any]) -> Parsed:
-        parsed = Parsed({}, {})
+        parsed = Parsed()
         for number, (name, column) in enumerate(self.columns.items()):
             items = list(map(operator.attrgetter(f"f{number}"), rows))
             if column.only_type in _PYTHON_TYPES:
@@ -122,7 +121,7 @@ class BlockParser:
         return msgspec.json.Decoder(row)
 
     def _parse_each(self, texts: list[bytes]) -> Parsed:
-        parsed, rows = Parsed({}, {}), []
+        parsed, rows = Parsed(), []
         for at, text in enumerate(texts):
             members = _members(text)
             if isinstance(members, Invalid):

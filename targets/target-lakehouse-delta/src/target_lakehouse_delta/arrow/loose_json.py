@@ -7,8 +7,7 @@ from typing import Any
 
 import simplejson
 
-from lakehouse_kit.protocol.messages import json_encoder
-from lakehouse_kit.protocol.schema_inference import decode_json
+from lakehouse_kit import decode_json, json_encoder
 
 
 def loads(text: bytes) -> Any:

@@ -6,9 +6,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, Self
 
-from lakehouse_kit import ConnectorError
-from lakehouse_kit.config.settings import JsonSchema
-from lakehouse_kit.errors import excerpt
+from lakehouse_kit import ConnectorError, JsonSchema, excerpt
 
 _ROUNDING = Fraction(1, 10**9)
 _BOUNDS = {"multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}

@@ -8,8 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from lakehouse_kit import ConnectorError
-from lakehouse_kit.config.settings import JsonSchema
+from lakehouse_kit import ConnectorError, JsonSchema
 from target_lakehouse_delta.arrow import timestamps
 from target_lakehouse_delta.arrow.numbers import MAX_DIGITS
 from target_lakehouse_delta.arrow.rules import Rules

@@ -1,6 +1,5 @@
 """Writes the audit log: one row per stream per run, and before it `Running` rows while a long run lasts."""
 
-import uuid
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Literal, Self
@@ -14,8 +13,8 @@ from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
 from target_lakehouse_delta.delta import transaction
 from target_lakehouse_delta.delta.maintenance.compaction import compact_if_due
 from target_lakehouse_delta.delta.metadata import Outcome, Txn
-from target_lakehouse_delta.delta.request import CommitRequest, Load
-from target_lakehouse_delta.delta.table import Table, open_table
+from target_lakehouse_delta.delta.request import Load
+from target_lakehouse_delta.delta.table import open_table
 from target_lakehouse_delta.delta.writers.load_methods import append
 from target_lakehouse_delta.storage.spool import Spool
 from target_lakehouse_delta.storage.store import Store
@@ -81,19 +80,17 @@ _IDENTITY = ["pipeline_run_id", "run_timestamp", "stream"]
 
 def append_rows(store: Store, path: str, rows: Sequence[AuditRow], *, unless_present: bool = False) -> None:
     """Add rows to the audit log. With `unless_present`, several runs may recover the same rows, and one adds them."""
-    spool, commit_id = Spool(), uuid.uuid4().hex
 
-    def write(table: Table) -> None:
-        records, updates = [asdict(row) for row in rows], dict[str, int]()
+    def write(load: Load) -> None:
+        records = [asdict(row) for row in rows]
         if unless_present:
-            ended = table.scan(_IDENTITY, "execution_status != 'Running'")
+            ended = load.table.scan(_IDENTITY, "execution_status != 'Running'")
             present = {tuple(row.values()) for batch in ended for row in batch.to_pylist()}
             records = [row for row in records if tuple(row[name] for name in _IDENTITY) not in present]
-            updates[Txn.RECOVERED] = table.version + 1  # makes two such commits conflict
+            load = replace(load, updates={Txn.RECOVERED: load.table.version + 1})  # makes two such commits conflict
         if records:
-            blocks = [spool.put(pa.RecordBatch.from_pylist(records, AUDIT_SCHEMA))]
-            request = CommitRequest(method="append-only", blocks=blocks, declared=AUDIT_SCHEMA, id=commit_id)
-            append(Load(**vars(request), table=table, spool=spool, updates=updates))
+            append(replace(load, blocks=[load.spool.put(pa.RecordBatch.from_pylist(records, AUDIT_SCHEMA))]))
 
-    table, _ = transaction.commit(open_table(store, path), commit_id, write, retry=True)
+    empty = Load(method="append-only", declared=AUDIT_SCHEMA, table=open_table(store, path), spool=Spool())
+    table, _ = transaction.commit(empty, write)
     compact_if_due(table)

@@ -89,8 +89,8 @@ class PlainPolicy(CommitPolicy, frozen=True, kw_only=True):
     def on_all_checked(self) -> Decision:
         commit = self._last_commit()
         is_needed = commit.activates or self.counts.checkpointed or not self.has_replaced
-        actions = (commit, do.End()) if is_needed else (do.End(),)
-        return self._then(*actions, phase=Phase.SUCCEEDED)
+        actions = [commit] if is_needed else []
+        return self._then(*actions, do.End(), phase=Phase.SUCCEEDED)
 
     def on_error(self, error: Exception, phase: Phase | None = None) -> Decision:
         # A stream that was refused for having no receipt must not end the run of those that have one.

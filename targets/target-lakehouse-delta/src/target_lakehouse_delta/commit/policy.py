@@ -100,7 +100,7 @@ class CommitPolicy(Struct, frozen=True, kw_only=True):
         return self._then(Discard(), End(error), phase=Phase.FAILED)
 
     def _then(self, *actions: Action, **changes: object) -> tuple[Self, tuple[Action, ...]]:
-        return (replace(self, **changes) if changes else self), actions
+        return replace(self, **changes), actions
 
 
 Decision = tuple[CommitPolicy, tuple[Action, ...]]

@@ -2,8 +2,7 @@
 
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError
-from lakehouse_kit.errors import RelayedError, excerpt
+from lakehouse_kit.errors import ConnectorError, RelayedError, excerpt
 from lakehouse_kit.protocol.receipts import Mode, Proof, Receipt, Stamp, Status, refuse_miscount
 from target_lakehouse_delta.commit import actions as do
 from target_lakehouse_delta.commit.policy import CommitPolicy, Decision, Phase, RowLabel

@@ -51,7 +51,10 @@ def read_file(table: Table, file: DataFile, columns: list[str] | None = None) ->
 
     path = f"{table.path}/{file.path}"
     fields = [table.schema.field(name).with_nullable(True) for name in columns or table.schema.names]
-    source = table.store.address(path) if table.store.is_local else _open_remote(table, path)
+    source: object = table.store.address(path)
+    if not table.store.is_local:  # pyarrow cannot take obstore's reader as it is, since that has no `closed`
+        raw = obstore.open_reader(table.store.files, path, buffer_size=_READ_BYTES)
+        source = SimpleNamespace(closed=False, seek=raw.seek, tell=raw.tell, read=lambda size: bytes(raw.read(size)))
     options = {"buffer_size": _READ_BYTES, "pre_buffer": False, "coerce_int96_timestamp_unit": "us"}
     with parquet.ParquetFile(source, **options) as reader:
         in_file = {name.lower(): name for name in reader.schema_arrow.names}  # Delta's names ignore case
@@ -64,12 +67,6 @@ def read_file(table: Table, file: DataFile, columns: list[str] | None = None) ->
                 for field in fields
             ]
             yield pa.record_batch(arrays, schema=pa.schema(fields))
-
-
-def _open_remote(table: Table, path: str) -> object:
-    """pyarrow cannot take obstore's reader as it is, since that has no `closed`."""
-    file = obstore.open_reader(table.store.files, path, buffer_size=_READ_BYTES)
-    return SimpleNamespace(closed=False, seek=file.seek, tell=file.tell, read=lambda size: bytes(file.read(size)))
 
 
 def find_damage(table: Table) -> ConnectorError | None:

@@ -1,18 +1,18 @@
 """Takes a commit request through the guards to its writer."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import msgspec
+from msgspec.structs import asdict, replace
 
-from lakehouse_kit.protocol.receipts import Mode, Receipt, Stamp
+from lakehouse_kit.protocol.receipts import Mode
 from target_lakehouse_delta.delta import data_files, transaction
 from target_lakehouse_delta.delta.guards import log_positions, lost_rows, masks, refusals, source_identity
 from target_lakehouse_delta.delta.maintenance.compaction import compact_if_due
 from target_lakehouse_delta.delta.metadata import Outcome, Txn
 from target_lakehouse_delta.delta.request import CommitRequest, Load
-from target_lakehouse_delta.delta.table import Table, open_table
+from target_lakehouse_delta.delta.table import open_table
 from target_lakehouse_delta.delta.writers import commits, load_methods
 from target_lakehouse_delta.storage.spool import Spool
 from target_lakehouse_delta.storage.store import Store
@@ -34,62 +34,53 @@ class TableDestination:
 
     def __init__(self, store: Store, path: str, spool: Spool) -> None:
         self.name = ".".join(path.split("/")[1:])
-        self._open = partial(open_table, store, path)
+        self.open = partial(open_table, store, path)
         self._spool = spool
         self._was_checked_for_damage = False
 
     def active_version(self) -> tuple[int | None, bool]:
         """Return the table's active Singer version, and whether it has rows."""
-        table = self._open()
+        table = self.open()
         return table.metadata.get(Txn.VERSION), bool(table.rows)
 
     def check_overwrite(self, request: CommitRequest) -> None:
         """Raise now if the overwrite would be refused."""
-        refusals.refuse_unproven_overwrite(self._open(), request)
-
-    def find_position_gap(self, receipt: Receipt) -> str | None:
-        return log_positions.find_gap(self._open().metadata, receipt)
-
-    def find_lost_rows(self, stamp: Stamp) -> str | None:
-        return lost_rows.find_gap(self._open(), stamp)
+        refusals.refuse_unproven_overwrite(self.open(), request)
 
     def prepare(self, request: CommitRequest) -> tuple[TableWrite, Callable[[], Outcome]]:
         """Return a description of the commit, for the open run's file, and the function that makes it."""
-        table = self._open()
+        table = self.open()
         may_be_damaged = table.store.is_local and not self._was_checked_for_damage  # by a power cut during a commit
         if may_be_damaged and request.method != "overwrite" and (damage := data_files.find_damage(table)):
             raise damage
         self._was_checked_for_damage = True
-        return TableWrite(table.path, request.id, table.version), partial(self._commit, table, request)
+        load = Load(**asdict(request), table=table, spool=self._spool)
+        return TableWrite(table.path, load.id, table.version), partial(_commit, load)
 
     def commit(self, request: CommitRequest) -> Outcome:
         """Commit at once, for rows that need no audit row if the run dies, such as the quarantine's."""
         return self.prepare(request)[1]()
 
-    def _commit(self, table: Table, request: CommitRequest) -> Outcome:
-        # A second try of an overwrite would silently throw away what another writer has just committed.
-        adds_to_table = request.method != "overwrite"
-        table, outcome = transaction.commit(table, request.id, partial(self._write, request), retry=adds_to_table)
-        if adds_to_table:
-            compact_if_due(table)
-        return outcome
 
-    def _write(self, request: CommitRequest, table: Table) -> None:
-        load, receipt = Load(**vars(request), table=table, spool=self._spool), request.receipt
-        if receipt:
-            load = _run_guards(load, receipt)
-        load_methods.WRITERS[load.method](load)
-        is_unwritten = table.delta and table.delta.version() == table.version
-        if receipt and is_unwritten and (load.updates or (receipt.stamp and lost_rows.find_gap(table, receipt.stamp))):
-            # The rows changed nothing, but the next run will look for their stamp, their masks or a log's positions.
-            transaction.commit_no_rows(table, commits.properties(load, Outcome(), adds_files=False))
+def _commit(load: Load) -> Outcome:
+    table, outcome = transaction.commit(load, _write)
+    if load.method != "overwrite":
+        compact_if_due(table)
+    return outcome
 
 
-def _run_guards(load: Load, receipt: Receipt) -> Load:
-    load = source_identity.check(load, receipt)
-    refusals.refuse_changes_without_table(load, receipt)
-    if receipt.mode is Mode.SNAPSHOT:  # it has the source's rows, so a `_sdc_deleted_at` is data
-        load = replace(load, hard_delete=False)
-    if receipt.mode is Mode.LOG and (load.blocks or receipt.reached):
-        load = log_positions.drop_stored_events(load, receipt)
-    return masks.check(load, receipt)
+def _write(load: Load) -> None:
+    table, receipt = load.table, load.receipt
+    if receipt:
+        load = source_identity.check(load, receipt)
+        refusals.refuse_changes_without_table(load, receipt)
+        if receipt.mode is Mode.SNAPSHOT:  # it has the source's rows, so a `_sdc_deleted_at` is data
+            load = replace(load, hard_delete=False)
+        if receipt.mode is Mode.LOG and (load.blocks or receipt.reached):
+            load = log_positions.drop_stored_events(load, receipt)
+        load = masks.check(load, receipt)
+    load_methods.WRITERS[load.method](load)
+    is_unwritten = table.delta and table.delta.version() == table.version
+    if receipt and is_unwritten and (load.updates or (receipt.stamp and lost_rows.find_gap(table, receipt.stamp))):
+        # The rows changed nothing, but the next run will look for their stamp, their masks or a log's positions.
+        transaction.commit_no_rows(table, commits.properties(load, Outcome(), adds_files=False))

@@ -21,7 +21,7 @@ App transactions are named `lakehouse.<key>` and hold an integer. They outlive t
     log.<end>.<length of epoch>.<epoch>.<partition>   The `first` and `last` stored position, or else the `next`
     writer.<n>, mended  These only make commits conflict
 
-A commit's metadata has `lakehouse.run` and the `lakehouse.` fields of `Commit`, all as text.
+A commit's metadata has `lakehouse.run` and the `lakehouse.` fields of `HistoryEntry`, all as text.
 A column's metadata has `original_name` if its field is named otherwise, and `undeclared` if no SCHEMA listed it.
 """
 
@@ -29,7 +29,6 @@ import hashlib
 import random
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from enum import StrEnum
 from itertools import count, takewhile, zip_longest
 from typing import Any, NamedTuple
@@ -68,8 +67,7 @@ class Span(NamedTuple):
     last: int
 
 
-@dataclass(frozen=True)
-class Metadata:
+class Metadata(msgspec.Struct, frozen=True):
     """The app transactions of one table version. They cannot be listed, and each `get` costs a read of the log."""
 
     get: Callable[[str], int | None]
@@ -161,8 +159,8 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     version: int | None = None
 
 
-class Commit(msgspec.Struct, frozen=True, rename="camel"):
-    """An entry of a table's history, by any engine. Only our loads have an `id`."""
+class HistoryEntry(msgspec.Struct, frozen=True, rename="camel"):
+    """A commit in a table's history, by any engine. Only our loads have an `id`."""
 
     version: int
     operation: str | None = None

@@ -1,10 +1,11 @@
 """Describes one commit: the request that a sink makes, and the load that the guards and writers make of it."""
 
 import uuid
-from dataclasses import dataclass, field, replace
 from typing import Self
 
 import pyarrow as pa
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from lakehouse_kit.fields.masks import LoadMasks
 from lakehouse_kit.protocol.receipts import Receipt
@@ -14,18 +15,17 @@ from target_lakehouse_delta.settings import LoadMethod, StreamSettings
 from target_lakehouse_delta.storage.spool import Block, Spool
 
 
-@dataclass(frozen=True, kw_only=True)
-class CommitRequest:
+class CommitRequest(Struct, frozen=True, kw_only=True):
     """The rows that one commit is asked to store, and all that is known about them."""
 
     method: LoadMethod
-    blocks: list[Block]
+    blocks: list[Block] = []
     declared: pa.Schema  # the columns of the latest SCHEMA
     keys: tuple[str, ...] = ()  # the last row of each key wins; without keys all rows stay
     soft_delete_keys: tuple[str, ...] = ()  # with `hard_delete: false`, the keys that tell which rows are gone
     case_insensitive: frozenset[str] = frozenset()  # the keys that match without regard to case
-    parents: list[Block] = field(default_factory=list)  # parent keys, whose stored children the rows replace
-    masks: dict[str, str] = field(default_factory=dict)  # the target's hidden fields; the tap's are in `receipt`
+    parents: list[Block] = []  # parent keys, whose stored children the rows replace
+    masks: dict[str, str] = {}  # the target's hidden fields; the tap's are in `receipt`
     separator: str | None = None  # joins the names of nested fields, if the target flattens objects
     inferred: bool = False  # the schema lists only the fields that the tap happened to see
     hard_delete: bool = True  # a row with a `_sdc_deleted_at` deletes its key
@@ -34,23 +34,22 @@ class CommitRequest:
     receipt: Receipt | None = None
     version: int | None = None  # the Singer table version that this commit makes active
     closed: bool = True  # the tap has said that it is done
-    settings: StreamSettings = field(default_factory=StreamSettings)
+    settings: StreamSettings = StreamSettings()
     run_id: str = ""
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
     def rows(self) -> int:
         return sum(block.rows for block in self.blocks)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Load(CommitRequest):
+class Load(CommitRequest, frozen=True, kw_only=True):
     """A request, with the table version that it is for. Each step returns a copy that has what it found."""
 
     table: Table
     spool: Spool
-    updates: Updates = field(default_factory=dict)  # the metadata to commit with the rows
-    newly_hidden: list[str] = field(default_factory=list)  # the stored columns to clear
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    updates: Updates = {}  # the metadata to commit with the rows
+    newly_hidden: list[str] = []  # the stored columns to clear
 
     def with_updates(self, updates: Updates) -> Self:
         return replace(self, updates=self.updates | self.table.metadata.changed(updates))

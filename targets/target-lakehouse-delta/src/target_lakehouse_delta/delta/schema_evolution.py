@@ -6,9 +6,9 @@ A record has fields, and a table has columns. Their names differ where Spark or 
 import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import chain
 
+import msgspec
 import pyarrow as pa
 
 from lakehouse_kit import ConnectorError
@@ -23,8 +23,7 @@ NO_COLUMNS = pa.schema([])
 StoredValues = Callable[[str], Iterable[pa.Array]]
 
 
-@dataclass(frozen=True)
-class SchemaPlan:
+class SchemaPlan(msgspec.Struct, frozen=True):
     """A table's columns after a load, and the means to bring any batch into them."""
 
     schema: pa.Schema

@@ -12,7 +12,7 @@ from deltalake import DeltaTable, QueryBuilder
 from deltalake.exceptions import DeltaError, TableNotFoundError
 
 from target_lakehouse_delta.delta import write_errors
-from target_lakehouse_delta.delta.metadata import PREFIX, Commit, Metadata, Txn
+from target_lakehouse_delta.delta.metadata import PREFIX, HistoryEntry, Metadata, Txn
 from target_lakehouse_delta.storage.store import Store
 
 #: From this size on, rows are written and upserted in parts that are cut by bytes.
@@ -107,11 +107,11 @@ class Table:
         settings = {"datafusion.execution.batch_size": str(batch_rows), "datafusion.execution.target_partitions": "1"}
         return QueryBuilder(settings).register("stored", self.delta).execute(f"SELECT * FROM stored {clause}")
 
-    def history(self) -> Iterator[Commit]:
+    def history(self) -> Iterator[HistoryEntry]:
         """Yield the commits, newest first. Each costs a request, and callers nearly always stop at the first few."""
         read, limit = 0, 1
         while self.delta:
-            commits = msgspec.convert(list(self.delta.history(limit)), list[Commit], strict=False)
+            commits = msgspec.convert(list(self.delta.history(limit)), list[HistoryEntry], strict=False)
             yield from commits[read:]
             if len(commits) < limit:
                 return

@@ -11,10 +11,12 @@ from urllib.parse import unquote
 import msgspec
 from deltalake import CommitProperties, PostCommitHookProperties, write_deltalake
 from deltalake.exceptions import DeltaError
+from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, describe
 from target_lakehouse_delta.delta import write_errors
 from target_lakehouse_delta.delta.metadata import Outcome
+from target_lakehouse_delta.delta.request import Load
 from target_lakehouse_delta.delta.table import Table, open_table
 
 MAX_ATTEMPTS = 50
@@ -22,23 +24,24 @@ MAX_ATTEMPTS = 50
 KEEP_LOG = PostCommitHookProperties(cleanup_expired_logs=False)
 
 
-def commit(table: Table, commit_id: str, write: Callable[[Table], None], *, retry: bool) -> tuple[Table, Outcome]:
-    """Run `write`, and return the table after it. With `retry`, run it again if another writer commits first."""
-    store, path, first = table.store, table.path, table.version
-    for attempt in range(MAX_ATTEMPTS if retry else 1):
+def commit(load: Load, write: Callable[[Load], None]) -> tuple[Table, Outcome]:
+    """Run `write`, and return the table after it. Run it again if another writer commits first."""
+    table, store, path = load.table, load.table.store, load.table.path
+    # A second try of an overwrite would silently throw away what another writer has just committed.
+    for attempt in range(1 if load.method == "overwrite" else MAX_ATTEMPTS):
         if attempt:
             time.sleep(random.uniform(0, 0.02 * attempt))
             table = open_table(store, path)
         failure = None
         try:
-            write(table)
+            write(replace(load, table=table))
         except ConnectorError:
             raise
         except Exception as error:  # a store can apply a commit and still respond with an error
             failure = write_errors.explain(error, path)
         try:
             after = Table(store, path, table.delta) if table.delta and not failure else open_table(store, path)
-            outcome = find_commit(after, commit_id, table.version)
+            outcome = find_commit(after, load.id, table.version)
         except (DeltaError, OSError, ConnectorError) as error:
             raise ConnectorError(
                 f"cannot read {path} back, so it is unknown whether it has the load or is as it was: "
@@ -46,7 +49,7 @@ def commit(table: Table, commit_id: str, write: Callable[[Table], None], *, retr
                 "Look at its history when the store is well again.",
             ) from error
         if outcome or not failure:
-            flush_commits(after, first)
+            flush_commits(after, load.table.version)
             return after, outcome or Outcome(version=after.version if after.delta else None)
         if after.version == table.version:
             raise failure
@@ -60,7 +63,7 @@ def find_commit(table: Table, commit_id: str, after: int) -> Outcome | None:
             # What a MERGE does is known only afterwards, so the library counts it.
             counted = ("inserted", "updated", "deleted") if entry.operation == "MERGE" else ()
             counts = {name: entry.operation_metrics[f"num_target_rows_{name}"] for name in counted}
-            return msgspec.structs.replace(entry.outcome, version=entry.version, **counts)
+            return replace(entry.outcome, version=entry.version, **counts)
     return None
 
 

@@ -2,14 +2,11 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from typing import IO
 
 import msgspec
+from msgspec.structs import replace
 
-from lakehouse_kit import DELETED_AT
-from lakehouse_kit.protocol.receipts import Mode
+from lakehouse_kit import DELETED_AT, Mode
 from target_lakehouse_delta.delta import write_errors
 from target_lakehouse_delta.delta.guards import refusals
 from target_lakehouse_delta.delta.keys import KeyedRows
@@ -57,19 +54,20 @@ class FileDestination:
         digest = hashlib.file_digest(content, "sha256").hexdigest()  # type: ignore[call-overload]
         refusals.refuse_unproven_replacement(whole, _stored_size(self._store, self.name), content.tell(), "bytes")
         write = FileWrite(self.name, digest, rows.count_live() - sum(block.rows for block in earlier))
-        return write, partial(self._put, write, content, whole.blocks)
 
-    def _put(self, write: FileWrite, content: IO[bytes], blocks: list[Block]) -> Outcome:
-        with content:
-            content.seek(0)
-            try:
-                self._store.files.put(self.name, content)
-            except Exception as error:
-                if not write.outcome(self._store):  # a store can apply a write and still respond with an error
-                    raise write_errors.explain(error, self.name) from None
-        self._store.sync([self.name])
-        self._written = blocks
-        return Outcome(inserted=write.rows)
+        def put() -> Outcome:
+            with content:
+                content.seek(0)
+                try:
+                    self._store.files.put(self.name, content)
+                except Exception as error:
+                    if not write.outcome(self._store):  # a store can apply a write and still respond with an error
+                        raise write_errors.explain(error, self.name) from None
+            self._store.sync([self.name])
+            self._written = whole.blocks
+            return Outcome(inserted=write.rows)
+
+        return write, put
 
 
 def _stored_size(store: Store, path: str) -> int:

@@ -12,8 +12,7 @@ from urllib.request import url2pathname
 
 import pyarrow as pa
 
-from lakehouse_kit import ConnectorError
-from lakehouse_kit.errors import describe
+from lakehouse_kit import ConnectorError, describe
 from target_lakehouse_delta.arrow.arrow_columns import ArrowRows
 from target_lakehouse_delta.arrow.blocks import Records
 from target_lakehouse_delta.settings import TargetSettings

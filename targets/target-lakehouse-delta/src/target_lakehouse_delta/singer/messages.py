@@ -79,10 +79,8 @@ class MessageReader:
                 if line.strip():
                     messages.append(decode_line(line, number, whole=chunk.endswith(b"\n")))
                     lines.append(number)
-        except ConnectorError:
+        finally:  # the lines before a bad one still count
             yield from self._group(messages, lines)
-            raise
-        yield from self._group(messages, lines)
 
     def _group(self, messages: list[Message], lines: Sequence[int]) -> Iterator[RecordBlock | Message]:
         # This loop is the hot spot of interleaved streams, so a group is one list: message, line, message, line.

@@ -4,8 +4,8 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from target_lakehouse_delta.arrow.blocks import BlockParser, Parsed, Records
 from target_lakehouse_delta.arrow.flat import Columns, FlatReader
@@ -15,7 +15,7 @@ _WORKERS = min(4, os.cpu_count() or 1)
 _SMALLEST_CHUNK = 32 << 10  # smaller ones are cheaper to collect than to parse at once
 
 
-class _Attempt(NamedTuple):
+class _Attempt(Struct, frozen=True):
     """Parses a chunk on the guess that it holds only RECORDs of one stream."""
 
     stream: str
@@ -24,8 +24,7 @@ class _Attempt(NamedTuple):
     result: Future[tuple[Columns, int | None] | None]
 
 
-@dataclass(frozen=True)
-class _ParsedChunk:
+class _ParsedChunk(Struct, frozen=True):
     columns: Columns
     reader: FlatReader
     chunk: bytes
@@ -35,7 +34,7 @@ class _ParsedChunk:
         return len(self.lines)
 
     def parse(self, parser: BlockParser) -> Parsed | None:
-        return Parsed(self.columns, {}) if parser.flat is self.reader else None  # a SCHEMA may have come since
+        return Parsed(self.columns) if parser.flat is self.reader else None  # a SCHEMA may have come since
 
     def as_records(self) -> Records:
         lines = zip(self.chunk.split(b"\n"), self.lines, strict=False)

@@ -10,6 +10,7 @@ from target_lakehouse_delta.audit.audit_log import KILLED, AuditRow
 from target_lakehouse_delta.audit.open_runs import PendingCommit
 from target_lakehouse_delta.commit.actions import Commit
 from target_lakehouse_delta.delta.destination import TableDestination
+from target_lakehouse_delta.delta.guards import log_positions, lost_rows
 from target_lakehouse_delta.delta.request import CommitRequest
 from target_lakehouse_delta.files.destination import FileDestination
 from target_lakehouse_delta.settings import LoadMethod
@@ -30,10 +31,7 @@ class Sink:
         self._context, self.name = context, name
         self.settings = context.settings.of(name)
         self.staging = Staging(context)
-        self._mapped: MappedStream | None = None  # from the first SCHEMA on
-        self._method: LoadMethod = "append-only"
-        self._keys: tuple[str, ...] = ()
-        self._soft_delete_keys: tuple[str, ...] = ()
+        self._template: CommitRequest | None = None  # what all commits share, from the first SCHEMA on
         self._activated = False  # an ACTIVATE_VERSION has replaced the table in this run
         self._destination: TableDestination | FileDestination | None = None
         self._quarantine: TableDestination | None = None
@@ -52,28 +50,43 @@ class Sink:
 
     def prepare(self, mapped: MappedStream | None, receipt: Receipt | None) -> None:
         """Open the destination and choose the load method. `mapped` is None if no SCHEMA has come yet."""
+        settings = self._context.settings
         if self._destination is None:
             self._destination = self._context.destination(self.name)
             self.update_row(target_table=self._destination.name)
-            if self._context.settings.on_invalid == "quarantine":
+            if settings.on_invalid == "quarantine":
                 self._quarantine = self._context.quarantine(self.name)
         mode, configured_keys = receipt.mode if receipt else None, self.settings.key_properties
         keys = mapped.keys if mapped and configured_keys is None else tuple(configured_keys or ())
-        self._method = self._choose_method(mode, keys)
-        self.update_row(load_method=self._method, source_table=(receipt and receipt.source) or self.name)
+        method = self._choose_method(mode, keys)
+        self.update_row(load_method=method, source_table=(receipt and receipt.source) or self.name)
         if mapped is None:
             return
-        if self._method == "upsert" and not keys and mapped.schema["properties"]:
+        if method == "upsert" and not keys and mapped.schema["properties"]:
             raise ConnectorError(*_NO_KEY)
-        by_key = self._method == "upsert" or (self._method == "overwrite" and mode is None and self.table is not None)
-        self._keys = never_null = keys if by_key else ()
-        self._soft_delete_keys = () if self._context.settings.hard_delete else keys
+        by_key = method == "upsert" or (method == "overwrite" and mode is None and self.table is not None)
+        never_null = keys if by_key else ()
         if receipt and mode is Mode.LOG:
             if not (receipt.partition_column and receipt.sequence_column):
                 raise ConnectorError("its log receipt lacks partition_column or sequence_column.", "Correct the tap.")
             never_null += (receipt.partition_column, receipt.sequence_column)
         self.staging.set_schema(mapped, never_null)
-        self._mapped = mapped
+        is_inferred, fields = mapped.schema.get("additionalProperties") is True, mapped.schema["properties"].items()
+        caseless = frozenset(name for name, one in fields if isinstance(one, dict) and one.get("x-case-insensitive"))
+        self._template = CommitRequest(
+            method=method,
+            declared=self.staging.declared,
+            keys=keys if by_key else (),
+            soft_delete_keys=() if settings.hard_delete else keys,
+            case_insensitive=caseless,
+            masks=masks(mapped, mapped.source_fields, (), is_open=is_inferred),
+            separator=settings.separator,
+            inferred=is_inferred,
+            hard_delete=settings.hard_delete,
+            keep_metadata=settings.add_record_metadata,
+            settings=self.settings,
+            run_id=self.row.pipeline_run_id,
+        )
 
     def _choose_method(self, mode: Mode | None, keys: tuple[str, ...]) -> LoadMethod:
         file, configured = self.settings.file, self.settings.load_method
@@ -94,12 +107,12 @@ class Sink:
 
     def check_log_positions(self, receipt: Receipt) -> str | None:
         """Raise if a log does not continue where the table stops. Return an audit note if the gap is allowed."""
-        gap = self.table.find_position_gap(receipt) if self.table else None
+        gap = log_positions.find_gap(self.table.open().metadata, receipt) if self.table else None
         return self._accept(gap, "Restore the tap's state or let it start earlier. If they are gone,")
 
     def check_stamp(self, stamp: Stamp | None) -> str | None:
         """Raise if the table lacks rows that the tap's state builds on. Return an audit note if that is allowed."""
-        gap = self.table.find_lost_rows(stamp) if self.table and stamp else None
+        gap = lost_rows.find_gap(self.table.open(), stamp) if self.table and stamp else None
         return self._accept(gap, "Run the tap without its state (meltano run --full-refresh), or")
 
     def _accept(self, gap: str | None, remedy: str) -> str | None:
@@ -109,19 +122,19 @@ class Sink:
 
     def dry_run(self, commit: Commit) -> None:
         """Raise now if a record is invalid, or if the commit is an overwrite that would be refused."""
-        if self._mapped:
-            request = self._request(self._mapped, self.staging.checkpointed(), commit)
+        if self._template:
+            request = self._request(self._template, self.staging.checkpointed(), commit)
             if request.method == "overwrite" and self.table:
                 self.table.check_overwrite(request)
 
     def commit(self, commit: Commit) -> None:
-        if self._mapped is None or self._destination is None:
+        if self._template is None or self._destination is None:
             return
         staged = self.staging.take_checkpointed()
         is_stamped = commit.receipt is not None and commit.receipt.stamp is not None  # though a map left no row
         if not (staged.rows or staged.rejects or staged.parents or commit.final or is_stamped):
             return
-        request = self._request(self._mapped, staged, commit)
+        request = self._request(self._template, staged, commit)
         if request.method == "upsert" and request.rows and not request.keys:  # rows under an empty SCHEMA
             raise ConnectorError(*_NO_KEY)
         if self._quarantine and request.rejected:  # first, so that no kill can lose them
@@ -136,31 +149,20 @@ class Sink:
         self.set_row(row.plus(make_commit()))
         if self._activates(commit):  # rows of the version that come after it must add to it
             self._activated = True
-            self._method = self._choose_method(None, self._keys)
+            self._template = replace(self._template, method=self._choose_method(None, request.keys))
 
     def _activates(self, commit: Commit) -> bool:
         return commit.activates and self.settings.load_method != "append-only"
 
-    def _request(self, mapped: MappedStream, staged: Staged, commit: Commit) -> CommitRequest:
-        activates, settings = self._activates(commit), self._context.settings
-        is_inferred = mapped.schema.get("additionalProperties") is True
-        return CommitRequest(
-            method="overwrite" if activates else self._method,
+    def _request(self, template: CommitRequest, staged: Staged, commit: Commit) -> CommitRequest:
+        activates = self._activates(commit)
+        return replace(
+            template,
+            method="overwrite" if activates else template.method,
             blocks=[block for block in staged.rows if not activates or block.tag == commit.version],
-            declared=self.staging.declared,
             parents=staged.parents,
-            keys=self._keys,
-            soft_delete_keys=self._soft_delete_keys,
-            case_insensitive=self.staging.case_insensitive,
-            masks=masks(mapped, mapped.source_fields, (), is_open=is_inferred),
-            separator=settings.separator,
-            inferred=is_inferred,
-            hard_delete=settings.hard_delete,
-            keep_metadata=settings.add_record_metadata,
             rejected=sum(block.rows for block in staged.rejects),
             receipt=commit.receipt,
             version=commit.version,
             closed=activates or commit.receipt is not None,
-            settings=self.settings,
-            run_id=self.row.pipeline_run_id,
         )

@@ -68,12 +68,6 @@ class Staging:
         columns = {name: pa.nulls(0, column.arrow_type) for name, column in self._parser.columns.items()}
         return self._to_batch(columns, 0).schema
 
-    @property
-    def case_insensitive(self) -> frozenset[str]:
-        """The fields that the source compares without regard to case."""
-        fields = self._mapped.schema["properties"].items()
-        return frozenset(name for name, one in fields if isinstance(one, dict) and one.get("x-case-insensitive"))
-
     def add(self, rows: Records | Prepared, label: RowLabel) -> None:
         if isinstance(rows, Records):
             self._pending.unparsed.append((label, rows))
@@ -193,9 +187,9 @@ def _line_of(records: Records, row: int) -> str:
 
 
 def _refusal(records: Records, invalid: dict[int, Invalid]) -> ConnectorError:
-    row = min(invalid)
-    subject = "the record" if invalid[row].column is None else f"column {invalid[row].column!r}"
+    row, problem = min(invalid.items())
+    subject = "the record" if problem.column is None else f"column {problem.column!r}"
     return ConnectorError(
-        f"{_line_of(records, row)}: {subject} {invalid[row].reason}.",
+        f"{_line_of(records, row)}: {subject} {problem.reason}.",
         "Correct the source or its schema, or set on_invalid: quarantine.",
     )

@@ -1,11 +1,11 @@
 """Lands the events of a `log` stream exactly once: the table itself records each partition's stored positions."""
 
-from dataclasses import replace
 from itertools import groupby
 from operator import attrgetter
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, excerpt
 from lakehouse_kit.protocol.receipts import Receipt

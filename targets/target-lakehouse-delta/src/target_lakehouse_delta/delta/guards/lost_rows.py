@@ -11,7 +11,7 @@ from typing import Any, Literal
 import pyarrow.compute as pc
 
 from lakehouse_kit.protocol.receipts import Stamp
-from target_lakehouse_delta.delta.metadata import Commit, Txn
+from target_lakehouse_delta.delta.metadata import HistoryEntry, Txn
 from target_lakehouse_delta.delta.table import Table
 
 
@@ -43,7 +43,7 @@ def _was_undone(table: Table, stamp: Stamp, *, is_latest: bool) -> bool:
     return has_only_older_files(table, (is_latest and table.metadata.get(Txn.WRITTEN_AT)) or stamp.at // 1000)
 
 
-def history(table: Table) -> Iterator[tuple[Commit, bool]]:
+def history(table: Table) -> Iterator[tuple[HistoryEntry, bool]]:
     """Yield the commits, newest first, each with whether it is in force: no later RESTORE has gone back past it."""
     in_force, until = table.version, None
     for commit in table.history():
@@ -92,7 +92,7 @@ def _restore_time(parameters: dict[str, Any]) -> int:
     return int(time.replace(tzinfo=time.tzinfo or timezone(timedelta(hours=14))).timestamp() * 1000)
 
 
-def _is_overwrite(commit: Commit) -> bool:
+def _is_overwrite(commit: HistoryEntry) -> bool:
     operation, parameters = commit.operation or "", commit.operation_parameters or {}
     replaces_all = parameters.get("mode") == "Overwrite" and parameters.get("predicate") in (None, "[]")
     return replaces_all or "REPLACE TABLE" in operation or operation == "CLONE"

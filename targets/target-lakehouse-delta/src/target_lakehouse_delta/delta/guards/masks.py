@@ -1,6 +1,8 @@
 """Records the masks that a table's rows were loaded under, so that a new one reaches rows that never come again."""
 
-from dataclasses import replace
+import dataclasses
+
+from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.protocol.receipts import Receipt, Status, digest
@@ -40,7 +42,7 @@ def check(load: Load, receipt: Receipt) -> Load:
         )
     to_clear = set(changes.to_clear)
     if is_older and is_upsert:  # format 1 left the flattened columns of an object that the tap hid
-        of_tap = replace(masks, rules=receipt.masks | receipt.nested_masks)
+        of_tap = dataclasses.replace(masks, rules=receipt.masks | receipt.nested_masks)
         flattened = (field for field in columns if field not in masks.sent and digest(field) not in masks.rules)
         to_clear.update(filter(of_tap.leaves_out, flattened))
     load = replace(load, newly_hidden=[columns[field] for field in columns if field in to_clear])

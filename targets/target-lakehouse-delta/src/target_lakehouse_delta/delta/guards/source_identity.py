@@ -1,7 +1,8 @@
 """Keeps the rows of another source from replacing or joining a table's own."""
 
-from dataclasses import replace
 from itertools import islice
+
+from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, canonical_host
 from lakehouse_kit.hosts import LOOPBACK_NAMES

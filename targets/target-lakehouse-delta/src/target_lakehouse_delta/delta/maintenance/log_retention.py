@@ -21,7 +21,12 @@ def expire_log(table: Table, retention: timedelta, *, dry_run: bool) -> dict[str
     The last load's commit and all later ones stay, since the next load looks among them for a RESTORE. Of the
     checkpoints, only the oldest and the newest are needed: each repeats the whole table's state.
     """
-    now, files = datetime.now(UTC), _log_files(table)
+    now = datetime.now(UTC)
+    files = {  # by path: the version, the rest of the name, the time and the size
+        item["path"]: (int(name[1]), name[2], item["last_modified"], item["size"])
+        for item in table.store.files.list(f"{table.path}/_delta_log").collect()
+        if (name := _VERSIONED.search(item["path"]))
+    }
     commits = {version: at for version, kind, at, _ in files.values() if kind == "json"}
     checkpoints = {version for version, kind, _, _ in files.values() if kind.startswith("checkpoint.")}
     oldest = min(commits, default=table.version)
@@ -62,12 +67,3 @@ def _rewind_stamps(table: Table) -> int:
         commit_no_rows(table, commit_properties(updates, exclusive=True))
         flush_commits(table, table.version)
     return table.version + bool(updates)
-
-
-def _log_files(table: Table) -> dict[str, tuple[int, str, datetime, int]]:
-    """Return by path the version, the rest of the name, the time and the size."""
-    return {
-        item["path"]: (int(name[1]), name[2], item["last_modified"], item["size"])
-        for item in table.store.files.list(f"{table.path}/_delta_log").collect()
-        if (name := _VERSIONED.search(item["path"]))
-    }

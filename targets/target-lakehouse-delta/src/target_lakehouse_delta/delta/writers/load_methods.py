@@ -1,8 +1,7 @@
 """The three load methods. Each makes one commit, or none."""
 
-from dataclasses import replace
-
 import pyarrow as pa
+from msgspec.structs import replace
 
 from lakehouse_kit import DELETED_AT
 from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
@@ -85,11 +84,10 @@ def _update(load: Load, rows: KeyedRows) -> None:
     is_large = (
         large_rows.are_large(load.blocks) or table.row_bytes >= LARGE_ROW_BYTES or table.stored_bytes > _MERGE_BYTES
     )
-    if load.rows > max(_MERGE_ROWS, table.rows / 4):  # it touches nearly every file
-        commits.rewrite(load, rows)
-    elif (is_large or not rows.key.is_plain) and can_read_files(table):
+    is_few = load.rows <= max(_MERGE_ROWS, table.rows / 4)  # more rows touch nearly every file
+    if is_few and (is_large or not rows.key.is_plain) and can_read_files(table):
         commits.rewrite(load, rows, _files_with_keys(table, rows))
-    elif rows.key.is_plain:
+    elif is_few and rows.key.is_plain:
         _merge(commits.with_row_size(load, load.blocks), rows)
     else:
         commits.rewrite(load, rows)

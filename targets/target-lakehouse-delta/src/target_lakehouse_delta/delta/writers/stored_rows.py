@@ -1,16 +1,15 @@
 """Completes an upsert with what only the stored rows can tell."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from datetime import UTC, datetime
 from functools import reduce
 from itertools import chain
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import replace
 
-from lakehouse_kit import DELETED_AT
-from lakehouse_kit.protocol.receipts import METADATA_PREFIX
+from lakehouse_kit.protocol.receipts import DELETED_AT, METADATA_PREFIX
 from target_lakehouse_delta.arrow import widening
 from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
 from target_lakehouse_delta.delta.keys import Key, KeyedRows, is_deleted
