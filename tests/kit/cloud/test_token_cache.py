@@ -18,7 +18,7 @@ OUTAGE = "ERROR: The service answered with HTTP 503."
 
 def cache_of(get_token):
     class StandIn(EntraSignIn, frozen=True):
-        def _credential(self, *_):
+        def _credential(self, *_, **__):
             return SimpleNamespace(get_token=get_token)
 
     return TokenCache(StandIn(), "scope")

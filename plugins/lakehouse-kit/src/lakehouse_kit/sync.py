@@ -22,7 +22,7 @@ DiscoveryErrors = Mapping[str, ConnectorError]  # by stream
 def sync(streams: Sequence[LakehouseStream], context: RunContext, discovery_errors: DiscoveryErrors) -> None:
     """Open every stream's extract before any source I/O, so that the target can audit each of them, and then read."""
     state = OutputState(context.state)
-    groups = [GroupSync(root, members, context, state) for root, members in group_by_root(streams).items()]
+    groups = [GroupSync(root, members, state) for root, members in group_by_root(streams).items()]
     try:
         with context.interrupts.held():
             state.write()
@@ -53,10 +53,8 @@ def messages_of(root: LakehouseStream) -> Generator[Message, None, None]:
 class GroupSync:
     """Reads a root, which is a stream with no parent, and its descendants. They checkpoint together."""
 
-    def __init__(
-        self, root: LakehouseStream, selected: Sequence[LakehouseStream], context: RunContext, state: OutputState
-    ) -> None:
-        self._root, self._context, self._state = root, context, state
+    def __init__(self, root: LakehouseStream, selected: Sequence[LakehouseStream], state: OutputState) -> None:
+        self._root, self._context, self._state = root, root.tap.run_context, state
         self.members: dict[Stream, StreamSync] = {}
         for stream in selected:
             for one in reversed([stream, *stream.ancestors]):

@@ -110,7 +110,7 @@ class LakehouseTap(Plugin[T], Tap):
         """Meltano starts no target after a failed discovery, so there the failure waits for the run to audit it."""
         defers_errors = is_under_meltano()
         try:
-            streams = _kit_streams(self.streams.values())
+            streams = self._kit_streams()
         except Exception as error:
             if not defers_errors:
                 raise
@@ -136,7 +136,7 @@ class LakehouseTap(Plugin[T], Tap):
 
     def sample_schemas(self, *, defers_errors: bool = False) -> None:
         """Infer the schema of each stream that declares none."""
-        for root, group in group_by_root(_kit_streams(self.streams.values())).items():
+        for root, group in group_by_root(self._kit_streams()).items():
             self.run_context = replace(self.run_context, limit=discovery.SAMPLE_ROWS, active=set(group))
             try:
                 self.run_context.sampled.update(discovery.sample(root, group))
@@ -152,7 +152,7 @@ class LakehouseTap(Plugin[T], Tap):
     # The sync. The SDK marks these four as final, but its own record loop is what drops and changes values.
 
     def sync_all(self) -> None:  # type: ignore[misc]
-        selected = [stream for stream in _kit_streams(self.streams.values()) if stream.selected]
+        selected = [stream for stream in self._kit_streams() if stream.selected]
         if not selected:
             raise ConnectorError("No stream is selected.", "Select one in the catalog, or refresh the catalog.")
         self._sync(selected, limit=None)
@@ -166,7 +166,7 @@ class LakehouseTap(Plugin[T], Tap):
     def run_sync_dry_run(  # type: ignore[misc]
         self, dry_run_record_limit: int | None = 1, streams: Iterable[Stream] | None = None
     ) -> bool:
-        given = _kit_streams(self.streams.values() if streams is None else streams)
+        given = self._kit_streams(streams)
         self._sync([stream for stream in given if stream.selected or not self.input_catalog], dry_run_record_limit)
         return True
 
@@ -190,6 +190,19 @@ class LakehouseTap(Plugin[T], Tap):
         with closing(self):
             sync(streams, self.run_context, errors)
 
+    def _kit_streams(self, streams: Iterable[Stream] | None = None) -> list[LakehouseStream]:
+        """The given streams, or else all. It refuses one that the kit cannot run."""
+        checked = []
+        for stream in self.streams.values() if streams is None else streams:
+            if not isinstance(stream, LakehouseStream) or stream.parent_stream_type or stream.partitions:
+                raise ConnectorError(
+                    "it must be a LakehouseStream with no parent_stream_type and no partitions.",
+                    "Loop over those inside get_blocks, or set its parent.",
+                    stream=stream.name,
+                )
+            checked.append(stream)
+        return checked
+
 
 class _MisconfiguredStream(LakehouseStream):
     def get_blocks(self) -> Iterator[Block]:
@@ -204,16 +217,3 @@ class _MisconfiguredTap(LakehouseTap[Settings]):
     def discover_streams(self) -> list[Stream]:
         names = list(self.input_catalog or ()) or meltano_streams() or [self.name]
         return [_MisconfiguredStream(self, name=name) for name in names]
-
-
-def _kit_streams(streams: Iterable[Stream]) -> list[LakehouseStream]:
-    checked = []
-    for stream in streams:
-        if not isinstance(stream, LakehouseStream) or stream.parent_stream_type or stream.partitions:
-            raise ConnectorError(
-                "it must be a LakehouseStream with no parent_stream_type and no partitions.",
-                "Loop over those inside get_blocks, or set its parent.",
-                stream=stream.name,
-            )
-        checked.append(stream)
-    return checked

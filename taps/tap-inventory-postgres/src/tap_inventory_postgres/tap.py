@@ -52,7 +52,7 @@ class TapInventoryPostgres(LakehouseTap[TapSettings]):
         catalog = super().catalog_dict
         for entry in catalog["streams"]:
             if isinstance(stream := self.streams[entry["tap_stream_id"]], TableStream):
-                discovery.complete_entry(entry, stream.relation, stream.schema)
+                discovery.complete_entry(entry, stream)
         return catalog
 
     def run_connection_test(self) -> bool:  # type: ignore[misc]

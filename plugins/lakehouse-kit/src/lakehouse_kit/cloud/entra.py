@@ -56,7 +56,7 @@ class EntraSignIn(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
         http["proxies"] = {"https": proxy} if proxy else None
         try:
             # A new credential has an empty cache, so it cannot return a token that a server has just refused.
-            token = self._credential(identity, setting, http).get_token(scope)
+            token = self._credential(identity, setting, **http).get_token(scope)
         except ConnectorError:
             raise
         except Exception as error:
@@ -67,7 +67,7 @@ class EntraSignIn(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
         add_secret(token.token)
         return Token(token.token, token.expires_on)
 
-    def _credential(self, identity: Any, setting: str, http: dict[str, Any]) -> Any:
+    def _credential(self, identity: Any, setting: str, **http: Any) -> Any:
         """Build the credential, from the module `azure.identity`."""
         raise NotImplementedError
 
@@ -95,7 +95,7 @@ class ServicePrincipal(_Application, frozen=True, kw_only=True, tag="service_pri
         if bool(self.client_secret) == bool(self.certificate_path):
             raise ConnectorError("Setting 'auth' needs either client_secret or certificate_path.", "Set one of them.")
 
-    def _credential(self, identity: Any, setting: str, http: dict[str, Any]) -> Any:
+    def _credential(self, identity: Any, setting: str, **http: Any) -> Any:
         options = self._options() | http
         if not self.certificate_path:
             return identity.ClientSecretCredential(client_secret=str(self.client_secret).strip(), **options)
@@ -115,7 +115,7 @@ class ServicePrincipal(_Application, frozen=True, kw_only=True, tag="service_pri
 class WorkloadIdentity(_Application, frozen=True, kw_only=True, tag="workload_identity"):
     federated_token_file: Annotated[str, Meta(description="The file in which the platform keeps the workload's token")]
 
-    def _credential(self, identity: Any, setting: str, http: dict[str, Any]) -> Any:
+    def _credential(self, identity: Any, setting: str, **http: Any) -> Any:
         return identity.WorkloadIdentityCredential(token_file_path=self.federated_token_file, **self._options(), **http)
 
 
@@ -124,7 +124,7 @@ class ManagedIdentity(EntraSignIn, frozen=True, kw_only=True, tag="managed_ident
     object_id: Annotated[str | None, Meta(description="The object id of a user-assigned identity")] = None
     msi_resource_id: Annotated[str | None, Meta(description="A user-assigned identity's resource id")] = None
 
-    def _credential(self, identity: Any, setting: str, http: dict[str, Any]) -> Any:
+    def _credential(self, identity: Any, setting: str, **http: Any) -> Any:
         ids = {"client_id": self.client_id, "object_id": self.object_id, "resource_id": self.msi_resource_id}
         config = {name: value.strip() for name, value in ids.items() if value}
         return identity.ManagedIdentityCredential(
@@ -135,13 +135,13 @@ class ManagedIdentity(EntraSignIn, frozen=True, kw_only=True, tag="managed_ident
 class AzureCli(EntraSignIn, frozen=True, kw_only=True, tag="azure_cli"):
     tenant_id: TenantId | None = None
 
-    def _credential(self, identity: Any, setting: str, http: dict[str, Any]) -> Any:
+    def _credential(self, identity: Any, setting: str, **http: Any) -> Any:
         timeout = int(http.get("read_timeout", 9)) + 1
         return identity.AzureCliCredential(tenant_id=self.tenant_id or "", process_timeout=timeout)
 
 
 class DefaultChain(EntraSignIn, frozen=True, kw_only=True, tag="default"):
-    def _credential(self, identity: Any, setting: str, http: dict[str, Any]) -> Any:
+    def _credential(self, identity: Any, setting: str, **http: Any) -> Any:
         return identity.DefaultAzureCredential(disable_instance_discovery=True, **http)
 
 

@@ -26,7 +26,8 @@ def serve_tokens(tokens: TokenCache) -> str:
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             if not secrets.compare_digest(self.path.partition("?")[0].encode(), f"/{key}".encode()):
-                return self.send_error(404)
+                self.send_error(404)
+                return
             try:
                 token = tokens.get_token()
                 status, body = 200, {"access_token": token.token, "expires_on": str(token.expires_on)}
@@ -35,7 +36,6 @@ def serve_tokens(tokens: TokenCache) -> str:
             self.send_response(status)
             self.end_headers()
             self.wfile.write(json.dumps(body).encode())
-            return None
 
         def log_message(self, *_: Any) -> None:
             """It would print the path."""

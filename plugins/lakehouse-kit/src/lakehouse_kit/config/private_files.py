@@ -82,6 +82,10 @@ def protect_meltano_config(path: str) -> None:
             file.with_name(file.name + _OWNER).write_bytes(owner)
 
 
+def is_ours(path: Path) -> bool:
+    return not hasattr(os, "getuid") or path.lstat().st_uid == os.getuid()
+
+
 def _meltano_process() -> Owner:
     import psutil
 
@@ -98,6 +102,5 @@ def _names_meltano(argument: str) -> bool:
 def _abandoned(owner_files: Iterable[Path]) -> Iterator[Path]:
     for file in list(owner_files):
         with suppress(OSError, msgspec.DecodeError):
-            is_ours = not hasattr(os, "getuid") or file.lstat().st_uid == os.getuid()
-            if is_ours and msgspec.json.decode(file.read_bytes(), type=Owner).has_ended:
+            if is_ours(file) and msgspec.json.decode(file.read_bytes(), type=Owner).has_ended:
                 yield file

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from lakehouse_kit.fields.stream_maps import REMOVING, MappedStream
+from lakehouse_kit.fields.stream_maps import REMOVING, MappedStream, field_rules
 from lakehouse_kit.protocol.receipts import Receipt, digest
 
 LEFT_OUT = "left out"
@@ -25,7 +25,7 @@ def masks(
     `is_open` means that rows may have more than `fields`. The result must not depend on the rows: a mask that seemed
     to come and go would clear values that were masked already.
     """
-    rule = {name: _plain(name, text) for name, text in mapped.rule.items() if not name.startswith("__")}
+    rule = {name: _plain(name, text) for name, text in field_rules([mapped.rule])}
     dropped_by_else = fields if mapped.rule.get("__else__", "") in REMOVING else ()
     found = dict.fromkeys(sorted({*deselected, *dropped_by_else} - {*rule, *mapped.keys}), LEFT_OUT)
     for name, text in rule.items():

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from lakehouse_kit.config.settings import CommonSettings
 from lakehouse_kit.errors import ConnectorError
-from lakehouse_kit.fields.stream_maps import REMOVING, MappedStream, map_stream
+from lakehouse_kit.fields.stream_maps import REMOVING, MappedStream, field_rules, map_stream
 from lakehouse_kit.protocol.messages import Record
 
 
@@ -27,10 +27,9 @@ def _expression_for(column: str, mapped: MappedStream) -> tuple[str, str]:
     rule = mapped.rule
     if column not in rule and ("__else__" not in rule or column in mapped.keys):
         return column, column
-    for name, expression in rule.items():
+    for name, expression in field_rules([rule]):
         spellings = {column, f"_[{column!r}]", f"record[{column!r}]", *(["self"] if name == column else [])}
-        is_field = not name.startswith("__") and expression not in REMOVING
-        if is_field and _keeps_distinct(ast.parse(expression.strip(), mode="eval").body, spellings):
+        if expression not in REMOVING and _keeps_distinct(ast.parse(expression.strip(), mode="eval").body, spellings):
             return name, expression
     raise ConnectorError(
         f"stream_maps removes or changes {column!r}, which names a row's parent, so deleted children would stay in "

@@ -7,10 +7,10 @@ from functools import cached_property
 from lakehouse_kit.config.meltano import SelectRules
 from lakehouse_kit.config.settings import CommonSettings, JsonSchema
 from lakehouse_kit.errors import ConnectorError
-from lakehouse_kit.fields import masks
+from lakehouse_kit.fields import masks, stream_maps
 from lakehouse_kit.fields.parent_columns import map_parents
 from lakehouse_kit.fields.selection import FieldPath, Selection
-from lakehouse_kit.fields.stream_maps import REMOVING, MappedStream, Rule, is_removed, map_stream, rules_for
+from lakehouse_kit.fields.stream_maps import REMOVING, MappedStream, Rule, field_rules
 from lakehouse_kit.protocol.blocks import Block, as_records
 from lakehouse_kit.protocol.messages import Record
 
@@ -47,18 +47,18 @@ class FieldPolicy:
     @cached_property
     def map_rules(self) -> list[Rule]:
         """The stream's entries of `stream_maps`. A null entry comes as a filter that passes no row."""
-        maps = self.settings.stream_maps
-        return [*rules_for(self.stream, maps).values(), *([_REMOVE_ALL_ROWS] if is_removed(self.stream, maps) else [])]
+        rules = list(stream_maps.rules_for(self.stream, self.settings.stream_maps).values())
+        return [*rules, _REMOVE_ALL_ROWS] if stream_maps.is_removed(self.stream, self.settings.stream_maps) else rules
 
     @property
     def assigned_fields(self) -> list[str]:
         """The fields that a stream map sets. That masks one which the source sends, and otherwise adds a column."""
-        return [name for name, expression in self._expressions if expression not in (*REMOVING, name, "self")]
+        return [name for name, text in field_rules(self.map_rules) if text not in (*REMOVING, name, "self")]
 
     def describe_removals(self) -> Iterator[str]:
         """Each thing that the user keeps out of the table, as a phrase for a message."""
-        deselected = [".".join(path) for path, selected in self.catalog.items() if not selected]
-        yield from (f"the field {name!r}, which is deselected" for name in (*deselected, *self.rules.excluded))
+        for name in (*map(".".join, self._deselected), *self.rules.excluded):
+            yield f"the field {name!r}, which is deselected"
         for rule in self.map_rules:
             if rule == _REMOVE_ALL_ROWS:
                 yield "the whole stream, which stream_maps removes"
@@ -70,8 +70,8 @@ class FieldPolicy:
 
     def may_hide_fields(self, *, other_than: Collection[str]) -> bool:
         """Whether the user may be dropping or masking any field but these."""
-        deselected = [path[0] for path, selected in self.catalog.items() if not selected]
-        named = [*deselected, *self.rules.excluded, *(name for name, _ in self._expressions)]
+        deselected = [path[0] for path in self._deselected]
+        named = [*deselected, *self.rules.excluded, *(name for name, _ in field_rules(self.map_rules))]
         return any(name not in other_than for name in named) or any("__else__" in rule for rule in self.map_rules)
 
     # For the kit
@@ -93,7 +93,7 @@ class FieldPolicy:
     @property
     def unknown_fields(self) -> list[str]:
         """The names that the user hides, though the source is known to have no such field."""
-        hidden = [*self.rules.excluded, *(name for name, expression in self._expressions if expression in REMOVING)]
+        hidden = [*self.rules.excluded, *(name for name, text in field_rules(self.map_rules) if text in REMOVING)]
         plain_names = (name for name in hidden if not set(name) & set("*?[."))
         return [name for name in plain_names if self.source_fields is not None and name not in self.source_fields]
 
@@ -112,7 +112,7 @@ class FieldPolicy:
 
     def mapped_streams(self, schema: JsonSchema) -> list[MappedStream]:
         """What the stream maps make of this stream, given the schema of its selected fields."""
-        return map_stream(self.settings, self.stream, schema, self.primary_keys, self.kept_columns)
+        return stream_maps.map_stream(self.settings, self.stream, schema, self.primary_keys, self.kept_columns)
 
     def mapped_parents(self, mapped: MappedStream, parents: Sequence[Record]) -> list[Record]:
         """The columns that name each child's parent, as they will land."""
@@ -139,8 +139,7 @@ class FieldPolicy:
     @cached_property
     def nested_masks(self) -> dict[str, str]:
         """A receipt's `nested_masks`. A field inside a deselected object is covered by that object's mask."""
-        deselected = (path for path, selected in self.catalog.items() if len(path) > 1 and not selected)
-        paths = [".".join(path) for path in deselected if self.catalog.get(path[:-1], True)]
+        paths = [".".join(path) for path in self._deselected if len(path) > 1 and self.catalog.get(path[:-1], True)]
         return masks.nested_masks([*paths, *(pattern for pattern in self._overruling_patterns if "." in pattern)])
 
     @property
@@ -149,5 +148,5 @@ class FieldPolicy:
         return self.rules.excluded if self.infers_schema else ()
 
     @property
-    def _expressions(self) -> list[tuple[str, object]]:
-        return [(name, text) for rule in self.map_rules for name, text in rule.items() if not name.startswith("__")]
+    def _deselected(self) -> list[FieldPath]:
+        return [path for path, selected in self.catalog.items() if not selected]

@@ -112,10 +112,14 @@ def map_stream(
 
 def _assigned_fields(rules: Iterable[Rule], fields: JsonSchema) -> tuple[frozenset[str], JsonSchema]:
     """Return the fields that an expression computes, and the schemas of those that only rename one of `fields`."""
-    members = [(field, text) for rule in rules for field, text in rule.items() if not field.startswith("__")]
-    expressions = [(field, text) for field, text in members if isinstance(text, str) and text != "__NULL__"]
+    expressions = [(field, text) for field, text in field_rules(rules) if isinstance(text, str) and text != "__NULL__"]
     computed = frozenset(field for field, text in expressions if text not in fields)
     return computed, {field: fields[text] for field, text in expressions if field not in computed}
+
+
+def field_rules(rules: Iterable[Rule]) -> list[tuple[str, Any]]:
+    """Each field that the rules name, with its expression. Options such as `__filter__` are left out."""
+    return [(field, text) for rule in rules for field, text in rule.items() if not field.startswith("__")]
 
 
 def rules_for(stream: str, stream_maps: dict[str, Any]) -> dict[str, Rule]:
@@ -177,7 +181,15 @@ def pass_deletes(
     A delete that brings only its key meets no filter, and only the expressions that make its stream's `table_keys`.
     """
     all_keys = set(keys).union(*table_keys)
-    key_maps = cache(partial(_map_keys, settings, name, schema, keys, all_keys))
+
+    def makes_keys(field: str) -> bool:
+        return field in all_keys or (field.startswith("__") and field != "__filter__")
+
+    @cache
+    def key_maps() -> list[MappedStream]:
+        rules = rules_for(name, settings.stream_maps).items()
+        key_rules = {pattern: {field: rule[field] for field in rule if makes_keys(field)} for pattern, rule in rules}
+        return map_stream(replace(settings, stream_maps=settings.stream_maps | key_rules), name, schema, keys)
 
     def transform(index: int, record: Record) -> Record | None:
         stream = streams[index]
@@ -199,19 +211,6 @@ def pass_deletes(
         return replace(stream, schema=mapped_schema, transform=partial(transform, index))
 
     return [passing(index, stream) for index, stream in enumerate(streams)]
-
-
-def _map_keys(
-    settings: CommonSettings, name: str, schema: JsonSchema, keys: Sequence[str], mapped_keys: Container[str]
-) -> list[MappedStream]:
-    """As `map_stream`, with no filter, and with only the expressions that make the `mapped_keys`."""
-    rules = {
-        pattern: {
-            key: rule[key] for key in rule if key in mapped_keys or (key.startswith("__") and key != "__filter__")
-        }
-        for pattern, rule in rules_for(name, settings.stream_maps).items()
-    }
-    return map_stream(replace(settings, stream_maps=settings.stream_maps | rules), name, schema, keys)
 
 
 def unused_maps(settings: CommonSettings, streams: Sequence[str]) -> list[str]:

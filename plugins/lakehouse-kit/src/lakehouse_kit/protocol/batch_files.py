@@ -1,13 +1,13 @@
 """BATCH output: rows go into files, and the pipe carries only their names."""
 
 import gzip
-import os
 import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from lakehouse_kit.config.private_files import is_ours
 from lakehouse_kit.config.settings import BatchConfig
 from lakehouse_kit.errors import ConnectorError
 from lakehouse_kit.protocol.blocks import Block, rendered
@@ -86,7 +86,5 @@ def sweep() -> None:
     """Remove the temporary files of earlier days, which a failed run or another target has left."""
     for path in Path(tempfile.gettempdir()).glob(f"{_TEMPORARY}*"):
         with suppress(OSError):
-            status = path.lstat()
-            is_ours = not hasattr(os, "getuid") or status.st_uid == os.getuid()
-            if is_ours and status.st_mtime < time.time() - _KEEP_SECONDS:
+            if is_ours(path) and path.lstat().st_mtime < time.time() - _KEEP_SECONDS:
                 path.unlink()

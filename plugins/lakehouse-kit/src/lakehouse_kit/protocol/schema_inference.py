@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, datetime
 from decimal import Decimal
-from typing import Any
 
 import msgspec
 
 from lakehouse_kit.config.settings import JsonSchema
 from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.protocol.messages import Record
 
 MAX_FIELDS = 2000
 
@@ -36,7 +36,7 @@ class Inference:
     def __init__(self) -> None:
         self._types: dict[str, set[str]] = {}
 
-    def add(self, records: Iterable[dict[str, Any]]) -> None:
+    def add(self, records: Iterable[Record]) -> None:
         # Most records of a block share one shape, so each value is looked at in C only.
         shapes = dict.fromkeys((tuple(record), tuple(map(type, record.values()))) for record in records)
         for names, types in shapes:
@@ -65,7 +65,7 @@ def with_fields(schema: JsonSchema, fields: Mapping[str, JsonSchema]) -> JsonSch
     return schema | {"properties": {**fields, **schema["properties"], **fields}}
 
 
-def nested_schema(records: Sequence[dict[str, Any]], keys: Sequence[str] = (), depth: int = 3) -> JsonSchema:
+def nested_schema(records: Sequence[Record], keys: Sequence[str] = (), depth: int = 3) -> JsonSchema:
     """A sample's schema with the fields inside its objects, so that a catalog can deselect those too."""
     inference = Inference()
     inference.add(records)

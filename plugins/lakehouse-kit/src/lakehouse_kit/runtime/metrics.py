@@ -31,21 +31,21 @@ class StreamMetrics:
             self._logged_at = now
             line = f"Stream {self._stream!r}: {progress_line(self._rows, total, now - self._started_at)}"
             # In a structured log the field `progress` pairs the two records, so that a reader shows only one.
-            self._log_count({"progress": line})
+            self._log_count(progress=line)
             self._logger.info("%s", line, extra={"progress": line})
 
     def close(self, succeeded: bool) -> None:
         """Log the last count and the duration."""
-        self._log_count({})
+        self._log_count()
         status = Status.SUCCEEDED if succeeded else Status.FAILED
-        self._log("timer", Metric.SYNC_DURATION, time.monotonic() - self._started_at, {"status": status}, {})
+        self._log("timer", Metric.SYNC_DURATION, time.monotonic() - self._started_at, {"status": status})
 
-    def _log_count(self, extra: dict[str, str]) -> None:
+    def _log_count(self, **extra: str) -> None:
         tags = {} if self._total is None else {"total": self._total}
-        self._log("counter", Metric.RECORD_COUNT, self._rows - self._logged_rows, tags, extra)
+        self._log("counter", Metric.RECORD_COUNT, self._rows - self._logged_rows, tags, **extra)
         self._logged_rows = self._rows
 
-    def _log(self, kind: str, metric: Metric, value: float, tags: dict[str, Any], extra: dict[str, str]) -> None:
+    def _log(self, kind: str, metric: Metric, value: float, tags: dict[str, Any], **extra: str) -> None:
         point = Point(kind, metric, value, {"stream": self._stream, "pid": os.getpid(), **tags})
         get_metrics_logger().info("METRIC: %s", point, extra=extra)
 

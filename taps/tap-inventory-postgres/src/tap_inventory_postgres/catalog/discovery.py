@@ -5,7 +5,7 @@ from typing import Any
 
 from lakehouse_kit import ConnectorError, describe, meltano_streams, nearest
 from tap_inventory_postgres.catalog.relations import Relation, SystemCatalog
-from tap_inventory_postgres.catalog.stream import stream_metadata
+from tap_inventory_postgres.catalog.stream import RelationStream, stream_metadata
 from tap_inventory_postgres.connection.session import Session
 from tap_inventory_postgres.settings import TapSettings
 
@@ -57,15 +57,15 @@ def missing_grants(session: Session, settings: TapSettings) -> list[ConnectorErr
     ]
 
 
-def complete_entry(entry: dict[str, Any], relation: Relation | None, schema: dict[str, Any]) -> None:
+def complete_entry(entry: dict[str, Any], stream: RelationStream) -> None:
     """Add what the SDK's catalog entry leaves out, such as a decimal's precision."""
     del entry["replication_method"]  # or it would outlast a change to default_replication_method
     entry.pop("replication_key", None)
     metadata = stream_metadata(entry)
     metadata.pop("replication-key", None)
-    if not relation:
+    if not (relation := stream.relation):
         return
-    entry["schema"] = schema
+    entry["schema"] = stream.schema
     if relation.table:
         entry |= {"table_name": relation.table, "is_view": relation.kind in "vm"}
         metadata |= {"schema-name": relation.schema, "is-view": relation.kind in "vm"}

@@ -1,7 +1,7 @@
 """Identifies the server, so that a table and a state are never carried over to another one unnoticed."""
 
 import json
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from lakehouse_kit import ConnectorError, digest
 from tap_inventory_postgres.catalog.relations import Relation
@@ -22,8 +22,7 @@ ORDER BY 1, 2
 """
 
 
-@dataclass(frozen=True)
-class Server:
+class Server(NamedTuple):
     """A database on a server has two identities, and is the same source if either one is.
 
     - System identifier and timeline: the same under any host name, through a pooler, and on a standby.

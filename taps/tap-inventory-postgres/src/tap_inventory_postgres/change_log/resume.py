@@ -1,7 +1,7 @@
 """Decides which tables resume from the change log, and how much log the server may discard. It does no I/O."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from lakehouse_kit import ConnectorError
 from tap_inventory_postgres.catalog.identity import Server
@@ -9,8 +9,7 @@ from tap_inventory_postgres.change_log.slot import RESNAPSHOT, format_lsn, parse
 from tap_inventory_postgres.state import TableState
 
 
-@dataclass(frozen=True)
-class Resumption:
+class Resumption(NamedTuple):
     positions: Mapping[str, int]  # of the tables that the log can bring up to date
     newest: int  # of all the run's tables, or 0 if none has a position
 
