@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lakehouse_kit import EPOCH
 from lakehouse_kit.config.settings import parse_settings
 from tap_eventhub import UndecodableError
 from tap_eventhub.bodies.decoder import BodyDecoder
-from tap_eventhub.events import EPOCH
 from tap_eventhub.rows import as_time
 from tap_eventhub.settings import TapSettings
 

@@ -13,8 +13,8 @@ from azure.eventhub.amqp import AmqpAnnotatedMessage, AmqpMessageProperties
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lakehouse_kit import EPOCH
 from lakehouse_sandbox.hub.amqp import Code, Described, Encoded, Long, Symbol, Timestamp, encode
-from tap_eventhub.events import EPOCH
 from tap_eventhub.hub.amqp_types import from_amqp
 from tap_eventhub.hub.client import _decode_message, _patch_library
 from tests.tap_eventhub.pipeline import client_of, numbered, produce

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lakehouse_kit import ConnectorError
-from tap_eventhub.events import EPOCH, HubProperties, PartitionRange
+from lakehouse_kit import EPOCH, ConnectorError
+from tap_eventhub.events import HubProperties, PartitionRange
 from tap_eventhub.hub.positions import HubState, Positions
 
 

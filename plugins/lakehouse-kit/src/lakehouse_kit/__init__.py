@@ -33,6 +33,7 @@ from lakehouse_kit.hosts import canonical_host as canonical_host
 from lakehouse_kit.protocol.blocks import Block as Block
 from lakehouse_kit.protocol.messages import Record as Record
 from lakehouse_kit.protocol.messages import json_encoder as json_encoder
+from lakehouse_kit.protocol.messages import json_text as json_text
 from lakehouse_kit.protocol.receipts import DELETED_AT as DELETED_AT
 from lakehouse_kit.protocol.receipts import Mode as Mode
 from lakehouse_kit.protocol.receipts import Proof as Proof
@@ -59,6 +60,8 @@ from lakehouse_kit.stream_messages import Restart as Restart
 from lakehouse_kit.stream_messages import Rows as Rows
 from lakehouse_kit.stream_messages import Schema as Schema
 from lakehouse_kit.stream_messages import State as State
+from lakehouse_kit.timestamps import EPOCH as EPOCH
+from lakehouse_kit.timestamps import assume_utc as assume_utc
 
 if TYPE_CHECKING:
     from lakehouse_kit.cloud.entra import EntraAuth as EntraAuth

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from datetime import UTC, date, datetime
+from datetime import date, datetime
 from decimal import Decimal
 from typing import Any
 
 from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.timestamps import assume_utc
 
 Stored = int | str
 
@@ -24,8 +25,7 @@ def ordered(value: object) -> Decimal | datetime | str:
     if _NUMBER.fullmatch(text):
         return Decimal(text)
     with suppress(ValueError):
-        timestamp = datetime.fromisoformat(text)
-        return timestamp if timestamp.tzinfo else timestamp.replace(tzinfo=UTC)
+        return assume_utc(datetime.fromisoformat(text))
     return text
 
 

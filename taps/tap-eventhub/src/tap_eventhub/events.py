@@ -3,13 +3,12 @@
 import base64
 import math
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from lakehouse_kit import json_encoder
+from lakehouse_kit import json_text
 
-EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MAX_NESTING = 100
 
 
@@ -71,4 +70,4 @@ def field_name(key: Any) -> str:
     if isinstance(key, bytes):
         with suppress(UnicodeDecodeError):
             return key.decode()
-    return key if isinstance(key, str) else json_encoder.encode(json_safe(key)).decode().strip('"')
+    return key if isinstance(key, str) else json_text(json_safe(key)).strip('"')

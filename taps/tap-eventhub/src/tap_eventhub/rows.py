@@ -4,11 +4,11 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
-from lakehouse_kit import JsonSchema, Record
+from lakehouse_kit import EPOCH, JsonSchema, Record, assume_utc
 from lakehouse_kit.jsonpath import finder
 from tap_eventhub.bodies.decoder import BodyDecoder
 from tap_eventhub.bodies.formats import UndecodableError
-from tap_eventhub.events import EPOCH, Event
+from tap_eventhub.events import Event
 from tap_eventhub.settings import TapSettings, json_path
 
 PARTITION, SEQUENCE, ROW, ENQUEUED = "_eh_partition_id", "_eh_sequence_number", "_eh_row", "_eh_enqueued_time"
@@ -88,7 +88,7 @@ def as_time(value: Any) -> datetime | None:
             is_count = len(text) > 8 and text.replace(".", "", 1).isdecimal()
             value = Decimal(text) if is_count else datetime.fromisoformat(text.upper())
         if isinstance(value, datetime):
-            return value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)
+            return assume_utc(value).astimezone(UTC)
         if type(value) in (int, float, Decimal) and 10**8 <= value < 10**20:
             unit = next(unit for unit in (1, 10**3, 10**6, 10**9) if value < 10**11 * unit)
             return EPOCH + timedelta(microseconds=int(Decimal(value) * 10**6 / unit))

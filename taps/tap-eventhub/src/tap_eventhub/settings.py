@@ -1,15 +1,15 @@
 """The tap's settings."""
 
 import re
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from msgspec import Meta
 from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, EntraAuth, Positive, Seconds, Secret, Settings, add_secret, canonical_host
 from lakehouse_kit.jsonpath import finder
+from lakehouse_kit.timestamps import assume_utc
 
 Name = Annotated[str, Meta(min_length=1)]
 Start = Literal["earliest", "latest"] | datetime
@@ -18,8 +18,7 @@ _HOST = re.compile(r"(?:\w+://)?([\w.-]+(?::\d+)?)/?")
 _EMULATOR_PORT = 5672
 
 
-@dataclass(frozen=True)
-class Address:
+class Address(NamedTuple):
     host: str  # with its port, if it has one
     hub: str
     is_emulator: bool = False  # it has no TLS
@@ -63,9 +62,8 @@ class TapSettings(Settings, frozen=True, kw_only=True):
     ] = None
 
     def __post_init__(self) -> None:
-        for name, value in self.connection_parts.items():
-            if name in ("sharedaccesskey", "sharedaccesssignature"):
-                add_secret(value)
+        for name in ("sharedaccesskey", "sharedaccesssignature"):
+            add_secret(self.connection_parts.get(name, ""))
         _ = self.address, self.start_at  # they raise if their settings are wrong
 
     def for_ad_hoc_read(self) -> Self:
@@ -113,10 +111,9 @@ class TapSettings(Settings, frozen=True, kw_only=True):
         if text in ("earliest", "latest"):
             return "latest" if text == "latest" else "earliest"
         try:
-            timestamp = datetime.fromisoformat(text.upper())
+            timestamp = assume_utc(datetime.fromisoformat(text.upper()))
         except ValueError:
             raise ConnectorError("Setting 'start' must be earliest, latest, or like 2026-05-01T08:00:00Z.") from None
-        timestamp = timestamp if timestamp.tzinfo else timestamp.replace(tzinfo=UTC)
         if timestamp > datetime.now(UTC):
             raise ConnectorError("Setting 'start' is in the future.", "Check its offset: a time without one is UTC.")
         return timestamp

@@ -102,9 +102,9 @@ class Endpoint:
         return [f"No record that was read has {unmatched} in column_mappings.", *result.remarks]
 
     def _shape(self, page: Page, inherited: Record | None) -> list[Record]:
-        memory, records = page.response.memory, page.records
+        records = page.records
         if self._columns.names:
-            memory.add_copies(len(records), fields=len(self._columns.names))
+            page.response.memory.add_copies(len(records), fields=len(self._columns.names))
             records = self._columns.apply(records, page.response.body)
         if page.response.is_redacted and REDACTED.encode() in json_encoder.encode(records):
             raise ConnectorError(
@@ -112,7 +112,7 @@ class Endpoint:
                 "Set the headers as they were, or read the API instead.",
             )
         if inherited and records:
-            memory.add_copies(len(records), fields=len(records[0]) + len(inherited))
+            page.response.memory.add_copies(len(records), fields=len(records[0]) + len(inherited))
             records = [_with_inherited(record, inherited) for record in records]
         for field, read in self._required.items():
             for record in records:

@@ -12,17 +12,8 @@ from tap_rest_paginated.auth.authenticators import ApiKey, Basic, Bearer
 from tap_rest_paginated.auth.entra import ENTRA_AUTHENTICATORS
 from tap_rest_paginated.auth.oauth import ClientCredentials, RefreshToken
 from tap_rest_paginated.http.signing import Authenticator
-from tap_rest_paginated.pagination.paginators import (
-    Cursor,
-    LinkHeader,
-    NextUrl,
-    Offset,
-    PageNumber,
-    Paginator,
-    SinglePage,
-)
+from tap_rest_paginated.pagination.paginators import PAGINATORS, Paginator
 
-PAGINATORS = (NextUrl, LinkHeader, Offset, PageNumber, Cursor, SinglePage)
 AUTHENTICATORS = (Bearer, Basic, ApiKey, ClientCredentials, RefreshToken, *ENTRA_AUTHENTICATORS)
 
 _installed = functools.cache(entry_points)

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, structs
 
-from lakehouse_kit import SENSITIVE, ConnectorError, add_if_secret, add_secret, json_encoder, nearest, rejoin_dotted
+from lakehouse_kit import SENSITIVE, ConnectorError, add_if_secret, add_secret, json_text, nearest, rejoin_dotted
 from tap_rest_paginated.auth.authenticators import ApiKey
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call
@@ -108,5 +108,5 @@ class TapSettings(HttpSettings, frozen=True, kw_only=True):
         # The transport adds the other shared headers. Left out here, they play no part in a replay.
         varying = {name: value for name, value in self.headers.items() if _VARIABLE.search(str(value))}
         headers = tuple((name, urls.text(value).strip()) for name, value in (varying | stream.headers).items())
-        body = json_encoder.encode(stream.body).decode() if isinstance(stream.body, dict | list) else stream.body
+        body = json_text(stream.body) if isinstance(stream.body, dict | list) else stream.body
         return Call(urls.with_params(url, stream.params), stream.verb, headers, body or None)

@@ -40,7 +40,7 @@ _SHORTEST_KEY = 20
 def source_identity(api: TapSettings, stream: StreamSettings, parent_identity: str | None = None) -> str:
     """A parent's identity already covers the server, the shared headers and the account."""
     url = urlsplit(api.base_url)
-    port = None if url.port == {"http": 80, "https": 443}[url.scheme] else url.port
+    port = None if url.port == urls.DEFAULT_PORTS[url.scheme] else url.port
     server = parent_identity or [canonical_host(url.hostname or ""), port]
     shared_headers, account = ({}, ()) if parent_identity else (api.headers, _account(api.auth))
     call = api.call_of(stream)  # a declared key in its path is only a placeholder

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-import msgspec
-from msgspec import Meta
+from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
 from lakehouse_kit import ConnectorError, JsonSchema, Positive, naming_stream
 from lakehouse_kit.jsonpath import compile_path, field_getter
@@ -34,7 +34,7 @@ _NEEDS = {
 _EITHER = (("pagination", "pagination_rules"), ("records_path", "collection_reference"), ("parent", "replication_key"))
 
 
-class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
+class StreamSettings(Struct, frozen=True, kw_only=True):
     name: Annotated[str, Meta(min_length=1)]
 
     path: str | None = None
@@ -81,18 +81,19 @@ class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
             self._check_combination()
             self._check_paths()
             self._check_schema()
-            parse_rules(self.pagination_rules or {})
+            parse_rules(self.pagination_rules)
             _ = self.columns
 
     @property
     def verb(self) -> str:
-        return (self.method or ("POST" if self._has_body else "GET")).strip().upper()
+        paging = asdict(self.pagination) if self.pagination else {}
+        has_body = self.body not in (None, "") or "body" in (paging.get("location"), self.replication_location)
+        return (self.method or ("POST" if has_body else "GET")).strip().upper()
 
     @property
     def cap(self) -> int | None:
         """The most pages that the user allows."""
-        caps = (self.max_pages, parse_rules(self.pagination_rules or {}).max_requests)
-        return min(filter(None, caps), default=None)
+        return min(filter(None, (self.max_pages, parse_rules(self.pagination_rules).max_requests)), default=None)
 
     @property
     def columns(self) -> Columns:
@@ -102,22 +103,17 @@ class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
     def field_schemas(self) -> dict[str, JsonSchema]:
         return self.columns.schemas | dict((self.schema or {}).get("properties", {}))
 
-    @property
-    def _has_body(self) -> bool:
-        paging = msgspec.structs.asdict(self.pagination) if self.pagination else {}
-        return self.body not in (None, "") or "body" in (paging.get("location"), self.replication_location)
-
     def _check_request(self) -> None:
         if self.verb not in ("GET", "POST"):
             raise ConnectorError(f"method {self.method!r} is not one that reads.", "Use GET or POST.")
         if "://" in (self.path or "").partition("?")[0]:
             raise ConnectorError("path is a whole URL.", "Give the part after base_url.")
         for name in ("path", "params", "headers", "body", "collection_reference"):
-            for value in _nested(msgspec.structs.asdict(self)[name]):
+            for value in _nested(asdict(self)[name]):
                 refuse_expression(value, name)
 
     def _check_combination(self) -> None:
-        given = msgspec.structs.asdict(self)
+        given = asdict(self)
         for name, needed in _NEEDS.items():
             if _is_set(given[name]) and not _is_set(given[needed]):
                 raise ConnectorError(f"{name} has no meaning without {needed}.", "Set that too.")
@@ -136,7 +132,7 @@ class StreamSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     def _check_paths(self) -> None:
         for group in filter(None, (self, self.pagination)):
-            for name, value in msgspec.structs.asdict(group).items():
+            for name, value in asdict(group).items():
                 try:
                     if value and name in ("records_path", "collection_reference"):
                         compile_path(value)

@@ -16,6 +16,10 @@ class TargetGoneError(ConnectorError):
     """Nobody reads standard output any more."""
 
 
+def json_text(value: object) -> str:
+    return json_encoder.encode(value).decode()
+
+
 def write_message(kind: str, **fields: object) -> None:
     write_lines(json_encoder.encode_lines([{"type": kind, **fields}]))
 

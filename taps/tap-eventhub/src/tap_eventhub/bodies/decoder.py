@@ -4,7 +4,7 @@ from importlib.metadata import EntryPoint, entry_points
 from itertools import islice
 from typing import Any
 
-from lakehouse_kit import ConnectorError, Record, describe, json_encoder, nearest
+from lakehouse_kit import ConnectorError, Record, describe, json_text, nearest
 from tap_eventhub.bodies.formats import BodyFormat, Decompressor, UndecodableError, check_nesting
 from tap_eventhub.events import json_safe
 from tap_eventhub.settings import TapSettings
@@ -47,7 +47,7 @@ class BodyDecoder:
             _check(rows)
             if not self._format.is_plain:  # a row that failed further on would stop the stream at this event for good
                 rows = json_safe(rows)
-                check_nesting(text := json_encoder.encode(rows).decode())
+                check_nesting(text := json_text(rows))
                 self.bytes_read += len(text)
             return rows
         except (UndecodableError, ConnectorError):

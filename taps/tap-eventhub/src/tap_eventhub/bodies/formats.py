@@ -157,11 +157,11 @@ class Csv(Text):
             raise ConnectorError("Setting 'csv_columns' has a name twice.", "Rename one.")
 
     def decode(self, body: bytes) -> Iterator[Record]:
-        delimiter = self.settings.csv_delimiter
+        delimiter, columns = self.settings.csv_delimiter, self.settings.csv_columns
         reader = csv.reader(io.StringIO(self._text(body), newline=""), delimiter=delimiter, strict=True)
         lines, has_rows = filter(None, reader), False
         try:
-            names = self.settings.csv_columns or _header(next(lines, []))
+            names = columns or _header(next(lines, []))
             for values in lines:
                 if len(values) == 1 < len(names) and values[0].isspace():
                     continue
@@ -172,12 +172,12 @@ class Csv(Text):
                         f"line {reader.line_num} has {len(values)} fields for {len(names)} columns. "
                         "Check csv_delimiter and csv_columns."
                     )
-                if has_rows or values != self.settings.csv_columns:  # else it has a header after all
+                if has_rows or values != columns:  # else it has a header after all
                     has_rows = True
                     yield dict(zip(names, values, strict=True))
         except csv.Error as error:
             raise UndecodableError(f"line {reader.line_num} is not CSV: {error}.") from None
-        if not (has_rows or self.settings.csv_columns):
+        if not (has_rows or columns):
             raise UndecodableError("it has no line after its header. If it has no header, set csv_columns.")
 
 

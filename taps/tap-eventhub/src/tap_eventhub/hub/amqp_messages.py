@@ -4,8 +4,8 @@ from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import Any
 
-from lakehouse_kit import json_encoder
-from tap_eventhub.events import EPOCH, MAX_NESTING, Event
+from lakehouse_kit import EPOCH, json_encoder
+from tap_eventhub.events import MAX_NESTING, Event
 from tap_eventhub.hub.amqp_types import from_amqp
 
 #: The keys under which `client` adds to a message's annotations: its bytes, and why they could not be decoded.

@@ -9,7 +9,8 @@ from decimal import Decimal
 from functools import lru_cache, partial
 from typing import Any
 
-from tap_eventhub.events import EPOCH, MAX_NESTING, field_name, json_safe
+from lakehouse_kit import EPOCH
+from tap_eventhub.events import MAX_NESTING, field_name, json_safe
 
 #: Gives the rest of the buffer, and the value.
 Decoder = Callable[[memoryview], tuple[memoryview, Any]]

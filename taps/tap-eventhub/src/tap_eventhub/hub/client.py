@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from azure.eventhub import EventHubConsumerClient, TransportType
@@ -29,7 +29,8 @@ _PREFETCH = 2000
 _SCOPE = "https://eventhubs.azure.net/.default"
 # A message's sections, in the order of their codes and of the fields of `Message`.
 _FIRST_SECTION_CODE = 0x70
-_HEADER, _ANNOTATIONS, _PROPERTIES, _DATA, _SEQUENCE = 0, 2, 3, 5, 6
+_ANNOTATIONS, _DATA, _SEQUENCE = 2, 5, 6
+_SECTION_TYPES = {0: Header, 3: Properties}
 
 
 class Client:
@@ -73,10 +74,9 @@ class Client:
 
         Once the hub has taken the link it yields every few seconds at least, with an empty list if nothing came.
         """
-        group = self._settings.group
         # The public `receive_batch` spins on a core until it has connected, and spends much of its time on `EventData`.
         consumer: Any = self._client._create_consumer(
-            group,
+            self._settings.group,
             partition,
             "-1" if position is None or position == -1 else position,
             lambda *_: None,
@@ -85,23 +85,21 @@ class Client:
         )
         # The keep-alive thread would read frames beside this one, and so could put events out of order.
         consumer._keep_alive = None
-        # With a batch that is never full or due, the messages stay in the buffer.
-        receive, arrived = partial(consumer.receive, True, math.inf, math.inf), consumer._message_buffer
-        # The link keeps the credit that it opens with. After that this is how many frames a call waits for.
-        frames = 2 if self._websockets else 8
-        opening: tuple[str, str] | None = (f"the consumer group {group!r}", "consumer_group")
+        opening: tuple[str, str] | None = (f"the consumer group {self._settings.group!r}", "consumer_group")
         expires = self._token_expiry()
         try:
             while not closed.is_set():
                 try:
-                    receive()
+                    # With a batch that is never full or due, the messages stay in the buffer.
+                    consumer.receive(True, math.inf, math.inf)
                 except Exception as error:
                     raise self._classified(error, opening, expires) from None
-                consumer._prefetch = frames
+                # The link keeps the credit that it opens with. After that this is how many frames a call waits for.
+                consumer._prefetch = 2 if self._websockets else 8
                 if consumer.handler_ready:
                     opening = None
-                    yield list(map(to_event, arrived))
-                    arrived.clear()
+                    yield list(map(to_event, consumer._message_buffer))
+                    consumer._message_buffer.clear()
         finally:
             with suppress(Exception):
                 consumer.close()
@@ -167,8 +165,8 @@ def _decode_message(buffer: memoryview) -> Message:
             if index in (_DATA, _SEQUENCE):  # these may repeat
                 sections[index] = parts = sections[index] or []
                 parts.append(value)
-            elif index in (_HEADER, _PROPERTIES):
-                sections[index] = Header(*value) if index == _HEADER else Properties(*value)
+            elif index in _SECTION_TYPES:
+                sections[index] = _SECTION_TYPES[index](*value)
             else:
                 sections[index] = value
     except Exception as error:

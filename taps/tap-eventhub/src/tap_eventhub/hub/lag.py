@@ -5,7 +5,7 @@ from datetime import datetime
 
 from singer_sdk.metrics import get_metrics_logger
 
-from lakehouse_kit import LogStream, json_encoder
+from lakehouse_kit import LogStream, json_text
 from tap_eventhub.events import HubProperties
 from tap_eventhub.hub.positions import Positions
 
@@ -25,7 +25,7 @@ def report_lag(stream: LogStream, hub: HubProperties, positions: Positions, read
         tags = {"stream": stream.name, "partition": partition}
         for name, value in gauges.items():
             point = {"type": "gauge", "metric": name, "value": value, "tags": tags}
-            get_metrics_logger().info("METRIC: %s", json_encoder.encode(point).decode())
+            get_metrics_logger().info("METRIC: %s", json_text(point))
     if others := [partition for partition in hub.partition_ids if partition not in hub.ranges]:
         parts.append(f"left to other runs: {', '.join(others)}")
     if parts:

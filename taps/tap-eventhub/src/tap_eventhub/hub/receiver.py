@@ -131,10 +131,10 @@ class Receiver:
 
     def _check_links(self) -> None:
         for partition, link in list(self._links.items()):
-            held, last_read = self._hub.ranges[partition], self._positions.last_read.get(partition)
+            last_read = self._positions.last_read.get(partition)
             if self._ends and link.is_attached and last_read is not None and last_read >= self._ends[partition]:
                 self._finish(partition)
-            elif (seconds := link.stalled_seconds(held.last)) > self._settings.timeout_seconds:
+            elif (seconds := link.stalled_seconds(self._hub.ranges[partition].last)) > self._settings.timeout_seconds:
                 self._reconnect_later(link, TransientError(f"nothing came for {seconds:.0f} seconds"), is_stalled=True)
 
     def _reconnect_later(self, link: Link, error: TransientError, *, is_stalled: bool = False) -> None:

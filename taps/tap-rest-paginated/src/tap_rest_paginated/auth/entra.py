@@ -4,8 +4,7 @@ import os
 import time
 from typing import Annotated
 
-import msgspec
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from lakehouse_kit.cloud import entra
 from tap_rest_paginated.auth.authenticators import bearer
@@ -21,7 +20,7 @@ class _Entra(Authenticator, entra.EntraSignIn, frozen=True):
     """Requests the token through the tap's proxy and deadline. It has no fields, as only one base of a struct may."""
 
     def credentials(self, sign_in: SignIn) -> Credentials:
-        settings = msgspec.structs.asdict(self)
+        settings = structs.asdict(self)
         authority = settings.get("authority_host") or os.environ.get("AZURE_AUTHORITY_HOST") or PUBLIC_CLOUD
         route, started = sign_in.route(authority), time.monotonic()
         try:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
-from lakehouse_kit import ConnectorError, Record, excerpt, json_encoder
+from lakehouse_kit import ConnectorError, Record, excerpt, json_text
 from lakehouse_kit.jsonpath import ABSENT, getter
 from tap_rest_paginated.fabric.rules import parse_rules
 from tap_rest_paginated.http import urls
@@ -23,7 +23,7 @@ class CallTemplate:
     """A child stream's call, with its placeholders."""
 
     def __init__(self, call: Call, settings: StreamSettings) -> None:
-        rule = parse_rules(settings.pagination_rules or {}).range
+        rule = parse_rules(settings.pagination_rules).range
         self._range_variable = rule and rule.variable
         self._call = call
         used = defaultdict[str, str](lambda: "x")  # filling in dummy values shows which fields are asked for
@@ -48,9 +48,9 @@ class CallTemplate:
 
         def in_body(match: re.Match[str]) -> str:
             if match[1]:
-                return json_encoder.encode(values[match[1]]).decode()
+                return json_text(values[match[1]])
             text = urls.text(values[match[2]])
-            return json_encoder.encode(text).decode()[1:-1] if is_json else quote(text, safe="")
+            return json_text(text)[1:-1] if is_json else quote(text, safe="")
 
         call = self._call
         is_json = (call.body or "").lstrip().startswith(("{", "["))

@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -35,23 +36,21 @@ class _Prefetched(NamedTuple):
     size: int
 
 
+@dataclass(eq=False)
 class ChildReader:
     """Reads one child stream, and through `children` its descendants."""
 
-    def __init__(
-        self,
-        stream: LakehouseStream,
-        endpoint: Endpoint,
-        columns: ParentColumns,
-        workers: ThreadPool,
-        children: Sequence["ChildReader"],
-    ) -> None:
-        self.stream, self.endpoint = stream, endpoint
-        self._columns, self._workers, self._children = columns, workers, children
-        self._template = CallTemplate(endpoint.call, endpoint.settings)
+    stream: LakehouseStream
+    endpoint: Endpoint
+    _columns: ParentColumns
+    _workers: ThreadPool
+    _children: Sequence["ChildReader"]
+
+    def __post_init__(self) -> None:
+        self._template = CallTemplate(self.endpoint.call, self.endpoint.settings)
         if not self._template.fields:
             cause = "it has a parent, but uses none of its fields."
-            raise ConnectorError(cause, "Write a path like orders/{id}.", stream=stream.name)
+            raise ConnectorError(cause, "Write a path like orders/{id}.", stream=self.stream.name)
         self._times_replaced = Counter[Identity]()  # how often each set was replaced along with its parent's
         self._seen_parents: set[Identity] = set()
         self._seen_requests: set[Identity] = set()
@@ -135,18 +134,18 @@ class ChildReader:
 
     def _prefetch(self, call: Call, inherited: Record) -> _Prefetched:
         """Runs on a worker, and so changes nothing that is shared."""
-        settings, pages = self.endpoint.settings, self.endpoint.pages(call, inherited=inherited)
+        pages = self.endpoint.pages(call, inherited=inherited)
         first, blocks = list[Record](), iter(pages)
         try:
             for block in blocks:
                 first += block
                 # Under a cap, read to the end: children that it cuts short must replace none.
-                if (len(first) >= PREFETCH_ROWS or held_by_task() >= BLOCK_BYTES) and not settings.cap:
+                if (len(first) >= PREFETCH_ROWS or held_by_task() >= BLOCK_BYTES) and not self.endpoint.settings.cap:
                     break
         except RefusedError as error:
             if error.status != 404 or pages.state.pages:
                 raise
-            if not settings.skip_missing:
+            if not self.endpoint.settings.skip_missing:
                 remedy = f"{error.remedy} If a 404 means that there are none, set skip_missing."
                 raise ConnectorError(error.cause, remedy) from None
             return _Prefetched(None, first, blocks, 0)

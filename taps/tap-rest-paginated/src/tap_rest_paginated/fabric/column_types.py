@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Callable
-from datetime import UTC, datetime, time, timedelta
+from datetime import datetime, time, timedelta
 from decimal import Decimal
 from email.utils import parsedate_to_datetime
 from typing import Any
 
 from msgspec import Struct
 
-from lakehouse_kit import ConnectorError, JsonSchema, excerpt, json_encoder
+from lakehouse_kit import EPOCH, ConnectorError, JsonSchema, excerpt, json_text
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})?", re.ASCII | re.IGNORECASE)
 _MILLISECONDS = re.compile(r"/Date\((-?\d+)([-+]\d{4})?\)/")  # since 1970 in UTC, whichever offset follows
@@ -17,7 +17,7 @@ _RFC_2822 = re.compile(r"(\w{3}, )?\d\d? \w{3} [1-9]\d{3} \d\d:\d\d(:\d\d)? (GMT
 
 
 def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json_encoder.encode(value).decode()
+    return value if isinstance(value, str) else json_text(value)
 
 
 def _number(value: Any) -> int | Decimal:
@@ -43,7 +43,7 @@ def _iso(value: Any) -> str:
     """Rewrite a time as ISO 8601, if it can be read in only one way. 01/02/2026 cannot."""
     text = str.strip(value)
     if since := _MILLISECONDS.fullmatch(text):
-        return (datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=int(since[1]))).isoformat()
+        return (EPOCH + timedelta(milliseconds=int(since[1]))).isoformat()
     if _RFC_2822.fullmatch(text):
         return parsedate_to_datetime(text).isoformat()
     if text[4:8:3] == "//":

@@ -1,7 +1,6 @@
 """Reads the pagination rules of a Fabric or Data Factory Copy activity, as they are pasted."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -81,9 +80,9 @@ def refuse_expression(value: Any, where: str) -> None:
     raise ConnectorError(f"{where} holds the pipeline expression {excerpt(str(value), 80)}.", "Put its value there.")
 
 
-def parse_rules(pasted: Mapping[str, Any]) -> Rules:
+def parse_rules(pasted: dict[str, Any] | None) -> Rules:
     rules = Rules()
-    for key, value in rejoin_dotted(dict(pasted), lambda inner: inner.get("type") == "Expression").items():
+    for key, value in rejoin_dotted(pasted or {}, lambda inner: inner.get("type") == "Expression").items():
         where = f"pagination_rules {key!r}"
         refuse_expression(key, "pagination_rules")
         refuse_expression(value, where)

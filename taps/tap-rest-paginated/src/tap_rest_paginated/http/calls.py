@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
-from lakehouse_kit import ConnectorError, decode_json, excerpt, json_encoder, redact
+from lakehouse_kit import ConnectorError, decode_json, excerpt, json_text, redact
 from tap_rest_paginated.http import response_secrets, urls
 from tap_rest_paginated.http.memory import Reservation
 
@@ -40,7 +40,7 @@ class Call:
                 _set(body, name.removeprefix("$."), value)
             except (TypeError, ValueError, IndexError, AttributeError):
                 raise ConnectorError(f"the body has no place for {name!r}.", "Make it JSON that has one.") from None
-        return replace(self, body=json_encoder.encode(body).decode())
+        return replace(self, body=json_text(body))
 
     def values(self) -> Iterator[tuple[str, Any]]:
         """Yield the query's parameters, and the body's members at any depth."""
@@ -85,7 +85,7 @@ class Response:
     transcoded: bytes | None = None  # the content in UTF-8, if it came in another charset
     #: Secrets that only this response has, such as its cookies.
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
-    memory: Reservation = field(default_factory=Reservation.unlimited, repr=False, compare=False)
+    memory: Reservation = field(default_factory=Reservation, repr=False, compare=False)
 
     @property
     def utf8(self) -> bytes:

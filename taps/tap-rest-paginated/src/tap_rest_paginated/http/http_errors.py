@@ -2,15 +2,15 @@
 
 import time
 from contextlib import suppress
-from datetime import UTC
 from email.utils import parsedate_to_datetime
 from http.client import responses as reasons
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, assume_utc
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Response
 
 TRANSIENT = {408, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524}
+_SMALLER_PAGES = "Ask for smaller pages, or raise max_response_mb."
 _REMEDIES = {
     401: "Check auth.",
     403: "Check auth, and that its user may read this.",
@@ -55,9 +55,8 @@ def status_error(response: Response, base_url: str) -> HttpError:
     return RefusedError(f"{cause}.", remedy, response)
 
 
-def check_size(call: Call, size: int, max_mb: int, remedy: str = "") -> None:
+def check_size(call: Call, size: int, max_mb: int, remedy: str = _SMALLER_PAGES) -> None:
     if size > max_mb << 20:
-        remedy = remedy or "Ask for smaller pages, or raise max_response_mb."
         raise ConnectorError(f"{call} answered with more than {max_mb} MB.", remedy)
 
 
@@ -71,8 +70,7 @@ def retry_after(response: Response) -> float | None:
     with suppress(ValueError):
         return max(0.0, float(value))
     with suppress(ValueError):
-        date = parsedate_to_datetime(value)
-        return max(0.0, date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time())
+        return max(0.0, assume_utc(parsedate_to_datetime(value)).timestamp() - time.time())
     for prefix in ("X-RateLimit-", "RateLimit-", "X-Rate-Limit-"):
         with suppress(ValueError):
             if response.headers.get(prefix + "Remaining") == "0":

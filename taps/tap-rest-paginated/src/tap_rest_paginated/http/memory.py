@@ -5,6 +5,7 @@ import re
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -68,34 +69,29 @@ class MemoryBudget:
         return fits
 
 
+@dataclass(eq=False)
 class Reservation:
     """Estimates and reserves the memory of one response."""
 
-    def __init__(self, budget: MemoryBudget, call: object) -> None:
-        self.size = 0
-        self._scratch = 0
-        self._text_size = 0
-        self._copies = 0  # how many times the size of a block's JSON it takes to write the block out
-        self._budget = budget
-        self._call = call
+    #: The default is for a response that is not read within the run's budget, such as a token's.
+    _budget: MemoryBudget = field(default_factory=lambda: MemoryBudget(1 << 40))
+    _call: object = ""
+    size: int = 0
+    _scratch: int = 0
+    _text_size: int = 0
+    _copies: int = 0  # how many times the size of a block's JSON it takes to write the block out
 
     def __del__(self) -> None:
         self._budget.released.append(self.size)
 
-    @classmethod
-    def unlimited(cls) -> "Reservation":
-        """For a response that is not read within the run's budget, such as a token's."""
-        return cls(MemoryBudget(1 << 40), "")
-
     def add(self, size: int) -> None:
         """Reserve `size` more bytes, or refuse the response."""
-        budget = self._budget
         if not self._take(size):
             needed = self.size + size + self._scratch
-            others = ", beside the pages that are still held," * (needed <= budget.limit)
+            others = ", beside the pages that are still held," * (needed <= self._budget.limit)
             raise ConnectorError(
                 f"{self._call} answered with a body that needs {needed >> 20:,} MB of memory or more, which{others} "
-                f"takes the tap past {budget.max_memory_mb:,} MB.",
+                f"takes the tap past {self._budget.max_memory_mb:,} MB.",
                 "Ask for smaller pages, or raise max_memory_mb.",
             )
         self.size += size

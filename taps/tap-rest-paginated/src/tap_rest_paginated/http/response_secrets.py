@@ -42,7 +42,7 @@ def redact_links(text: str, placeholder: Callable[[str], str | None] = lambda _:
 
 
 def _secret_of(parameter: re.Match[str]) -> str | None:
-    name, value = parameter["name"], parameter["value"]
+    name, value = parameter.groups()
     if not is_secret_in_link(name, value):
         return None
     return unquote(json.loads(f'"{value}"', strict=False))

@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import requests
+from msgspec import Struct
 
 from lakehouse_kit import ConnectorError, ThreadPool, excerpt, redact
 from tap_rest_paginated.http import urls
@@ -148,13 +149,12 @@ class Transport:
         return self._routes[origin]
 
 
-class Prefetcher:
+class Prefetcher(Struct):
     """Gives one stream its responses from the API, in order, although it requests expected pages in parallel."""
 
-    def __init__(self, transport: Transport, workers: ThreadPool) -> None:
-        self._transport = transport
-        self._workers = workers
-        self._pending: dict[Call, Future[Download]] = {}
+    _transport: Transport
+    _workers: ThreadPool
+    _pending: dict[Call, Future[Download]] = {}
 
     def get(self, call: Call, *, retry: bool = True) -> Response:
         if future := self._pending.pop(call, None):

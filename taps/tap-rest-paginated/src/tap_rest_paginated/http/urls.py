@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from urllib.parse import quote, unquote_plus, urlencode, urljoin, urlsplit
+from urllib.parse import parse_qsl, quote, unquote_plus, urlencode, urljoin, urlsplit
 
 from lakehouse_kit import ConnectorError, excerpt
 
 Scalar = str | int | float | bool
 Params = Mapping[str, Scalar | list[Scalar]]
 
-_DEFAULT_PORTS = {"http": 80, "https": 443}
+DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 def text(value: object) -> str:
@@ -17,7 +17,7 @@ def text(value: object) -> str:
 
 
 def params_of(url: str) -> dict[str, str]:
-    return dict(map(_pair, filter(None, urlsplit(url).query.split("&"))))
+    return dict(parse_qsl(urlsplit(url).query, keep_blank_values=True))
 
 
 def without_params(url: str, unwanted: Callable[[str, str], bool]) -> str:
@@ -41,7 +41,7 @@ def with_params(url: str, params: Params) -> str:
 def is_http(url: str) -> bool:
     try:
         parts = urlsplit(url)
-        return parts.scheme in _DEFAULT_PORTS and bool(parts.hostname) and parts.port != 0
+        return parts.scheme in DEFAULT_PORTS and bool(parts.hostname) and parts.port != 0
     except ValueError:
         return False
 
@@ -82,7 +82,7 @@ def _origin(url: str) -> tuple[str, str | None, int | None]:
     parts = urlsplit(url)
     if "@" in parts.netloc or "\\" in parts.netloc:  # parsers disagree on the host of such a URL
         return parts.scheme, None, None
-    return parts.scheme, parts.hostname, parts.port or _DEFAULT_PORTS.get(parts.scheme)
+    return parts.scheme, parts.hostname, parts.port or DEFAULT_PORTS.get(parts.scheme)
 
 
 def _pair(item: str) -> tuple[str, str]:

@@ -137,21 +137,22 @@ class IncrementalReader:
         self, call: Call, seen: SeenVersions, earlier: Versions | None
     ) -> Generator[list[Record], None, tuple[PagingResult, PagingState, bool]]:
         """Page through the list once. Return how it ended, and whether it has a row that `earlier` passes missed."""
-        key, settings, highest_before, has_missed = self._key, self._settings, self._watermark.highest, False
+        highest_before, has_missed = self._watermark.highest, False
         pages = self._endpoint.pages(call, seen, requests_made=self.result.requests, shares_cap=self._shares_cap)
         try:
             for block in pages:
-                values, so_far = [one for one in map(key.value_of, block) if one not in (None, "")], pages.state.counts
+                values = [one for one in map(self._key.value_of, block) if one not in (None, "")]
                 self._watermark.observe(values)
                 self._has_seen_key |= bool(values)
                 self._null_key_rows += len(block) - len(values)
                 if earlier is not None:
                     has_missed = has_missed or self._has_missed_row(block, earlier, highest_before)
-                elif pages.state.pages_with_rows and block and key.is_counter(self._watermark.highest):
+                elif pages.state.pages_with_rows and block and self._key.is_counter(self._watermark.highest):
                     pages.skip_rechecks()  # a second pass is now sure to come, and that one is rechecked
-                self.result = replace(self.result, source_rows=None if settings.window_days else so_far.total)
+                so_far = pages.state.counts
+                self.result = replace(self.result, source_rows=None if self._settings.window_days else so_far.total)
                 yield block
-                if (most := settings.window_max_records) and max(so_far.rows, so_far.total or 0) >= most:
+                if (most := self._settings.window_max_records) and max(so_far.rows, so_far.total or 0) >= most:
                     cause = f"it has {most:,} records or more, so the API may have cut it."
                     raise ShortReadError(cause, "Narrow the filter.")
         except (RefusedError, FailureError) as error:

@@ -7,7 +7,7 @@ from typing import cast
 
 import msgspec
 
-from lakehouse_kit import Bookmark, Checkpoint, LakehouseStream, Message, Mode, State, Stored, StreamState, json_encoder
+from lakehouse_kit import Bookmark, Checkpoint, LakehouseStream, Message, Mode, State, Stored, StreamState, json_text
 from lakehouse_kit.secrets import redact
 from tap_rest_paginated.incremental.replication_key import ReplicationKey
 from tap_rest_paginated.pagination.seen_rows import digest
@@ -50,7 +50,7 @@ class Fingerprint:
             mappings = one.records_path, one.collection_reference, one.column_mappings, one.parent_fields
             filters = one.replication_param, one.replication_template, one.start_value
             parts.append((self.api.call_of(one), [*mappings, one.pagination_rules, *filters]))
-        text = redact(json_encoder.encode(parts).decode(), lambda secret: in_clear if secret[0] == in_clear else "***")
+        text = redact(json_text(parts), lambda secret: in_clear if secret[0] == in_clear else "***")
         return digest([text, *self.column_rules]).hex()
 
 

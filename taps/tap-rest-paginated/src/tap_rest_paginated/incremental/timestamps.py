@@ -5,21 +5,18 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
-from lakehouse_kit import Stored, ordered
-
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+from lakehouse_kit import EPOCH, Stored, assume_utc, ordered
 
 
 def read(value: object, format: str | None) -> datetime | None:
     """Return the time that `value` stands for, if any. One with no offset counts as UTC."""
     if format and "%" in format:
         with suppress(ValueError):
-            time = datetime.strptime(str(value), format)  # noqa: DTZ007
-            return time if time.tzinfo else time.replace(tzinfo=UTC)
+            return assume_utc(datetime.strptime(str(value), format))  # noqa: DTZ007
     position = ordered(value)
     if isinstance(position, Decimal) and (format or 10**9 <= position < 5 * 10**9 or 10**12 <= position < 5 * 10**12):
         with suppress(OverflowError):
-            return _EPOCH + timedelta(milliseconds=int(position * (1 if _is_milliseconds(position, format) else 1000)))
+            return EPOCH + timedelta(milliseconds=int(position * (1 if _is_milliseconds(position, format) else 1000)))
     return position if isinstance(position, datetime) else None
 
 
@@ -27,7 +24,7 @@ def write(time: datetime, format: str | None, example: object) -> Stored:
     """Format `time`, rounded down. With no `format`, it is written the way that `example` is."""
     format = format or format_of(example, None)
     if format.startswith("epoch"):
-        return max(0, (time - _EPOCH) // unit(format))
+        return max(0, (time - EPOCH) // unit(format))
     if format == "date":
         return time.date().isoformat()
     if format != "iso":

@@ -135,14 +135,13 @@ def _reason_to_stop(state: PagingState) -> Stop | None:
 
 def _is_scroll(state: PagingState) -> bool:
     """Whether the same request again may get further rows."""
-    page, counts = state.latest.page, state.counts
     if state.stale_pages or state.pages < 2:
         return False
     if state.empty_pages:
-        return state.is_scrolling and bool(state.paginator.says_more(page))
+        return state.is_scrolling and bool(state.paginator.says_more(state.latest.page))
     # Without a total, a key or ids, a page that repeats with a fresh time in each row would look new for ever.
-    can_detect_loop = counts.total is not None or state.keys or page.ids
-    return state.is_scrolling or (bool(can_detect_loop) and not counts.has_all)
+    can_detect_loop = state.counts.total is not None or state.keys or state.latest.page.ids
+    return state.is_scrolling or (bool(can_detect_loop) and not state.counts.has_all)
 
 
 def _pages_left(state: PagingState, request: Request) -> float:
@@ -155,15 +154,15 @@ def _pages_left(state: PagingState, request: Request) -> float:
 
 
 def _refuse_endless_paging(state: PagingState) -> None:
-    counts, setting = state.counts, state.paginator.setting
+    counts = state.counts
     if state.stale_pages >= MAX_STALE_PAGES:
         raise state.loop_error()
     excess = counts.rows - counts.least_total if counts.exceeds_total and not state.keys else 0
     if excess > MAX_STALE_PAGES * len(state.latest.rows) > 0:
         raise ConnectorError(
             f"{counts.rows:,} records have come, but the API reports {counts.total:,}, so it may repeat itself.",
-            f"Check {setting}, and set primary_keys, or check_total: false if that count is no total.",
+            f"Check {state.paginator.setting}, and set primary_keys, or check_total: false if that count is no total.",
         )
     if state.empty_pages >= MAX_EMPTY_PAGES:
         cause = f"the API sent {MAX_EMPTY_PAGES:,} empty pages in a row and still offers more."
-        raise ConnectorError(cause, f"Check {setting}.")
+        raise ConnectorError(cause, f"Check {state.paginator.setting}.")

@@ -209,3 +209,6 @@ class SinglePage(Paginator, frozen=True, tag="none"):
 
     def is_last(self, page: Page) -> bool:
         return True
+
+
+PAGINATORS = (NextUrl, LinkHeader, Offset, PageNumber, Cursor, SinglePage)

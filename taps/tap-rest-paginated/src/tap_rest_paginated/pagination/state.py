@@ -141,8 +141,8 @@ class PagingState(Struct, frozen=True, kw_only=True):
         """Whether there is a cap, and nothing shows yet that the read will fit in it."""
         if self.max_requests is None or self.shares_cap or self.is_capped:
             return self.max_requests is not None
-        total, rows = self.counts.total, self.counts.rows
-        will_fit = total is not None and total * self.requests <= rows * self.max_requests
+        total = self.counts.total
+        will_fit = total is not None and total * self.requests <= self.counts.rows * self.max_requests
         return not (will_fit or isinstance(self.next, Stop))
 
     @property
@@ -157,8 +157,7 @@ class PagingState(Struct, frozen=True, kw_only=True):
         return self.flag_says_more and self.latest.page.response.is_blank and not self.counts.has_all
 
     def why_short(self) -> str | None:
-        last = self.last_with_rows
-        return self.paginator.why_short(last.request, last.page, self.counts.least_total)
+        return self.paginator.why_short(self.last_with_rows.request, self.last_with_rows.page, self.counts.least_total)
 
     def loop_error(self) -> ConnectorError:
         return ConnectorError(

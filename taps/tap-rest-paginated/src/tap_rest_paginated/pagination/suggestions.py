@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import islice
 from urllib.parse import urlsplit
 
-import msgspec
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError
@@ -180,10 +180,10 @@ def _selector(found: Found) -> str:
 
 
 def _as_setting(paginator: Paginator) -> str:
-    defaults = msgspec.to_builtins(type(paginator)())
+    defaults = to_builtins(type(paginator)())
     settings = [
         f"{name}: {value if str(value).isidentifier() else json.dumps(value)}"
-        for name, value in msgspec.to_builtins(paginator).items()
+        for name, value in to_builtins(paginator).items()
         if value != defaults[name] or name in _ALWAYS_SHOWN
     ]
     return "pagination: {" + ", ".join(settings) + "}"

@@ -4,6 +4,7 @@ import hashlib
 import threading
 from collections import deque
 from concurrent.futures import Future
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 
@@ -19,36 +20,33 @@ from tap_rest_paginated.raw_pages.store import Manifest, RawStore, SavedResponse
 
 #: A larger page is written at once, so that pages do not pile up in memory.
 MAX_QUEUED_BYTES = 1 << 20
+_THREADS = ThreadPool(4)  # for all writers; they start with the first write
 
 
+@dataclass(eq=False)
 class RawPageWriter:
-    """Passes on the responses of `source`, and saves each one. Token requests never come this way."""
+    """Passes on the responses of its source, and saves each one. Token requests never come this way."""
 
-    _threads = ThreadPool(4)  # for all writers; they start with the first write
+    _source: ResponseSource
+    _store: RawStore
+    _redactor: Redactor
+    _manifest: Manifest
+    _records_path: str | None
+    _hidden: HiddenFields | None
 
-    def __init__(
-        self,
-        source: ResponseSource,
-        store: RawStore,
-        redactor: Redactor,
-        manifest: Manifest,
-        records_path: str | None,
-        hidden: HiddenFields | None,
-    ) -> None:
-        self.prefetch, self._get = source.prefetch, source.get
-        self._store, self._redactor = store, redactor
-        self._manifest, self._records_path, self._hidden = manifest, records_path, hidden
+    def __post_init__(self) -> None:
+        self.prefetch = self._source.prefetch
         self._responses: list[SavedResponse] = []
         self._fields: set[str] = set()
         self._placeholders: set[str] = set()
         self._secrets: set[str] = set()  # those that were redacted from earlier pages
         self._lock = threading.Lock()
         self._writes: deque[Future[None]] = deque()
-        store.write_manifest(manifest)
+        self._store.write_manifest(self._manifest)
 
     def get(self, call: Call, *, retry: bool = True) -> Response:
         try:
-            response = self._get(call, retry=retry)
+            response = self._source.get(call, retry=retry)
         except HttpError as error:
             if error.response:
                 self._save(error.response)
@@ -100,8 +98,8 @@ class RawPageWriter:
             self._responses.append(saved)
             self._placeholders.update(redactor.placeholders_in(redacted or b""))
             write = partial(self._store.put, f"{self._manifest.folder}/{saved.file}", content)
-            self._writes.append(self._threads.submit(write))
-            self._await_writes(2 * self._threads.count if len(content) <= MAX_QUEUED_BYTES else 0)
+            self._writes.append(_THREADS.submit(write))
+            self._await_writes(2 * _THREADS.count if len(content) <= MAX_QUEUED_BYTES else 0)
 
     def _await_writes(self, leave: int) -> None:
         """A failed write stays in the queue, so that no manifest says complete while a file is missing."""

@@ -7,9 +7,8 @@ its name or value shows that it is something else. Headers count by name only, s
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from enum import Enum, auto
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
 
 from lakehouse_kit import redact
@@ -63,12 +62,7 @@ _OPAQUE = re.compile(r"[\d=]|[a-z][A-Z]{2}|[A-Za-z]{24}")
 _EMPTY: tuple[Any, ...] = (None, False, 0, "", "null", [], {})
 
 
-class _Meaning(Enum):
-    MORE = auto()
-    MAYBE_MORE = auto()
-    END = auto()
-
-
+_Meaning = Literal["more", "maybe more", "end"]
 _Sign = tuple[_Meaning | None, Found]
 
 
@@ -84,10 +78,10 @@ class Signals:
         for meaning, found in (*self._fields(envelope.body, ()), *self._headers()):
             if found.where.removesuffix(".value") not in totals:
                 by_meaning[meaning].append(found)
-        self.more = by_meaning[_Meaning.MORE]  # flags and tokens whose names say that more records follow
-        self.maybe_more = by_meaning[_Meaning.MAYBE_MORE]  # other fields and headers that could mean so
+        self.more = by_meaning["more"]  # flags and tokens whose names say that more records follow
+        self.maybe_more = by_meaning["maybe more"]  # other fields and headers that could mean so
         is_only_page = (count := envelope.page_count()) and count.value == 1
-        self.says_end = bool(by_meaning[_Meaning.END] or envelope.has_empty_next() or is_only_page)
+        self.says_end = bool(by_meaning["end"] or envelope.has_empty_next() or is_only_page)
 
     def _fields(self, node: Any, path: tuple[str, ...], *, is_other: bool = False) -> Iterator[_Sign]:
         """An object that `is_other` describes something other than the list, so only a paging name counts in it."""
@@ -99,25 +93,25 @@ class Signals:
             if inner == self._outer_names[: len(inner)]:
                 yield from self._fields(value, inner) if inner != self._outer_names else ()
             elif value is True and _CLEAR_FLAG.search(words):
-                yield _Meaning.MORE, found
+                yield "more", found
             elif self._counts_more_records(words, value):
-                yield _Meaning.MAYBE_MORE, found
+                yield "maybe more", found
             elif _UNRELATED.search(words):
                 continue
             elif isinstance(value, dict) and value:
                 if _TOKEN.search(words) and not any(map(is_about_response, value.keys() - {"id"})):  # a compound key
-                    yield _Meaning.MAYBE_MORE, found
+                    yield "maybe more", found
                 yield from self._fields(value, inner, is_other=is_descriptive or "id" in value)
             else:
                 meaning = self._meaning(words, value, is_other=is_descriptive or bool(_CONTEXT.search(words)))
-                if not (is_other and meaning is _Meaning.END):  # what has ended may be that other thing
+                if not (is_other and meaning == "end"):  # what has ended may be that other thing
                     yield meaning, found
 
     def _headers(self) -> Iterator[_Sign]:
         for name, value in self._response.headers.items():
             if words := _paging_header(name):
                 if words == "content range":  # with no total, only status 206 says that this is a part
-                    meaning = _Meaning.MAYBE_MORE if self._response.status == 206 else None
+                    meaning: _Meaning | None = "maybe more" if self._response.status == 206 else None
                 else:  # under a name such as Report-To or Sforce-Limit-Info, other text than a count is no token
                     is_other = not (re.fullmatch(r"[\d\s/-]+", value) or re.search(r"pag(e|in)|offset|range", words))
                     meaning = self._meaning(words, value, is_other=is_other)
@@ -136,16 +130,16 @@ class Signals:
             number = count_in(value)
             value = {"true": True, "false": False}.get(value.lower(), value if number is None else number)
         if _END_FLAG.search(words) and isinstance(value, bool):
-            return _Meaning.END if value else _Meaning.MORE
+            return "end" if value else "more"
         is_flag, is_next = _MORE_FLAG.search(words), _NEXT_TOKEN.search(words)
         if value in _EMPTY:
             if is_next or (is_flag and value is not None and not value) or words in ("cursor", "remaining"):
-                return _Meaning.END
+                return "end"
             is_unknown = value is False and not (is_other or _INCOMPLETE_FLAG.search(words) or words.startswith("has"))
-            return _Meaning.MAYBE_MORE if is_unknown else None
+            return "maybe more" if is_unknown else None
         if is_next or (value is True and (is_flag or _INCOMPLETE_FLAG.search(words))):
-            return _Meaning.MORE
-        return _Meaning.MAYBE_MORE if self._could_mean_more(words, value, is_other=is_other) else None
+            return "more"
+        return "maybe more" if self._could_mean_more(words, value, is_other=is_other) else None
 
     def _could_mean_more(self, words: str, value: Any, *, is_other: bool) -> bool:
         if type(value) is int and _PAGE_SIZE.search(words) and not _TOKEN.search(words):

@@ -53,9 +53,8 @@ class PageReader:
         """Many APIs have a `count` of the page alone, which the first page cannot tell from a total."""
         if self.total_path or not page.records or page.total != len(page.records):
             return False
-        envelope = page.envelope
-        is_ambiguous = (self.total_source or "").endswith(".count") and not envelope.has_empty_next()
-        return is_ambiguous or page.promises_more or bool((count := envelope.page_count()) and count.value > 1)
+        is_ambiguous = (self.total_source or "").endswith(".count") and not page.envelope.has_empty_next()
+        return is_ambiguous or page.promises_more or bool((count := page.envelope.page_count()) and count.value > 1)
 
     def _says_empty(self, response: Response) -> bool:
         """Some APIs leave an empty array out, and give only a count of 0. A record may have such a field too."""
@@ -66,9 +65,9 @@ class PageReader:
         return is_flat and set(Envelope(body, response.headers).totals().values()) == {0}
 
     def _envelope(self, response: Response, records: list[Record]) -> Envelope:
-        finder, body = self.finder, response.body
-        are_members = finder.are_members and bool(records)
-        outer_names = leading_names(finder.path or "$", body)[: -1 if are_members else None]
+        body = response.body
+        are_members = self.finder.are_members and bool(records)
+        outer_names = leading_names(self.finder.path or "$", body)[: -1 if are_members else None]
         is_all_records = not outer_names and (are_members or (bool(records) and records[0] is body))
         return Envelope(None if is_all_records else body, response.headers, outer_names)
 

@@ -93,8 +93,7 @@ def _members(keys: tuple[str, ...], node: Any, response: Response, path: str) ->
     kinds = set(map(type, node.values())) - {type(None)}
     are_numbers = kinds <= {int, float, Decimal} and "id" not in node
     if not (kinds <= {dict, list} or are_numbers) and any(map(_FIELD_NAME.fullmatch, node)):
-        remedy = "If that object is one record, remove the last wildcard from records_path."
-        raise _not_objects(response, path, remedy)
+        raise _not_objects(response, path, "If that object is one record, remove the last wildcard from records_path.")
     return (((*keys, name), value) for name, value in node.items())
 
 
