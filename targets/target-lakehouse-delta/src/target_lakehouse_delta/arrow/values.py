@@ -10,7 +10,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_kit.errors import excerpt
+from lakehouse_kit import excerpt
 from target_lakehouse_delta.arrow import loose_json, numbers, timestamps
 from target_lakehouse_delta.arrow.schemas import Column, Form
 

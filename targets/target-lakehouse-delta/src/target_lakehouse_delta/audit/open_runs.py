@@ -12,8 +12,8 @@ from typing import IO
 import msgspec
 from obstore.exceptions import BaseError
 
+from lakehouse_kit import describe
 from lakehouse_kit.config.private_files import Owner
-from lakehouse_kit.errors import describe
 from target_lakehouse_delta import logger
 from target_lakehouse_delta.audit.audit_log import AuditRow, append_rows
 from target_lakehouse_delta.delta import write_errors

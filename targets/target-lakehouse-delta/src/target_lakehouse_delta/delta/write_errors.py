@@ -34,8 +34,14 @@ def _cause_and_remedy(text: str) -> tuple[str, str]:
             f"rows break the table's {excerpt(checks)}",
             "Correct them at the source or filter them with a stream map, or drop the constraint in Spark.",
         )
-    if features := re.search(r"[Uu]nsupported (?:\w+ )?features?[^:]*: \[?([^]]*)", text):
-        return _unsupported(re.findall(r'(?:Unknown\(")?(\w+)', features[1]))
+    if listed := re.search(r"[Uu]nsupported (?:\w+ )?features?[^:]*: \[?([^]]*)", text):
+        features = re.findall(r'(?:Unknown\(")?(\w+)', listed[1])
+        names, drops = zip(*(_FEATURES.get(feature, (feature, None)) for feature in features), strict=True)
+        drop = f", or run ALTER TABLE ... {drops[0]} in Spark" if len(drops) == 1 and drops[0] else ""
+        return (
+            f"it uses {' and '.join(names)}, which the Delta library does not support",
+            f"Copy it into a table without that feature, or {_ANOTHER_TABLE}{drop}.",
+        )
     if "table is append-only" in text:
         return (
             "the table has delta.appendOnly set, and this load changes or removes rows",
@@ -53,12 +59,3 @@ def _cause_and_remedy(text: str) -> tuple[str, str]:
     if "Resources exhausted" in text:
         return "the merge ran out of memory or temporary space", "Set batch_size_rows, for smaller commits."
     return f"the Delta library failed ({detail})", f"Check the table with `lakehouse doctor`, or {_ANOTHER_TABLE}."
-
-
-def _unsupported(features: list[str]) -> tuple[str, str]:
-    names, drops = zip(*(_FEATURES.get(feature, (feature, None)) for feature in features), strict=True)
-    drop = f", or run ALTER TABLE ... {drops[0]} in Spark" if len(drops) == 1 and drops[0] else ""
-    return (
-        f"it uses {' and '.join(names)}, which the Delta library does not support",
-        f"Copy it into a table without that feature, or {_ANOTHER_TABLE}{drop}.",
-    )

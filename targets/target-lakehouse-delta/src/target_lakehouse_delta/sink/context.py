@@ -29,7 +29,7 @@ class RunContext:
 
     def __init__(self, settings: TargetSettings) -> None:
         self.settings = settings
-        self._locations = Locations(settings)
+        self._locations = locations = Locations(settings)
         self.spool = Spool()
         self.unparsed_bytes = 0  # of all streams
         self.blank_row = AuditRow(
@@ -38,9 +38,9 @@ class RunContext:
             extractor=os.environ.get("MELTANO_EXTRACTOR_NAME"),
         )
         with reaching_the_lakehouse():
-            audit_path = self._locations.table_path(AUDIT_TABLE)
-            self.auditor = RunAuditor(self._locations.store, audit_path)
-        if self._locations.is_nested and self._locations.address.is_onelake:
+            audit_path = locations.table_path(AUDIT_TABLE)
+            self.auditor = RunAuditor(locations.store, audit_path)
+        if locations.is_nested and locations.address.is_onelake:
             logger.warning("uri leads into the lakehouse, where Fabric finds no table. See `lakehouse doctor`.")
         self._rows: dict[object, AuditRow] = {}  # by sink
         # By path: what it holds, in words for an error, and which stream writes it.

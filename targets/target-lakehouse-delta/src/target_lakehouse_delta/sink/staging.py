@@ -145,7 +145,12 @@ class Staging:
                 into.rows.append(self._context.spool.put(batch, label.tag))
                 return
             if self._settings.on_invalid == "fail":
-                raise _refusal(records, parsed.invalid)
+                row, problem = min(parsed.invalid.items())
+                subject = "the record" if problem.column is None else f"column {problem.column!r}"
+                raise ConnectorError(
+                    f"{_line_of(records, row)}: {subject} {problem.reason}.",
+                    "Correct the source or its schema, or set on_invalid: quarantine.",
+                )
             texts = records.texts()
             rejected = rejected_rows(self._context.blank_row, self._mapped.name, records, parsed.invalid)
             into.rejects.append(self._context.spool.put(rejected))
@@ -184,12 +189,3 @@ class Staging:
 
 def _line_of(records: Records, row: int) -> str:
     return f"line {records.lines[row]}" + (f" of {records.file}" if records.file else "")
-
-
-def _refusal(records: Records, invalid: dict[int, Invalid]) -> ConnectorError:
-    row, problem = min(invalid.items())
-    subject = "the record" if problem.column is None else f"column {problem.column!r}"
-    return ConnectorError(
-        f"{_line_of(records, row)}: {subject} {problem.reason}.",
-        "Correct the source or its schema, or set on_invalid: quarantine.",
-    )

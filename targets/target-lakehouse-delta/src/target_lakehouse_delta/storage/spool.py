@@ -5,19 +5,18 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from itertools import count
 from typing import IO
 
 import pyarrow as pa
+from msgspec import Struct, field
 
 from lakehouse_kit import ConnectorError
 
 MEMORY_BYTES = 96 << 20
 
 
-@dataclass(frozen=True, eq=False)
-class Block:
+class Block(Struct, frozen=True, eq=False, weakref=True):
     """A batch of rows in the spool."""
 
     schema: pa.Schema

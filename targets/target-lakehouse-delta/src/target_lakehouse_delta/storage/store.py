@@ -66,8 +66,7 @@ class Store(ObjectStore):
         With `e_tag`, a file that has changed since is not emptied.
         """
         try:
-            self.files.delete(path)
-        except FileNotFoundError:
-            pass
+            with suppress(FileNotFoundError):
+                self.files.delete(path)
         except BaseError:
             self.files.put(path, b"", mode={"e_tag": e_tag} if e_tag else "overwrite")

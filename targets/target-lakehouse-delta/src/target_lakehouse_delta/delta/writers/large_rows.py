@@ -11,7 +11,7 @@ import pyarrow as pa
 from deltalake import CommitProperties, DeltaTable, PostCommitHookProperties, WriterProperties, write_deltalake
 from deltalake.transaction import AddAction, RemoveAction, create_table_with_add_actions
 
-from lakehouse_kit.config.private_files import private_folder
+from lakehouse_kit import private_folder
 from target_lakehouse_delta.delta.data_files import DataFile
 from target_lakehouse_delta.delta.table import LARGE_ROW_BYTES, Table
 from target_lakehouse_delta.delta.transaction import KEEP_LOG
