@@ -162,6 +162,52 @@ def test_state_is_typed_and_saved_only_at_a_checkpoint(sync):
     assert "its bookmark cannot be read" in result.receipt("orders")["error"]
 
 
+def test_child_that_is_selected_later_gets_all_rows_of_a_parent_with_a_state_of_its_own(sync):
+    def lines_read(count, state, deselected):
+        def get_blocks(self):
+            numbers = range(self.saved_state.cursor or 0, count)
+            yield Rows(self.children[0], [{"id": number} for number in numbers])
+            yield State(self, CursorState(cursor=count))
+
+        attributes = {"state_class": CursorState, "mode": Mode.CHANGES}
+        result = sync(get_blocks, state, children=["lines"], deselected=deselected, **attributes).ok()
+        return result.state, [record["id"] for record in result.records]
+
+    state = None
+    for count, deselected, expected in (
+        (2, ["lines"], []),
+        (3, [], [0, 1, 2]),
+        (4, [], [3]),
+        (5, ["orders"], [4]),
+        (6, ["orders"], [5]),
+        (7, [], list(range(7))),
+    ):
+        state, lines = lines_read(count, state, deselected)
+        assert lines == expected
+
+
+def test_child_with_a_replication_key_of_its_own_gets_the_children_of_all_parents(sync):
+    def get_blocks(self):
+        self.children[0].replication_key = "id"
+        yield from shop(len(runs) + 2)(self)
+
+    runs = []
+    for deselected in (["lines"], [], []):
+        state = runs[-1].state if runs else None
+        runs.append(sync(get_blocks, state, children=["lines"], deselected=deselected, replication_key="at").ok())
+    assert [run.receipt("lines")["rows"] for run in runs[1:]] == [6, 4]
+    assert bookmarks(runs[-1].state) == {"orders": 3, "lines": 7}
+
+
+def test_bookmark_needs_no_replication_key(sync):
+    def get_blocks(self):
+        yield Bookmark(self, (self.bookmark or 0) + 1)
+
+    first = sync(get_blocks, children=["lines"], mode=Mode.CHANGES).ok()
+    second = sync(get_blocks, first.state, children=["lines"], mode=Mode.CHANGES).ok()
+    assert bookmarks(second.state) == {"orders": 2, "lines": 2}
+
+
 def test_partial_read_saves_nothing_and_proves_nothing_for_its_children(sync):
     def get_blocks(self):
         yield from shop(9)(self)

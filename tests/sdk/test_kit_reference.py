@@ -10,7 +10,14 @@ from tests.support.programs import PROJECT, json_file, run
 
 README = (PROJECT / "plugins/lakehouse-kit/README.md").read_text()
 #: These serve the kit and the SDK.
-INTERNAL = {"get_starting_replication_key_value", "infers_schema", "metadata", "partial", "stream_maps"}
+INTERNAL = {
+    "get_starting_replication_key_value",
+    "infers_schema",
+    "metadata",
+    "partial",
+    "state_holders",
+    "stream_maps",
+}
 
 
 def test_it_names_all_that_is_public():

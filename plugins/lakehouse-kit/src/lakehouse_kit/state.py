@@ -10,6 +10,8 @@ from lakehouse_kit.errors import ConnectorError
 from lakehouse_kit.protocol.messages import write_message
 from lakehouse_kit.protocol.receipts import RECEIPT_KEY, Receipt, Stamp, next_stamp, stamp_in
 
+_PARENT_KEY = "parent_state"
+
 
 class StreamState(msgspec.Struct, frozen=True, kw_only=True):
     """One stream's entry under `bookmarks`. Subclass it to keep more, with a default for each field, and no floats.
@@ -43,8 +45,10 @@ class InputState(msgspec.Struct, frozen=True):
             any(RECEIPT_KEY in entry for entry in entries.values()),
         )
 
-    def of(self, stream: str, state_class: type[StateT]) -> StateT:
+    def of(self, stream: str, state_class: type[StateT], *, is_copy: bool = False) -> StateT:
+        """Return the stream's own state, or its copy of its root's."""
         entry = self.streams.get(stream, {})
+        entry = entry.get(_PARENT_KEY, {}) if is_copy else entry
         if (value := entry.get("replication_key_value")) is not None:
             entry = entry | {"replication_key_value": stored(value)}
         try:
@@ -72,6 +76,9 @@ class OutputState:
         has_own_state = self._streams.get(stream, {}).keys() - {RECEIPT_KEY, *StreamState.__struct_fields__}
         key = key if value is not None or has_own_state else None
         self._update(stream, {"replication_key": key, "replication_key_value": value})
+
+    def save_parent_state(self, stream: str, state: StreamState | None) -> None:
+        self._update(stream, {_PARENT_KEY: msgspec.to_builtins(state)})
 
     def save_receipt(self, stream: str, receipt: Receipt) -> None:
         self._update(stream, {RECEIPT_KEY: receipt.to_state()})

@@ -124,8 +124,12 @@ class LakehouseStream(Stream):
 
     @cached_property
     def saved_state(self) -> StreamState:
-        """What the run's input state holds for this stream. Override it to discard a state that no longer applies."""
-        return self.tap.run_context.state.of(self.name, self.state_class)
+        """What the input state holds for this stream. It is blank if a selected child has not come as far."""
+        given = self.tap.run_context.state
+        states = [given.of(child.name, self.state_class, is_copy=True) for child in self.state_holders]
+        if self.is_active or not states:
+            states.append(given.of(self.name, self.state_class))
+        return states[0] if states.count(states[0]) == len(states) else self.state_class()
 
     @property
     def bookmark(self) -> Stored | None:
@@ -133,9 +137,11 @@ class LakehouseStream(Stream):
 
         Each selected child keeps a copy, and the earliest counts. So all parents are read for a child that is new.
         """
-        if self.mode is Mode.SNAPSHOT or not self.replication_key:
+        if self.mode is Mode.SNAPSHOT:
             return None
-        states = [stream.saved_state for stream in self._bookmark_holders() if stream.is_active] or [self.saved_state]
+        states = [stream.saved_state for stream in self._bookmark_holders() if stream.is_active]
+        if self.state_holders or not states:
+            states.append(self.saved_state)
         values = [one.replication_key_value if one.replication_key == self.replication_key else None for one in states]
         return None if None in values else min(cast("list[Stored]", values), key=self.bookmark_order)
 
@@ -187,6 +193,16 @@ class LakehouseStream(Stream):
     def infers_schema(self) -> bool:
         # A subclass may also declare its schema as a class attribute, as the SDK's streams do.
         return self._declared_schema is None and type(self).schema is LakehouseStream.schema
+
+    @property
+    def state_holders(self) -> list["LakehouseStream"]:
+        """The selected descendants that keep a copy of this root's whole state, as the bookmark alone would not do."""
+        if self.parent or self.mode is not Mode.CHANGES:
+            return []
+        below = (
+            one for one in self.tap.run_context.active if isinstance(one, LakehouseStream) and self in one.ancestors
+        )
+        return [one for one in below if one.replication_key or not issubclass(one.state_class, self.state_class)]
 
     @property
     def metadata(self) -> MetadataMapping:

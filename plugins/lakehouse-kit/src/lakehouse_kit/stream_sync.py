@@ -51,7 +51,7 @@ class StreamSync:
         self._withheld = set[str]()
         self._facts = Report(stream)  # the latest value of each field
         self._positions = LogPositions(stream, None)
-        self._unsaved_state: StreamState | None = None
+        self._yielded_state: StreamState | None = None
         self._bookmark: Bookmark | None = None
         self._yields_bookmarks = False
         self.open(stream.mode)
@@ -84,7 +84,7 @@ class StreamSync:
             case Schema():
                 self._declare(message)
             case State(_, state):
-                self._unsaved_state = state
+                self._yielded_state = state
             case Bookmark():
                 self._bookmark, self._yields_bookmarks = message, True
             case Report():
@@ -193,11 +193,13 @@ class StreamSync:
 
     def _save_state(self, *, closing: bool) -> None:
         name = self.stream.name
-        if self._unsaved_state is not None:
-            self._state.save(name, self._unsaved_state)
-            self._unsaved_state = None
+        if self._yielded_state is not None:
+            self._state.save(name, self._yielded_state)
+        root = [self, *self._ancestors][-1]
+        if self.stream in root.stream.state_holders:
+            self._state.save_parent_state(name, None if self.mode is Mode.SNAPSHOT else root._latest_state)
         # A child with no replication key of its own keeps a copy of its parent's bookmark.
-        owner = next((one for one in (self, *self._ancestors) if one.stream.replication_key), self)
+        owner = next((one for one in (self, *self._ancestors) if one.stream.replication_key), root)
         if self.mode is not Mode.SNAPSHOT and owner._bookmark:
             self._state.save_bookmark(name, owner.stream.replication_key, owner._bookmark.value)
         elif self.mode is Mode.SNAPSHOT and closing:  # an older bookmark does not describe the new table
@@ -208,6 +210,12 @@ class StreamSync:
             if closing if self.mode is Mode.SNAPSHOT else has_new_rows:
                 self._stamped_rows[writer] = writer.rows
                 self._state.advance_stamp(writer.mapped.name)
+
+    @property
+    def _latest_state(self) -> StreamState:
+        state = self._yielded_state or self.stream.saved_state
+        value = self._bookmark.value if self._bookmark else self.stream.bookmark
+        return structs.replace(state, replication_key=self.stream.replication_key, replication_key_value=value)
 
     @property
     def _tracked_key(self) -> str | None:

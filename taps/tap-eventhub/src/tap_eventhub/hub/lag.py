@@ -25,7 +25,7 @@ def report_lag(stream: LogStream, hub: HubProperties, positions: Positions, read
         tags = {"stream": stream.name, "partition": partition}
         for name, value in gauges.items():
             point = {"type": "gauge", "metric": name, "value": value, "tags": tags}
-            get_metrics_logger().info("METRIC: %s", json_text(point))
+            get_metrics_logger().info("METRIC: %s", json_text(point), extra={"point": point})
     if others := [partition for partition in hub.partition_ids if partition not in hub.ranges]:
         parts.append(f"left to other runs: {', '.join(others)}")
     if parts:
