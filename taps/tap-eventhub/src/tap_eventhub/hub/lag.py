@@ -2,12 +2,19 @@
 
 from collections.abc import Mapping
 from datetime import datetime
+from enum import StrEnum
+from typing import Any, cast
 
-from singer_sdk.metrics import get_metrics_logger
+from singer_sdk import metrics
 
-from lakehouse_kit import LogStream, json_text
+from lakehouse_kit import LogStream
 from tap_eventhub.events import HubProperties
 from tap_eventhub.hub.positions import Positions
+
+
+class Lag(StrEnum):
+    EVENTS = "lag_events"
+    SECONDS = "lag_seconds"
 
 
 def report_lag(stream: LogStream, hub: HubProperties, positions: Positions, read_until: Mapping[str, datetime]) -> None:
@@ -15,17 +22,16 @@ def report_lag(stream: LogStream, hub: HubProperties, positions: Positions, read
     parts = []
     for partition, held in hub.ranges.items():
         events = positions.unread(partition, held)
-        gauges: dict[str, float] = {"lag_events": events}
+        gauges: dict[Lag, float] = {Lag.EVENTS: events}
         parts.append(f"{partition}: {events:,}")
         if not events:
-            gauges["lag_seconds"] = 0
+            gauges[Lag.SECONDS] = 0
         elif partition in read_until:  # else its time is not known yet
-            gauges["lag_seconds"] = seconds = max(0.0, (held.last_enqueued - read_until[partition]).total_seconds())
+            gauges[Lag.SECONDS] = seconds = max(0.0, (held.last_enqueued - read_until[partition]).total_seconds())
             parts[-1] += f" ({seconds:,.0f} s)"
         tags = {"stream": stream.name, "partition": partition}
         for name, value in gauges.items():
-            point = {"type": "gauge", "metric": name, "value": value, "tags": tags}
-            get_metrics_logger().info("METRIC: %s", json_text(point), extra={"point": point})
+            metrics.log(metrics.get_metrics_logger(), metrics.Point("gauge", cast("Any", name), value, tags))
     if others := [partition for partition in hub.partition_ids if partition not in hub.ranges]:
         parts.append(f"left to other runs: {', '.join(others)}")
     if parts:
