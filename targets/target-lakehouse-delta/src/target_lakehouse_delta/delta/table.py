@@ -109,13 +109,17 @@ class Table:
 
     def history(self) -> Iterator[HistoryEntry]:
         """Yield the commits, newest first. Each costs a request, and callers nearly always stop at the first few."""
-        read, limit = 0, 1
-        while self.delta:
-            commits = msgspec.convert(list(self.delta.history(limit)), list[HistoryEntry], strict=False)
-            yield from commits[read:]
+        # If another writer has committed since, the library lists those commits too, and misnumbers all. The last of
+        # its shortest list is still this table's own, and marks the place in the longer lists.
+        read, limit, newest = 0, 1, None
+        while self.delta and (listed := [commit | {"version": 0} for commit in self.delta.history(limit)]):
+            newest = newest or listed[-1]
+            commits = listed[listed.index(newest) :]
+            for age, commit in enumerate(commits[read:], read):
+                yield msgspec.convert(commit | {"version": self.delta.version() - age}, HistoryEntry, strict=False)
             if len(commits) < limit:
                 return
-            read, limit = limit, 8 * limit
+            read, limit = len(commits), 8 * limit
 
     def log_entry(self, version: int, suffix: str = "json") -> str:
         return f"{self.path}/_delta_log/{version:020}.{suffix}"
