@@ -14,7 +14,7 @@ from lakehouse_kit.config.settings import JsonSchema
 from lakehouse_kit.errors import naming_stream
 from lakehouse_kit.fields.stream_maps import MappedStream
 from lakehouse_kit.protocol.blocks import Block, column_values
-from lakehouse_kit.protocol.messages import Record, json_encoder
+from lakehouse_kit.protocol.messages import Record, json_text
 from lakehouse_kit.protocol.receipts import Mode, Proof, Receipt, Status, digest, refuse_miscount
 from lakehouse_kit.runtime.metrics import StreamMetrics
 from lakehouse_kit.secrets import redact
@@ -248,7 +248,7 @@ class StreamSync:
                 status=status,
                 source=redact(stream.source),
                 origin=stream.origin,
-                source_ids=[digest(json_encoder.encode(identity).decode()) for identity in identities],
+                source_ids=[digest(json_text(identity)) for identity in identities],
                 proof=self._proof if status in (Status.COMPLETE, Status.PARTIAL) else None,
                 rows=writer.rows,
                 source_rows=None if status is Status.FAILED else self._source_rows,

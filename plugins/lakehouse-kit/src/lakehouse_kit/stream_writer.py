@@ -6,7 +6,7 @@ from lakehouse_kit.config.settings import BatchConfig, JsonSchema
 from lakehouse_kit.fields.stream_maps import MappedStream
 from lakehouse_kit.protocol.batch_files import BatchWriter
 from lakehouse_kit.protocol.blocks import Block, as_records, rendered
-from lakehouse_kit.protocol.messages import json_encoder, write_lines, write_message
+from lakehouse_kit.protocol.messages import json_text, write_lines, write_message
 from lakehouse_kit.protocol.schema_inference import Inference, with_fields
 
 _TEXT = {"type": ["string", "null"]}
@@ -47,7 +47,7 @@ class StreamWriter:
         if self._batches:
             self._batches.add(block)
         else:
-            name = json_encoder.encode(self.mapped.name).decode()
+            name = json_text(self.mapped.name)
             write_lines(rendered(block, f'{{"type":"RECORD","stream":{name},"record":', "}"))
             self._records += len(block)
 

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_kit.config.settings import JsonSchema
-from lakehouse_kit.protocol.messages import Record, json_encoder
+from lakehouse_kit.protocol.messages import Record, json_encoder, json_text
 from lakehouse_kit.protocol.non_finite import may_hold_non_finite, spell_non_finite
 
 _ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
@@ -51,7 +51,7 @@ def lines(batch: pa.RecordBatch, before: str = "", after: str = "\n") -> memoryv
         tokens, quote = _tokens(array)
         if quote and tokens.null_count:
             tokens, quote = pc.binary_join_element_wise(quote, tokens, quote, ""), ""
-        pieces += [f"{between}{json_encoder.encode(name).decode()}:{quote}", tokens]
+        pieces += [f"{between}{json_text(name)}:{quote}", tokens]
         between = f"{quote},"
     end = between.removesuffix(",") + "}" + after
     return _content(pc.binary_join_element_wise(*pieces, end, "", null_handling="replace", null_replacement="null"))

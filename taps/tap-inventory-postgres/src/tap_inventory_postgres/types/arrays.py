@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import pyarrow as pa
 
-from lakehouse_kit import json_encoder
+from lakehouse_kit import json_text
 
 Element = Callable[[str], str]
 
@@ -13,7 +13,7 @@ _ESCAPED = re.compile(r"\\(.)", re.DOTALL)
 
 
 def as_string(text: str) -> str:
-    return json_encoder.encode(text).decode()
+    return json_text(text)
 
 
 def as_number(text: str) -> str:
