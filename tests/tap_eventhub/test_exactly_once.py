@@ -2,6 +2,8 @@ import random
 import subprocess
 import time
 
+import psutil
+
 from tests.support.programs import PIPES, finish, wait_for
 from tests.tap_eventhub.pipeline import Pipeline, numbered
 
@@ -64,10 +66,13 @@ def test_tap_stops_reading_while_its_target_does(hub, pipeline):
     tap = subprocess.Popen(pipeline.command(), **PIPES)
     pipeline.processes.append(tap)
     wait_for(lambda: hub.delivered, "the first events")
-    delivered = 0
-    while delivered < hub.delivered:
-        delivered = hub.delivered
-        time.sleep(0.7)
-    assert delivered < 12_000
+    process, progress = psutil.Process(tap.pid), []
+
+    def is_blocked():  # it has neither received nor computed anything in ten polls
+        progress.append((hub.delivered, process.cpu_times().user))
+        return progress[-10:].count(progress[-1]) == 10 and process.status() == psutil.STATUS_SLEEPING
+
+    wait_for(is_blocked, "the tap to block on its output")
+    assert hub.delivered < 12_000
     result = finish(tap).ok()
     assert result.out.count(b'"RECORD"') == hub.delivered == 25_000

@@ -56,7 +56,7 @@ def test_run_stops_at_the_end_that_the_hub_had_at_its_start(hub, pipeline):
 def test_start_takes_a_time_or_latest_which_hides_no_events_from_a_lost_state(hub, pipeline):
     hub.add(0, numbered([0]))
     hub.add(1, numbered([1]))
-    time.sleep(0.01)
+    wait_for(lambda: time.time() * 1000 > hub.partitions["1"].last_enqueued + 1, "the next millisecond")
     hub.add(0, numbered([2]))
     moment = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=hub.partitions["0"].last_enqueued)
     assert [record["id"] for record in pipeline.tap(start=moment.isoformat()).ok().records] == [2]
