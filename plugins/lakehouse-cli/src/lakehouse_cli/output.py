@@ -46,11 +46,11 @@ def echo(text: str = "", *, err: bool = False) -> None:
     click.echo(plain(text), err=err)
 
 
-def state(word: str) -> Text:
+def state_cell(word: str) -> Text:
     return Text(word, style=_COLOURS.get(word.lower(), ""))
 
 
-def value(item: object) -> Text:
+def value_cell(item: object) -> Text:
     """Format a stored value, in full, with NULL apart from empty text."""
     if item is None:
         return Text("NULL", style="dim")
@@ -78,7 +78,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], right:
 
 
 def print_checks(results: Iterable[tuple[str, str, Sequence[object]]], summary: str) -> None:
-    rows = [[check, state(result), detail] for check, result, details in results for detail in details]
+    rows = [[check, state_cell(result), detail] for check, result, details in results for detail in details]
     print_table(["Check", "Result", ""], rows)
     click.echo(f"\n{summary}")
 

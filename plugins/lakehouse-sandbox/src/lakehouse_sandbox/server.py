@@ -9,13 +9,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from socketserver import BaseRequestHandler
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     method: str
     target: str
     headers: Message
@@ -85,8 +83,8 @@ def serve(app: App, port: int = 0, tls: ssl.SSLContext | None = None) -> Iterato
 
 
 @contextmanager
-def listen(handler: type[BaseRequestHandler], port: int, tls: ssl.SSLContext | None = None) -> Iterator[int]:
-    """Handle each connection to a loopback port in its own thread, and yield the port."""
+def listen(handler: Callable[..., Any], port: int, tls: ssl.SSLContext | None = None) -> Iterator[int]:
+    """Call `handler(socket, address, server)` in a thread for each connection to a loopback port. Yield the port."""
     with _Server(("127.0.0.1", port), handler) as server:
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)

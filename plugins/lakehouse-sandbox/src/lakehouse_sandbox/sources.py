@@ -3,8 +3,8 @@
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from lakehouse_sandbox import inventory
 from lakehouse_sandbox.api import shop
@@ -14,8 +14,7 @@ from lakehouse_sandbox.sales import SALES, send_sales
 from lakehouse_sandbox.server import serve
 
 
-@dataclass(frozen=True)
-class Sources:
+class Sources(NamedTuple):
     api: str
     postgres: Postgres
     hub: Hub

@@ -4,9 +4,10 @@ import sys
 from typing import Any
 
 import click
+from msgspec.structs import astuple
 
-from lakehouse_cli import output
 from lakehouse_cli.commands.options import json_option
+from lakehouse_cli.output import count, print_checks, print_json
 from lakehouse_kit.conformance import CHECKS, Suite
 from lakehouse_kit.runtime.command import read_json_object
 
@@ -36,9 +37,8 @@ def command(config: str, catalog: str | None, properties: bool, skip: list[str],
         findings = [suite.check(name) for name in CHECKS if name not in skip]
     failed = sum(finding.result == "failed" for finding in findings)
     if as_json:
-        output.print_json({"ok": not failed, "checks": findings})
+        print_json({"ok": not failed, "checks": findings})
     else:
-        results = [(one.check, one.result, one.details) for one in findings]
-        output.print_checks(results, f"{output.count(failed, 'check')} failed." if failed else "No check failed.")
+        print_checks(map(astuple, findings), f"{count(failed, 'check')} failed." if failed else "No check failed.")
     if failed:
         sys.exit(1)

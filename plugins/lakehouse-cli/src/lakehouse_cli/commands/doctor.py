@@ -10,8 +10,8 @@ from typing import TypeVar
 import click
 import msgspec
 
-from lakehouse_cli import output
 from lakehouse_cli.commands.options import report_options, timeout_option
+from lakehouse_cli.output import count, print_checks, print_json
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.meltano_project import Project, known
 from lakehouse_cli.sources.ad_hoc import AdHocTap
@@ -41,7 +41,7 @@ def command(extractors: tuple[str, ...], timeout: float, as_json: bool) -> None:
 
     EXTRACTORS default to all in meltano.yml.
     """
-    context = CliContext.current()
+    context = CliContext()
     with private_folder() as scratch, ThreadPoolExecutor(8) as pool:
         subjects: dict[str, Subject] = {}
         if context.has_project:
@@ -56,12 +56,12 @@ def command(extractors: tuple[str, ...], timeout: float, as_json: bool) -> None:
         findings = list(pool.map(lambda name: _attempt(name, _check, name, subjects[name]), subjects))
     problems = sum(len(finding.problems) for finding in findings)
     if as_json:
-        output.print_json({"ok": not problems, "checks": findings})
+        print_json({"ok": not problems, "checks": findings})
     else:
         results = [
             (one.subject, "failed" if one.problems else "ok", one.problems or [one.remark or ""]) for one in findings
         ]
-        output.print_checks(results, f"{output.count(problems, 'problem')} found." if problems else "No problem found.")
+        print_checks(results, f"{count(problems, 'problem')} found." if problems else "No problem found.")
     if problems:
         sys.exit(1)
 
@@ -89,7 +89,7 @@ def _check_project(context: CliContext) -> Finding:
     ]
     if isinstance(failure := _attempt("", lambda: context.loader), Finding):
         problems += failure.problems
-    return Finding("meltano.yml", problems, output.count(len(project.job_names), "job"))
+    return Finding("meltano.yml", problems, count(len(project.job_names), "job"))
 
 
 def _prepare_tap(project: Project, name: str, scratch: Path, seconds: float) -> AdHocTap:
@@ -121,4 +121,4 @@ def _check_lakehouse(subject: str, settings: TargetSettings) -> Finding:
     with suppress(Exception):  # an audit log that cannot be read is among the problems already
         readable = list(filter(History(lakehouse).has_loaded, readable))
     problems += lakehouse.fabric_problems(readable)
-    return Finding(subject, problems, f"{output.count(len(names), 'table')} in {lakehouse.uri}")
+    return Finding(subject, problems, f"{count(len(names), 'table')} in {lakehouse.uri}")

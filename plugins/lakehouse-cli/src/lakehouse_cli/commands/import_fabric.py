@@ -5,12 +5,11 @@ from pathlib import Path, PurePosixPath
 import click
 import yaml
 
-from lakehouse_cli import output
 from lakehouse_cli.commands.options import report_options
 from lakehouse_cli.fabric import postgres, rest
 from lakehouse_cli.fabric.convert import Import
 from lakehouse_cli.fabric.exports import read_export
-from lakehouse_cli.output import count, echo
+from lakehouse_cli.output import count, echo, print_json
 from lakehouse_cli.project.context import DEFAULT_LOADER, CliContext
 from lakehouse_kit import ConnectorError
 
@@ -24,7 +23,7 @@ def command(files: tuple[Path, ...], path: Path | None, as_json: bool) -> None:
 
     FILE is a pipeline's JSON, an ARM template, or a zip or folder of them. No secret is copied.
     """
-    export, result = read_export(files), _empty_import(CliContext.current())
+    export, result = read_export(files), _empty_import(CliContext())
     for name in export.pipelines:
         result.add_pipeline(name, export)
     config = {"plugins": {"extractors": result.extractors, "loaders": result.loaders}, "jobs": result.jobs}
@@ -39,7 +38,7 @@ def command(files: tuple[Path, ...], path: Path | None, as_json: bool) -> None:
         elif not as_json:
             click.echo(text.encode(), nl=False)
     if as_json:
-        output.print_json({"config": config, "variables": result.variables, "notes": warnings})
+        print_json({"config": config, "variables": result.variables, "notes": warnings})
     else:
         for line in remarks:
             echo(line, err=True)

@@ -1,5 +1,6 @@
 """`lakehouse maintain` compacts and vacuums tables."""
 
+import math
 import re
 import sys
 from contextlib import suppress
@@ -10,8 +11,8 @@ from pathlib import Path
 import click
 import msgspec
 
-from lakehouse_cli import output
 from lakehouse_cli.commands.options import duration_option, report_options
+from lakehouse_cli.output import print_json, print_table
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.settings import select_tables
 from lakehouse_cli.tables.history import History
@@ -19,7 +20,6 @@ from lakehouse_kit import ConnectorError, describe
 from target_lakehouse_delta.public import KILLED, AuditRow, Lakehouse, Table, compact, expire_log, find_damage
 
 SAFE_RETENTION = timedelta(days=7)
-_HOUR = timedelta(hours=1)
 # Only these are removed. A table's folder may also hold a schema's tables, a link, or Spark's deletion vectors.
 _DATA_FILE = re.compile(r"(?:_change_data/)?(?:[^/]+=[^/]*/)*[^/]+\.parquet")
 _COLUMN_MAPPED_FILE = re.compile(r"(?:_change_data/)?(?:\w\w/)?[^/]+\.parquet")
@@ -28,7 +28,7 @@ _INTERVAL = re.compile(r"(?:interval +)?(\d+) +(second|minute|hour|day|week)s?",
 _HALF_WRITTEN = re.compile(r"\.(parquet|json|json\.tmp)#\d+$")
 
 
-class TableResult(msgspec.Struct, kw_only=True):
+class TableResult(msgspec.Struct):
     table: str
     files_joined: int = 0
     files_removed: int = 0
@@ -52,7 +52,7 @@ def command(tables: tuple[str, ...], retain: timedelta | None, force: bool, dry_
     is_unsafe = retain is not None and retain < SAFE_RETENTION
     if is_unsafe and not force:
         raise ConnectorError("A --retain under 7d can break readers of old versions.", "Add --force if there are none.")
-    lakehouse = CliContext.current().lakehouse()
+    lakehouse = CliContext().lakehouse()
     history = History(lakehouse)
     if is_unsafe and history.loading:
         raise ConnectorError("A load is running, and its files would pass for orphans.", "Wait, or drop --retain.")
@@ -61,17 +61,17 @@ def command(tables: tuple[str, ...], retain: timedelta | None, force: bool, dry_
         lakehouse.recover_dead_runs()  # while the logs still have their commits
     results = [_maintain(lakehouse, name, retain, force=force, dry_run=dry_run) for name in chosen]
     if as_json:
-        output.print_json({"dry_run": dry_run, "tables": results})
+        print_json({"dry_run": dry_run, "tables": results})
     else:
         headers = ["Table", "Files joined", "Files to remove" if dry_run else "Files removed", "Log files", "Bytes"]
         rows = [_row(result, dry_run) for result in results]
-        output.print_table([*headers, "Note"], rows, right=headers[1:])
+        print_table([*headers, "Note"], rows, right=headers[1:])
     if any(result.error for result in results):
         sys.exit(1)
 
 
 def _maintain(lakehouse: Lakehouse, name: str, retain: timedelta | None, *, force: bool, dry_run: bool) -> TableResult:
-    result = TableResult(table=name)
+    result = TableResult(name)
     try:
         # An overwrite fails if any other commit comes first, a compaction too.
         if {row.load_method for row in _loads_into(lakehouse, name)} & {"overwrite", None}:
@@ -83,7 +83,8 @@ def _maintain(lakehouse: Lakehouse, name: str, retain: timedelta | None, *, forc
             sizes = _vacuum(lakehouse, name, table, retain, force=force, dry_run=dry_run)
             result.files_removed, result.bytes_freed = len(sizes), sum(sizes)
             expired = expire_log(lakehouse.table(name), _log_retention(table, retain), dry_run=dry_run)
-            result.log_files_removed, result.bytes_freed = len(expired), sum(sizes) + sum(expired.values())
+            result.log_files_removed = len(expired)
+            result.bytes_freed += sum(expired.values())
     except Exception as error:
         result.error = describe(error)
     return result
@@ -123,20 +124,19 @@ def _vacuum(
         items = [item for item in items if item["last_modified"] < datetime.now(UTC) - SAFE_RETENTION]
     sizes = {item["path"]: item["size"] for item in items}
     table.delta.update_incremental()  # after the listing, so that no file of a newer commit passes for an orphan
-    hours = None if retain is None else -(-retain // _HOUR)
+    hours = None if retain is None else math.ceil(retain / timedelta(hours=1))
     unused = table.delta.vacuum(hours, dry_run=True, enforce_retention_duration=not force, full=True)
     data_file = _COLUMN_MAPPED_FILE if table.has_column_mapping else _DATA_FILE
-    is_local = "://" not in lakehouse.uri
     paths = [path for file in filter(data_file.fullmatch, unused) if (path := f"{folder}/{file}") in sizes]
     cutoff = (datetime.now(UTC) - (SAFE_RETENTION if retain is None else retain)).timestamp()
-    local = Path(lakehouse.uri, folder).rglob("*#*") if is_local else ()
+    local = Path(lakehouse.uri, folder).rglob("*#*") if lakehouse.store.is_local else ()
     half_written = [path for path in local if _HALF_WRITTEN.search(path.name) and path.stat().st_mtime < cutoff]
     freed = [sizes[path] for path in paths] + [path.stat().st_size for path in half_written]
     if not dry_run:
         lakehouse.delete(paths)
         for leftover in half_written:
             leftover.unlink()
-        for path in paths if is_local and not _loads_into(lakehouse, name) else ():
+        for path in paths if lakehouse.store.is_local and not _loads_into(lakehouse, name) else ():
             for partition in takewhile(lambda one: "=" in one.name, Path(lakehouse.uri, path).parents):
                 with suppress(OSError):  # only an empty one goes, and its name holds a value of the removed rows
                     partition.rmdir()

@@ -24,7 +24,7 @@ timeout_option = click.option(
 
 
 def context_options(command: F) -> F:
-    """Add the options that `CliContext.current` reads. They may stand before or after the command's name."""
+    """Add the options that `CliContext` reads. They may stand before or after the command's name."""
 
     def remember(context: click.Context, option: click.Parameter, value: str | None) -> None:
         if value is not None:

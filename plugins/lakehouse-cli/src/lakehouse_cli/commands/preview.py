@@ -9,9 +9,8 @@ from typing import Any
 import click
 import msgspec
 
-from lakehouse_cli import output
 from lakehouse_cli.commands.options import report_options, timeout_option
-from lakehouse_cli.output import echo
+from lakehouse_cli.output import echo, print_json, print_table, value_cell
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.meltano_project import known
 from lakehouse_cli.sources import scratch
@@ -39,7 +38,7 @@ def command(extractor: str, streams: tuple[str, ...], rows: int, timeout: float,
 
     STREAMS default to all that the extractor selects.
     """
-    context = CliContext.current()
+    context = CliContext()
     known(extractor, context.project.extractors, "extractor")
     loader = context.loader_of(extractor)
     with private_folder() as folder, tempfile.TemporaryFile() as messages:
@@ -47,22 +46,20 @@ def command(extractor: str, streams: tuple[str, ...], rows: int, timeout: float,
         if not tap.streams and tap.has_catalog:
             raise ConnectorError(f"{extractor} selects no stream.", "Check its select in meltano.yml.")
         defaults = [name for name in tap.streams if not tap.dead_letter_of[name]]
-        chosen: list[str | None] = [
-            tap.known_stream(name) for name in dict.fromkeys(streams or defaults or tap.streams)
-        ]
+        chosen = [tap.known_stream(name) for name in dict.fromkeys(streams or defaults or tap.streams)]
         with ThreadPoolExecutor(3) as pool:
-            samples = list(pool.map(lambda stream: _sample(tap, stream, rows), chosen or [None]))
+            samples = list(pool.map(lambda stream: _sample(tap, stream, rows), chosen or (None,)))
         problems = [problem for _, own in samples for problem in own]
         found = []
         if lines := [line for own, _ in samples for line in own]:
             messages.writelines(lines)
             messages.seek(0)
-            lakehouse, target_errors = scratch.load(
-                folder, context.target_settings(loader) if loader else None, messages
-            )
-            found, problems = _tables(lakehouse), problems + target_errors
+            settings = context.target_settings(loader) if loader else None
+            lakehouse, target_errors = scratch.load(folder, settings, messages)
+            found = _tables(lakehouse)
+            problems += target_errors
     if as_json:
-        output.print_json({"extractor": extractor, "streams": found, "problems": problems})
+        print_json({"extractor": extractor, "streams": found, "problems": problems})
     else:
         for stream in found:
             _print(stream)
@@ -105,10 +102,10 @@ def _print(stream: dict[str, Any]) -> None:
     """Print one column per line, so that a wide table still fits."""
     lines = []
     for name, kind in stream["columns"].items():
-        cells = [output.value(row[name]) for row in stream["rows"]]
+        cells = [value_cell(row[name]) for row in stream["rows"]]
         for cell in cells:
             cell.truncate(MAX_CELL, overflow="ellipsis")
         lines.append([name, kind, *cells])
     echo(stream["stream"] + ("" if stream["rows"] else " (no rows)"))
-    output.print_table(["Column", "Type", *(f"Row {at + 1}" for at in range(len(stream["rows"])))], lines)
+    print_table(["Column", "Type", *(f"Row {at + 1}" for at in range(len(stream["rows"])))], lines)
     echo()

@@ -12,8 +12,8 @@ import pyarrow as pa
 from deltalake import DeltaTable
 from deltalake.exceptions import DeltaError
 
-from lakehouse_cli import output
 from lakehouse_cli.commands.options import report_options
+from lakehouse_cli.output import echo, print_table, to_json, value_cell
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.tables import sql
 from lakehouse_kit import ConnectorError, excerpt
@@ -57,7 +57,7 @@ def command(statement: str, csv_path: str | None, no_escape_formulas: bool, limi
     if sum(map(bool, _OPERATORS.findall(statement))) > MAX_OPERATORS:
         cause = f"The SQL has more than {MAX_OPERATORS:,} operators, joins and subqueries."
         raise ConnectorError(cause, "Split it, or use IN for a list.")
-    context = CliContext.current()
+    context = CliContext()
     lakehouse = context.lakehouse()
     names = lakehouse.table_names()
 
@@ -102,16 +102,16 @@ def _tables_in(statement: str, names: list[str], lakehouse: Lakehouse, schema: s
 def _print_rows(result: pa.RecordBatchReader, limit: int) -> None:
     rows = list(islice((row for batch in result for row in batch[: limit + 1].to_pylist()), limit + 1))
     numbers = [column.name for column in result.schema if sql.is_numeric(column.type)]
-    output.print_table(result.schema.names, (list(map(output.value, row.values())) for row in rows[:limit]), numbers)
+    print_table(result.schema.names, (list(map(value_cell, row.values())) for row in rows[:limit]), numbers)
     if len(rows) > limit:
-        output.echo(f"These are the first {limit:,} rows. Use --limit, --csv or --json for more.", err=True)
+        echo(f"These are the first {limit:,} rows. Use --limit, --csv or --json for more.", err=True)
 
 
 def _print_json(result: pa.RecordBatchReader) -> None:
     separator = b"\n"
     sys.stdout.buffer.write(b"[")
     for batch in filter(len, result):
-        sys.stdout.buffer.write(separator + b",\n".join(map(output.to_json, batch.to_pylist())))
+        sys.stdout.buffer.write(separator + b",\n".join(map(to_json, batch.to_pylist())))
         separator = b",\n"
     sys.stdout.buffer.write(b"\n]\n")
 

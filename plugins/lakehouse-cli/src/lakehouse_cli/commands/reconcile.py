@@ -1,16 +1,16 @@
 """`lakehouse reconcile` compares a table with its source."""
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
 from deltalake import DeltaTable
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 from rich.text import Text
 
-from lakehouse_cli import output
 from lakehouse_cli.commands.options import report_options
-from lakehouse_cli.output import count, echo
+from lakehouse_cli.output import ago, count, echo, print_json, print_table, value_cell
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.meltano_project import known
 from lakehouse_cli.sources import scratch
@@ -39,7 +39,7 @@ def command(
 
     TABLE is its name in the lakehouse, or at the source.
     """
-    context = CliContext.current()
+    context = CliContext()
     project, lakehouse = context.project, context.lakehouse()
     table, last = _find(table.strip(), History(lakehouse))
     stored = lakehouse.open(table)
@@ -63,12 +63,11 @@ def command(
         source, entry = _read_source(tap, stream, last, stored, settings, folder)
         result = compare(source, stored, keys or [columns.get(name, name) for name in declared], limit)
     if rejected := entry["rows_rejected"]:  # they are at the source, and no load brings them
-        result = replace(
-            result, source_rows=result.source_rows + rejected, only_in_source=result.only_in_source + rejected
-        )
+        result.source_rows += rejected
+        result.only_in_source += rejected
     if as_json:
         head = {"table": table, "version": stored.version(), "source": entry["source_table"], "match": result.is_match}
-        output.print_json(head | {"source_verified": entry["verified"]} | asdict(result))
+        print_json(head | {"source_verified": entry["verified"]} | asdict(result))
     else:
         _print(table, entry, last, result)
     if not result.is_match:
@@ -129,13 +128,13 @@ def _print(table: str, source: AuditEntry, last: AuditEntry | None, result: Comp
             ["source", result.source_rows, result.only_in_source],
             ["lakehouse", result.lakehouse_rows, result.only_in_lakehouse],
         ]
-        output.print_table(["", "Rows", "Not on the other side"], sides, right=["Rows", "Not on the other side"])
+        print_table(["", "Rows", "Not on the other side"], sides, right=["Rows", "Not on the other side"])
     for difference in result.column_differences:
         echo(f"Column {difference}.")
     if result.differences:
         echo()
         names = list(result.differences[0].source or result.differences[0].lakehouse or ())
-        output.print_table(["Row", *names], [line for one in result.differences for line in _lines(one)])
+        print_table(["Row", *names], [line for one in result.differences for line in _lines(one)])
     shown = sum(one.copies * (2 if one.kind == "changed" else 1) for one in result.differences)
     if rejected := source["rows_rejected"]:
         echo(f"The source has {count(rejected, 'invalid row')}, which loads put into {table}_rejected.")
@@ -145,18 +144,14 @@ def _print(table: str, source: AuditEntry, last: AuditEntry | None, result: Comp
         echo("This tap cannot prove that it read the whole source.")
     if last and not result.is_match:
         echo()
-        echo(
-            f"The table was loaded {output.ago(last['finished_at'])}. What changed at the source since then shows too."
-        )
+        echo(f"The table was loaded {ago(last['finished_at'])}. What changed at the source since then shows too.")
 
 
-def _lines(difference: Difference) -> list[list[object]]:
-    lines: list[list[object]] = []
+def _lines(difference: Difference) -> Iterator[list[object]]:
     for side, row in (("source", difference.source), ("lakehouse", difference.lakehouse)):
         if row:
             label = _LABELS.get(difference.kind, f"changed, {side}")
-            cells = {name: output.value(item) for name, item in row.items()}
+            cells = {name: value_cell(item) for name, item in row.items()}
             for name in difference.columns:
                 cells[name] = Text(f"[{cells[name].plain}]", style="bold yellow")
-            lines.append([label + (f" ({difference.copies} times)" if difference.copies > 1 else ""), *cells.values()])
-    return lines
+            yield [label + (f" ({difference.copies} times)" if difference.copies > 1 else ""), *cells.values()]

@@ -2,8 +2,8 @@
 
 import click
 
-from lakehouse_cli import output
 from lakehouse_cli.commands.options import report_options
+from lakehouse_cli.output import echo, print_json, print_table, state_cell
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.settings import matches
 from lakehouse_cli.tables.history import FAILED, AuditEntry, History, label_of
@@ -23,28 +23,29 @@ def command(run_id: str | None, table: str | None, failed: bool, limit: int, as_
 
     RUN_ID may be cut short.
     """
-    history = History(CliContext.current().lakehouse())
+    history = History(CliContext().lakehouse())
     wanted: dict[str, str | list[str]] = {"execution_status": FAILED} if failed else {}
     if table:
-        wanted["target_table"] = [name for name in history.values("target_table") if matches(name, [table])]
+        wanted["target_table"] = [name for name in history.values("target_table") if matches(name, table)]
         if not wanted["target_table"]:
             raise ConnectorError(f"No run went into {table!r}.", "`lakehouse status` lists the tables.")
     if run_id:
         wanted["pipeline_run_id"] = _whole_id(run_id.strip(), history.values("pipeline_run_id"))
     entries = history.entries(None if run_id else limit, **wanted)
     if as_json:
-        output.print_json(entries)
+        print_json(entries)
     elif not entries:
-        output.echo("No such run is on record.")
+        echo("No such run is on record.")
     elif run_id:
         for entry in entries:
-            output.print_table([entry["stream"] or "(no stream)", ""], _details(entry))
-            output.echo()
+            details = [(name, value) for name, value in entry.items() if value is not None and name != "stream"]
+            print_table([entry["stream"] or "(no stream)", ""], details)
+            echo()
     else:
         headers = ["Run", "Started", "Took", "Table", "Status", "Rows", "Verified", "Proof", "Error"]
-        output.print_table(headers, map(_line, entries), right=["Took", "Rows"])
+        print_table(headers, map(_line, entries), right=["Took", "Rows"])
         if any(len(entry["error"] or "") > _ERROR_WIDTH for entry in entries):
-            output.echo("`lakehouse runs RUN_ID` shows an error in full.")
+            echo("`lakehouse runs RUN_ID` shows an error in full.")
 
 
 def _whole_id(start: str, ids: list[str]) -> str:
@@ -55,17 +56,13 @@ def _whole_id(start: str, ids: list[str]) -> str:
     return found[0]
 
 
-def _details(entry: AuditEntry) -> list[list[object]]:
-    return [[name, value] for name, value in entry.items() if value is not None and name != "stream"]
-
-
 def _line(entry: AuditEntry) -> list[object]:
     return [
         entry["pipeline_run_id"][:13],
         entry["run_timestamp"],
         entry["finished_at"] and entry["finished_at"] - entry["run_timestamp"],
         label_of(entry),
-        output.state(entry["execution_status"]),
+        state_cell(entry["execution_status"]),
         entry["rows_transferred"],
         entry["verified"],
         entry["proof"],

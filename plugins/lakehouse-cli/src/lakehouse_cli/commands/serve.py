@@ -25,7 +25,7 @@ def command(host: str, port: int) -> None:
 
     The token is the utility's `token` setting (LAKEHOUSE_TOKEN), or else a new one at each start.
     """
-    context = CliContext.current()
+    context = CliContext()
     token = (context.settings.token or "").strip() or secrets.token_urlsafe(24)
     if not re.fullmatch(r"[!-~]{16,200}", token):
         raise ConnectorError("The token must be 16 to 200 ASCII characters with no space.", "Change LAKEHOUSE_TOKEN.")

@@ -5,9 +5,8 @@ from datetime import timedelta
 
 import click
 
-from lakehouse_cli import output
 from lakehouse_cli.commands.options import duration_option, report_options
-from lakehouse_cli.output import ago, echo, span
+from lakehouse_cli.output import ago, echo, print_json, print_table, span, state_cell
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.settings import select_tables
 from lakehouse_cli.tables.health import Health, table_health
@@ -24,7 +23,7 @@ def command(tables: tuple[str, ...], max_age: timedelta | None, as_json: bool) -
 
     TABLES are names or patterns, such as 'inventory_*'. Default: all.
     """
-    context = CliContext.current()
+    context = CliContext()
     lakehouse = context.lakehouse()
     stale_after = context.settings.stale_after if max_age is None else max_age
     found = table_health(lakehouse, History(lakehouse), context.settings, stale_after)
@@ -34,7 +33,7 @@ def command(tables: tuple[str, ...], max_age: timedelta | None, as_json: bool) -
     has_loads = any(health.last_run for health in found)
     is_well = has_loads and not any(health.needs_attention for health in found)
     if as_json:
-        output.print_json({"uri": lakehouse.uri, "ok": is_well, "tables": found})
+        print_json({"uri": lakehouse.uri, "ok": is_well, "tables": found})
     else:
         _print(found)
         if not has_loads:
@@ -47,7 +46,7 @@ def _print(found: list[Health]) -> None:
     rows = [
         [
             health.table,
-            output.state(health.state),
+            state_cell(health.state),
             health.rows,
             health.last_run and ago(health.loaded_at) + (", loading" if health.is_loading else ""),
             health.last_run and health.last_run["run_timestamp"],
@@ -60,7 +59,7 @@ def _print(found: list[Health]) -> None:
     ]
     if rows:
         headers = ["Table", "State", "Rows", "Loaded", "Last run", "Its rows", "Verified", "Proof", "Owner"]
-        output.print_table(headers, rows, right=["Rows", "Its rows"])
+        print_table(headers, rows, right=["Rows", "Its rows"])
     remarks = [f"{health.table}: {_events(health.lateness)}" for health in found if health.lateness]
     for health in found:
         if health.state == "missing":

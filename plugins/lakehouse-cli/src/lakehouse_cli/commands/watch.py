@@ -12,10 +12,10 @@ import click
 import msgspec
 from filelock import Timeout
 
-from lakehouse_cli import output
 from lakehouse_cli.commands.options import report_options
 from lakehouse_cli.jobs.run_store import RunStore
 from lakehouse_cli.jobs.triggers import FOLDER, Event, Trigger
+from lakehouse_cli.output import echo, to_json
 from lakehouse_cli.project.context import CliContext
 from lakehouse_kit import ConnectorError, describe
 
@@ -30,7 +30,7 @@ def command(jobs: tuple[str, ...], interval: float, once: bool, as_json: bool) -
 
     It only polls the lakehouse, and listens on no port. JOBS default to all in meltano.yml.
     """
-    context = CliContext.current()
+    context = CliContext()
     project, lakehouse = context.project, context.lakehouse(create=True)
     names = [context.job(name).name for name in dict.fromkeys(jobs)] or context.job_names()
     if not names:
@@ -46,11 +46,11 @@ def command(jobs: tuple[str, ...], interval: float, once: bool, as_json: bool) -
             except Timeout:
                 raise ConnectorError(f"Another `lakehouse watch` is watching {name!r}.", "Stop it first.") from None
             triggers.append(Trigger(lakehouse, runs))
-            if "://" not in lakehouse.uri:
+            if lakehouse.store.is_local:
                 Path(lakehouse.uri, FOLDER, name).mkdir(parents=True, exist_ok=True)
         for signum in (signal.SIGINT, signal.SIGTERM):
             signal.signal(signum, lambda received, _: signals.append(received))
-        output.echo(f"Watching {lakehouse.uri}/{FOLDER}/ for: {', '.join(names)}", err=True)
+        echo(f"Watching {lakehouse.uri}/{FOLDER}/ for: {', '.join(names)}", err=True)
         while not signals:
             events = [event for trigger in triggers for event in _poll(trigger)]
             for event in events:
@@ -77,13 +77,13 @@ def _poll(trigger: Trigger) -> Iterator[Event]:
     try:
         yield from trigger.poll()
     except Exception as error:  # the store may be back at the next poll
-        yield Event(job=trigger.job, event="error", error=describe(error))
+        yield Event(trigger.job, "error", error=describe(error))
 
 
 def _print(event: Event, as_json: bool) -> None:
     now = datetime.now(UTC)
     if as_json:
-        click.echo(output.to_json({"at": now, **msgspec.structs.asdict(event)}))
+        click.echo(to_json({"at": now, **msgspec.structs.asdict(event)}))
     else:
         detail = event.error or (", ".join(event.triggers) if event.event == "started" else event.run_id)
-        output.echo(f"{now:%Y-%m-%d %H:%M:%S}Z {event.job} {event.event}: {detail}")
+        echo(f"{now:%Y-%m-%d %H:%M:%S}Z {event.job} {event.event}: {detail}")

@@ -4,8 +4,10 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from lakehouse_cli.fabric import postgres, rest
 from lakehouse_cli.fabric.copies import Copy, defaults
@@ -20,32 +22,30 @@ _KINDS = {"headers": {"kind": "object"}}
 _BRANCHES = ("activities", "ifTrueActivities", "ifFalseActivities", "defaultActivities")
 
 
-@dataclass(frozen=True)
-class _Step:
+class _Step(Struct, frozen=True):
     """An activity, with what it takes from the pipeline and the activities around it."""
 
     pipeline: Json
     label: str
-    activity: Json = field(default_factory=dict)
-    roots: Json = field(default_factory=dict)  # the item of a ForEach
+    activity: Json = {}
+    roots: Json = {}  # the item of a ForEach
     held_back: str | None = None  # why it must not run with the others
 
     def scope(self, secrets: Secrets, warnings: list[str]) -> Scope:
         return Scope({"pipeline": {"parameters": defaults(self.pipeline, secrets, warnings)}, **self.roots})
 
 
-@dataclass
-class Import:
+class Import(Struct):
     """Collects the config for a project that has this `loader`, these taps, and the names that are `taken`."""
 
     loader: str
     executables: dict[str, str]  # by tap
     taken: set[str]
-    extractors: list[Json] = field(default_factory=list)
-    loaders: list[Json] = field(default_factory=list)
-    jobs: list[Json] = field(default_factory=list)
-    variables: dict[str, str] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+    extractors: list[Json] = []
+    loaders: list[Json] = []
+    jobs: list[Json] = []
+    variables: dict[str, str] = {}
+    warnings: list[str] = []
 
     def add_pipeline(self, name: str, export: Export) -> None:
         pipeline, tasks = export.pipelines[name], []

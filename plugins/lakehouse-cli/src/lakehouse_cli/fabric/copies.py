@@ -1,9 +1,11 @@
 """Reads one Copy activity, and looks up its datasets and connections."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from lakehouse_cli.fabric.exports import Export, Json, is_secure, part
 from lakehouse_cli.fabric.expressions import Scope, UnsupportedError
@@ -16,13 +18,12 @@ _IGNORED |= {"formatSettings", "escapeChar", "compressionCodec", "maxConcurrentC
 _FILE_NAME_PLACEHOLDERS = {"pipeline().runid": "{run_id}", "formatdatetime(utcnow(),'yyyy-mm-dd')": "{date}"}
 
 
-@dataclass
-class Settings:
+class Settings(Struct):
     """Properties that remember which of them were read, so that the others can be listed."""
 
     given: Json
     scope: Scope
-    _read: set[str] = field(default_factory=set)
+    _read: set[str] = set()
 
     def raw(self, name: str) -> Any:
         self._read.add(name)
@@ -39,8 +40,7 @@ class Settings:
         return [name for name in given if name not in self._read | _IGNORED]
 
 
-@dataclass
-class CopySide:
+class CopySide(Struct):
     """The source or the destination."""
 
     kind: str

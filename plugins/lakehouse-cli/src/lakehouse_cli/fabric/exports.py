@@ -4,9 +4,10 @@ import json
 import re
 import zipfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
+
+from msgspec import Struct
 
 from lakehouse_cli.project.settings import map_strings
 from lakehouse_kit import ConnectorError
@@ -19,13 +20,12 @@ _TEMPLATE_NAME = re.compile(r"\[concat\(.*'/([^']*)'\)\]")
 _TEMPLATE_PARAMETER = re.compile(r"\[parameters\('([^']*)'\)\]")
 
 
-@dataclass
-class Export:
+class Export(Struct):
     """Holds the `properties` of each pipeline, dataset and linked service, by name."""
 
-    pipelines: dict[str, Json] = field(default_factory=dict)
-    datasets: dict[str, Json] = field(default_factory=dict)
-    services: dict[str, Json] = field(default_factory=dict)
+    pipelines: dict[str, Json] = {}
+    datasets: dict[str, Json] = {}
+    services: dict[str, Json] = {}
 
     def add(self, document: Any, fallback_name: str) -> None:
         if not isinstance(document, dict):

@@ -1,8 +1,9 @@
 """Evaluates the pipeline expressions that need no run: parameters' defaults, and text joined from them."""
 
 import re
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 _TERM = r"'(?:[^']|'')*'|formatDateTime\(utcNow\(\), *'yyyy-MM-dd'\)|\w+\(\)(?:\.\w+)*"
 _MAX_TEXT = 1 << 20
@@ -12,14 +13,13 @@ class UnsupportedError(Exception):
     """An activity cannot be imported. The message says why, and quotes no value."""
 
 
-@dataclass(frozen=True)
-class Scope:
+class Scope(Struct, frozen=True):
     """Evaluates the expressions at one point of a pipeline."""
 
     #: What `pipeline()`, `dataset()`, `linkedService()` and `item()` give. A value may be a function that gives it.
     roots: dict[str, Any]
     #: Expressions, in lower case, for which the target has a placeholder.
-    placeholders: dict[str, str] = field(default_factory=dict)
+    placeholders: dict[str, str] = {}
 
     def value(self, given: Any, where: str) -> Any:
         if isinstance(given, dict) and given.get("type") == "Expression":

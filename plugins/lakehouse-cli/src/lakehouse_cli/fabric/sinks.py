@@ -60,9 +60,8 @@ def _file(copy: Copy, location: Json) -> str:
     name = str(location.get("fileName") or f"{copy.name}{suffix}")
     if not name.lower().endswith(suffix):
         name = PurePosixPath(name).stem + suffix
-        copy.warnings.append(
-            f"Its file is named {name} here{', with one JSON object to a line' * (suffix == '.jsonl')}."
-        )
+        layout = ", with one JSON object to a line" if suffix == ".jsonl" else ""
+        copy.warnings.append(f"Its file is named {name} here{layout}.")
     if suffix == ".csv" and [key for key, value in _CSV_FORMAT.items() if dataset.raw(key) not in (None, value)]:
         copy.warnings.append("Its CSV is in UTF-8 here, with commas, double quotes and a header.")
     return str(PurePosixPath("Files", str(location.get("folderPath") or "").strip("/"), name))

@@ -1,7 +1,6 @@
 """Follows Meltano's JSON log, to tell how far a run is and why it failed."""
 
 from collections import Counter
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -12,8 +11,7 @@ from lakehouse_kit import excerpt
 _MAX_ERRORS = 3
 
 
-@dataclass
-class RunLog:
+class RunLog(msgspec.Struct):
     """What the log has shown so far."""
 
     message: str = "Starting"
@@ -22,11 +20,11 @@ class RunLog:
     is_busy: bool = False
     timed_out: bool = False
     #: The plugins' errors in the current load, by their text.
-    errors: dict[str, ErrorFields] = field(default_factory=dict)
-    _rows: Counter[str] = field(default_factory=Counter)
+    errors: dict[str, ErrorFields] = {}
+    _rows: Counter[str] = msgspec.field(default_factory=Counter)
     _reason: str | None = None
     _failed_program: str = "meltano"
-    _last_lines: dict[str, str] = field(default_factory=dict)  # of "meltano", and of each type of plugin
+    _last_lines: dict[str, str] = {}  # of "meltano", and of each type of plugin
 
     def add(self, raw: bytes) -> LogLine | None:
         """Take in one line, and return what to show for it."""

@@ -38,7 +38,7 @@ class TriggerState(msgspec.Struct, frozen=True):
     owed: FileVersions = {}  # their run was cut short, and is made again even if they have been deleted since
 
 
-class Event(msgspec.Struct, frozen=True, kw_only=True):
+class Event(msgspec.Struct, frozen=True):
     job: str
     event: str
     run_id: str | None = None
@@ -78,7 +78,7 @@ class Trigger:
             claim = Claim(str(uuid.uuid4()), ready)
             self._write(TriggerState({path: version for path, version in state.done.items() if path in found}, claim))
             self.process = self._runs.start(claim.run_id)
-            yield Event(job=self.job, event="started", run_id=claim.run_id, triggers=sorted(claim.triggers))
+            yield Event(self.job, "started", claim.run_id, sorted(claim.triggers))
 
     def _close(self, state: TriggerState, claim: Claim, run: JobRun | None) -> Event:
         """Close the claim of a run that has ended. One that was cut short leaves its triggers for the next."""
@@ -88,9 +88,10 @@ class Trigger:
         else:
             self._write(TriggerState(state.done, owed=claim.triggers))
             event = "postponed" if self.process else "interrupted"
-            self._not_before = time.monotonic() + RETRY_SECONDS if self.process else self._not_before
-        self.process, error = None, run.error if run else None
-        return Event(job=self.job, event=event, run_id=claim.run_id, triggers=sorted(claim.triggers), error=error)
+            if self.process:
+                self._not_before = time.monotonic() + RETRY_SECONDS
+        self.process = None
+        return Event(self.job, event, claim.run_id, sorted(claim.triggers), run.error if run else None)
 
     def _list(self) -> FileVersions:
         folder = f"{FOLDER}/{self.job}"

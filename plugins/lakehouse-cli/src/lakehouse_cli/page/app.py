@@ -12,8 +12,8 @@ from flask import Flask, Response, render_template, request
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import HTTPException
 
-from lakehouse_cli import output
 from lakehouse_cli.jobs.run_store import RunStore
+from lakehouse_cli.output import ago, count, span
 from lakehouse_cli.page.board import BoardReader
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.tables.history import label_of
@@ -33,8 +33,7 @@ _HEADERS = {
 def create_app(context: CliContext, token: str) -> Flask:
     app = Flask(__name__)
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
-    app.jinja_env.filters |= {"ago": output.ago, "span": output.span, "count": output.count, "number": "{:,}".format}
-    app.jinja_env.filters["label"] = label_of
+    app.jinja_env.filters |= {"ago": ago, "span": span, "count": count, "number": "{:,}".format, "label": label_of}
     reader = BoardReader(context.lakehouse(create=True), context.settings)
     jobs = {name: RunStore(context.project, name) for name in context.job_names()}
     starting = threading.Lock()

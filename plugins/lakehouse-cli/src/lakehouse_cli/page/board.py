@@ -2,7 +2,8 @@
 
 import threading
 import time
-from dataclasses import dataclass
+
+from msgspec import Struct, field
 
 from lakehouse_cli.project.settings import UtilitySettings
 from lakehouse_cli.tables.health import Health, table_health
@@ -13,21 +14,20 @@ PLOTTED_RUNS = 20
 LISTED_RUNS = 30
 
 
-@dataclass(frozen=True)
-class Board:
+class Board(Struct, frozen=True):
     tables: list[Health]
     plots: dict[str, list[AuditEntry]]  # oldest first
     history: list[AuditEntry]
     plotted_runs: int = PLOTTED_RUNS
 
 
-class BoardReader:
+class BoardReader(Struct):
     """Reads the lakehouse once for all requests that come at the same time."""
 
-    def __init__(self, lakehouse: Lakehouse, settings: UtilitySettings) -> None:
-        self._lakehouse, self._settings = lakehouse, settings
-        self._lock = threading.Lock()
-        self._last: tuple[float, Board] | None = None
+    _lakehouse: Lakehouse
+    _settings: UtilitySettings
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+    _last: tuple[float, Board] | None = None
 
     def current(self) -> Board:
         asked = time.monotonic()

@@ -3,7 +3,7 @@
 import os
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import click
 import msgspec
@@ -19,18 +19,15 @@ _OPTIONS_VARIABLE = "TARGET_LAKEHOUSE_STORAGE_OPTIONS"
 
 
 class CliContext:
-    """The project and the lakehouse that --project, --environment and --uri name."""
+    """The project and the lakehouse that the running command's --project, --environment and --uri name."""
 
-    def __init__(self, uri: str | None, project: str | None, environment: str | None) -> None:
+    def __init__(self) -> None:
+        options = click.get_current_context().meta
+        uri: str | None = options.get("lakehouse.uri")
         self._uri = uri and _absolute(uri, Path.cwd())
-        root = find_root(project)
-        self._project = Project(root, environment) if root else None
+        root = find_root(options.get("lakehouse.project"))
+        self._project = Project(root, options.get("lakehouse.environment")) if root else None
         self.has_project, self.has_uri = root is not None, uri is not None
-
-    @classmethod
-    def current(cls) -> Self:
-        given = click.get_current_context().meta
-        return cls(*(given.get(f"lakehouse.{name}") for name in ("uri", "project", "environment")))
 
     @property
     def project(self) -> Project:

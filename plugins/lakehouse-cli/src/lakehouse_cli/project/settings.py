@@ -13,7 +13,7 @@ from lakehouse_kit import ConnectorError, add_secret, nearest, rejoin_dotted
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
-class UtilitySettings(msgspec.Struct, frozen=True, kw_only=True):
+class UtilitySettings(msgspec.Struct, frozen=True):
     loader: str | None = None
     owners: dict[str, str] = {}
     max_age: str | None = None
@@ -47,9 +47,9 @@ class UtilitySettings(msgspec.Struct, frozen=True, kw_only=True):
 
         def rank(pattern: str) -> tuple[bool, bool, int]:
             is_exact = not set(pattern) & set("*?[")
-            return is_exact, is_exact and matches(table, [pattern]), len(pattern)
+            return is_exact, is_exact and matches(table, pattern), len(pattern)
 
-        found = [key for key in self.owners if matches(table, [key]) or (extractor and matches(extractor, [key]))]
+        found = [key for key in self.owners if matches(table, key) or (extractor and matches(extractor, key))]
         return self.owners[max(found, key=rank)] if found else None
 
 
@@ -75,12 +75,12 @@ def map_strings(value: Any, change: Callable[[str], Any]) -> Any:
 def select_tables(names: list[str], patterns: Iterable[str]) -> list[str]:
     """Return the names that match. A pattern that matches none is probably a typo."""
     for pattern in patterns:
-        if not any(matches(name, [pattern]) for name in names):
+        if not any(matches(name, pattern) for name in names):
             raise ConnectorError(f"No table matches {pattern!r}.", "`lakehouse status` lists them.")
-    return [name for name in names if matches(name, patterns)]
+    return [name for name in names if matches(name, *patterns)]
 
 
-def matches(name: str, patterns: Iterable[str]) -> bool:
+def matches(name: str, *patterns: str) -> bool:
     """Match a table's name in any case, with or without its schema."""
     spellings = (name.casefold(), name.casefold().split(".", 1)[-1])
     return any(fnmatchcase(spelling, pattern.strip().casefold()) for pattern in patterns for spelling in spellings)

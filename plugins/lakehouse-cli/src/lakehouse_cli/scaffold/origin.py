@@ -3,11 +3,12 @@
 import json
 import re
 import subprocess
-from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
+
+from msgspec import Struct
 
 from lakehouse_kit import ConnectorError
 
@@ -17,8 +18,7 @@ _SCP = re.compile(r"([\w.-]+@[\w.-]+):(?!//)/?(.+)")  # git@host:owner/name
 _URL = re.compile(r"(https?|ssh|git|file)://[\w.~%+@:/-]+", re.ASCII)
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(Struct, frozen=True):
     url: str  # with its @revision, if it has one
 
     @property

@@ -4,8 +4,9 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from lakehouse_cli.scaffold.origin import KIT, Origin
 from lakehouse_kit import ConnectorError
@@ -15,12 +16,12 @@ DEFINE = "scripts/definition.py"
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _PLACEHOLDER = re.compile(r"__([A-Z_]+?)__")
+_TARGET = "targets/target-lakehouse-delta"
 _MAX_NAME = 60
 _TAKEN = ("tap-rest-paginated", "tap-inventory-postgres", "tap-eventhub")
 
 
-@dataclass(frozen=True)
-class Package:
+class Package(Struct, frozen=True):
     name: str
     kind: str
     folder: Path
@@ -63,9 +64,7 @@ class Package:
             "CLASS": self.name.title().replace("-", ""),
             "DEPENDENCIES": "\n".join(f'    "{need}",' for need in needs),
             "FOLDER_URL": self.folder.resolve().as_uri(),
-            "TARGET_URLS": " ".join(
-                f'"{self.origin.of(folder)}"' for folder in (KIT, "targets/target-lakehouse-delta")
-            ),
+            "TARGET_URLS": f'"{self.origin.of(KIT)}" "{self.origin.of(_TARGET)}"',
             "STREAMS_FILE": f"src/{module}/{'streams.yml' if is_rest else 'tap.py'}",
             "TOKEN_SETTING": token,
             "TOKEN_CONFIG": '"auth": {"token": TOKEN}' if is_rest else '"token": TOKEN',

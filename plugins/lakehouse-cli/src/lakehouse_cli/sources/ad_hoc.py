@@ -25,7 +25,8 @@ class AdHocTap:
         self._scratch = Path(tempfile.mkdtemp(dir=scratch))
         self._launch = project.launch(name, self._scratch, discover=discover, seconds=seconds)
         self._capabilities, self.has_catalog = project.capabilities(name), self._launch.catalog is not None
-        entries = (self._launch.catalog or {}).get("streams", [])
+        self._catalog = self._launch.catalog or {}
+        entries = self._catalog.get("streams", [])
         #: The catalog entries of the streams that the project selects.
         self.streams = {entry["tap_stream_id"]: entry for entry in entries if _metadata(entry).get("selected", True)}
         #: For each stream that takes another's bad rows, that other stream.
@@ -43,7 +44,7 @@ class AdHocTap:
 
         from lakehouse_kit import discovery
 
-        for reason in discovery.errors_in(Catalog.from_dict(self._launch.catalog or {}), 0).values():
+        for reason in discovery.errors_in(Catalog.from_dict(self._catalog), 0).values():
             raise ConnectorError(f"{self.name}: Discovery failed: {reason}")
         remedy = f"Did you mean {nearest(stream, self.streams)!r}?" if self.streams else "Check its select."
         raise ConnectorError(f"{self.name} selects no stream named {stream!r}.", remedy)
@@ -56,7 +57,7 @@ class AdHocTap:
         """Test the connection, and return the tap's errors."""
         # Taps on the SDK have --test. Discovery is the nearest thing that the others have.
         option = "--test" if {"about", "test"} & set(self._capabilities) else "--discover"
-        with self._start(self._config, self._launch.catalog if self.is_kit_tap else None, option) as process:
+        with self._start(self._config, self._catalog if self.is_kit_tap else None, option) as process:
             for _ in process.output:
                 pass
             return process.errors()
@@ -75,7 +76,7 @@ class AdHocTap:
 
     def _snapshot_catalog(self, stream: str) -> Json:
         """Select `stream` as FULL_TABLE, which needs no bookmark and makes no replication slot."""
-        catalog = copy.deepcopy(self._launch.catalog or {})
+        catalog = copy.deepcopy(self._catalog)
         for entry in catalog["streams"]:
             name, metadata = entry["tap_stream_id"], _metadata(entry)
             # Without its dead-letter stream, one bad event would fail an event stream.

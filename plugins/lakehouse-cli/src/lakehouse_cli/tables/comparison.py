@@ -14,7 +14,7 @@ from lakehouse_kit import DELETED_AT
 Row = dict[str, Any]
 
 
-class Difference(msgspec.Struct, frozen=True, kw_only=True):
+class Difference(msgspec.Struct, frozen=True):
     kind: Literal["changed", "only_in_source", "only_in_lakehouse"]
     copies: int
     columns: list[str] = []
@@ -22,7 +22,7 @@ class Difference(msgspec.Struct, frozen=True, kw_only=True):
     lakehouse: Row | None = None
 
 
-class Comparison(msgspec.Struct, frozen=True, kw_only=True):
+class Comparison(msgspec.Struct):
     """A changed row counts on both sides: its new form is only in the source, its old only in the lakehouse."""
 
     source_rows: int
@@ -56,8 +56,8 @@ def compare(source: DeltaTable, stored: DeltaTable, keys: Sequence[str], limit: 
         for name in stored_types
         if name not in source_types and scalar(f"SELECT count({quoted(name)}) FROM {live}", tables)
     ]
-    source_rows, stored_rows = (scalar(f"SELECT count(*) FROM {rows}", tables) for rows in ("source", live))
-    missing, surplus, sample = source_rows, stored_rows, list[tuple[Row, int]]()
+    source_rows, lakehouse_rows = (scalar(f"SELECT count(*) FROM {rows}", tables) for rows in ("source", live))
+    only_in_source, only_in_lakehouse, sample = source_rows, lakehouse_rows, list[tuple[Row, int]]()
     if shared:
         column_differences += [
             f"{name} is {source_types[name]} in the source and {stored_types[name]} in the lakehouse"
@@ -71,21 +71,15 @@ def compare(source: DeltaTable, stored: DeltaTable, keys: Sequence[str], limit: 
         # A row counts 1 in the source and -1 in the lakehouse, so equal rows cancel out.
         both = f"SELECT {picked}, 1 AS side FROM source UNION ALL SELECT {picked}, -1 AS side FROM {live}"
         query = f"SELECT {columns}, sum(side) AS n FROM ({both}) GROUP BY {columns} HAVING n <> 0 ORDER BY {order}"
-        missing = surplus = 0
+        only_in_source = only_in_lakehouse = 0
         for batch in execute(query, tables):
-            missing += pc.sum(pc.max_element_wise(batch["n"], 0), min_count=0).as_py()
-            surplus -= pc.sum(pc.min_element_wise(batch["n"], 0), min_count=0).as_py()
+            only_in_source += pc.sum(pc.max_element_wise(batch["n"], 0), min_count=0).as_py()
+            only_in_lakehouse -= pc.sum(pc.min_element_wise(batch["n"], 0), min_count=0).as_py()
             for row in batch[: max(4 * limit - len(sample), 0)].to_pylist():
                 *cells, copies = row.values()
                 sample.append((dict(zip(shared, cells, strict=True)), copies))
-    return Comparison(
-        source_rows=source_rows,
-        lakehouse_rows=stored_rows,
-        only_in_source=missing,
-        only_in_lakehouse=surplus,
-        column_differences=column_differences,
-        differences=pair(sample, keys, limit),
-    )
+    differences = pair(sample, keys, limit)
+    return Comparison(source_rows, lakehouse_rows, only_in_source, only_in_lakehouse, column_differences, differences)
 
 
 def _comparable(name: str, one: pa.DataType, other: pa.DataType) -> str:
@@ -113,7 +107,7 @@ def pair(rows: Sequence[tuple[Row, int]], keys: Sequence[str], limit: int) -> li
         other = None if at is None else left.pop(at)[0]
         source, lakehouse = (row, other) if copies > 0 else (other, row)
         kind: Any = "changed" if other else "only_in_source" if source else "only_in_lakehouse"
-        found.append(Difference(kind=kind, copies=abs(copies), columns=changed, source=source, lakehouse=lakehouse))
+        found.append(Difference(kind, abs(copies), changed, source, lakehouse))
     return found
 
 

@@ -21,7 +21,7 @@ State = Literal["ok", "stale", "failed", "missing", "unreadable", "loading", "un
 Source = tuple[str | None, str | None]
 
 
-class Health(msgspec.Struct, frozen=True, kw_only=True):
+class Health(msgspec.Struct, frozen=True):
     table: str
     state: State
     rows: int | None = None
@@ -65,7 +65,7 @@ def table_health(
         return health
 
     names = {*by_table, *history.data_tables}
-    shown = sorted((name for name in names if not matches(name, settings.retired)), key=str.casefold)
+    shown = sorted((name for name in names if not matches(name, *settings.retired)), key=str.casefold)
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(examine, shown))
     reported = {_failure_of(health) for health in found if health.state == "failed" and health.rows is not None}
@@ -92,7 +92,7 @@ def entries_by_table(entries: Sequence[AuditEntry]) -> dict[str, list[AuditEntry
     A stream that has failed and has no table yet is listed until that stream runs again. A run can also fail before
     it knows its streams. That counts against what its extractor has loaded, until that extractor runs again.
     """
-    files: dict[tuple[str | None, str | None], str] = {}
+    files: dict[Source, str] = {}
     named: dict[str | None, list[AuditEntry]] = defaultdict(list)
     last_runs: dict[Source, str] = {}
     for entry in entries:
@@ -104,12 +104,14 @@ def entries_by_table(entries: Sequence[AuditEntry]) -> dict[str, list[AuditEntry
             name = files.setdefault((entry["extractor"], entry["stream"]), name)
         named[name].append(entry)
     loaded = {name: own for name, own in named.items() if name and not all(map(_wrote_nothing, own))}
-    tables = {name: list(own) for name, own in loaded.items()}
+    tables = dict(loaded)
     for name, own in named.items():
-        for entry in own if name not in loaded else ():
+        if name in loaded:
+            continue
+        for entry in own:
             if entry["execution_status"] == FAILED and entry["pipeline_run_id"] == last_runs[_source_of(entry)]:
-                hit = [table for table, others in loaded.items() if any(_applies_to(entry, other) for other in others)]
-                for table in hit or [name if name and has_table(entry) else label_of(entry)]:
+                affected = [table for table in loaded if _would_have_loaded(entry, loaded[table])]
+                for table in affected or [name if name and has_table(entry) else label_of(entry)]:
                     tables[table] = sorted([*tables.get(table, ()), entry], key=time_of, reverse=True)
     return tables
 
@@ -123,15 +125,15 @@ def _wrote_nothing(entry: AuditEntry) -> bool:
     return bool(entry["execution_status"] == FAILED and entry["table_version"] is None)
 
 
-def _applies_to(failure: AuditEntry, other: AuditEntry) -> bool:
-    """Whether a run that failed before it knew its streams would have loaded the stream of `other`."""
-    is_wide = failure["extractor"] == other["extractor"] and not has_table(failure)
-    return is_wide and fnmatchcase(other["stream"] or "", failure["stream"] or "*")
+def _would_have_loaded(failure: AuditEntry, entries: list[AuditEntry]) -> bool:
+    """Whether a run that failed before it knew its streams would have loaded the table that has these entries."""
+    streams = (entry["stream"] or "" for entry in entries if entry["extractor"] == failure["extractor"])
+    return not has_table(failure) and any(fnmatchcase(stream, failure["stream"] or "*") for stream in streams)
 
 
 def assess(table: str, entries: Sequence[AuditEntry], now: datetime, max_age: timedelta | None) -> Health:
     if not entries:
-        return Health(table=table, state="unaudited")
+        return Health(table, "unaudited")
     # A Running row with a finish time is from a run that follows its source, and counts as a success.
     finished = [entry for entry in entries if entry["execution_status"] != RUNNING or entry["finished_at"]]
     success = next((entry for entry in finished if entry["execution_status"] != FAILED), None)
@@ -142,7 +144,7 @@ def assess(table: str, entries: Sequence[AuditEntry], now: datetime, max_age: ti
         state = "failed"
     elif max_age is not None and age > max_age:
         state = "stale"
-    health = Health(table=table, state=state, extractor=entries[0]["extractor"], last_run=entries[0])
+    health = Health(table, state, extractor=entries[0]["extractor"], last_run=entries[0])
     if success:
         health = replace(health, loaded_at=time_of(success), age_seconds=round(age.total_seconds(), 3))
         health = replace(health, verified=success["verified"], proof=success["proof"])

@@ -1,6 +1,5 @@
 """Reads the audit log as a history: one entry per stream per run, newest first."""
 
-from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, cast
 
@@ -110,6 +109,6 @@ def _newest_first(rows: pa.Table) -> pa.Table:
     return rows.take(pc.sort_indices(order, [("at", "descending"), ("rows", "descending")]))
 
 
-def _first_of_each(rows: pa.Table, keys: Iterable[str]) -> pa.Table:
+def _first_of_each(rows: pa.Table, keys: list[str]) -> pa.Table:
     numbered = rows.select(keys).append_column("at", pa.array(range(len(rows)), pa.int64()))
     return rows.take(numbered.group_by(keys).aggregate([("at", "min")])["at_min"].sort())

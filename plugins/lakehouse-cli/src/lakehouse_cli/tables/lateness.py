@@ -11,7 +11,7 @@ ENQUEUED, LATENESS = "_eh_enqueued_time", "_eh_lateness_seconds"
 WINDOW = timedelta(hours=24)
 
 
-class Lateness(msgspec.Struct, frozen=True, kw_only=True):
+class Lateness(msgspec.Struct, frozen=True):
     """Covers the 24 hours up to the newest event. The seconds are null where events have no time of their own."""
 
     newest_event: datetime
@@ -35,4 +35,4 @@ def lateness_of(table: DeltaTable) -> Lateness | None:
             f"max({late}) AS max_seconds",
         ]
     query = f"SELECT {', '.join(figures)} FROM events WHERE {ENQUEUED} >= '{(newest - WINDOW).isoformat()}'"
-    return Lateness(newest_event=newest, **sql.execute(query, tables).read_all().to_pylist()[0])
+    return Lateness(newest, **sql.execute(query, tables).read_all().to_pylist()[0])

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Collection
 from typing import Any, cast
 
-import msgspec
+from msgspec import Struct, convert
 
 Catalog = dict[str, Any]
 Entry = dict[str, Any]
@@ -12,16 +12,16 @@ Entry = dict[str, Any]
 _METHODS = ("replication-method", "forced-replication-method", "replication_method")
 
 
-class _Metadata(msgspec.Struct):
+class _Metadata(Struct):
     breadcrumb: list[str]
     metadata: dict[str, Any]
 
 
-class _Schema(msgspec.Struct):
+class _Schema(Struct):
     properties: dict[str, Any] = {}
 
 
-class _Entry(msgspec.Struct):
+class _Entry(Struct):
     tap_stream_id: str
     schema: _Schema
     stream: str | None = None
@@ -29,13 +29,13 @@ class _Entry(msgspec.Struct):
     metadata: list[_Metadata] = []
 
 
-class _Catalog(msgspec.Struct):
+class _Catalog(Struct):
     streams: list[_Entry]
 
 
 def checked(value: Any) -> Catalog:
     """Return a copy, or raise a ValueError that says where `value` is not a catalog."""
-    msgspec.convert(value, _Catalog)
+    convert(value, _Catalog)
     return copy.deepcopy(dict(value))
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-import msgspec
+from msgspec import Struct, convert
 
 from lakehouse_kit.conformance.program import Run
 from lakehouse_kit.protocol.messages import Record
@@ -18,43 +18,39 @@ from lakehouse_kit.protocol.schema_inference import decode_json
 M = TypeVar("M")
 
 
-class Message(msgspec.Struct, tag_field="type"):
-    pass
-
-
-class Schema(Message, tag="SCHEMA"):
+class Schema(Struct, tag="SCHEMA"):
     stream: str
     schema: dict[str, Any]
     key_properties: list[str] | None = None
 
 
-class Row(Message, tag="RECORD"):
+class Row(Struct, tag="RECORD"):
     stream: str
     record: Record
     version: Any = None
 
 
-class State(Message, tag="STATE"):
+class State(Struct, tag="STATE"):
     value: dict[str, Any]
 
 
-class Activation(Message, tag="ACTIVATE_VERSION"):
+class Activation(Struct, tag="ACTIVATE_VERSION"):
     stream: str
     version: int
 
 
-class Batch(Message, tag="BATCH"):
+class Batch(Struct, tag="BATCH"):
     stream: str
     encoding: dict[str, Any]
     manifest: list[str]
 
 
-def messages(run: Run) -> Iterator[tuple[int, Message | str]]:
+def messages(run: Run) -> Iterator[tuple[int, Schema | Row | State | Activation | str]]:
     """Yield each line's number, with its message or with why it cannot be read."""
     with run.output.open("rb") as lines:
         for number, line in enumerate(lines, 1):
             try:
-                message = msgspec.convert(decode_json(line), Schema | Row | State | Activation | Batch)
+                message = convert(decode_json(line), Schema | Row | State | Activation | Batch)
             except (ValueError, RecursionError) as error:
                 yield number, f"is not a Singer message ({error}). Logs belong on standard error."
                 continue
@@ -64,7 +60,7 @@ def messages(run: Run) -> Iterator[tuple[int, Message | str]]:
             try:
                 for url in message.manifest:
                     for record in _batch_records(url, message.encoding):
-                        yield number, Row(message.stream, msgspec.convert(record, Record))
+                        yield number, Row(message.stream, convert(record, Record))
             except (OSError, EOFError, ValueError, ImportError, zlib.error) as error:
                 yield number, f"names a BATCH file that cannot be read ({error})."
 

@@ -7,10 +7,11 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from subprocess import DEVNULL, Popen
 from typing import IO
+
+from msgspec import Struct
 
 from lakehouse_kit.errors import ConnectorError
 from lakehouse_kit.protocol.messages import json_encoder
@@ -23,8 +24,7 @@ _SIGNAL_SECONDS = 0.2
 Documents = Mapping[str, object]
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(Struct, frozen=True):
     """A run of the tap that has ended."""
 
     label: str  # as a finding names it
@@ -51,8 +51,7 @@ class Run:
         return f"In {self.label}, the tap exited with {self.code}: {errors[-1]}"
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(Struct, frozen=True):
     """The tap's command. Each run gets its own folder under `scratch`."""
 
     command: Sequence[str]

@@ -3,8 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -16,11 +15,8 @@ from lakehouse_kit.protocol.receipts import RECEIPT_KEY, Mode, Status
 _encode = msgspec.json.Encoder(decimal_format="number", order="sorted").encode
 _DIGEST_BYTES = 12
 
-T = TypeVar("T")
 
-
-@dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(msgspec.Struct, frozen=True):
     line: int
     state: dict[str, Any]
     #: By stream, how many of its first rows a target keeps if the run dies here.
@@ -98,7 +94,7 @@ def _key(digest: bytes) -> bytes:
     return digest[:_DIGEST_BYTES]
 
 
-def spread(items: Sequence[T], most: int) -> list[T]:
+def spread(items: Sequence[Checkpoint], most: int) -> list[Checkpoint]:
     """Return at most `most` items, evenly spaced, with the first and the last."""
     count = min(most, len(items))
     return [items[at * (len(items) - 1) // max(count - 1, 1)] for at in range(count)]

@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 from unittest import SkipTest
+
+from msgspec.structs import replace
 
 from lakehouse_kit.conformance import catalogs
 from lakehouse_kit.conformance.messages import Row, only, row_counts
@@ -16,7 +18,7 @@ from lakehouse_kit.conformance.resuming import RowDigests
 from lakehouse_kit.conformance.secrets import Secrets, texts
 from lakehouse_kit.definitions import leaves
 from lakehouse_kit.errors import ConnectorError
-from lakehouse_kit.protocol.messages import json_encoder
+from lakehouse_kit.protocol.messages import json_text
 from lakehouse_kit.protocol.schema_inference import decode_json
 
 _SIGN_IN_SECONDS = 20
@@ -131,4 +133,4 @@ def _lines(path: Path) -> Iterator[str]:
 
 def _rows(run: Run) -> Iterator[str]:
     """Yield the rows, since those of BATCH files are not in the output. A killed tap may have sent millions."""
-    return (json_encoder.encode(row.record).decode() for row in (() if run.killed else only(Row, run)))
+    return (json_text(row.record) for row in (() if run.killed else only(Row, run)))

@@ -3,11 +3,12 @@
 import os
 import shutil
 from collections import Counter
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any, Literal
 from unittest import SkipTest
+
+from msgspec import Struct
 
 from lakehouse_kit.config.private_files import private_folder
 from lakehouse_kit.config.settings import nearest
@@ -29,8 +30,7 @@ Result = Literal["ok", "failed", "skipped"]
 Argument = str | os.PathLike[str]
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(Struct, frozen=True):
     check: str
     result: Result
     #: The problems, or what was proved, or why nothing could be.
@@ -73,16 +73,16 @@ class Suite(ExitStack):
             raise ConnectorError(f"There is no check named {name!r}.", f"Did you mean {nearest(name, CHECKS)!r}?")
         steps: Check = getattr(self, f"_check_{name}")()
         problems: dict[str, None] = {}
+        result: Result = "ok"
         try:
             while len(problems) < MAX_PROBLEMS:
                 problems[next(steps)] = None
         except StopIteration as end:
-            if not problems:
-                return self._finding(name, "ok", [end.value])
+            remark = end.value
         except SkipTest as skip:
-            if not problems:
-                return self._finding(name, "skipped", [str(skip)])
-        return self._finding(name, "failed", problems)
+            result, remark = "skipped", str(skip)
+        details = [excerpt(self._runs.secrets.redacted(line), 500) for line in problems or [remark]]
+        return Finding(name, "failed" if problems else result, details)
 
     def require(self, name: str) -> None:
         """For a test: fail or skip as the check does."""
@@ -180,12 +180,8 @@ class Suite(ExitStack):
             raise SkipTest(unsearchable if secrets.unsearchable else "The config holds no secret.")
         if not self._runs.first.killed:
             self._runs.sync("a run at debug level", LOGLEVEL="DEBUG")
-        if (
-            (wrong := self._runs.with_wrong_credentials())
-            and not wrong.failure
-            and self._runs.counts
-            and not row_counts(wrong)
-        ):
+        wrong = self._runs.with_wrong_credentials()
+        if wrong and not wrong.failure and self._runs.counts and not row_counts(wrong):
             yield "With wrong credentials the tap sends no row and exits with 0, as for an empty source. Exit non-zero."
         for (setting, where), label in self._runs.leaks.items():
             yield f"The value of {setting} shows in the {where} of {label}."
@@ -205,9 +201,6 @@ class Suite(ExitStack):
                 unstable.append(stream)
         shutil.rmtree(run.folder)
         return unstable
-
-    def _finding(self, check: str, result: Result, details: Iterable[str]) -> Finding:
-        return Finding(check, result, [excerpt(self._runs.secrets.redacted(line), 500) for line in details])
 
 
 def _emptied(run: Run, streams: Sequence[str], counts: Counter[str]) -> Iterator[str]:

@@ -8,7 +8,6 @@ import socket
 import struct
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from socketserver import BaseRequestHandler
 
 from lakehouse_sandbox.hub.connection import Connection
 from lakehouse_sandbox.hub.log import Hub
@@ -69,13 +68,8 @@ def _serve_connection(hub: Hub, peer: socket.socket) -> None:
 @contextmanager
 def serve_hub(hub: Hub, port: int = 0) -> Iterator[Hub]:
     """Serve `hub` at its `connection_string`. Port 0 takes a free one."""
-
-    class Handler(BaseRequestHandler):
-        def handle(self) -> None:
-            _serve_connection(hub, self.request)
-
     try:
-        with listen(Handler, port) as hub.port:
+        with listen(lambda peer, *_: _serve_connection(hub, peer), port) as hub.port:
             yield hub
     finally:
         hub.drop_connections()

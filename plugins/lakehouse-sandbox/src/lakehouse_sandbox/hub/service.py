@@ -5,6 +5,7 @@ import hmac
 import re
 import struct
 import time
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qsl, quote_plus
 
@@ -19,12 +20,12 @@ _SEQUENCE, _TIME, _OFFSET = (encode(Symbol(f"x-opt-{name}")) for name in ("seque
 _STAMP = struct.Struct(f">{len(_SEQUENCE)}sBq{len(_TIME)}sBq{len(_OFFSET)}sBB")
 
 
+@dataclass
 class Requests:
     """One connection's requests to `$cbs` and `$management`, and the token that it has put."""
 
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
-        self._expires = 0.0
+    _hub: Hub
+    _expires: float = 0.0
 
     @property
     def is_signed_in(self) -> bool:
@@ -42,11 +43,8 @@ class Requests:
                 _check_token(self._hub, arguments["security_token"], self._expires)
                 value = _properties(self._hub, arguments["name"], arguments.get("partition"))
         except RefusedError as refused:
-            outcome = {
-                "status-code": refused.error.status,
-                "status-description": refused.error.description,
-                "error-condition": Symbol(refused.error.condition),
-            }
+            status, condition, description = refused.error
+            outcome = {"status-code": status, "status-description": description, "error-condition": Symbol(condition)}
         reply = [
             Described(Code.PROPERTIES, [*[None] * 5, parts[Code.PROPERTIES][0], *[None] * 7]),
             Described(Code.APPLICATION_PROPERTIES, outcome),
