@@ -59,8 +59,8 @@ def errors_in(catalog: Catalog | None, age_seconds: float) -> dict[str, Connecto
     """Why the discovery that made the catalog failed, by stream."""
     errors = {}
     for name, entry in (catalog or {}).items():
-        before, found, text = (entry.schema.description or "").partition(_FAILED)
-        if found and not before:
+        if (description := entry.schema.description or "").startswith(_FAILED):
+            text = description.removeprefix(_FAILED)
             # A catalog that release 3b73a1c left in Meltano's cache has the error as plain text.
             errors[name] = error = ConnectorError(**json.loads(text)) if text.startswith("{") else RelayedError(text)
             if age_seconds > _FRESH_SECONDS:

@@ -124,7 +124,7 @@ class LakehouseStream(Stream):
 
     @cached_property
     def saved_state(self) -> StreamState:
-        """What the input state holds for this stream. It is blank if a selected child has not come as far."""
+        """The stream's state from the last run. It is empty, for a full read, if a selected child's copy differs."""
         given = self.tap.run_context.state
         states = [given.of(child.name, self.state_class, is_copy=True) for child in self.state_holders]
         if self.is_active or not states:
@@ -196,7 +196,7 @@ class LakehouseStream(Stream):
 
     @property
     def state_holders(self) -> list["LakehouseStream"]:
-        """The selected descendants that keep a copy of this root's whole state, as the bookmark alone would not do."""
+        """The selected descendants that save a copy of this stream's whole state, and not only of its bookmark."""
         if self.parent or self.mode is not Mode.CHANGES:
             return []
         below = (

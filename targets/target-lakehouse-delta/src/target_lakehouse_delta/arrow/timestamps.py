@@ -1,10 +1,12 @@
 """Parses timestamps and dates."""
 
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime
 
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from lakehouse_kit import assume_utc
 
 TIMESTAMP = pa.timestamp("us", "UTC")
 _NAIVE = pa.timestamp("us")
@@ -51,4 +53,4 @@ def _from_iso(text: str) -> datetime | None:
         value = datetime.fromisoformat(text.upper())
     except ValueError:
         return None
-    return value if value.tzinfo else value.replace(tzinfo=UTC)
+    return assume_utc(value)
