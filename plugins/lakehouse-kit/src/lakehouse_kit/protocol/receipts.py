@@ -78,6 +78,8 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     separator: str | None = None  # if the tap flattens objects: what joins the names
     error: str | None = None
     note: str | None = None  # for the audit row of a run that succeeds
+    # `changes` only: the column that the tap's bookmark is a value of. The tap may send rows from the bookmark again.
+    replication_key: str | None = None
     # `changes` only: the rows that follow replace all children of these parents. Each is {column: value}.
     parents: list[dict[str, Any]] = []
     # `log` extracts only: the columns that hold an event's position, and the log that it counts in.
