@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from target_lakehouse_delta.singer.chunks import whole_lines
+from lakehouse_kit.protocol.lines import whole_lines
 from target_lakehouse_delta.singer.messages import MessageReader, RecordBlock
 
 

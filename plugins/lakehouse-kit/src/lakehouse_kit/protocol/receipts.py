@@ -11,6 +11,7 @@ import msgspec
 from lakehouse_kit.errors import ConnectorError
 
 RECEIPT_KEY = "extract"
+WRAPPER_KEY = "with_receipts"  # at the top of a state. Its `extracts` has receipts by stream
 METADATA_PREFIX = "_sdc_"
 DELETED_AT = "_sdc_deleted_at"  # in `changes`, a row that has it is a delete
 
@@ -69,6 +70,7 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     status: Status
     proof: Proof | None = None  # in the closing receipt, unless the extract failed
     rows: int | None = None
+    batches: int = 0  # BATCH messages whose rows `rows` leaves out, because their sender has not read the files
     source_rows: int | None = None
     filtered: int = 0  # rows that the tap read, and its own stream maps left out
     resumes: bool = False  # its rows build on what an earlier run has loaded
@@ -92,7 +94,7 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def opens(self) -> bool:
-        return self.status is Status.RUNNING and not self.rows
+        return self.status is Status.RUNNING and not (self.rows or self.batches)
 
     def to_state(self) -> dict[str, Any]:
         value: dict[str, Any] = msgspec.to_builtins(self)
@@ -124,9 +126,9 @@ def receipts_in(state: object) -> list[tuple[str, Receipt]]:
     A STATE that names one stream's reread parents is no checkpoint for the others, whose children may be yet to come.
     """
     receipts = []
-    bookmarks = state.get("bookmarks") if isinstance(state, dict) else None
-    for stream, bookmark in bookmarks.items() if isinstance(bookmarks, dict) else ():
-        value = bookmark.get(RECEIPT_KEY) if isinstance(bookmark, dict) else None
+    top = _members(state)
+    found = {stream: _members(entry).get(RECEIPT_KEY) for stream, entry in _members(top.get("bookmarks")).items()}
+    for stream, value in (found | _members(_members(top.get(WRAPPER_KEY)).get("extracts"))).items():
         if isinstance(value, dict) and value.keys() >= {"id", "mode", "status"}:
             try:
                 receipts.append((stream, msgspec.convert(value, Receipt)))
@@ -137,3 +139,7 @@ def receipts_in(state: object) -> list[tuple[str, Receipt]]:
                     stream=stream,
                 ) from None
     return [(stream, receipt) for stream, receipt in receipts if receipt.parents] or receipts
+
+
+def _members(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}

@@ -38,6 +38,14 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
             return replace(self, counts=counts).on_error(late)
         return self._then(counts=counts) if self.is_open else self._then(do.Discard(), counts=counts, in_step=False)
 
+    def on_mode(self, receipt: Receipt) -> Decision:
+        """Turn an open snapshot into `changes`, if its sender has found that it may not have every row."""
+        is_current = self.is_open and receipt.id == self.receipt.id
+        if not (is_current and (self.receipt.mode, receipt.mode) == (Mode.SNAPSHOT, Mode.CHANGES)):
+            return self._then()
+        changes = replace(self.receipt, mode=Mode.CHANGES, replication_key=receipt.replication_key)
+        return self._then(do.OpenExtract(changes), receipt=changes)
+
     def on_receipt(self, receipt: Receipt) -> Decision:
         if self.phase in (Phase.FAILED, Phase.FATAL):
             return self._then()
@@ -45,6 +53,8 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
             return self._open(receipt) if receipt.opens else self._then()
         if not self.is_open or receipt.id != self.receipt.id:
             return self._then()
+        if receipt.batches:  # only the target has counted the rows in their files
+            receipt = replace(receipt, rows=max(receipt.rows or 0, self._arrived()))
         latest = replace(self.receipt, status=receipt.status, resumes=receipt.resumes)
         latest = replace(latest, source_rows=receipt.source_rows, source_ids=receipt.source_ids)
         arrived, sent = self._arrived(), receipt.rows or 0

@@ -13,10 +13,10 @@ from urllib.request import url2pathname
 import pyarrow as pa
 
 from lakehouse_kit import ConnectorError, describe
+from lakehouse_kit.protocol.lines import whole_lines
 from target_lakehouse_delta.arrow.arrow_columns import ArrowRows
 from target_lakehouse_delta.arrow.blocks import Records
 from target_lakehouse_delta.settings import TargetSettings
-from target_lakehouse_delta.singer.chunks import whole_lines
 from target_lakehouse_delta.storage.store import Store
 
 _PARQUET_ROWS = 65_536

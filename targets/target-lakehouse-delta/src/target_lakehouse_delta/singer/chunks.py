@@ -3,39 +3,15 @@
 import os
 import queue
 import signal
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from typing import IO
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit.protocol.lines import whole_lines, widen_pipe
 from lakehouse_kit.runtime.signals import GRACE_SECONDS
 
-MAX_LINE_BYTES = 64 << 20
-_CHUNK_BYTES = 2 << 20
-_PIPE_BYTES = 1 << 20
 _TICK_SECONDS = 0.05
-
-
-def whole_lines(read: Callable[[int], bytes]) -> Iterator[bytes]:
-    """Yield chunks that end in a newline. Only the last may not."""
-    start = bytearray()  # of a line whose end has not come yet
-    while piece := read(_CHUNK_BYTES):
-        first_end = piece.find(b"\n")
-        if len(start) + (len(piece) if first_end < 0 else first_end) > MAX_LINE_BYTES:
-            raise ConnectorError(
-                f"A line is longer than {MAX_LINE_BYTES >> 20} MiB, which is the limit.",
-                "Leave the large field out at the tap.",
-            )
-        end = piece.rfind(b"\n") + 1
-        if end:
-            yield b"".join((start, memoryview(piece)[:end]))
-            start.clear()
-        start += piece[end:]
-    if start:
-        yield bytes(start)
 
 
 class ChunkReader:
@@ -76,11 +52,7 @@ class ChunkReader:
     def _read_into_queue(self, file: IO[str]) -> None:
         try:
             descriptor = file.fileno()
-            if sys.platform == "linux":
-                import fcntl
-
-                with suppress(OSError):  # a wider pipe gives fewer and larger blocks
-                    fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            widen_pipe(descriptor)
             for chunk in whole_lines(lambda size: os.read(descriptor, size)):
                 self._queue.put(chunk)
             self._queue.put(None)

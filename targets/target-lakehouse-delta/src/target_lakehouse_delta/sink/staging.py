@@ -43,10 +43,14 @@ class Staging:
         self._metadata = RecordMetadata(context.blank_row.run_timestamp) if self._settings.add_record_metadata else None
         self._checkpointed, self._pending = Staged(), Staged()
         self._unparsed_bytes = 0
+        self._never_null: Sequence[str] = ()
         self.flat_reader: FlatReader | None = None
 
     def set_schema(self, mapped: MappedStream, never_null: Sequence[str]) -> None:
         self._parse_all()
+        for name in set(never_null) - set(self._never_null):  # as when a snapshot has become `changes`
+            if any(name not in block.filled or block.load()[name].null_count for block in self._pending.rows):
+                raise ConnectorError(f"column {name!r} is a key, and is null or missing.", "Correct the source.")
         self._mapped, self._never_null = mapped, never_null
         columns = columns_of(mapped.schema, validate=self._settings.validate_records)
         self._parser = BlockParser([self._adapted(column) for column in columns])

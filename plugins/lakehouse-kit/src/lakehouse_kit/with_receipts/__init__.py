@@ -1,0 +1,6 @@
+"""`with-receipts TAP`: puts receipts around the output of a tap that sends none.
+
+`with_receipts_launcher`, beside this package, starts the tap. `run` reads its output and waits for its exit code.
+`messages` splits that output, and `extracts` counts the rows and adds the receipts. `snapshots` decides whether a
+stream sends every row, from what `catalog` and `tap_state` find and from the order of the messages.
+"""

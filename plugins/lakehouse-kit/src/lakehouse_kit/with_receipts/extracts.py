@@ -1,0 +1,210 @@
+"""Counts each stream's rows, and adds the receipts to the tap's STATE messages. Nothing here does I/O."""
+
+import json
+import uuid
+from collections.abc import Iterator
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.protocol.receipts import WRAPPER_KEY, Mode, Proof, Receipt, Stamp, Status, next_stamp, receipts_in
+from lakehouse_kit.with_receipts.catalog import Catalog
+from lakehouse_kit.with_receipts.messages import Lines
+from lakehouse_kit.with_receipts.snapshots import (
+    Evidence,
+    Observed,
+    is_proven_empty,
+    is_resumed,
+    likely_parents,
+    why_not_snapshot,
+)
+from lakehouse_kit.with_receipts.tap_state import TapState
+
+
+class WrapperState(Struct, kw_only=True, omit_defaults=True):
+    """What the wrapper keeps under its own key of the state. The tap never sees it."""
+
+    stamps: dict[str, Stamp] = {}
+    parents: dict[str, list[str]] = {}  # a run with few new rows may not show them again
+
+
+class _Extract(Struct):
+    receipt: Receipt  # the last one that was sent
+    rows: int = 0
+    batches: int = 0
+    last_type: str = ""
+
+
+class Extracts:
+    """Opens a stream's extract at its first message, and closes all of them when the tap has exited."""
+
+    def __init__(self, catalog: Catalog, state: str, own_state: WrapperState, source_ids: list[str]) -> None:
+        self._own, self._source_ids = own_state, source_ids
+        self._state_text = state.strip().replace("\n", " ").encode(errors="surrogateescape") or b"{}"
+        self._given = json.loads(self._state_text.decode(errors="replace"))
+        self._state = TapState.parse(self._given)
+        self._observed: dict[str, Observed] = {}
+        self._evidence = Evidence(
+            catalog=catalog, given=self._state, streams=self._observed, known_parents=own_state.parents
+        )
+        self._extracts: dict[str, _Extract] = {}
+        self._order = 0
+        self._last_stream: str | None = None  # the one that the last message was of, unless that was a STATE
+        self._has_sent_state = False
+        #: The tap sends its own receipts, so its output needs no change.
+        self.has_own_receipts = False
+
+    def take(self, lines: Lines) -> Iterator[bytes]:
+        """Yield what to write in place of the lines."""
+        if self.has_own_receipts:
+            yield lines.text
+        elif lines.type == "STATE":
+            yield from self._take_state(lines)
+        elif lines.stream and lines.type in ("SCHEMA", "RECORD", "BATCH", "ACTIVATE_VERSION"):
+            self._observe(lines.stream, lines)
+            if lines.stream not in self._extracts:
+                yield self._open(lines.stream)
+            self._count(lines.stream, lines)
+            yield lines.text
+        else:
+            yield lines.text
+
+    def check_finished(self) -> None:
+        """Raise if the tap's last state shows that it stopped midway. singer-sdk exits with 0 on SIGTERM."""
+        stopped = self._state.in_progress(self._evidence.given)
+        # The SDK leaves its marker on some children, but never on the stream that it read them for.
+        if roots := sorted(name for name in stopped if not self._is_child(name)):
+            cause = f"The tap exited with 0 in the middle of stream {roots[0]!r}, as singer-sdk does on a signal."
+            raise ConnectorError(cause, "See its log, and run it again.")
+
+    def complete(self) -> bytes:
+        """Return the STATE that closes every extract as whole."""
+        evidence = replace(self._evidence, final=self._state)
+        for name, extract in self._extracts.items():
+            receipt = self._counted(name, evidence, is_last=True)
+            is_empty = receipt.mode is Mode.SNAPSHOT and not (extract.rows or extract.batches)
+            source_rows = 0 if is_empty and is_proven_empty(name, evidence) else None
+            extract.receipt = replace(receipt, status=Status.COMPLETE, proof=Proof.EXIT_CODE, source_rows=source_rows)
+            self._remember_parents(name, evidence)
+        if not (self._extracts or self._has_sent_state):
+            return b""
+        return self._state_message({name: extract.receipt for name, extract in self._extracts.items()})
+
+    def fail(self, error: str) -> bytes:
+        """Return the STATE that fails every extract. With none, a STATE would look like a run that had no rows."""
+        failed = {
+            name: replace(extract.receipt, status=Status.FAILED, rows=extract.rows, error=error)
+            for name, extract in self._extracts.items()
+        }
+        return self._state_message(failed) if failed else b""
+
+    def _observe(self, name: str, lines: Lines) -> None:
+        self._order, self._last_stream = self._order + 1, name
+        seen = self._observed.get(name) or Observed(first_message=self._order)
+        if lines.type == "SCHEMA":
+            body = lines.body()
+            columns = body.schema.get("properties") if isinstance(body.schema, dict) else None
+            keys = [body.bookmark_properties] if isinstance(body.bookmark_properties, str) else body.bookmark_properties
+            columns = frozenset(columns if isinstance(columns, dict) else ())
+            seen = replace(seen, columns=seen.columns | columns, bookmark_properties=tuple(keys or ()))
+            seen = replace(seen, has_key=bool(body.key_properties))
+        elif lines.type == "ACTIVATE_VERSION":
+            closes = name in self._extracts and self._extracts[name].last_type != "SCHEMA"  # else it opens a version
+            seen = replace(seen, has_closed_version=closes)
+        else:
+            seen = replace(seen, first_record=seen.first_record or self._order, last_record=self._order)
+        self._observed[name] = seen
+
+    def _count(self, name: str, lines: Lines) -> None:
+        extract = self._extracts[name]
+        extract.rows += lines.count if lines.type == "RECORD" else 0
+        extract.batches += lines.type == "BATCH"
+        extract.last_type = lines.type
+
+    def _open(self, name: str) -> bytes:
+        receipt = Receipt(
+            id=uuid.uuid4().hex,
+            mode=Mode.SNAPSHOT,
+            status=Status.RUNNING,
+            source=name,
+            source_ids=self._source_ids,
+            stamp=self._own.stamps.get(name),
+        )
+        self._extracts[name] = _Extract(self._with_mode(name, receipt, self._evidence))
+        return self._state_message({name: self._extracts[name].receipt})
+
+    def _take_state(self, lines: Lines) -> Iterator[bytes]:
+        text = bytes(lines.body().value)
+        value = json.loads(text.decode(errors="replace"))
+        if not self._extracts and self._opens_extracts(value):
+            self.has_own_receipts = True
+            yield lines.text
+            return
+        state = TapState.parse(value)
+        if name := self._last_stream:
+            inside = state.in_progress(self._evidence.given)
+            if isinstance(syncing := state.currently_syncing, str) and syncing == self._state.currently_syncing:
+                inside.add(syncing)
+            seen = self._observed[name]
+            self._observed[name] = replace(seen, read_inside=seen.read_inside | inside)
+        self._state, self._state_text, self._has_sent_state, self._last_stream = state, text, True, None
+        if not self._extracts:  # it waits, so that a tap that now crashes has sent nothing
+            return
+        for name, extract in self._extracts.items():
+            if (extract.rows, extract.batches) != (extract.receipt.rows or 0, extract.receipt.batches):
+                extract.receipt = self._counted(name, self._evidence)
+        # This STATE may be saved, and a tap may later echo it with no wrapper. So it must open no extract.
+        receipts = {name: extract.receipt for name, extract in self._extracts.items() if not extract.receipt.opens}
+        yield self._state_message(receipts)
+
+    def _opens_extracts(self, value: object) -> bool:
+        opened = {receipt.id for _, receipt in receipts_in(value) if receipt.opens}
+        return bool(opened and opened - {receipt.id for _, receipt in receipts_in(self._given)})
+
+    def _counted(self, name: str, evidence: Evidence, *, is_last: bool = False) -> Receipt:
+        """Return the stream's receipt for the rows so far, and stamp them if later runs will build on them."""
+        extract = self._extracts[name]
+        last, receipt = extract.receipt, self._with_mode(name, extract.receipt, evidence)
+        has_new_rows = (extract.rows, extract.batches) != (last.rows or 0, last.batches)
+        if is_last if receipt.mode is Mode.SNAPSHOT else has_new_rows or last.mode is Mode.SNAPSHOT:
+            self._own.stamps[name] = next_stamp(receipt.stamp)
+        if receipt.mode is not last.mode:
+            self._remember_parents(name, evidence)
+        return replace(receipt, rows=extract.rows, batches=extract.batches, stamp=self._own.stamps.get(name))
+
+    def _with_mode(self, name: str, receipt: Receipt, evidence: Evidence) -> Receipt:
+        """A snapshot becomes `changes` as soon as there is a reason, and never changes back."""
+        if receipt.mode is Mode.CHANGES or (reason := why_not_snapshot(name, evidence)) is None:
+            return receipt
+        given, entry, declared = evidence.given, evidence.entry(name), self._observed[name].bookmark_properties
+        in_state = filter(None, map(given.replication_key, sorted(evidence.names(name))))
+        keys = (entry.replication_key, *(declared if len(declared) == 1 else ()), *in_state)
+        return replace(
+            receipt,
+            mode=Mode.CHANGES,
+            resumes=receipt.stamp is not None and is_resumed(name, evidence),
+            replication_key=next((key for key in keys if key in self._observed[name].columns), None),
+            note=f"Not loaded as a snapshot, so rows deleted at the source stay: {reason}" if reason else None,
+        )
+
+    def _remember_parents(self, name: str, evidence: Evidence) -> None:
+        if not evidence.entry(name).is_incremental and (parents := likely_parents(name, evidence)):
+            self._own.parents[name] = parents
+
+    def _is_child(self, name: str) -> bool:
+        seen = self._observed.get(name)
+        others = (self._observed.get(other) for other in seen.read_inside - {name}) if seen else ()
+        return any(other is None or (seen and other.first_message < seen.first_message) for other in others)
+
+    def _state_message(self, receipts: dict[str, Receipt]) -> bytes:
+        """Add the wrapper's key to the text of the tap's state, which keeps every digit of its numbers."""
+        own = {"extracts": {name: receipt.to_state() for name, receipt in receipts.items()}}
+        own |= msgspec.to_builtins(self._own)
+        if self._state_text.startswith(b"{"):
+            members, extra = self._state_text[1:-1].strip(), {}
+        else:
+            members, extra = b"", {"tap_state": msgspec.Raw(self._state_text)}
+        added = msgspec.json.encode({WRAPPER_KEY: own | extra})[1:]
+        return b'{"type":"STATE","value":{' + members + (b"," if members else b"") + added + b"}\n"

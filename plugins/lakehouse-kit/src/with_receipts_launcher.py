@@ -1,0 +1,131 @@
+"""The `with-receipts` command: starts the tap, and hands its output to `lakehouse_kit.with_receipts`.
+
+This module is outside the package because importing the kit takes a third as long as a small tap's whole run. It starts
+the tap first, so that the two start at the same time.
+"""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+from typing import Any, NoReturn
+
+USAGE = """Usage: with-receipts TAP [its arguments]
+
+Runs a Singer tap, and adds receipts to its output. target-lakehouse-delta then replaces the tables of its full-table
+streams, upserts or appends its incremental ones, and fails the load if the tap crashes."""
+
+_STATE_KEY = "with_receipts"  # `WRAPPER_KEY` in the kit's protocol
+_NO_SYNC_OPTIONS = {"--about", "--discover", "--help", "--test", "--version", "-d", "-h"}
+_MEMBER_NAME = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*")\s*:\s*')
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    command = sys.argv[1:]
+    if command[:1] in (["--help"], ["-h"]):
+        print(USAGE)
+        return
+    if not command or command[0].startswith("-"):
+        _exit("Name the tap first: with-receipts TAP [its arguments].", 2)
+    try:
+        if _NO_SYNC_OPTIONS.intersection(word.partition("=")[0] for word in command):
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the tap would inherit that
+            os.execvp(command[0], command)
+        with ExitStack() as files:
+            sys.exit(_run(command, files))
+    except OSError as error:
+        if error.filename not in (None, command[0]):
+            _exit(f"Cannot use {error.filename}: {error.strerror}. Check the path.", 1)
+        _exit(f"Cannot run {command[0]}: {error.strerror}. Give the path of the tap's executable.", 127)
+
+
+def _run(command: list[str], files: ExitStack) -> int:
+    state, own_state = "{}", "{}"
+    if option := find_option(command, "--state", "-s"):
+        index, path = option
+        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:  # noqa: PTH123 - pathlib imports slowly
+            given = file.read()
+        try:
+            state, own_state = split_state(given)
+        except (ValueError, RecursionError):
+            _exit(f"The state in {path} is not JSON. Pass the last line that the target printed.", 1)
+        if state != given or not os.path.isfile(path):  # noqa: PTH113 - a pipe can be read only once
+            command[index] = command[index].removesuffix(path) + _temporary_file(state, files)
+
+    signals, taps = list[int](), list[subprocess.Popen[bytes]]()
+
+    def pass_on(signum: int, _frame: object = None) -> None:
+        signals.append(signum)
+        for tap in taps:
+            tap.send_signal(signum)
+
+    for signum in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
+        if signal.getsignal(signum) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(signum, pass_on)
+    taps.append(subprocess.Popen(command, stdout=subprocess.PIPE, close_fds=False, preexec_fn=_end_with_parent))
+    if signals:
+        pass_on(signals[0])
+
+    from lakehouse_kit.with_receipts.run import run
+
+    catalog = find_option(command, "--catalog") or find_option(command, "--properties", "-p")
+    return run(taps[0], command, catalog[1] if catalog else None, state, own_state, signals)
+
+
+def find_option(command: list[str], long: str, short: str = "") -> tuple[int, str] | None:
+    """Return an option's last value, with the index of the word that it ends. argparse also takes abbreviations."""
+    found = None
+    for index, word in enumerate(command[1:], 1):
+        name, equals, value = word.partition("=")
+        if (len(name) > 4 and long.startswith(name)) or (short and name == short):
+            if equals:
+                found = index, value
+            elif index + 1 < len(command) and not command[index + 1].startswith("-"):
+                found = index + 1, command[index + 1]
+        elif short and word.startswith(short) and os.path.exists(word[2:]):  # noqa: PTH110
+            found = index, word[2:]
+    return found
+
+
+def split_state(text: str) -> tuple[str, str]:
+    """Return the tap's part of a saved state and the wrapper's. Both stay JSON text, so numbers keep their digits."""
+    members = _members(text) if isinstance(json.loads(text.strip() or "{}"), dict) else {}
+    if _STATE_KEY not in members:
+        return text, "{}"
+    own = members.pop(_STATE_KEY)
+    as_object = "{" + ", ".join(f"{json.dumps(name)}: {value}" for name, value in members.items()) + "}"
+    return _members(own).get("tap_state", as_object), own
+
+
+def _members(text: str) -> dict[str, str]:
+    members, end, decoder = {}, 0, json.JSONDecoder()
+    while name := _MEMBER_NAME.match(text, end):
+        _, end = decoder.raw_decode(text, name.end())
+        members[json.loads(name[1])] = text[name.end() : end]
+    return members
+
+
+def _temporary_file(text: str, files: ExitStack) -> str:
+    import tempfile
+
+    file: Any = files.enter_context(tempfile.NamedTemporaryFile(prefix="with-receipts-", suffix=".json"))  # noqa: SIM115
+    file.write(text.encode(errors="surrogateescape"))
+    file.flush()
+    return str(file.name)
+
+
+def _end_with_parent() -> None:
+    """Have the kernel kill the tap if the wrapper is killed. Elsewhere the tap ends at its next write."""
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _exit(message: str, code: int) -> NoReturn:
+    print(f"with-receipts | ERROR | {message}", file=sys.stderr)
+    sys.exit(code)
