@@ -15,8 +15,9 @@ from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.meltano_project import known
 from lakehouse_cli.sources import scratch
 from lakehouse_cli.sources.ad_hoc import AdHocTap
+from lakehouse_cli.tables.audit_entries import AuditEntry
 from lakehouse_cli.tables.comparison import Comparison, Difference, compare, types_of
-from lakehouse_cli.tables.history import AuditEntry, History
+from lakehouse_cli.tables.history import History
 from lakehouse_cli.tables.sql import schema_of
 from lakehouse_kit import ConnectorError, nearest, private_folder
 from target_lakehouse_delta.public import TargetSettings, Txn, field_name

@@ -14,7 +14,7 @@ from lakehouse_cli.jobs.run_store import JobRun
 from lakehouse_cli.jobs.runner import Runner
 from lakehouse_cli.output import echo, plain, print_json, print_table, span, state_cell
 from lakehouse_cli.project.context import CliContext
-from lakehouse_cli.tables.history import label_of
+from lakehouse_cli.tables.audit_entries import label_of
 
 
 @click.command("run")

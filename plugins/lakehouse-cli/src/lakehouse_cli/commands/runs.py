@@ -1,12 +1,16 @@
 """`lakehouse runs` lists past runs."""
 
+from functools import partial
+
 import click
 
 from lakehouse_cli.commands.options import report_options
 from lakehouse_cli.output import echo, print_json, print_table, state_cell
 from lakehouse_cli.project.context import CliContext
+from lakehouse_cli.project.meltano_runs import meltano_runs
 from lakehouse_cli.project.settings import matches
-from lakehouse_cli.tables.history import FAILED, AuditEntry, History, label_of
+from lakehouse_cli.tables.audit_entries import FAILED, AuditEntry, label_of
+from lakehouse_cli.tables.history import History
 from lakehouse_kit import ConnectorError, excerpt
 
 _ERROR_WIDTH = 80
@@ -23,7 +27,10 @@ def command(run_id: str | None, table: str | None, failed: bool, limit: int, as_
 
     RUN_ID may be cut short.
     """
-    history = History(CliContext().lakehouse())
+    context = CliContext()
+    history = History(context.lakehouse(), partial(meltano_runs, context))
+    if history.warning:
+        echo(f"Warning: {history.warning}", err=True)
     wanted: dict[str, str | list[str]] = {"execution_status": FAILED} if failed else {}
     if table:
         wanted["target_table"] = [name for name in history.values("target_table") if matches(name, table)]

@@ -2,14 +2,16 @@
 
 import sys
 from datetime import timedelta
+from functools import partial
 
 import click
 
 from lakehouse_cli.commands.options import duration_option, report_options
 from lakehouse_cli.output import ago, echo, print_json, print_table, span, state_cell
 from lakehouse_cli.project.context import CliContext
+from lakehouse_cli.project.meltano_runs import meltano_runs
 from lakehouse_cli.project.settings import select_tables
-from lakehouse_cli.tables.health import Health, table_health
+from lakehouse_cli.tables.health import Health, is_well, table_health
 from lakehouse_cli.tables.history import History
 from lakehouse_cli.tables.lateness import Lateness
 
@@ -26,19 +28,20 @@ def command(tables: tuple[str, ...], max_age: timedelta | None, as_json: bool) -
     context = CliContext()
     lakehouse = context.lakehouse()
     stale_after = context.settings.stale_after if max_age is None else max_age
-    found = table_health(lakehouse, History(lakehouse), context.settings, stale_after)
+    history = History(lakehouse, partial(meltano_runs, context))
+    found = table_health(lakehouse, history, context.settings, stale_after)
     chosen = select_tables([health.table for health in found], tables)
     found = [health for health in found if not tables or health.table in chosen]
-    # A monitor that looks at the wrong lakehouse, or at loads that never began, must not see all well.
-    has_loads = any(health.last_run for health in found)
-    is_well = has_loads and not any(health.needs_attention for health in found)
+    is_ok = is_well(found, has_meltano_runs=not history.warning)
     if as_json:
-        print_json({"uri": lakehouse.uri, "ok": is_well, "tables": found})
+        print_json({"uri": lakehouse.uri, "ok": is_ok, "warning": history.warning, "tables": found})
     else:
         _print(found)
-        if not has_loads:
+        if not any(health.last_run for health in found):
             echo(f"No run is on record in {lakehouse.uri}.")
-    if max_age is not None and not is_well:
+    if history.warning:
+        echo(f"Warning: {history.warning}", err=True)
+    if max_age is not None and not is_ok:
         sys.exit(1)
 
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from lakehouse_cli.project.log_parsing import ErrorFields
 from lakehouse_cli.project.meltano_project import Project
-from lakehouse_cli.tables.history import AuditEntry
+from lakehouse_cli.tables.audit_entries import AuditEntry
 from lakehouse_kit.config.private_files import Owner
 from target_lakehouse_delta.public import table_name
 

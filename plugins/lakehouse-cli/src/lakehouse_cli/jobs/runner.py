@@ -19,7 +19,9 @@ from lakehouse_cli.jobs.run_store import JobRun, RunStore
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.log_parsing import LogLine
 from lakehouse_cli.project.meltano_project import Job
-from lakehouse_cli.tables.history import FAILED, RUNNING, SUCCEEDED, AuditEntry, History
+from lakehouse_cli.tables.audit_entries import FAILED, RUNNING, SUCCEEDED, AuditEntry
+from lakehouse_cli.tables.failed_runs import failed_unless_proven
+from lakehouse_cli.tables.history import History
 from lakehouse_kit import describe
 from target_lakehouse_delta.public import Lakehouse
 
@@ -105,12 +107,16 @@ class Runner:
         elif code:
             run = replace(run, state="busy" if self._log.is_busy else "failed", error=self._log.failure(code))
             run = replace(run, errors=list(self._log.errors.values()))
+        written: list[AuditEntry] = []
         try:
-            for entries in self._audit(run, has_failed=bool(code)):
-                run = replace(run, streams=run.streams + [entry for entry in entries if entry not in run.streams])
+            for entries, has_failed in self._audit(run, has_failed=bool(code)):
+                new = [entry for entry in entries if entry not in written]
+                written += new
+                shown = self._after_failure(new, str(run.error)) if has_failed else new
+                run = replace(run, streams=run.streams + shown)
         except Exception as error:
             return replace(run, error=f"{run.error or ''} The audit log cannot be reached: {describe(error)}".strip())
-        failures = [entry["error"] for entry in run.streams if entry["execution_status"] == FAILED]
+        failures = [entry["error"] for entry in written if entry["execution_status"] == FAILED]
         if failures and not self._was_interrupted and code >= 0:  # the target would blame the tap for Meltano's death
             return replace(run, state="failed", error=failures[0])
         audited = {entry["extractor"] for entry in run.streams if entry["execution_status"] == SUCCEEDED}
@@ -119,8 +125,18 @@ class Runner:
             return replace(run, state="succeeded", error=None, errors=[])
         return run
 
-    def _audit(self, run: JobRun, *, has_failed: bool) -> Iterator[list[AuditEntry]]:
-        """Give each unfinished load a Failed row, unless its target wrote one. Yield each load's rows."""
+    def _after_failure(self, entries: list[AuditEntry], error: str) -> list[AuditEntry]:
+        """Return the entries of a load that Meltano did not finish, as `status` will show them."""
+        return [
+            entry if self._project.is_kit_tap(entry["extractor"]) else failed_unless_proven(entry, error)
+            for entry in entries
+        ]
+
+    def _audit(self, run: JobRun, *, has_failed: bool) -> Iterator[tuple[list[AuditEntry], bool]]:
+        """Give each unfinished load a Failed row, unless its target wrote one.
+
+        Yield each load's rows, and whether it is unfinished.
+        """
         loads_done = self._log.loads_done
         for number, load in enumerate(self._job.loads):
             if load.loader not in self._project.loaders or (run.state == "busy" and not loads_done):
@@ -129,14 +145,16 @@ class Runner:
             if has_failed:
                 lakehouse.recover_dead_runs()
             entries = _entries(lakehouse, run, load.extractor)
+            is_unfinished = has_failed and number >= loads_done
             statuses = {entry["execution_status"] for entry in entries}
-            ended_well = self._was_interrupted and statuses == {SUCCEEDED}
+            is_proven = self._after_failure(entries, "") == entries
+            ended_well = self._was_interrupted and statuses == {SUCCEEDED} and is_proven
             # A target that has outlived Meltano and is still working will write its own rows.
-            if has_failed and number >= loads_done and not statuses & {FAILED, RUNNING} and not ended_well:
+            if is_unfinished and not statuses & {FAILED, RUNNING} and not ended_well:
                 prefix = "Not started, because an earlier step failed: " if number > loads_done else ""
                 lakehouse.audit_failure(run.run_id, run.started_at, load.extractor, f"{prefix}{run.error}")
                 entries = _entries(lakehouse, run, load.extractor)
-            yield entries[::-1]
+            yield entries[::-1], is_unfinished
 
 
 def _entries(lakehouse: Lakehouse, run: JobRun, extractor: str) -> list[AuditEntry]:

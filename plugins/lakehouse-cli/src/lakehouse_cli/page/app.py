@@ -16,7 +16,7 @@ from lakehouse_cli.jobs.run_store import RunStore
 from lakehouse_cli.output import ago, count, span
 from lakehouse_cli.page.board import BoardReader
 from lakehouse_cli.project.context import CliContext
-from lakehouse_cli.tables.history import label_of
+from lakehouse_cli.tables.audit_entries import label_of
 from lakehouse_kit import describe
 
 _TEXT = {"Content-Type": "text/plain; charset=utf-8"}
@@ -34,7 +34,7 @@ def create_app(context: CliContext, token: str) -> Flask:
     app = Flask(__name__)
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     app.jinja_env.filters |= {"ago": ago, "span": span, "count": count, "number": "{:,}".format, "label": label_of}
-    reader = BoardReader(context.lakehouse(create=True), context.settings)
+    reader = BoardReader(context.lakehouse(create=True), context)
     jobs = {name: RunStore(context.project, name) for name in context.job_names()}
     starting = threading.Lock()
 

@@ -2,12 +2,15 @@
 
 import threading
 import time
+from functools import partial
 
 from msgspec import Struct, field
 
-from lakehouse_cli.project.settings import UtilitySettings
-from lakehouse_cli.tables.health import Health, table_health
-from lakehouse_cli.tables.history import AuditEntry, History
+from lakehouse_cli.project.context import CliContext
+from lakehouse_cli.project.meltano_runs import meltano_runs
+from lakehouse_cli.tables.audit_entries import AuditEntry
+from lakehouse_cli.tables.health import Health, is_well, table_health
+from lakehouse_cli.tables.history import History
 from target_lakehouse_delta.public import Lakehouse
 
 PLOTTED_RUNS = 20
@@ -18,6 +21,8 @@ class Board(Struct, frozen=True):
     tables: list[Health]
     plots: dict[str, list[AuditEntry]]  # oldest first
     history: list[AuditEntry]
+    is_well: bool
+    warning: str | None
     plotted_runs: int = PLOTTED_RUNS
 
 
@@ -25,7 +30,7 @@ class BoardReader(Struct):
     """Reads the lakehouse once for all requests that come at the same time."""
 
     _lakehouse: Lakehouse
-    _settings: UtilitySettings
+    _context: CliContext
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _last: tuple[float, Board] | None = None
 
@@ -37,10 +42,13 @@ class BoardReader(Struct):
             return self._last[1]
 
     def _read(self) -> Board:
-        history = History(self._lakehouse)
-        tables = table_health(self._lakehouse, history, self._settings, self._settings.stale_after)
+        history = History(self._lakehouse, partial(meltano_runs, self._context))
+        settings = self._context.settings
+        tables = table_health(self._lakehouse, history, settings, settings.stale_after)
         plots = {health.table: _runs_of(health, history)[::-1] for health in tables}
-        return Board(sorted(tables, key=lambda health: not health.needs_attention), plots, history.entries(LISTED_RUNS))
+        tables.sort(key=lambda health: not health.needs_attention)
+        is_ok = is_well(tables, has_meltano_runs=not history.warning)
+        return Board(tables, plots, history.entries(LISTED_RUNS), is_ok, history.warning)
 
 
 def _runs_of(health: Health, history: History) -> list[AuditEntry]:

@@ -28,6 +28,7 @@ class CliContext:
         root = find_root(options.get("lakehouse.project"))
         self._project = Project(root, options.get("lakehouse.environment")) if root else None
         self.has_project, self.has_uri = root is not None, uri is not None
+        self._uris: dict[tuple[str, str | None], str] = {}  # by loader and environment
 
     @property
     def project(self) -> Project:
@@ -59,7 +60,7 @@ class CliContext:
         config: dict[str, Any]
         if name := loader or self.loader:
             config = self.project.config(name)
-            config["uri"] = _absolute(str(config.get("uri") or "./lakehouse"), self.project.root)
+            config["uri"] = _uri_in(config, self.project)
         elif self._uri:
             try:
                 config = {"storage_options": msgspec.json.decode(os.environ.get(_OPTIONS_VARIABLE) or "{}")}
@@ -78,6 +79,22 @@ class CliContext:
             lakehouse.files.list_with_delimiter("Tables")
         return lakehouse
 
+    def writes_here(self, loader: str, environment: str | None) -> bool:
+        """Whether the loader writes to the command's lakehouse in that environment, or with None in the command's."""
+        environment = environment or self.project.environment
+        if (loader, environment) not in self._uris:
+            try:
+                is_own = environment == self.project.environment
+                project = self.project if is_own else Project(self.project.root, environment)
+                self._uris[loader, environment] = _uri_in(project.config(loader), project)
+            except ConnectorError:  # the project no longer has that environment
+                return False
+        return self._uris[loader, environment] == self._lakehouse_uri
+
+    @cached_property
+    def _lakehouse_uri(self) -> str:
+        return self._uri or _uri_in(self.project.config(str(self.loader)), self.project)
+
     def job(self, name: str) -> Job:
         job = self.project.job(name)
         if not self._loads_here(job):
@@ -95,6 +112,10 @@ class CliContext:
             load.loader in self.project.loaders and self.target_settings(load.loader).uri == self._uri
             for load in job.loads
         )
+
+
+def _uri_in(config: dict[str, Any], project: Project) -> str:
+    return _absolute(str(config.get("uri") or "./lakehouse"), project.root)
 
 
 def _absolute(uri: str, base: Path) -> str:

@@ -43,8 +43,6 @@ class Launch(NamedTuple):
     env: dict[str, str]
     config: dict[str, Any]
     catalog: dict[str, Any] | None
-    #: Whether its Meltano definition shows that it is built on the kit.
-    is_kit_tap: bool
 
 
 class Project:
@@ -66,16 +64,22 @@ class Project:
         self.folder = project.sys_dir_root / "lakehouse"
         self.plugin_names, self.job_names = list(self._plugins), list(self._tasks)
         self.extractors = self._names(PluginType.EXTRACTORS)
+        self.all_loaders = self._names(PluginType.LOADERS)
         self.has_utility = UTILITY in self._names(PluginType.UTILITIES)
 
     @property
     def loaders(self) -> list[str]:
         """The loaders that write to a lakehouse."""
-        return [name for name in self._names(PluginType.LOADERS) if self.program(name) == TARGET]
+        return [name for name in self.all_loaders if self.program(name) == TARGET]
+
+    @property
+    def database_uri(self) -> str:
+        """The address of Meltano's system database."""
+        return str(self._meltano.settings.get("database_uri"))
 
     def job(self, name: str) -> Job:
         steps = self._tasks[known(name, self.job_names, "job")]
-        ends = [step for step in steps if step in self.extractors or step in self._names(PluginType.LOADERS)]
+        ends = [step for step in steps if step in self.extractors or step in self.all_loaders]
         loads = [Load(*pair) for pair in zip(ends[::2], ends[1::2], strict=False)]
         return Job(name, loads, only_loads=len(steps) == 2 * len(loads))
 
@@ -93,6 +97,14 @@ class Project:
 
     def capabilities(self, name: str) -> list[str]:
         return [str(capability) for capability in self._plugin(name).capabilities]
+
+    def is_kit_tap(self, name: str) -> bool:
+        """Whether the extractor's Meltano definition shows that it is built on the kit."""
+        with suppress(ConnectorError):  # a definition that cannot be read shows nothing
+            plugin = self._plugin(name)
+            # The lock files of our own taps may be older than the setting.
+            return plugin.variant == "lakehouse" or any(one.name == "ad_hoc" for one in plugin.all_settings)
+        return False
 
     def config(self, name: str) -> dict[str, Any]:
         """The plugin's settings. Its secrets are redacted from now on."""
@@ -126,9 +138,7 @@ class Project:
                     await plugin.setup_logging_hook(invoker)
                 else:  # Meltano's plain format would drop each line's level
                     env = {key: value for key, value in env.items() if key not in _LOG_CONFIG_VARIABLES}
-                # The lock files of our own taps may be older than the setting.
-                is_kit_tap = plugin.variant == "lakehouse" or any(one.name == "ad_hoc" for one in plugin.all_settings)
-                return Launch(str(invoker.exec_path()), self.root, env, config, catalog, is_kit_tap)
+                return Launch(str(invoker.exec_path()), self.root, env, config, catalog)
 
         try:
             with chdir(self.root):

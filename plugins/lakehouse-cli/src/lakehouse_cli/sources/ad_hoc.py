@@ -32,7 +32,7 @@ class AdHocTap:
         #: For each stream that takes another's bad rows, that other stream.
         self.dead_letter_of = {name: _metadata(entry).get("dead-letter-of") for name, entry in self.streams.items()}
         #: Whether the tap takes the kit's setting `ad_hoc`. Any other tap might refuse it.
-        self.is_kit_tap = self._launch.is_kit_tap or any(_metadata(entry).get("supports-ad-hoc") for entry in entries)
+        self.is_kit_tap = project.is_kit_tap(name) or any(_metadata(entry).get("supports-ad-hoc") for entry in entries)
         self._config = {name: value for name, value in self._launch.config.items() if name != "batch_config"}
         if not self.is_kit_tap:  # a LOG_BASED read, even under --test, would move the real load's replication slot
             self._config = map_strings(self._config, lambda text: "FULL_TABLE" if text == "LOG_BASED" else text)

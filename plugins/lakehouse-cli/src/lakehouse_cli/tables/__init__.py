@@ -1,1 +1,4 @@
-"""Reads the lakehouse. Start with `history`, then `health` and `lateness`. `comparison` and `sql` stand alone."""
+"""Reads the lakehouse. Start with `history`, which `failed_runs` corrects, then `health` and `lateness`.
+
+`audit_entries` has the helpers for one entry of the history. `comparison` and `sql` stand alone.
+"""

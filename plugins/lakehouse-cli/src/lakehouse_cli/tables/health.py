@@ -11,7 +11,8 @@ import msgspec
 from msgspec.structs import replace
 
 from lakehouse_cli.project.settings import UtilitySettings, matches
-from lakehouse_cli.tables.history import FAILED, RUNNING, AuditEntry, History, has_table, label_of, time_of
+from lakehouse_cli.tables.audit_entries import FAILED, RUNNING, AuditEntry, has_proof, has_table, label_of, time_of
+from lakehouse_cli.tables.history import History
 from lakehouse_cli.tables.lateness import Lateness, lateness_of
 from lakehouse_kit import describe
 from target_lakehouse_delta.public import Lakehouse, find_damage
@@ -76,6 +77,17 @@ def table_health(
     ]
 
 
+def is_well(tables: Sequence[Health], *, has_meltano_runs: bool) -> bool:
+    """Whether a monitor may report that all is well.
+
+    It may not for a lakehouse with no runs, which may be the wrong one. And while Meltano's runs cannot be read,
+    nothing says that a load without a proof was whole.
+    """
+    last_runs = [health.last_run for health in tables if health.last_run]
+    is_known = has_meltano_runs or all(has_proof(run) or run["execution_status"] == RUNNING for run in last_runs)
+    return bool(last_runs) and is_known and not any(health.needs_attention for health in tables)
+
+
 def _awaits_first_row(health: Health) -> bool:
     """A stream such as `sales_undecodable` gets its table with its first row. Until then only its own failures show."""
     has_none = health.rows is None and health.state in ("ok", "stale", "failed")
@@ -127,8 +139,11 @@ def _wrote_nothing(entry: AuditEntry) -> bool:
 
 def _would_have_loaded(failure: AuditEntry, entries: list[AuditEntry]) -> bool:
     """Whether a run that failed before it knew its streams would have loaded the table that has these entries."""
-    streams = (entry["stream"] or "" for entry in entries if entry["extractor"] == failure["extractor"])
-    return not has_table(failure) and any(fnmatchcase(stream, failure["stream"] or "*") for stream in streams)
+    own = [entry for entry in entries if entry["extractor"] == failure["extractor"]]
+    same_run = (entry for entry in own if entry["pipeline_run_id"] == failure["pipeline_run_id"])
+    if has_table(failure) or any(has_proof(one) and time_of(one) >= failure["run_timestamp"] for one in same_run):
+        return False
+    return any(fnmatchcase(entry["stream"] or "", failure["stream"] or "*") for entry in own)
 
 
 def assess(table: str, entries: Sequence[AuditEntry], now: datetime, max_age: timedelta | None) -> Health:

@@ -1,26 +1,28 @@
 """Reads the audit log as a history: one entry per stream per run, newest first."""
 
-from datetime import datetime
-from typing import Any, cast
+from bisect import bisect_right
+from collections.abc import Callable
+from datetime import UTC, datetime
+from itertools import chain
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import replace
 
+from lakehouse_cli.project.meltano_runs import MeltanoRuns
+from lakehouse_cli.tables.audit_entries import RUNNING, AuditEntry
+from lakehouse_cli.tables.failed_runs import apply_failures, periods_of, relevant_runs
 from lakehouse_cli.tables.sql import schema_of
 from target_lakehouse_delta.public import AUDIT_SCHEMA, AUDIT_TABLE, KILLED, AuditRow, Lakehouse, find_damage
 
-#: An audit row, by column name.
-AuditEntry = dict[str, Any]
-
-SUCCEEDED, FAILED, RUNNING = "Succeeded", "Failed", "Running"
 _IDENTITY = ["pipeline_run_id", "run_timestamp", "extractor", "stream"]
 
 
 class History:
-    """The finished runs of the audit log, together with the open runs."""
+    """The finished runs of the audit log, together with the open runs and the failures that only Meltano knows of."""
 
-    def __init__(self, lakehouse: Lakehouse) -> None:
+    def __init__(self, lakehouse: Lakehouse, read_meltano: Callable[[], MeltanoRuns] = MeltanoRuns) -> None:
         # Open runs are read first, so that a run which ends meanwhile is in one or the other.
         open_runs = list(lakehouse.open_runs())
         self.tables = lakehouse.table_names()
@@ -34,6 +36,10 @@ class History:
         rows = _newest_first(_rename_moved_tables(rows, self.tables))
         ended_first = pc.sort_indices(pc.equal(rows["execution_status"], RUNNING))
         self._rows = _newest_first(_first_of_each(rows.take(ended_first), _IDENTITY))
+        meltano = read_meltano()  # after the audit log, so that every load that was read has its run
+        self._rows = _with_failures(self._rows, meltano)
+        #: Why Meltano's runs could not be read.
+        self.warning = meltano.warning
         self._loaded = set(self.values("target_table"))
 
     def entries(self, limit: int | None = None, **wanted: str | list[str]) -> list[AuditEntry]:
@@ -61,19 +67,20 @@ def _is_audit_log(table: str) -> bool:
     return table.rpartition(".")[2] == AUDIT_TABLE
 
 
-def has_table(entry: AuditEntry) -> bool:
-    """False for a run that failed before discovery ended: it has no stream, or one named after a select pattern."""
-    return bool(entry["target_table"]) and not set("*?") & set(entry["stream"] or "")
-
-
-def label_of(entry: AuditEntry) -> str:
-    if has_table(entry):
-        return str(entry["target_table"])
-    return f"({entry['extractor'] or entry['stream'] or 'unknown source'})"
-
-
-def time_of(entry: AuditEntry) -> datetime:
-    return cast("datetime", entry["finished_at"] or entry["run_timestamp"])
+def _with_failures(rows: pa.Table, meltano: MeltanoRuns) -> pa.Table:
+    """Apply Meltano's failed runs. A log can be long, so only the rows that may belong to them become entries."""
+    runs = relevant_runs(meltano.runs)
+    if not runs:
+        return rows
+    edges = pa.array(chain.from_iterable(periods_of(runs)), rows["run_timestamp"].type).cast(pa.int64()).to_pylist()
+    times = rows["run_timestamp"].cast(pa.int64()).to_pylist()
+    # A time lies in a period if an odd number of edges come before it.
+    in_period = pa.array([bisect_right(edges, time) % 2 == 1 for time in times], pa.bool_())
+    has_id = pc.is_in(rows["pipeline_run_id"], pa.array({record.run_id for _, record in runs}, pa.string()))
+    is_near = pc.or_(in_period, has_id)
+    entries = apply_failures(rows.filter(is_near).to_pylist(), replace(meltano, runs=runs), datetime.now(UTC))
+    others = rows.filter(pc.invert(is_near))
+    return _newest_first(pa.concat_tables([others, pa.Table.from_pylist(entries, rows.schema)]))
 
 
 def _read_log(lakehouse: Lakehouse, name: str) -> list[pa.Table]:

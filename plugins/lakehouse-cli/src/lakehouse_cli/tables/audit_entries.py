@@ -1,0 +1,29 @@
+"""What one entry of the audit log says."""
+
+from datetime import datetime
+from typing import Any, cast
+
+#: An audit row, by column name.
+AuditEntry = dict[str, Any]
+
+SUCCEEDED, FAILED, RUNNING = "Succeeded", "Failed", "Running"
+
+
+def has_table(entry: AuditEntry) -> bool:
+    """False for a run that failed before discovery ended: it has no stream, or one named after a select pattern."""
+    return bool(entry["target_table"]) and not set("*?") & set(entry["stream"] or "")
+
+
+def has_proof(entry: AuditEntry) -> bool:
+    """Whether the load is known to be whole, however its run ended. Old rows have only `verified`."""
+    return bool(entry["verified"] or entry["proof"] == "exit_code")
+
+
+def label_of(entry: AuditEntry) -> str:
+    if has_table(entry):
+        return str(entry["target_table"])
+    return f"({entry['extractor'] or entry['stream'] or 'unknown source'})"
+
+
+def time_of(entry: AuditEntry) -> datetime:
+    return cast("datetime", entry["finished_at"] or entry["run_timestamp"])
