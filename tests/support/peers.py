@@ -14,6 +14,9 @@ PEERS = {
     "target-csv": ["meltanolabs-target-csv==0.5.0", "singer-sdk==0.54.9"],
     "meltanolabs-tap-postgres": ["meltanolabs-tap-postgres==0.10.0", "singer-sdk[parquet]==0.54.9"],
     "pipelinewise-tap-postgres": ["pipelinewise-tap-postgres==2.1.0"],
+    # These two also have what the kit needs, for the tests that port them to it.
+    "ported-tap-postgres": ["meltanolabs-tap-postgres==0.10.0", "singer-sdk==0.54.9", "msgspec", "psutil"],
+    "ported-tap-github": ["meltanolabs-tap-github==1.30.1", "singer-sdk==0.54.9", "msgspec", "psutil"],
     "moto": ["moto[s3]==5.2.7", "flask", "flask-cors"],
     "sail": ["pysail==0.7.2", "pyspark-client==4.2.0", "pandas<3"],
     "meltanolabs-target-postgres": ["meltanolabs-target-postgres"],

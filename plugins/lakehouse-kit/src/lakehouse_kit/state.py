@@ -77,6 +77,11 @@ class OutputState:
         key = key if value is not None or has_own_state else None
         self._update(stream, {"replication_key": key, "replication_key_value": value})
 
+    def save_entry(self, stream: str, entry: dict[str, Any]) -> None:
+        """Replace all of the stream's entry but its receipt."""
+        receipt = {key: value for key, value in self._streams.get(stream, {}).items() if key == RECEIPT_KEY}
+        self._streams[stream] = entry | receipt
+
     def save_parent_state(self, stream: str, state: StreamState | None) -> None:
         self._update(stream, {_PARENT_KEY: msgspec.to_builtins(state)})
 

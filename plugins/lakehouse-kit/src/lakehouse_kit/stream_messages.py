@@ -1,7 +1,7 @@
 """The messages that `get_blocks` may yield besides its own rows. Each names the stream, or the child, it is about."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -38,7 +38,8 @@ class Schema(StreamMessage, frozen=True):
 class State(StreamMessage, frozen=True):
     """The stream's own state, which is saved at the next checkpoint or at the end of the read."""
 
-    state: StreamState
+    #: The kit's adapter for SDK streams gives the stream's whole entry, bookmark included, as a dict.
+    state: StreamState | dict[str, Any]
 
 
 class Bookmark(StreamMessage, frozen=True):

@@ -52,6 +52,7 @@ class StreamSync:
         self._facts = Report(stream)  # the latest value of each field
         self._positions = LogPositions(stream, None)
         self._yielded_state: StreamState | None = None
+        self._entry: dict[str, Any] | None = None  # an SDK stream's whole state
         self._bookmark: Bookmark | None = None
         self._yields_bookmarks = False
         self.open(stream.mode)
@@ -83,7 +84,9 @@ class StreamSync:
                 self._send(block)
             case Schema():
                 self._declare(message)
-            case State(_, state):
+            case State(_, dict() as entry):
+                self._entry, self._yields_bookmarks = entry, True
+            case State(_, StreamState() as state):
                 self._yielded_state = state
             case Bookmark():
                 self._bookmark, self._yields_bookmarks = message, True
@@ -204,6 +207,8 @@ class StreamSync:
             self._state.save_bookmark(name, owner.stream.replication_key, owner._bookmark.value)
         elif self.mode is Mode.SNAPSHOT and closing:  # an older bookmark does not describe the new table
             self._state.save_bookmark(name, None, None)
+        if self._entry is not None:
+            self._state.save_entry(name, self._entry)
         # Later runs build on the rows so far. A snapshot counts only when it is whole, but also if it is empty.
         for writer in self._writers:
             has_new_rows = writer.rows > self._stamped_rows.get(writer, 0)

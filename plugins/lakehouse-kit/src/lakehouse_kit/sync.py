@@ -1,6 +1,6 @@
 """Runs the selected streams, and acts on what they yield. A stream that fails does not stop the others."""
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 
 from singer_sdk import Stream
@@ -17,24 +17,31 @@ from lakehouse_kit.stream_messages import Bookmark, Checkpoint, Failure, Message
 from lakehouse_kit.stream_sync import StreamSync
 
 DiscoveryErrors = Mapping[str, ConnectorError]  # by stream
+GroupMaker = Callable[[LakehouseStream, Sequence[LakehouseStream], OutputState], "GroupSync"]
 
 
-def sync(streams: Sequence[LakehouseStream], context: RunContext, discovery_errors: DiscoveryErrors) -> None:
+def sync(
+    streams: Sequence[LakehouseStream], context: RunContext, discovery_errors: DiscoveryErrors, make_group: GroupMaker
+) -> None:
     """Open every stream's extract before any source I/O, so that the target can audit each of them, and then read."""
     state = OutputState(context.state)
-    groups = [GroupSync(root, members, state) for root, members in group_by_root(streams).items()]
+    groups = [make_group(root, members, state) for root, members in group_by_root(streams).items()]
     try:
         with context.interrupts.held():
             state.write()
         for group in groups:
             group.run(discovery_errors)
-    except Interrupted as stop:
+    except (Interrupted, SystemExit) as stop:
+        # An exit with 0 in the middle of a stream would pass for a whole read.
+        error = (
+            stop if isinstance(stop, Interrupted) else ConnectorError("The tap exited before the end.", "See its log.")
+        )
         with context.interrupts.held():
             for group in groups:
                 for member in group.members.values():
-                    member.fail(str(stop))
+                    member.fail(str(error))
             state.write()
-        raise
+        raise error from None
     if any(not stream.is_active for stream in streams):
         raise ReportedError("A stream failed.")
 

@@ -1,20 +1,25 @@
 """The base tap: the Singer command line around discovery and the sync."""
 
+import copy
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, redirect_stdout
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, ClassVar, cast
 
 import click
 from msgspec.structs import replace
 from singer_sdk import Stream, Tap
+from singer_sdk.helpers._util import dump_json
 from singer_sdk.helpers.capabilities import CapabilitiesEnum, PluginCapabilities, TapCapabilities
+from singer_sdk.mapper import PluginMapper
+from singer_sdk.plugin_base import PluginBase
 
 from lakehouse_kit import discovery
 from lakehouse_kit.config.meltano import is_under_meltano, meltano_streams, unused_exclusions
-from lakehouse_kit.config.settings import Settings, T, nearest
+from lakehouse_kit.config.settings import JsonSchema, Settings, T, nearest
 from lakehouse_kit.errors import ConnectorError, describe, in_stream
 from lakehouse_kit.fields.stream_maps import unused_maps
 from lakehouse_kit.protocol import batch_files
@@ -22,6 +27,9 @@ from lakehouse_kit.protocol.blocks import Block
 from lakehouse_kit.protocol.messages import write_message
 from lakehouse_kit.runtime.command import check_catalog, read_json_object
 from lakehouse_kit.runtime.plugin import Plugin
+from lakehouse_kit.sdk_streams import settings as sdk_settings
+from lakehouse_kit.sdk_streams.stream import SdkStream, adapt
+from lakehouse_kit.sdk_streams.sync import SdkSync, filters_only, starting_state
 from lakehouse_kit.state import InputState
 from lakehouse_kit.stream import LakehouseStream, RunContext, group_by_root
 from lakehouse_kit.sync import sync
@@ -31,9 +39,13 @@ _TEST_HELP = "Check that each stream can be read, without printing its rows. Wit
 
 
 class LakehouseTap(Plugin[T], Tap):
-    """Set `name` and `settings_class`, and return `LakehouseStream`s from `discover_streams`."""
+    """Set `name` and `settings_class` or `config_jsonschema`, and return any SDK streams from `discover_streams`."""
 
     settings_class: type[Settings] = Settings
+    #: The `config_jsonschema` that the tap declares in place of a `settings_class`.
+    _declared_schema: ClassVar[JsonSchema | None] = None
+    #: How many seconds ago the input catalog was written.
+    catalog_age: float = 0
     capabilities: ClassVar[list[CapabilitiesEnum]] = [
         TapCapabilities.CATALOG,
         TapCapabilities.DISCOVER,
@@ -45,10 +57,36 @@ class LakehouseTap(Plugin[T], Tap):
         PluginCapabilities.STRUCTURED_LOGGING,
     ]
 
-    def __init__(self, *, catalog_age: float = 0, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        authors = (base for base in cls.__mro__ if base is cls or not issubclass(base, Plugin))
+        author = next(base for base in authors if "config_jsonschema" in vars(base))
+        declared = (
+            cls._declared_schema if author is PluginBase else copy.deepcopy(cast("Any", author).config_jsonschema)
+        )
+        super().__init_subclass__(**kwargs)
+        cls._declared_schema = declared if cls.settings_class is Settings else None
+        if cls._declared_schema is not None:
+            super(Plugin, cls).append_builtin_config(cls._declared_schema)
+            cls.config_jsonschema = sdk_settings.with_kit_settings(cls._declared_schema)
+
+    def __init__(self, **kwargs: Any) -> None:
         self.run_context = RunContext()
-        self._catalog_age = catalog_age
+        kwargs["message_writer"] = self._sdk_sync = SdkSync()
         super().__init__(**kwargs)
+        self.replace_state_writer(self._sdk_sync)
+
+    def load_config(self, config: dict[str, Any], *, raise_errors: bool) -> dict[str, Any]:
+        if self._declared_schema is None:
+            super().load_config(config, raise_errors=raise_errors)
+        else:
+            self.settings = cast("T", sdk_settings.kit_settings(config))
+            sdk_settings.check_config(config, self._declared_schema, raise_errors=raise_errors)
+        config.pop("batch_config", None)  # an SDK stream would write its own files, and skip the stream maps
+        return config
+
+    @cached_property
+    def mapper(self) -> PluginMapper:
+        return filters_only(self.streams, self.config, self.logger)
 
     def close(self) -> None:
         """Called when a run or a discovery is over. Override it to release what the streams share."""
@@ -60,8 +98,9 @@ class LakehouseTap(Plugin[T], Tap):
         documents = {name: read_json_object(file.name) for name, file in files.items() if file}
         if catalog := files.get("catalog"):
             check_catalog(documents["catalog"])
-            arguments = arguments | {"catalog_age": time.time() - Path(catalog.name).stat().st_mtime}
         tap = cls._create(arguments, documents)
+        if catalog:
+            tap.catalog_age = time.time() - Path(catalog.name).stat().st_mtime
         actions = {"all": tap.run_connection_test, "schema": tap.write_schemas}
         actions.get(click.get_current_context().meta.get(_TEST, ""), tap.sync_all)()
 
@@ -82,7 +121,7 @@ class LakehouseTap(Plugin[T], Tap):
         if value:
             config = ctx.params.get("config")
             arguments = {"config": config.config, "parse_env_config": config.parse_env} if config else {}
-            cls._create(arguments, {}).run_discovery()
+            cls._create(arguments | {"validate_config": cls.dynamic_catalog}, {}).run_discovery()
             ctx.exit()
 
     @classmethod
@@ -103,6 +142,7 @@ class LakehouseTap(Plugin[T], Tap):
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.run_context = replace(self.run_context, state=InputState.parse(state))
+        super().load_state({"bookmarks": copy.deepcopy(self.run_context.state.streams)})
 
     # Discovery
 
@@ -123,16 +163,16 @@ class LakehouseTap(Plugin[T], Tap):
         return super().run_discovery()
 
     @property
-    def catalog_dict(self) -> dict[str, Any]:
+    def catalog_json_text(self) -> str:
         """The metadata says that the tap takes `ad_hoc`, and which children take their parent's bad rows."""
-        catalog = super().catalog_dict
+        catalog = self.catalog_dict
         for entry in catalog["streams"]:
-            stream = self.streams[entry["tap_stream_id"]]
-            root = next(item for item in entry["metadata"] if not item["breadcrumb"])
-            root["metadata"]["supports-ad-hoc"] = True
-            if isinstance(stream, LakehouseStream) and stream.parent and not stream.lands_when_empty:
-                root["metadata"]["dead-letter-of"] = stream.parent.name
-        return catalog
+            stream = self.streams.get(entry["tap_stream_id"])
+            for root in (item["metadata"] for item in entry["metadata"] if not item["breadcrumb"]):
+                root["supports-ad-hoc"] = True
+                if isinstance(stream, LakehouseStream) and stream.parent and not stream.lands_when_empty:
+                    root["dead-letter-of"] = stream.parent.name
+        return dump_json(catalog, indent=2)
 
     def sample_schemas(self, *, defers_errors: bool = False) -> None:
         """Infer the schema of each stream that declares none."""
@@ -152,7 +192,7 @@ class LakehouseTap(Plugin[T], Tap):
     # The sync. The SDK marks these four as final, but its own record loop is what drops and changes values.
 
     def sync_all(self) -> None:  # type: ignore[misc]
-        selected = [stream for stream in self._kit_streams() if stream.selected]
+        selected = [stream for stream in self.streams.values() if stream.selected]
         if not selected:
             raise ConnectorError("No stream is selected.", "Select one in the catalog, or refresh the catalog.")
         self._sync(selected, limit=None)
@@ -166,7 +206,10 @@ class LakehouseTap(Plugin[T], Tap):
     def run_sync_dry_run(  # type: ignore[misc]
         self, dry_run_record_limit: int | None = 1, streams: Iterable[Stream] | None = None
     ) -> bool:
-        given = self._kit_streams(streams)
+        given = list(self.streams.values() if streams is None else streams)
+        for stream in () if self.input_catalog else given:
+            if not stream.selected:
+                stream.selected = True
         self._sync([stream for stream in given if stream.selected or not self.input_catalog], dry_run_record_limit)
         return True
 
@@ -175,8 +218,13 @@ class LakehouseTap(Plugin[T], Tap):
         for stream in self.streams.values():
             write_message("SCHEMA", stream=stream.name, schema=stream.schema, key_properties=stream.primary_keys)
 
-    def _sync(self, streams: list[LakehouseStream], limit: int | None) -> None:
-        errors = discovery.errors_in(self.input_catalog, self._catalog_age)
+    def _sync(self, selected: Sequence[Stream], limit: int | None) -> None:
+        self._set_compatible_replication_methods()  # for the SDK's `ignore_parent_replication_key`
+        adapted = adapt(self, self.streams.values())
+        streams = [adapted[stream.name] for stream in selected]
+        if sdk_streams := [stream for stream in adapted.values() if isinstance(stream, SdkStream)]:
+            self.run_context = replace(self.run_context, state=starting_state(self.run_context.state, sdk_streams))
+        errors = discovery.errors_in(self.input_catalog, self.catalog_age)
         if not any(stream.name in errors for stream in streams):
             for name in unused_maps(self.settings, list(self.streams)):  # a map with a typo would mask nothing
                 raise ConnectorError(
@@ -188,20 +236,10 @@ class LakehouseTap(Plugin[T], Tap):
             batch_files.sweep()
         self.run_context = replace(self.run_context, limit=limit, active=set(streams))
         with closing(self):
-            sync(streams, self.run_context, errors)
+            sync(streams, self.run_context, errors, self._sdk_sync.group)
 
-    def _kit_streams(self, streams: Iterable[Stream] | None = None) -> list[LakehouseStream]:
-        """The given streams, or else all. It refuses one that the kit cannot run."""
-        checked = []
-        for stream in self.streams.values() if streams is None else streams:
-            if not isinstance(stream, LakehouseStream) or stream.parent_stream_type or stream.partitions:
-                raise ConnectorError(
-                    "it must be a LakehouseStream with no parent_stream_type and no partitions.",
-                    "Loop over those inside get_blocks, or set its parent.",
-                    stream=stream.name,
-                )
-            checked.append(stream)
-        return checked
+    def _kit_streams(self) -> list[LakehouseStream]:
+        return [stream for stream in self.streams.values() if isinstance(stream, LakehouseStream)]
 
 
 class _MisconfiguredStream(LakehouseStream):

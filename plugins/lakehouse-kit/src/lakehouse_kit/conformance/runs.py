@@ -11,11 +11,12 @@ from unittest import SkipTest
 
 from msgspec.structs import replace
 
+from lakehouse_kit.config.credentials import texts
 from lakehouse_kit.conformance import catalogs
 from lakehouse_kit.conformance.messages import Row, only, row_counts
 from lakehouse_kit.conformance.program import Program, Run
 from lakehouse_kit.conformance.resuming import RowDigests
-from lakehouse_kit.conformance.secrets import Secrets, texts
+from lakehouse_kit.conformance.secrets import Secrets
 from lakehouse_kit.definitions import leaves
 from lakehouse_kit.errors import ConnectorError
 from lakehouse_kit.protocol.messages import json_text

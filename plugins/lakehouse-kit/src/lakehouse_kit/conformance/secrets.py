@@ -7,22 +7,17 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from lakehouse_kit.secrets import REDACTED, is_credential, spellings
+from lakehouse_kit.config.credentials import credential_spans, dotted, texts
+from lakehouse_kit.secrets import REDACTED, spellings
 
 MIN_LENGTH = 6  # a shorter one would be found by chance
-
-_WHOLE = re.compile(r"\A\s*(?:(?:Bearer|Basic|Token) +)?(\S(?:.*\S)?)", re.IGNORECASE | re.DOTALL)
-_URL_PASSWORD = re.compile(r"://[^/:@]*:([^/]+)@")
-_URL_TOKEN = re.compile(r"https?://([^/:@]+)@")
-_LIST_ITEM = re.compile(r"(?<!\bkey)s\.\d+$")  # `auth_tokens.0` is a token, and `keys.0` a column
-_PAIR = re.compile(r"(?:^|[;?&\s])([\w-]+)=([^;&\s]+)")
 
 
 class Secrets:
     def __init__(self, config: Mapping[str, Any], declared: Collection[str]) -> None:
         """`declared` are the dotted names of the settings that are secret, whatever they are called."""
         self._config = config
-        self._spans = {setting: sorted(_credentials(setting, text)) for setting, text in texts(config)}
+        self._spans = {setting: sorted(credential_spans(setting, text)) for setting, text in texts(config)}
         # Beside a named credential, the rest of a secret group is the likes of `Accept` or an endpoint.
         groups = ([setting for setting in self._spans if is_within(setting, name)] for name in declared)
         whole = {setting for group in groups if not any(map(self._spans.get, group)) for setting in group}
@@ -56,23 +51,14 @@ class Secrets:
 
         def changed(value: Any, setting: str) -> Any:
             if isinstance(value, Mapping):
-                return {name: changed(item, _below(setting, name)) for name, item in value.items()}
+                return {name: changed(item, dotted(setting, name)) for name, item in value.items()}
             if isinstance(value, list):
-                return [changed(item, _below(setting, at)) for at, item in enumerate(value)]
+                return [changed(item, dotted(setting, at)) for at, item in enumerate(value)]
             for start, _ in self._spans[setting] if setting in self.settings and isinstance(value, str) else ():
                 value = value[:start] + _mistyped(value[start:])
             return value
 
         return dict(changed(self._config, ""))
-
-
-def texts(value: Any, setting: str = "") -> Iterator[tuple[str, str]]:
-    """Each text or whole number in a config, with its dotted name."""
-    if isinstance(value, str) or type(value) is int:
-        yield setting, str(value)
-    elif isinstance(value, Mapping | list):
-        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from texts(item, _below(setting, name))
 
 
 def is_within(setting: str, name: str) -> bool:
@@ -81,19 +67,6 @@ def is_within(setting: str, name: str) -> bool:
 
 def _any_of(texts: Iterable[str], form: str = "{}") -> re.Pattern[str]:
     return re.compile(form.format("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"))
-
-
-def _below(setting: str, name: object) -> str:
-    return f"{setting}.{name}" if setting else str(name)
-
-
-def _credentials(setting: str, text: str) -> Iterator[tuple[int, int]]:
-    """Where they stand: the whole text, or the password in a URL, or the key in a connection string."""
-    if is_credential(_LIST_ITEM.sub("", setting).rpartition(".")[2]) and "://" not in text:
-        yield from (found.span(1) for found in _WHOLE.finditer(text))
-    else:
-        yield from (found.span(1) for form in (_URL_PASSWORD, _URL_TOKEN) for found in form.finditer(text))
-        yield from (found.span(2) for found in _PAIR.finditer(text) if is_credential(found[1]))
 
 
 def _mistyped(text: str) -> str:

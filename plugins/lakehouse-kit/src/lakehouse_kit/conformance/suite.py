@@ -10,6 +10,7 @@ from unittest import SkipTest
 
 from msgspec import Struct
 
+from lakehouse_kit.config.credentials import texts
 from lakehouse_kit.config.private_files import private_folder
 from lakehouse_kit.config.settings import nearest
 from lakehouse_kit.conformance import catalogs, proofs, records
@@ -17,7 +18,7 @@ from lakehouse_kit.conformance.messages import Row, State, only, row_counts
 from lakehouse_kit.conformance.program import Program, Run
 from lakehouse_kit.conformance.resuming import Checkpoint, RowDigests, spread
 from lakehouse_kit.conformance.runs import Runs
-from lakehouse_kit.conformance.secrets import is_within, texts
+from lakehouse_kit.conformance.secrets import is_within
 from lakehouse_kit.errors import ConnectorError, excerpt
 from lakehouse_kit.protocol.receipts import receipts_in
 

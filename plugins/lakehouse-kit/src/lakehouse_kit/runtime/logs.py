@@ -2,9 +2,16 @@
 
 import logging
 
+from singer_sdk import metrics
+
 from lakehouse_kit.secrets import redact
 
-_SDK_ENVIRONMENT_LINES = ("Parsing env var for settings config...", "Skipping parse of env var settings...")
+_SDK_NOISE = (
+    "Parsing env var for settings config...",
+    "Skipping parse of env var settings...",
+    "An unhandled error occurred while syncing '%s'",  # the kit's own line follows, with the cause
+)
+_KIT_METRICS = (metrics.Metric.RECORD_COUNT, metrics.Metric.SYNC_DURATION)
 _STANDARD_FIELDS = vars(logging.LogRecord("", 0, "", 0, "", (), None)).keys()
 
 
@@ -19,7 +26,13 @@ def _filter(record: logging.LogRecord) -> bool:
     # Structured logging prints every `extra` field, which is added after `redact_logs` has seen the record.
     for name in vars(record).keys() - _STANDARD_FIELDS:
         setattr(record, name, _redacted(getattr(record, name)))
-    return record.msg not in _SDK_ENVIRONMENT_LINES
+    return record.msg not in _SDK_NOISE and not _repeats_metric(record)
+
+
+def _repeats_metric(record: logging.LogRecord) -> bool:
+    """The kit counts and times an SDK stream as it does any other, and readers add up the counts."""
+    points = record.args if record.pathname == metrics.__file__ and isinstance(record.args, tuple) else ()
+    return any(isinstance(point, metrics.Point) and point.metric in _KIT_METRICS for point in points)
 
 
 def _redacted(value: object) -> object:

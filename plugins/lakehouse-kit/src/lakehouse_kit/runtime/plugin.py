@@ -1,4 +1,4 @@
-"""What taps and the target share, and the only module that uses singer-sdk's private names."""
+"""What taps and the target share: it replaces singer-sdk's handling of settings, errors and signals."""
 
 import gc
 from collections.abc import Iterable, Mapping
@@ -29,6 +29,11 @@ class Plugin(PluginBase, Generic[S]):
     def read_settings(cls, config: Mapping[str, Any]) -> CommonSettings:
         return parse_settings(cls.settings_class, config)
 
+    def load_config(self, config: dict[str, Any], *, raise_errors: bool) -> dict[str, Any]:
+        """Set `settings`, and return what the SDK's `config` is to hold."""
+        self.settings = self.read_settings(config)  # type: ignore[assignment]
+        return config
+
     def on_signal(self, signum: int) -> None:
         """Called on SIGTERM and Ctrl-C, in place of the SDK's handler, which exits with 0."""
         raise NotImplementedError
@@ -36,6 +41,10 @@ class Plugin(PluginBase, Generic[S]):
     def replace_streams(self, streams: Iterable[Stream]) -> None:
         """For taps: these streams in place of the ones that `discover_streams` would give."""
         self._streams: dict[str, Stream] | None = {stream.name: stream for stream in streams}
+
+    def replace_state_writer(self, writer: Any) -> None:
+        """For taps: what the SDK's streams give their state to."""
+        self._state_writer = writer
 
     def setup_mapper(self) -> None:
         """Stream maps are built per stream, by `lakehouse_kit.fields.stream_maps`."""
@@ -84,7 +93,7 @@ class Plugin(PluginBase, Generic[S]):
 
     def _validate_config(self, *, raise_errors: bool = True) -> list[str]:
         # The SDK's own check quotes the values that it rejects, secrets included.
-        self.settings = self.read_settings(self._config)  # type: ignore[assignment]
+        self._config = self.load_config(dict(self._config), raise_errors=raise_errors)
         return []
 
     def _handle_termination(self, signum: int, frame: FrameType | None) -> None:

@@ -1,0 +1,97 @@
+"""Describes a stock singer-sdk stream to the kit: its schema, its keys, its parent and whether it sends all rows."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+from urllib.parse import urlsplit
+
+from singer_sdk import Stream
+from singer_sdk.singerlib import SelectionMask
+
+from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.hosts import canonical_host
+from lakehouse_kit.protocol.receipts import Mode
+from lakehouse_kit.sdk_streams import bookmarks
+from lakehouse_kit.stream import LakehouseStream, TapInterface
+
+
+class SdkStream(LakehouseStream):
+    """Stands for an SDK stream in the kit's sync. It has no `get_blocks`: `SdkSync` runs the stream itself."""
+
+    def __init__(self, tap: TapInterface, stream: Stream) -> None:
+        super().__init__(tap, stream.effective_schema, stream.name)
+        self.sdk_stream = stream
+        #: The SDK makes a stream the child of every stream of its `parent_stream_type`.
+        self.sdk_parents: list[SdkStream] = []
+        self.primary_keys, self.replication_key = stream.primary_keys, stream.replication_key
+        self.forced_replication_method = stream.replication_method
+
+    @property
+    def mask(self) -> SelectionMask:
+        return self.sdk_stream.mask
+
+    @cached_property
+    def mode(self) -> Mode:
+        return Mode.SNAPSHOT if self._reads_all_rows else Mode.CHANGES
+
+    @cached_property
+    def origin(self) -> str | None:  # type: ignore[override]
+        stream: Any = self.sdk_stream
+        with suppress(Exception):  # it has neither address, or the read will fail and say why
+            url: str = stream.url_base if hasattr(stream, "url_base") else stream.connector.sqlalchemy_url
+            return urlsplit(url).hostname
+        return None
+
+    @property
+    def source_identities(self) -> Sequence[object]:
+        return [[self.tap_name, canonical_host(self.origin or ""), self.name]]
+
+    @property
+    def state_holders(self) -> list[LakehouseStream]:
+        return []
+
+    @property
+    def selected_descendants(self) -> list[str]:
+        return sorted({one.name for one in self.sdk_stream.descendent_streams if one.selected})
+
+    def resumable(self, entry: bookmarks.Entry) -> bookmarks.Entry:
+        is_full_table = self.replication_method == "FULL_TABLE"
+        return bookmarks.resumable(entry, is_full_table=is_full_table, is_child=bool(self.sdk_parents))
+
+    @property
+    def _reads_all_rows(self) -> bool:
+        """A full-table stream sends only some rows if it keeps a position of its own, or if a parent does.
+
+        The SDK moves no bookmark for a parent that is not selected, so that one starts from the beginning each time.
+        """
+        given = self.resumable(self.tap.run_context.state.streams.get(self.name, {}))
+        is_incremental = self.replication_method != "FULL_TABLE" and (self.selected or self.config.get("start_date"))
+        has_position = bookmarks.has_position(given)
+        return not (is_incremental or has_position) and all(parent._reads_all_rows for parent in self.sdk_parents)
+
+
+def adapt(tap: TapInterface, streams: Iterable[Stream]) -> dict[str, LakehouseStream]:
+    """Each of a tap's streams as the kit runs it, by name."""
+    adapted = {one.name: one if isinstance(one, LakehouseStream) else SdkStream(tap, one) for one in streams}
+    for stream in adapted.values():
+        if not isinstance(stream, SdkStream):
+            if stream.parent_stream_type or stream.child_streams or type(stream).partitions is not Stream.partitions:
+                raise ConnectorError(
+                    "a LakehouseStream takes no part in the SDK's parent_stream_type or partitions.",
+                    "Base it on an SDK stream class alone, or loop over those inside get_blocks.",
+                    stream=stream.name,
+                )
+            continue
+        for child in (adapted[one.name] for one in stream.sdk_stream.child_streams):
+            if isinstance(child, SdkStream):
+                child.sdk_parents.append(stream)
+                # A child of several parents is whole only when they all are, so they join one group.
+                if child.parent and (root := _root(stream)) is not _root(child):
+                    root.parent = child.parent
+                child.parent = stream
+    return adapted
+
+
+def _root(stream: LakehouseStream) -> LakehouseStream:
+    return [stream, *stream.ancestors][-1]

@@ -1,0 +1,223 @@
+"""Runs the SDK's own record loop, and turns the Singer messages that it writes into the kit's rows and checkpoints."""
+
+import copy
+import logging
+import threading
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from msgspec.structs import replace
+from singer_sdk import Stream
+from singer_sdk.exceptions import AbortedSyncExceptionBase, InvalidStreamSortException
+from singer_sdk.helpers.conform import TypeConformanceLevel
+from singer_sdk.mapper import PluginMapper, SameRecordTransform, StreamMap
+from singer_sdk.singerlib import ActivateVersionMessage, Message, RecordMessage, SchemaMessage, StateMessage
+from singer_sdk.singerlib.encoding.base import GenericSingerWriter
+
+from lakehouse_kit.bookmarks import HighWatermark
+from lakehouse_kit.errors import ConnectorError, in_stream
+from lakehouse_kit.protocol.messages import Record
+from lakehouse_kit.protocol.receipts import Mode
+from lakehouse_kit.sdk_streams import bookmarks
+from lakehouse_kit.sdk_streams.records import Conformer, copied
+from lakehouse_kit.sdk_streams.stream import SdkStream
+from lakehouse_kit.state import InputState, OutputState
+from lakehouse_kit.stream import BLOCK_ROWS, LakehouseStream
+from lakehouse_kit.stream_messages import Report, Rows, State
+from lakehouse_kit.sync import GroupSync
+
+_PARTITIONS_PER_STATE = 10
+
+
+def starting_state(given: InputState, streams: Sequence[SdkStream]) -> InputState:
+    """Leave out the bookmark of each parent of a newly selected child, which would otherwise lack its older rows."""
+    # A tap's own `load_state` may have changed the entries, and the SDK's leaves out the empty ones.
+    entries = {name: {} for name in given.streams} | copied(streams[0].tap_state.get("bookmarks", {}))
+    stale = [one.name for one in streams if bookmarks.skips_children(entries, one.name, one.selected_descendants)]
+    return replace(given, streams={name: entry for name, entry in entries.items() if name not in stale})
+
+
+def filters_only(streams: Mapping[str, Stream], config: Mapping[str, Any], logger: logging.Logger) -> PluginMapper:
+    """The SDK streams' mapper. The kit applies the stream maps, but a parent's filter must still skip its children."""
+    mapper = PluginMapper(copy.deepcopy(dict(config)), logger)
+    for name, stream in streams.items():
+        if not isinstance(stream, LakehouseStream):
+            if stream.child_streams:
+                mapper.register_raw_stream_schema(name, copy.deepcopy(stream.effective_schema), stream.primary_keys)
+            mapper.stream_maps[name] = [_FilterOnly(stream, mapper.stream_maps.get(name, ()))]
+    return mapper
+
+
+class _FilterOnly(SameRecordTransform):
+    def __init__(self, stream: Stream, maps: Sequence[StreamMap]) -> None:
+        super().__init__(stream.name, stream.effective_schema, stream.primary_keys, flattening_options=None)
+        self._maps = maps
+
+    def get_filter_result(self, record: Record) -> bool:
+        return not self._maps or self._maps[0].get_filter_result(record)
+
+
+class SdkSync(GenericSingerWriter[str, Message]):
+    """The tap's message writer. It hands each record to its stream's group, since a stream may write another's."""
+
+    def __init__(self) -> None:
+        self._groups: dict[str, _SdkGroupSync] = {}
+        self._lock = threading.RLock()  # some taps sync their children on threads
+
+    def group(self, root: LakehouseStream, selected: Sequence[LakehouseStream], state: OutputState) -> GroupSync:
+        if not isinstance(root, SdkStream):
+            return GroupSync(root, selected, state)
+        group = _SdkGroupSync(root, selected, state)
+        self._groups |= {stream.name: group for stream in group.members}
+        return group
+
+    def write_message(self, message: Message) -> None:
+        with self._lock:
+            if isinstance(message, RecordMessage) and message.stream in self._groups:
+                self._groups[message.stream].add(message.stream, message.record)
+            elif isinstance(message, StateMessage):
+                for group in set(self._groups.values()):
+                    group.offer_checkpoint()
+            elif not isinstance(message, SchemaMessage | ActivateVersionMessage):  # the kit writes these itself
+                raise ConnectorError(
+                    f"the tap wrote a {message.type.value} message that belongs to no selected stream's records.",
+                    "Yield the rows from get_records of the stream that they belong to.",
+                )
+
+    def write_state(self, state: dict[str, Any]) -> None:
+        """In place of the SDK's state writer, which copies the whole state after each parent's children."""
+        self.write_message(StateMessage(state))
+
+    def serialize_message(self, message: Message) -> str:
+        raise NotImplementedError("the kit writes the messages")
+
+
+class _Buffer:
+    """The records that one stream has written since its last block."""
+
+    def __init__(self, stream: SdkStream, started: datetime) -> None:
+        self.stream = stream
+        self.records: list[Record] = []
+        self.dropped = set[str]()
+        self.conformer = Conformer(stream.schema, stream.sdk_stream.TYPE_CONFORMANCE_LEVEL, self.dropped)
+        stream.sdk_stream.TYPE_CONFORMANCE_LEVEL = TypeConformanceLevel.NONE
+        self.watermark = HighWatermark(started)
+
+
+class _SdkGroupSync(GroupSync):
+    """Syncs an SDK stream and its descendants."""
+
+    def __init__(self, root: SdkStream, selected: Sequence[LakehouseStream], state: OutputState) -> None:
+        super().__init__(root, selected, state)
+        self._started = datetime.now(UTC)
+        self._buffers = {one.name: _Buffer(one, self._started) for one in self.members if isinstance(one, SdkStream)}
+        self._is_reading = False
+        self._offers = 0
+        self._error: Exception | None = None
+        for buffer in self._buffers.values():
+            self._prepare(buffer.stream)
+
+    def _prepare(self, stream: SdkStream) -> None:
+        sdk_stream, given = stream.sdk_stream, self._context.state.streams.get(stream.name, {})
+        sdk_stream.stream_state.clear()
+        sdk_stream.stream_state.update(stream.resumable(given))
+        self._handle(State(stream, given))
+        if sdk_stream.ABORT_AT_RECORD_COUNT is not None:  # the SDK passes over a child that reaches its cap
+            self._handle(Report(stream, partial=True))
+        if self._context.limit is not None:
+            sdk_stream.ABORT_AT_RECORD_COUNT = self._context.limit
+
+    def add(self, name: str, record: Record) -> None:
+        buffer = self._buffers[name]
+        try:
+            if buffer.stream.is_active and not self.members[buffer.stream].is_open:
+                raise ConnectorError("a record came after its sync had ended.", "Check the tap.", stream=name)
+            buffer.records.append(buffer.conformer.conform(record))
+            if len(buffer.records) >= BLOCK_ROWS:
+                self._flush(buffer)
+        except Exception as error:
+            self._error = error
+            raise
+
+    def offer_checkpoint(self) -> None:
+        """Checkpoint at the SDK's STATE. With many partitions, skip most, or the cost would grow with their square."""
+        changing = [one.stream for one in self._buffers.values() if one.stream.mode is Mode.CHANGES]
+        if not (self._is_reading and changing) or self._error:
+            return
+        self._offers += 1
+        if self._offers * _PARTITIONS_PER_STATE < sum(
+            len(one.sdk_stream.stream_state.get("partitions", ())) for one in changing
+        ):
+            return
+        self._offers = 0
+        try:
+            self._save(changing)
+            self._checkpoint()
+        except Exception as error:
+            self._error = error
+            raise
+
+    def _read(self) -> None:
+        streams = [buffer.stream for buffer in self._buffers.values()]
+        self._is_reading, other_state = True, self._other_state()
+        try:
+            for stream in (one.sdk_stream for one in streams if not one.sdk_parents):
+                if stream.selected or stream.has_selected_descendents:
+                    self._sync(stream)
+        except InvalidStreamSortException as error:
+            # The checkpoints so far have moved the bookmark past rows that had not come yet.
+            for one in streams:
+                self._handle(State(one, self._context.state.streams.get(one.name, {})))
+            self._checkpoint()
+            raise ConnectorError(
+                "it or a child sets is_sorted, but a row's replication key is lower than that of the row before it.",
+                "Have the source sort by that key, or unset is_sorted.",
+            ) from error
+        finally:
+            self._is_reading = False
+        if self._error:  # the tap has caught it, and gone on without those rows
+            raise in_stream(self._error, None)
+        if self._other_state() != other_state:
+            raise ConnectorError(
+                "it keeps state outside the streams' bookmarks, so nothing tells whether it has sent all of its rows.",
+                "Have the tap keep it in the stream's stream_state.",
+            )
+        self._save(streams)
+        self._checkpoint(closing=list(self.members.values()), is_last=True)
+        for buffer in (one for one in self._buffers.values() if one.dropped):
+            names = sorted(buffer.dropped)
+            buffer.stream.logger.warning("Stream %r: left out %s, which its schema lacks.", buffer.stream.name, names)
+
+    def _sync(self, stream: Stream) -> None:
+        try:
+            stream.sync()
+        except AbortedSyncExceptionBase:
+            if stream.ABORT_AT_RECORD_COUNT is None:
+                raise
+        stream.finalize_state_progress_markers()
+
+    def _other_state(self) -> object:
+        state, names = self._root.tap_state, ("bookmarks", "currently_syncing", *self._root.tap.streams)
+        items = (*state.items(), *state.get("bookmarks", {}).items())
+        return copied({name: value for name, value in items if value and name not in names})
+
+    def _save(self, streams: Sequence[SdkStream]) -> None:
+        """Send every buffered record, and then these streams' state."""
+        for buffer in self._buffers.values():
+            self._flush(buffer)
+        for stream in streams:
+            entry: bookmarks.Entry | None = stream.resumable(stream.sdk_stream.stream_state)
+            if entry and stream.sdk_stream.is_sorted:
+                entry = bookmarks.without_future(entry, datetime.now(UTC), self._buffers[stream.name].watermark.highest)
+            if entry and stream.sdk_stream.child_streams:
+                entry[bookmarks.CHILDREN_KEY] = stream.selected_descendants
+            if entry is not None:
+                self._handle(State(stream, entry))
+
+    def _flush(self, buffer: _Buffer) -> None:
+        stream, records, buffer.records = buffer.stream, buffer.records, []
+        if stream.sdk_stream.is_sorted and (key := stream.replication_key):
+            buffer.watermark.observe(record.get(key) for record in records)
+        with self._context.interrupts.held():
+            self._handle(Rows(stream, records))
