@@ -24,6 +24,7 @@ COMMANDS = (
     "watch",
     "serve",
     "maintain",
+    "add-receipts",
     "import-fabric",
     "new-tap",
     "check-tap",

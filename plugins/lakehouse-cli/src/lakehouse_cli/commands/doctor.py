@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import click
 import msgspec
@@ -14,9 +14,10 @@ from lakehouse_cli.commands.options import report_options, timeout_option
 from lakehouse_cli.output import count, print_checks, print_json
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.meltano_project import Project, known
+from lakehouse_cli.receipts import launcher
 from lakehouse_cli.sources.ad_hoc import AdHocTap
 from lakehouse_cli.tables.history import History
-from lakehouse_kit import describe, private_folder
+from lakehouse_kit import ConnectorError, describe, private_folder
 from target_lakehouse_delta.public import Lakehouse, TargetSettings, find_damage, reaching_the_lakehouse, table_name
 
 PROBES = "Files/_lakehouse/doctor"
@@ -26,9 +27,16 @@ class Finding(msgspec.Struct, frozen=True):
     subject: str
     problems: list[str]
     remark: str | None = None
+    warnings: list[str] = []
 
 
-Subject = AdHocTap | TargetSettings | Finding
+class Extractor(NamedTuple):
+    tap: AdHocTap
+    problems: list[str]  # of its discovery
+    is_wrapped: bool  # Meltano runs it under with-receipts
+
+
+Subject = Extractor | TargetSettings | Finding
 T = TypeVar("T")
 
 
@@ -58,9 +66,10 @@ def command(extractors: tuple[str, ...], timeout: float, as_json: bool) -> None:
     if as_json:
         print_json({"ok": not problems, "checks": findings})
     else:
-        results = [
-            (one.subject, "failed" if one.problems else "ok", one.problems or [one.remark or ""]) for one in findings
-        ]
+        results = []
+        for one in findings:
+            results.append((one.subject, "failed" if one.problems else "ok", one.problems or [one.remark or ""]))
+            results.append((one.subject, "warning", one.warnings))
         print_checks(results, f"{count(problems, 'problem')} found." if problems else "No problem found.")
     if problems:
         sys.exit(1)
@@ -75,8 +84,8 @@ def _attempt(name: str, call: Callable[..., T], *arguments: object) -> T | Findi
 
 
 def _check(name: str, subject: Subject) -> Finding:
-    if isinstance(subject, AdHocTap):
-        return Finding(name, subject.test(), "the source answers")
+    if isinstance(subject, Extractor):
+        return _check_extractor(name, subject)
     return subject if isinstance(subject, Finding) else _check_lakehouse(name, subject)
 
 
@@ -92,12 +101,28 @@ def _check_project(context: CliContext) -> Finding:
     return Finding("meltano.yml", problems, count(len(project.job_names), "job"))
 
 
-def _prepare_tap(project: Project, name: str, scratch: Path, seconds: float) -> AdHocTap:
+def _prepare_tap(project: Project, name: str, scratch: Path, seconds: float) -> Extractor | Finding:
+    if fault := launcher.fault_of(project, name):
+        return Finding(name, [fault])
     # With the catalog, a kit tap tests only what is selected, and asks for no deselected column.
     # The catalog also shows whether it is a kit tap, the only kind that can safely test its change log.
     needs_catalog = project.has_catalog_rules(name) or "LOG_BASED" in str(project.config(name))
     discover = "about" in project.capabilities(name) and needs_catalog
-    return AdHocTap(project, name, scratch, seconds, discover=discover)
+    try:
+        tap, problems = AdHocTap(project, name, scratch, seconds, discover=discover), []
+    except ConnectorError as error:  # without a catalog, the tap can still say what it is
+        tap, problems = AdHocTap(project, name, scratch, seconds, discover=False), [describe(error)]
+    return Extractor(tap, problems, is_wrapped=launcher.launcher_of(project, name) is not None)
+
+
+def _check_extractor(name: str, extractor: Extractor) -> Finding:
+    try:
+        problems = extractor.problems or extractor.tap.test()
+    except ConnectorError as error:
+        problems = [describe(error)]
+    has_receipts = extractor.is_wrapped or extractor.tap.sends_receipts()
+    warning = f"It sends no receipts, so a crash can leave a partial load. Run: {launcher.command_for(name)}"
+    return Finding(name, problems, "the source answers", [] if has_receipts else [warning])
 
 
 def _check_lakehouse(subject: str, settings: TargetSettings) -> Finding:

@@ -73,6 +73,11 @@ class Project:
         return [name for name in self.all_loaders if self.program(name) == TARGET]
 
     @property
+    def files(self) -> list[Path]:
+        """meltano.yml, and the files that it includes."""
+        return [self._meltano.meltanofile, *self._meltano.project_files.include_paths]
+
+    @property
     def database_uri(self) -> str:
         """The address of Meltano's system database."""
         return str(self._meltano.settings.get("database_uri"))
@@ -91,6 +96,22 @@ class Project:
 
     def executable(self, name: str) -> str:
         return str(self._plugin(name).executable)
+
+    def sets_executable(self, name: str) -> bool:
+        """Whether the plugin's own entry has an `executable`."""
+        return bool(cast("Any", self._plugin(name)).is_attr_set("executable"))
+
+    def executable_sources(self, name: str) -> list[str]:
+        """Return the plugin's name, and then those of the project's plugins through which it inherits `executable`."""
+        parent = self._plugin(name).parent
+        is_inherited = isinstance(parent, ProjectPlugin) and not self.sets_executable(name)
+        return [name, *(self.executable_sources(parent.name) if parent and is_inherited else ())]
+
+    def bin_folder(self, name: str) -> Path | None:
+        """Return the folder that `executable` is relative to, if Meltano installs the plugin."""
+        plugin = self._plugin(name)
+        environment = self._meltano.dirs.venvs(plugin.type, plugin.plugin_dir_name, make_dirs=False)
+        return environment.resolve() / "bin" if plugin.pip_url else None
 
     def program(self, name: str) -> str:
         return Path(self.executable(name)).stem

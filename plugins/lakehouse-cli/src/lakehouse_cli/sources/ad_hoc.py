@@ -2,12 +2,16 @@
 
 import copy
 import json
+import os
+import sys
 import tempfile
 import threading
 from contextlib import closing, suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from typing import IO, Any, cast
+
+import psutil
 
 from lakehouse_cli.project.log_parsing import TIMED_OUT, errors_in
 from lakehouse_cli.project.meltano_project import Launch, Project
@@ -62,6 +66,16 @@ class AdHocTap:
                 pass
             return process.errors()
 
+    def sends_receipts(self) -> bool:
+        """Whether the tap is built on the kit. One that has moved to the kit may still have its old definition."""
+        if self.is_kit_tap or "about" not in self._capabilities:
+            return self.is_kit_tap
+        try:
+            with self._start(self._config, None, "--about", "--format=json") as process:
+                return "ad_hoc" in json.load(process.output)["settings"]["properties"]
+        except (ConnectorError, ValueError, KeyError, TypeError):
+            return False
+
     def read(self, stream: str | None, **settings: Any) -> "closing[TapProcess]":
         """Read `stream` as a snapshot, or with None a tap that has no catalog. Only kit taps get `settings`."""
         config = self._config | settings | {"ad_hoc": True} if self.is_kit_tap else self._config
@@ -93,8 +107,10 @@ class TapProcess:
     def __init__(self, launch: Launch, arguments: list[str], seconds: float | None) -> None:
         self._log, self._timed_out = tempfile.TemporaryFile(), False  # noqa: SIM115
         command = [launch.executable, *arguments]
+        # A launcher may find with-receipts nowhere but beside this command.
+        env = launch.env | {"PATH": os.pathsep.join([launch.env["PATH"], str(Path(sys.executable).parent)])}
         try:
-            self._tap = Popen(command, cwd=launch.folder, env=launch.env, stdin=DEVNULL, stdout=PIPE, stderr=self._log)
+            self._tap = Popen(command, cwd=launch.folder, env=env, stdin=DEVNULL, stdout=PIPE, stderr=self._log)
         except OSError as error:
             raise ConnectorError(f"Cannot start {launch.executable}: {error.strerror}.", "Install it.") from None
         self.output = cast("IO[bytes]", self._tap.stdout)
@@ -114,11 +130,21 @@ class TapProcess:
     def close(self) -> None:
         self._timer.cancel()
         with self._log, self._tap:
-            self._tap.kill()
+            self._kill()
 
     def _time_out(self) -> None:
         self._timed_out = True
+        self._kill()
+
+    def _kill(self) -> None:
+        """Kill its children too. Under with-receipts or a script, the tap itself is one of them."""
+        children = []
+        with suppress(psutil.NoSuchProcess):
+            children = psutil.Process(self._tap.pid).children(recursive=True) if self._tap.poll() is None else []
         self._tap.kill()
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
 
 
 def json_file(folder: Path, value: Any) -> str:
