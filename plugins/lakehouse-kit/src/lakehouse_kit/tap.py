@@ -28,8 +28,9 @@ from lakehouse_kit.protocol.messages import write_message
 from lakehouse_kit.runtime.command import check_catalog, read_json_object
 from lakehouse_kit.runtime.plugin import Plugin
 from lakehouse_kit.sdk_streams import settings as sdk_settings
+from lakehouse_kit.sdk_streams.mapper import filters_only
 from lakehouse_kit.sdk_streams.stream import SdkStream, adapt
-from lakehouse_kit.sdk_streams.sync import SdkSync, filters_only, starting_state
+from lakehouse_kit.sdk_streams.sync import SdkSync, starting_state
 from lakehouse_kit.state import InputState
 from lakehouse_kit.stream import LakehouseStream, RunContext, group_by_root
 from lakehouse_kit.sync import sync

@@ -45,19 +45,23 @@ def skips_children(entries: Mapping[str, Entry], parent: str, selected_children:
     return any(child not in known for child in selected_children)
 
 
-def without_future(entry: Entry, now: datetime, highest: object) -> Entry | None:
-    """The entry with `highest` in place of each bookmark after `now`, or None if there is one and no `highest`.
+def is_after(value: object, time: datetime) -> bool:
+    return isinstance(position := ordered(value), datetime) and position > time
+
+
+def without_future(entry: Entry, now: datetime, latest: object) -> Entry | None:
+    """The entry with `latest` in place of each bookmark after `now`, or None if there is one and no `latest`.
 
     The SDK lets one row dated in the future move a sorted stream's bookmark past every change until then.
     """
 
     def is_future(part: Entry) -> bool:
-        return isinstance(position := ordered(part.get(_VALUE)), datetime) and position > now
+        return is_after(part.get(_VALUE), now)
 
     def capped(part: Entry) -> Entry:
-        return part | {_VALUE: highest} if is_future(part) else part
+        return part | {_VALUE: latest} if is_future(part) else part
 
     partitions = entry.get("partitions", [])
-    if highest is None and any(map(is_future, [entry, *partitions])):
+    if latest is None and any(map(is_future, [entry, *partitions])):
         return None
     return capped(entry) | ({"partitions": list(map(capped, partitions))} if partitions else {})

@@ -26,6 +26,8 @@ class SdkStream(LakehouseStream):
         self.sdk_parents: list[SdkStream] = []
         self.primary_keys, self.replication_key = stream.primary_keys, stream.replication_key
         self.forced_replication_method = stream.replication_method
+        saved = stream.tap_state.get("bookmarks", {}).get(stream.name, {})
+        self._has_position = bookmarks.has_position(self.resumable(saved))
 
     @property
     def mask(self) -> SelectionMask:
@@ -65,10 +67,8 @@ class SdkStream(LakehouseStream):
 
         The SDK moves no bookmark for a parent that is not selected, so that one starts from the beginning each time.
         """
-        given = self.resumable(self.tap.run_context.state.streams.get(self.name, {}))
         is_incremental = self.replication_method != "FULL_TABLE" and (self.selected or self.config.get("start_date"))
-        has_position = bookmarks.has_position(given)
-        return not (is_incremental or has_position) and all(parent._reads_all_rows for parent in self.sdk_parents)
+        return not (is_incremental or self._has_position) and all(parent._reads_all_rows for parent in self.sdk_parents)
 
 
 def adapt(tap: TapInterface, streams: Iterable[Stream]) -> dict[str, LakehouseStream]:

@@ -1,9 +1,7 @@
 """Runs the SDK's own record loop, and turns the Singer messages that it writes into the kit's rows and checkpoints."""
 
-import copy
-import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -11,11 +9,9 @@ from msgspec.structs import replace
 from singer_sdk import Stream
 from singer_sdk.exceptions import AbortedSyncExceptionBase, InvalidStreamSortException
 from singer_sdk.helpers.conform import TypeConformanceLevel
-from singer_sdk.mapper import PluginMapper, SameRecordTransform, StreamMap
 from singer_sdk.singerlib import ActivateVersionMessage, Message, RecordMessage, SchemaMessage, StateMessage
 from singer_sdk.singerlib.encoding.base import GenericSingerWriter
 
-from lakehouse_kit.bookmarks import HighWatermark
 from lakehouse_kit.errors import ConnectorError, in_stream
 from lakehouse_kit.protocol.messages import Record
 from lakehouse_kit.protocol.receipts import Mode
@@ -36,26 +32,6 @@ def starting_state(given: InputState, streams: Sequence[SdkStream]) -> InputStat
     entries = {name: {} for name in given.streams} | copied(streams[0].tap_state.get("bookmarks", {}))
     stale = [one.name for one in streams if bookmarks.skips_children(entries, one.name, one.selected_descendants)]
     return replace(given, streams={name: entry for name, entry in entries.items() if name not in stale})
-
-
-def filters_only(streams: Mapping[str, Stream], config: Mapping[str, Any], logger: logging.Logger) -> PluginMapper:
-    """The SDK streams' mapper. The kit applies the stream maps, but a parent's filter must still skip its children."""
-    mapper = PluginMapper(copy.deepcopy(dict(config)), logger)
-    for name, stream in streams.items():
-        if not isinstance(stream, LakehouseStream):
-            if stream.child_streams:
-                mapper.register_raw_stream_schema(name, copy.deepcopy(stream.effective_schema), stream.primary_keys)
-            mapper.stream_maps[name] = [_FilterOnly(stream, mapper.stream_maps.get(name, ()))]
-    return mapper
-
-
-class _FilterOnly(SameRecordTransform):
-    def __init__(self, stream: Stream, maps: Sequence[StreamMap]) -> None:
-        super().__init__(stream.name, stream.effective_schema, stream.primary_keys, flattening_options=None)
-        self._maps = maps
-
-    def get_filter_result(self, record: Record) -> bool:
-        return not self._maps or self._maps[0].get_filter_result(record)
 
 
 class SdkSync(GenericSingerWriter[str, Message]):
@@ -96,13 +72,14 @@ class SdkSync(GenericSingerWriter[str, Message]):
 class _Buffer:
     """The records that one stream has written since its last block."""
 
-    def __init__(self, stream: SdkStream, started: datetime) -> None:
+    def __init__(self, stream: SdkStream) -> None:
         self.stream = stream
         self.records: list[Record] = []
         self.dropped = set[str]()
         self.conformer = Conformer(stream.schema, stream.sdk_stream.TYPE_CONFORMANCE_LEVEL, self.dropped)
         stream.sdk_stream.TYPE_CONFORMANCE_LEVEL = TypeConformanceLevel.NONE
-        self.watermark = HighWatermark(started)
+        #: In a sorted stream, the last replication key that was a time before the run.
+        self.latest: object = None
 
 
 class _SdkGroupSync(GroupSync):
@@ -111,7 +88,7 @@ class _SdkGroupSync(GroupSync):
     def __init__(self, root: SdkStream, selected: Sequence[LakehouseStream], state: OutputState) -> None:
         super().__init__(root, selected, state)
         self._started = datetime.now(UTC)
-        self._buffers = {one.name: _Buffer(one, self._started) for one in self.members if isinstance(one, SdkStream)}
+        self._buffers = {one.name: _Buffer(one) for one in self.members if isinstance(one, SdkStream)}
         self._is_reading = False
         self._offers = 0
         self._error: Exception | None = None
@@ -142,13 +119,18 @@ class _SdkGroupSync(GroupSync):
 
     def offer_checkpoint(self) -> None:
         """Checkpoint at the SDK's STATE. With many partitions, skip most, or the cost would grow with their square."""
-        changing = [one.stream for one in self._buffers.values() if one.stream.mode is Mode.CHANGES]
-        if not (self._is_reading and changing) or self._error:
+        if not self._is_reading or self._error:
+            return
+        streams = [buffer.stream for buffer in self._buffers.values()]
+        for child in (one for one in streams if one.sdk_parents and one.replication_method == "FULL_TABLE"):
+            # The SDK adds a partition for each parent row, and searches them all. The last may be in use.
+            partitions = child.sdk_stream.stream_state.get("partitions", [])
+            partitions[:-1] = [one for one in partitions[:-1] if len(one) > 1]
+        if not (changing := [one for one in streams if one.mode is Mode.CHANGES]):
             return
         self._offers += 1
-        if self._offers * _PARTITIONS_PER_STATE < sum(
-            len(one.sdk_stream.stream_state.get("partitions", ())) for one in changing
-        ):
+        size = sum(len(one.sdk_stream.stream_state.get("partitions", ())) for one in changing)
+        if self._offers * _PARTITIONS_PER_STATE < size:
             return
         self._offers = 0
         try:
@@ -209,7 +191,7 @@ class _SdkGroupSync(GroupSync):
         for stream in streams:
             entry: bookmarks.Entry | None = stream.resumable(stream.sdk_stream.stream_state)
             if entry and stream.sdk_stream.is_sorted:
-                entry = bookmarks.without_future(entry, datetime.now(UTC), self._buffers[stream.name].watermark.highest)
+                entry = bookmarks.without_future(entry, datetime.now(UTC), self._buffers[stream.name].latest)
             if entry and stream.sdk_stream.child_streams:
                 entry[bookmarks.CHILDREN_KEY] = stream.selected_descendants
             if entry is not None:
@@ -218,6 +200,8 @@ class _SdkGroupSync(GroupSync):
     def _flush(self, buffer: _Buffer) -> None:
         stream, records, buffer.records = buffer.stream, buffer.records, []
         if stream.sdk_stream.is_sorted and (key := stream.replication_key):
-            buffer.watermark.observe(record.get(key) for record in records)
+            values = (record.get(key) for record in reversed(records))
+            past = (one for one in values if one is not None and not bookmarks.is_after(one, self._started))
+            buffer.latest = next(past, buffer.latest)
         with self._context.interrupts.held():
             self._handle(Rows(stream, records))
