@@ -4,13 +4,16 @@ This module is outside the package because importing the kit takes a third as lo
 the tap first, so that the two start at the same time.
 """
 
+# pathlib is slow to import.
+# ruff: noqa: PTH110, PTH113, PTH123
+
 import json
 import os
 import re
 import signal
-import subprocess
 import sys
 from contextlib import ExitStack
+from subprocess import PIPE, Popen
 from typing import Any, NoReturn
 
 USAGE = """Usage: with-receipts TAP [its arguments]
@@ -47,16 +50,16 @@ def _run(command: list[str], files: ExitStack) -> int:
     state, own_state = "{}", "{}"
     if option := find_option(command, "--state", "-s"):
         index, path = option
-        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:  # noqa: PTH123 - pathlib imports slowly
+        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
             given = file.read()
         try:
             state, own_state = split_state(given)
         except (ValueError, RecursionError):
             _exit(f"The state in {path} is not JSON. Pass the last line that the target printed.", 1)
-        if state != given or not os.path.isfile(path):  # noqa: PTH113 - a pipe can be read only once
+        if state != given or not os.path.isfile(path):  # a pipe can be read only once
             command[index] = command[index].removesuffix(path) + _temporary_file(state, files)
 
-    signals, taps = list[int](), list[subprocess.Popen[bytes]]()
+    signals, taps = list[int](), list[Popen[bytes]]()
 
     def pass_on(signum: int, _frame: object = None) -> None:
         signals.append(signum)
@@ -66,7 +69,7 @@ def _run(command: list[str], files: ExitStack) -> int:
     for signum in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
         if signal.getsignal(signum) is not signal.SIG_IGN:  # as under nohup
             signal.signal(signum, pass_on)
-    taps.append(subprocess.Popen(command, stdout=subprocess.PIPE, close_fds=False, preexec_fn=_end_with_parent))
+    taps.append(Popen(command, stdout=PIPE, stderr=PIPE, close_fds=False, preexec_fn=_end_with_parent))
     if signals:
         pass_on(signals[0])
 
@@ -79,15 +82,15 @@ def _run(command: list[str], files: ExitStack) -> int:
 def find_option(command: list[str], long: str, short: str = "") -> tuple[int, str] | None:
     """Return an option's last value, with the index of the word that it ends. argparse also takes abbreviations."""
     found = None
-    for index, word in enumerate(command[1:], 1):
+    for index, (word, next_word) in enumerate(zip(command, [*command[1:], "-"], strict=True)):
         name, equals, value = word.partition("=")
-        if (len(name) > 4 and long.startswith(name)) or (short and name == short):
-            if equals:
-                found = index, value
-            elif index + 1 < len(command) and not command[index + 1].startswith("-"):
-                found = index + 1, command[index + 1]
-        elif short and word.startswith(short) and os.path.exists(word[2:]):  # noqa: PTH110
-            found = index, word[2:]
+        is_long = len(name) > 4 and long.startswith(name)
+        if short and word.startswith(short) and name != short:
+            name, equals, value = short, short, word[2:]
+        place = (index, value) if equals else None if next_word.startswith("-") else (index + 1, next_word)
+        # A short option may belong to a program that starts the tap, as in `uv run -p 3.12 tap-csv`.
+        if place and (is_long or (name == short != "" and os.path.exists(place[1]))):
+            found = place
     return found
 
 

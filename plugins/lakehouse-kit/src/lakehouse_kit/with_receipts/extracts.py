@@ -8,14 +8,13 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lakehouse_kit.errors import ConnectorError
 from lakehouse_kit.protocol.receipts import WRAPPER_KEY, Mode, Proof, Receipt, Stamp, Status, next_stamp, receipts_in
 from lakehouse_kit.with_receipts.catalog import Catalog
 from lakehouse_kit.with_receipts.messages import Lines
 from lakehouse_kit.with_receipts.snapshots import (
     Evidence,
     Observed,
-    is_proven_empty,
+    is_declared_full,
     is_resumed,
     likely_parents,
     why_not_snapshot,
@@ -51,7 +50,8 @@ class Extracts:
         )
         self._extracts: dict[str, _Extract] = {}
         self._order = 0
-        self._last_stream: str | None = None  # the one that the last message was of, unless that was a STATE
+        self._active: set[str] = set()  # the streams that have had a message since the last STATE
+        self._in_progress: set[str] = set()  # the streams that the last STATE marks as being read
         self._has_sent_state = False
         #: The tap sends its own receipts, so its output needs no change.
         self.has_own_receipts = False
@@ -71,21 +71,13 @@ class Extracts:
         else:
             yield lines.text
 
-    def check_finished(self) -> None:
-        """Raise if the tap's last state shows that it stopped midway. singer-sdk exits with 0 on SIGTERM."""
-        stopped = self._state.in_progress(self._evidence.given)
-        # The SDK leaves its marker on some children, but never on the stream that it read them for.
-        if roots := sorted(name for name in stopped if not self._is_child(name)):
-            cause = f"The tap exited with 0 in the middle of stream {roots[0]!r}, as singer-sdk does on a signal."
-            raise ConnectorError(cause, "See its log, and run it again.")
-
     def complete(self) -> bytes:
         """Return the STATE that closes every extract as whole."""
         evidence = replace(self._evidence, final=self._state)
         for name, extract in self._extracts.items():
             receipt = self._counted(name, evidence, is_last=True)
             is_empty = receipt.mode is Mode.SNAPSHOT and not (extract.rows or extract.batches)
-            source_rows = 0 if is_empty and is_proven_empty(name, evidence) else None
+            source_rows = 0 if is_empty and is_declared_full(name, evidence) else None
             extract.receipt = replace(receipt, status=Status.COMPLETE, proof=Proof.EXIT_CODE, source_rows=source_rows)
             self._remember_parents(name, evidence)
         if not (self._extracts or self._has_sent_state):
@@ -101,7 +93,8 @@ class Extracts:
         return self._state_message(failed) if failed else b""
 
     def _observe(self, name: str, lines: Lines) -> None:
-        self._order, self._last_stream = self._order + 1, name
+        self._order += 1
+        self._active.add(name)
         seen = self._observed.get(name) or Observed(first_message=self._order)
         if lines.type == "SCHEMA":
             body = lines.body()
@@ -116,6 +109,20 @@ class Extracts:
         else:
             seen = replace(seen, first_record=seen.first_record or self._order, last_record=self._order)
         self._observed[name] = seen
+
+    def _observe_state(self, state: TapState) -> None:
+        """Record which streams a new STATE, and the one before it, show as being read between the two."""
+        in_progress = state.in_progress(self._evidence.given)
+        syncing = state.currently_syncing
+        throughout = {syncing} if isinstance(syncing, str) and syncing == self._state.currently_syncing else set()
+        for name in self._active:
+            seen = self._observed[name]
+            self._observed[name] = replace(
+                seen,
+                in_progress=seen.in_progress | in_progress | self._in_progress,
+                currently_syncing=seen.currently_syncing | throughout,
+            )
+        self._active, self._in_progress = set(), in_progress
 
     def _count(self, name: str, lines: Lines) -> None:
         extract = self._extracts[name]
@@ -143,13 +150,8 @@ class Extracts:
             yield lines.text
             return
         state = TapState.parse(value)
-        if name := self._last_stream:
-            inside = state.in_progress(self._evidence.given)
-            if isinstance(syncing := state.currently_syncing, str) and syncing == self._state.currently_syncing:
-                inside.add(syncing)
-            seen = self._observed[name]
-            self._observed[name] = replace(seen, read_inside=seen.read_inside | inside)
-        self._state, self._state_text, self._has_sent_state, self._last_stream = state, text, True, None
+        self._observe_state(state)
+        self._state, self._state_text, self._has_sent_state = state, text, True
         if not self._extracts:  # it waits, so that a tap that now crashes has sent nothing
             return
         for name, extract in self._extracts.items():
@@ -192,11 +194,6 @@ class Extracts:
     def _remember_parents(self, name: str, evidence: Evidence) -> None:
         if not evidence.entry(name).is_incremental and (parents := likely_parents(name, evidence)):
             self._own.parents[name] = parents
-
-    def _is_child(self, name: str) -> bool:
-        seen = self._observed.get(name)
-        others = (self._observed.get(other) for other in seen.read_inside - {name}) if seen else ()
-        return any(other is None or (seen and other.first_message < seen.first_message) for other in others)
 
     def _state_message(self, receipts: dict[str, Receipt]) -> bytes:
         """Add the wrapper's key to the text of the tap's state, which keeps every digit of its numbers."""

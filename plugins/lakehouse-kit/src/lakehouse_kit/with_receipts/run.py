@@ -20,24 +20,28 @@ from lakehouse_kit.runtime.signals import GRACE_SECONDS, Interrupted
 from lakehouse_kit.with_receipts.catalog import Catalog, parse_catalog
 from lakehouse_kit.with_receipts.extracts import Extracts, WrapperState
 from lakehouse_kit.with_receipts.messages import NotSingerError, split_messages
+from lakehouse_kit.with_receipts.tap_log import TapLog
 
 _SMALL_READ_BYTES = 16 << 10
 _PAUSE_SECONDS = 0.004
+_LOG_SECONDS = 2  # a process that the tap has left behind may hold its log open for ever
 
 Tap = subprocess.Popen[bytes]
 
 
 def run(tap: Tap, command: list[str], catalog: str | None, state: str, own_state: str, signals: list[int]) -> int:
     """Return the exit code. `signals` fills with those that are passed on to the tap while this runs."""
-    extracts = None
+    assert tap.stderr
+    extracts, log = None, TapLog(tap.stderr)
+    log.start()
     try:
         extracts = Extracts(_read_catalog(catalog), state, _read_own_state(own_state), _source_ids(command))
         is_cut_off = _relay(tap, extracts)
         code = tap.wait()
+        log.join(_LOG_SECONDS)
         if extracts.has_own_receipts:
             return _shell_code(code)
-        _check_exit(code, signals, is_cut_off=is_cut_off)
-        extracts.check_finished()
+        _check_exit(code, signals, is_cut_off=is_cut_off, last_sync_failed=log.last_sync_failed)
         write_lines(extracts.complete())
         return 0
     except ConnectorError as error:
@@ -48,6 +52,7 @@ def run(tap: Tap, command: list[str], catalog: str | None, state: str, own_state
                 write_lines(extracts.fail(describe(error)))
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would report a closed pipe again as it exits
         _stop(tap)
+        log.join(_LOG_SECONDS)
         return code
 
 
@@ -82,13 +87,15 @@ def _relay(tap: Tap, extracts: Extracts) -> bool:
     return False
 
 
-def _check_exit(code: int, signals: list[int], *, is_cut_off: bool) -> None:
+def _check_exit(code: int, signals: list[int], *, is_cut_off: bool, last_sync_failed: bool) -> None:
     if signals:  # singer-sdk's taps exit with 0 on a signal
         raise ConnectorError(Interrupted(signals[0]))
     if code < 0:
         raise ConnectorError(f"The tap was killed by signal {-code} ({signal.strsignal(-code)}).", "Run it again.")
     if code:
         raise ConnectorError(f"The tap failed with exit code {code}.", "See its log.")
+    if last_sync_failed:
+        raise ConnectorError("The tap exited with 0, but reported that its last stream did not finish.", "See its log.")
     if is_cut_off:
         raise ConnectorError("The tap's output ends in the middle of a message.", "See its log.")
 

@@ -9,19 +9,22 @@ from lakehouse_kit.with_receipts.catalog import PARENT_KEY, Catalog, CatalogEntr
 from lakehouse_kit.with_receipts.tap_state import TapState
 
 _UNLISTED = CatalogEntry()
+_PLURAL = "(ies|es|s|y|e)"
 
 
 class Observed(Struct, frozen=True, kw_only=True):
-    """What the tap's output has shown of one stream. The numbers give the order of the messages."""
+    """What the tap's output has shown of one stream. The numbers give the order of the messages, from 1."""
 
     first_message: int
-    first_record: int | None = None
-    last_record: int | None = None
+    first_record: int = 0
+    last_record: int = 0
     columns: frozenset[str] = frozenset()
     has_key: bool = False
     bookmark_properties: tuple[str, ...] = ()
-    read_inside: frozenset[str] = frozenset()  # the streams that were in progress while this one was read
-    has_closed_version: bool = False  # an ACTIVATE_VERSION came last, and not straight after the SCHEMA
+    has_closed_version: bool = False  # an ACTIVATE_VERSION came, and not straight after the SCHEMA
+    # The streams that the STATEs around its messages show as being read: by singer-sdk's marker, and by name.
+    in_progress: frozenset[str] = frozenset()
+    currently_syncing: frozenset[str] = frozenset()
 
 
 class Evidence(Struct, frozen=True, kw_only=True):
@@ -31,16 +34,26 @@ class Evidence(Struct, frozen=True, kw_only=True):
     streams: Mapping[str, Observed] = {}
     known_parents: Mapping[str, list[str]] = {}  # what `likely_parents` found in earlier runs
 
+    @property
+    def states(self) -> list[TapState]:
+        return [self.given, self.final] if self.final else [self.given]
+
     def entry(self, stream: str) -> CatalogEntry:
         return self.catalog.get(stream, _UNLISTED)
 
     def names(self, stream: str) -> frozenset[str]:
         return self.entry(stream).names | {stream}
 
+    def observed(self, stream: str) -> Observed | None:
+        return next((self.streams[name] for name in sorted(self.names(stream)) if name in self.streams), None)
+
+    def has_entry(self, stream: str) -> bool:
+        """Whether the state names the stream. singer-sdk gives an entry to each stream that it reads."""
+        return any(name in state.entries for state in self.states for name in self.names(stream))
+
     def has_bookmark(self, stream: str) -> bool:
         """Whether the tap was given a bookmark for the stream, or has left one for its next run."""
-        states = filter(None, (self.given, self.final))
-        return any(state.has_bookmark(name) for state in states for name in self.names(stream))
+        return any(name in state.bookmarks for state in self.states for name in self.names(stream))
 
 
 def why_not_snapshot(stream: str, evidence: Evidence) -> str | None:
@@ -48,19 +61,21 @@ def why_not_snapshot(stream: str, evidence: Evidence) -> str | None:
 
     A first run of an incremental stream is no snapshot either: its table may have rows that the source has dropped.
     """
-    entry = evidence.entry(stream)
-    if entry.is_incremental or (entry.method is None and evidence.streams[stream].bookmark_properties):
+    entry, seen = evidence.entry(stream), evidence.streams[stream]
+    if entry.is_incremental or (entry.method is None and seen.bookmark_properties):
         return ""  # that needs no explanation
     if evidence.has_bookmark(stream):
-        return "the tap keeps a bookmark for it."
+        return "the tap's state has a bookmark for it."
     for ancestor in _declared_ancestors(stream, evidence):
         if evidence.entry(ancestor).is_incremental or evidence.has_bookmark(ancestor):
             return f"it is a child of the incremental stream {ancestor!r}."
     if parents := likely_parents(stream, evidence):
         return (
-            f"its rows may depend on the bookmark of {parents[0]!r}. "
-            f"If they do not, set {PARENT_KEY} to '' in the stream's metadata."
+            f"its rows may depend on the bookmark {parents[0]!r}. "
+            f"If you know that they do not, set {PARENT_KEY} to '' in the stream's metadata."
         )
+    if evidence.final and not seen.last_record and _may_be_skipped(stream, evidence):
+        return "it had no rows, and the tap may have skipped it."
     return None
 
 
@@ -68,9 +83,9 @@ def likely_parents(stream: str, evidence: Evidence) -> list[str]:
     """Return the other bookmarks that may limit the stream's rows. Most catalogs do not name a stream's parent."""
     if evidence.entry(stream).has_no_parent:
         return []
-    own, known = evidence.names(stream), evidence.known_parents.get(stream, ())
-    keys = {*evidence.given.entries, *(evidence.final.entries if evidence.final else ())} - own
-    return sorted(key for key in filter(evidence.has_bookmark, keys) if key in known or _limits(key, stream, evidence))
+    keys = {key for state in evidence.states for key in state.bookmarks} - evidence.names(stream)
+    known = evidence.known_parents.get(stream, ())
+    return sorted(key for key in keys if key in known or _may_limit(key, stream, evidence))
 
 
 def is_resumed(stream: str, evidence: Evidence) -> bool:
@@ -81,17 +96,12 @@ def is_resumed(stream: str, evidence: Evidence) -> bool:
     keys = [stream]
     if evidence.streams[stream].has_key:
         keys += [*_declared_ancestors(stream, evidence), *likely_parents(stream, evidence)]
-    return any(evidence.given.has_bookmark(name) for key in keys for name in evidence.names(key))
+    return any(name in evidence.given.bookmarks for key in keys for name in evidence.names(key))
 
 
-def is_proven_empty(stream: str, evidence: Evidence) -> bool:
-    """Whether the tap has read a snapshot that has no rows, and has not just sent its SCHEMA and skipped it."""
-    if evidence.streams[stream].has_closed_version:
-        return True
-    entry = evidence.entry(stream)
-    may_be_skipped = bool(evidence.given.currently_syncing)  # some taps resume at that stream
-    may_be_child = not entry.has_no_parent and any(map(evidence.given.has_bookmark, evidence.given.entries))
-    return entry.method == "FULL_TABLE" and not may_be_skipped and not may_be_child
+def is_declared_full(stream: str, evidence: Evidence) -> bool:
+    """Whether the tap or its catalog says that the stream has every row. Only then may no rows empty its table."""
+    return evidence.entry(stream).method == "FULL_TABLE" or evidence.streams[stream].has_closed_version
 
 
 def _declared_ancestors(stream: str, evidence: Evidence) -> Iterator[str]:
@@ -101,35 +111,43 @@ def _declared_ancestors(stream: str, evidence: Evidence) -> Iterator[str]:
         seen.add(stream := parent)
 
 
-def _limits(key: str, stream: str, evidence: Evidence) -> bool:
+def _may_limit(key: str, stream: str, evidence: Evidence) -> bool:
     """Whether this run gives a sign that the bookmark under `key` decides which rows of `stream` are sent."""
-    child, final = evidence.streams[stream], evidence.final
-    parent = next((evidence.streams[name] for name in sorted(evidence.names(key)) if name in evidence.streams), None)
-    started_first = parent is None or parent.first_message < child.first_message
-    if started_first and not child.read_inside.isdisjoint(evidence.names(key)):
+    child, parent, final = evidence.streams[stream], evidence.observed(key), evidence.final
+    has_entry = evidence.has_entry(stream)
+    if not evidence.names(key).isdisjoint(child.currently_syncing):
         return True
-    if final is None:
+    # singer-sdk sends a parent's SCHEMA before its children, or a stream map's copy of it, and its RECORD after them.
+    is_nested = parent is not None and parent.first_message < child.first_message < parent.last_record
+    if parent and (has_entry or (is_nested and stream not in evidence.catalog)):
+        return is_nested
+    if not parent and key in child.in_progress:  # a parent that is not selected
+        return True
+    if final is None:  # the stream may yet get an entry, and the other one may yet start
         return False
-    # singer-sdk gives every stream an entry, and always starts a parent before its child. Other taps promise neither.
-    has_own_entry = not evidence.names(stream).isdisjoint(final.entries)
-    if not has_own_entry and _has_column_for(key, child):
+    if not has_entry and _has_column_for(key, child):
         return True
-    if parent:
-        return (started_first or not has_own_entry) and _are_interleaved(parent, child)
-    # No stream of that name was sent. It is a parent that is not selected, or the state has another layout.
-    if final.entries.get(key) != evidence.given.entries.get(key):
+    if parent:  # other taps promise no order, but most take turns between a parent and its children
+        return parent.first_record < child.last_record and child.first_record < parent.last_record
+    if final.entries.get(key) != evidence.given.entries.get(key):  # it was read, but not sent under this name
         return True
-    if key in evidence.catalog and stream in evidence.catalog:
+    if key in evidence.catalog and stream in evidence.catalog:  # an old bookmark of a stream that is not selected
         return False
-    return not has_own_entry or key in final.top_level
+    return not has_entry or key in final.top_level  # the state has a layout of its own, or the stream was renamed
 
 
-def _are_interleaved(one: Observed, other: Observed) -> bool:
-    return all((a.first_record or 0) < (b.last_record or 0) for a, b in ((one, other), (other, one)))
+def _may_be_skipped(stream: str, evidence: Evidence) -> bool:
+    """Whether a stream's SCHEMA may have come without a read. With no rows, nothing shows that it is a child."""
+    if evidence.streams[stream].has_closed_version:
+        return False
+    if evidence.given.currently_syncing:  # some taps resume at that stream
+        return True
+    shows_order = evidence.has_entry(stream) and all(map(evidence.observed, evidence.given.bookmarks))
+    return bool(evidence.given.bookmarks) and not (shows_order or evidence.entry(stream).has_no_parent)
 
 
 def _has_column_for(parent: str, child: Observed) -> bool:
     """Whether the child has a column such as `order_id`, `_sdc_orders_id` or `parentId` for the parent `orders`."""
-    stem = re.sub(r"[^a-z0-9]|(ies|es|s|y|e)$", "", parent.lower())
-    pattern = re.compile(rf"(sdc)?(parent|{stem}(ies|es|s|y|e)?)(id|key|uuid|gid|sid|number)")
-    return any(pattern.fullmatch(re.sub(r"[^a-z0-9]", "", column.lower())) for column in child.columns)
+    stem = re.sub(f"[^a-z0-9]|{_PLURAL}$", "", parent.lower())
+    pattern = re.compile(f"(sdc)?(parent|{stem}{_PLURAL}?)(id|key|uuid|gid|sid|number)")
+    return any(pattern.fullmatch(re.sub("[^a-z0-9]", "", column.lower())) for column in child.columns)

@@ -1,5 +1,6 @@
 """Finds the bookmarks in another project's state, which may have any shape."""
 
+from functools import cached_property
 from typing import Any, Self
 
 from msgspec import Struct
@@ -21,7 +22,7 @@ _NOT_BOOKMARKS = {
 }
 
 
-class TapState(Struct, frozen=True):
+class TapState(Struct, frozen=True, dict=True):
     """A tap's state by key. A key is one under `bookmarks` or at the top, and is usually a stream's name."""
 
     entries: dict[str, Any] = {}
@@ -36,9 +37,10 @@ class TapState(Struct, frozen=True):
         others = {key: entry for key, entry in others.items() if key not in _NOT_BOOKMARKS}
         return cls(streams | others, frozenset(others), top.get("currently_syncing"))
 
-    def has_bookmark(self, key: str) -> bool:
-        """Whether the entry holds anything that could make the tap skip rows."""
-        return _has_bookmark(self.entries.get(key))
+    @cached_property
+    def bookmarks(self) -> frozenset[str]:
+        """The keys whose entries hold anything that could make the tap skip rows."""
+        return frozenset(key for key, entry in self.entries.items() if _has_bookmark(entry))
 
     def replication_key(self, key: str) -> str | None:
         name = entry.get("replication_key") if isinstance(entry := self.entries.get(key), dict) else None
