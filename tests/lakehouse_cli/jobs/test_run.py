@@ -60,6 +60,8 @@ def test_a_killed_meltano_is_named_and_leaves_no_tap_waiting_for_its_source(proj
     project.save()
     project.call("run", "other").refused("Meltano was killed")
     assert not project.processes() and outcomes(project) == [("tap-other", "Failed")]
+    refused = project.call("run", "other", "--json").json
+    assert refused["state"] == "busy" and "five minutes" in refused["error"] and len(outcomes(project)) == 1
 
 
 def test_another_projects_tap_that_dies_between_two_lines_is_a_failure_in_its_own_words(project):
@@ -71,7 +73,8 @@ def test_another_projects_tap_that_dies_between_two_lines_is_a_failure_in_its_ow
     project.extractors.append({"name": "tap-other", "namespace": "tap_other", "executable": "./tap", **settings})
     project.jobs.append({"name": "other", "tasks": ["tap-other target-lakehouse"]})
     project.save()
-    project.call("run", "other").refused("exit code 3", "lost the link: ***")
+    assert "Succeeded" not in project.call("run", "other").refused("exit code 3", "lost the link: ***").text
+    assert {entry["execution_status"] for entry in project.call("runs", "--json").json} == {"Failed"}
     items = project.status()["items"]
     assert items["state"] == "failed" and items["last_error"].endswith("lost the link: ***")
 

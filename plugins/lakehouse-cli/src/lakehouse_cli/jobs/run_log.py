@@ -17,7 +17,8 @@ class RunLog(msgspec.Struct):
     message: str = "Starting"
     fraction: float | None = None
     loads_done: int = 0
-    is_busy: bool = False
+    #: A load has failed without an exit code of any plugin.
+    failed_to_start: bool = False
     timed_out: bool = False
     #: The plugins' errors in the current load, by their text.
     errors: dict[str, ErrorFields] = {}
@@ -73,10 +74,8 @@ class RunLog(msgspec.Struct):
             self.fraction, self.errors, self._rows = None, {}, Counter()
             return
         reason, codes = str(event.get("err")), event.get("exit_codes")
-        # Meltano gives this one refusal no field. Its advice, --force, is no option of ours.
-        self.is_busy = "pipeline is already running" in reason
-        reason = reason.partition(", or ignore this check")[0]
         failed = {program: code for program, code in codes.items() if code} if isinstance(codes, dict) else {}
+        self.failed_to_start = not codes and event["block_type"] == "ExtractLoadBlocks"
         if failed:
             reason += f" (exit code {', '.join(map(str, failed.values()))})"
         elif "\n" in reason:

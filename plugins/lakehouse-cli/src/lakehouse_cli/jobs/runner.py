@@ -19,6 +19,7 @@ from lakehouse_cli.jobs.run_store import JobRun, RunStore
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.log_parsing import LogLine
 from lakehouse_cli.project.meltano_project import Job
+from lakehouse_cli.project.system_database import read_runs
 from lakehouse_cli.tables.audit_entries import FAILED, RUNNING, SUCCEEDED, AuditEntry
 from lakehouse_cli.tables.failed_runs import failed_unless_proven
 from lakehouse_cli.tables.history import History
@@ -27,6 +28,10 @@ from target_lakehouse_delta.public import Lakehouse
 
 _STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _ORPHAN_SECONDS = 30
+_REFUSED = (
+    "Meltano is already running that extractor and loader, or their last run was killed less than five minutes ago. "
+    "Try again later."
+)
 
 
 class Runner:
@@ -99,13 +104,25 @@ class Runner:
     def _was_interrupted(self) -> bool:
         return self._stopped_by is not None or self._log.timed_out
 
+    def _was_refused(self) -> bool:
+        """Whether Meltano refused a load because another run has its state id. It records all that it accepts."""
+        if not (self._log.failed_to_start and self._project.environment):  # without an environment it records none
+            return False
+        with suppress(Exception):  # if the records cannot be read, the run fails with Meltano's own message
+            run, records = self.job_run, read_runs(self._project.database_uri, self._project.root)
+            accepted = [one for one in records if one.started_at >= run.started_at and one.run_id == run.run_id]
+            return bool(records) and len(accepted) == self._log.loads_done
+        return False
+
     def _outcome(self, code: int) -> JobRun:
         """Decide from Meltano's exit code and the audit log how the run ended."""
         run = replace(self.job_run, state="succeeded")
         if code and self._stopped_by:
             run = replace(run, state="stopped", error=f"The run was stopped by {self._stopped_by}. Run it again.")
+        elif code and self._was_refused():
+            run = replace(run, state="busy", error=_REFUSED)
         elif code:
-            run = replace(run, state="busy" if self._log.is_busy else "failed", error=self._log.failure(code))
+            run = replace(run, state="failed", error=self._log.failure(code))
             run = replace(run, errors=list(self._log.errors.values()))
         written: list[AuditEntry] = []
         try:
