@@ -70,7 +70,9 @@ def command(extractors: tuple[str, ...], timeout: float, as_json: bool) -> None:
         for one in findings:
             results.append((one.subject, "failed" if one.problems else "ok", one.problems or [one.remark or ""]))
             results.append((one.subject, "warning", one.warnings))
-        print_checks(results, f"{count(problems, 'problem')} found." if problems else "No problem found.")
+        summary = f"{count(problems, 'problem')} found." if problems else "No problem found."
+        warnings = sum(len(finding.warnings) for finding in findings)
+        print_checks(results, summary + f" {count(warnings, 'warning')}." * bool(warnings))
     if problems:
         sys.exit(1)
 

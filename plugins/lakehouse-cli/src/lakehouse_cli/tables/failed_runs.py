@@ -182,4 +182,5 @@ def _error_of(record: RunRecord) -> str:
     if record.result != "failed":
         return "Meltano was killed before the run ended. Run it again."
     reason = excerpt(record.error, 500).rstrip(".:")
-    return f"Meltano recorded the run as failed: {reason}. See the log of its run {record.run_id}, and run it again."
+    remedy = "See Meltano's output, or run `lakehouse doctor`."
+    return f"Meltano's run {record.run_id} failed: {reason}. {remedy}"
