@@ -117,3 +117,21 @@ def test_file_that_landed_before_the_kill_gets_its_audit_row(remote):
     lakehouse.load(schema("other")).ok()
     row, _ = lakehouse.audit()
     assert (row["target_table"], row["execution_status"], row["rows_inserted"]) == ("Files/items.csv", "Succeeded", 2)
+
+
+def test_keyless_rows_land_once_after_two_kills_between_commit_and_state(remote):
+    lakehouse, gateway = remote("s3")
+
+    def changes(ids):
+        return as_bytes(extract(records(ids), "changes", schema(), replication_key="id"))
+
+    for ids in ([1, 1], [1, 1, 2]):
+        process = lakehouse.start()
+        gateway.hook = lambda request, forward, process=process: (
+            request.method == "PUT" and "items/_delta_log" in request.path and (forward(), process.kill())[0]
+        )
+        killed = finish(process, changes(ids))
+        gateway.hook = None
+        assert (killed.code, killed.out, lakehouse.ids()) == (-signal.SIGKILL, b"", ids)
+    lakehouse.load(changes([1, 1, 2, 2])).ok()
+    assert (lakehouse.ids(), [row["rows_inserted"] for row in lakehouse.audit()]) == ([1, 1, 2, 2], [2, 1, 1])

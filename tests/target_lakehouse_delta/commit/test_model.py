@@ -95,6 +95,9 @@ class Model:
             def __init__(self, _store, path, _spool):
                 self.name = path.rpartition("/")[2]
 
+            def open_extract(self, stamp):
+                pass
+
             def prepare(self, request):
                 return None, lambda: model.commit(self.name, request)
 
@@ -148,11 +151,13 @@ def with_receipts(model):
     """Streams that send extracts in turn. As in our taps, each STATE repeats the latest receipt of every stream."""
     choose, bookmarks, extracts = model.random.choice, {}, {}
     modes = {name: choose(["snapshot", "changes", "log"]) for name in "abc"[: choose([1, 2, 3])]}
+    replication_key = choose(["id", None])
 
     def set_receipt(name, status, rows):
         extract = extracts[name]
         extract.status = status
-        bookmarks.update(receipt(status, rows, modes[name], name, extract.id)["value"]["bookmarks"])
+        message = receipt(status, rows, modes[name], name, extract.id, replication_key=replication_key)
+        bookmarks.update(message["value"]["bookmarks"])
 
     def send_state():
         for name, extract in extracts.items():
@@ -178,7 +183,7 @@ def with_receipts(model):
     for name in modes:
         open_extract(name)
     send_state()
-    model.send([schema(name, ["id"]) for name in modes])
+    model.send([schema(name, choose([["id"], []])) for name in modes])
     faults = choose([[], ["give up", "miscount", "late rows", "open twice"]])
     for _ in range(choose([3, 10, 25])):
         name, step = choose(list(modes)), choose(["rows"] * 6 + ["checkpoint"] * 4 + ["close", "wrong count", *faults])

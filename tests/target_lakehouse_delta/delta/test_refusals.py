@@ -89,13 +89,14 @@ def test_overwrite_without_a_closing_signal_cannot_halve_the_table(filled):
     assert filled.ids() == [7]
 
 
-def test_changes_need_a_key(lakehouse):
-    lakehouse.load(extract(records([1]), "changes", schema())).failed("needs a key", "key_properties")
+def test_upsert_needs_a_key(lakehouse):
+    changes = extract(records([1]), "changes", schema())
+    lakehouse.load(changes, load_method="upsert").failed("needs a key", "key_properties")
 
 
-def test_changes_need_a_key_also_under_a_schema_with_no_columns(lakehouse):
+def test_upsert_needs_a_key_also_under_a_schema_with_no_columns(lakehouse):
     empty = schema() | {"schema": {"properties": {}}}
-    lakehouse.load(extract(records([1, 1]), "changes", empty)).failed("needs a key")
+    lakehouse.load(extract(records([1, 1]), "changes", empty), load_method="upsert").failed("needs a key")
     assert not lakehouse.has()
 
 

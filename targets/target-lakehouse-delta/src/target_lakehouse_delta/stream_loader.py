@@ -16,6 +16,7 @@ from target_lakehouse_delta.arrow.flat import FlatReader
 from target_lakehouse_delta.commit import actions as do
 from target_lakehouse_delta.commit.plain import PlainPolicy
 from target_lakehouse_delta.commit.policy import CommitPolicy, Decision
+from target_lakehouse_delta.commit.receipts import ReceiptPolicy
 from target_lakehouse_delta.singer.batch_files import BatchFile
 from target_lakehouse_delta.singer.messages import Message, RecordBlock
 from target_lakehouse_delta.sink.context import RunContext
@@ -31,7 +32,7 @@ class StreamLoader:
         # Stream maps can turn the stream into several, or none. Its first SCHEMA shows which.
         self.sinks = [Sink(context, name, context.blank_row)]
         self._receipt: Receipt | None = None  # the one that opened the current extract
-        self._schema: tuple[Any, list[str]] | None = None  # with its keys
+        self._schema: tuple[Any, list[str] | None] | None = None  # with its keys, unless it is a stand-in
         self._metrics: StreamMetrics | None = StreamMetrics(name, logger)  # None between extracts
         self._notes: dict[str, str] = {}
         self._parents: list[list[Record]] = []  # of `ReplaceChildren`, until there is a SCHEMA to stage them by
@@ -94,7 +95,7 @@ class StreamLoader:
             case do.OpenExtract(receipt):
                 self._open_extract(receipt)
             case do.UseEmptySchema():
-                self._set_schema(Inference().schema(), [])
+                self._set_schema(Inference().schema(), None)
             case do.ReplaceChildren(parents):
                 self._parents.append(parents)
                 self._stage_parents()
@@ -121,12 +122,12 @@ class StreamLoader:
         if self._schema:
             self._set_schema(*self._schema)
         elif not self._context.settings.stream_maps:  # its table is known already, and a refusal need not wait
-            self.sinks[0].prepare(None, receipt)
+            self.sinks[0].prepare(None, receipt, knows_keys=False)
 
-    def _set_schema(self, schema: Any, keys: list[str]) -> None:
+    def _set_schema(self, schema: Any, sent_keys: list[str] | None) -> None:
         if not isinstance(schema, dict) or not isinstance(schema.get("properties"), dict):
             raise ConnectorError("its SCHEMA has no properties.", "Correct the tap.")
-        self._schema, settings = (schema, keys), self._context.settings
+        self._schema, keys, settings = (schema, sent_keys), sent_keys or [], self._context.settings
         streams = map_stream(settings, self.name, schema, keys)
         if self._receipt is None or self._receipt.mode is Mode.CHANGES:  # in other modes `_sdc_deleted_at` is data
             table_keys = [settings.of(stream.name).key_properties or stream.keys for stream in streams]
@@ -138,7 +139,10 @@ class StreamLoader:
             row = self._context.take_audit_row(self.sinks[0])
             self.sinks = [Sink(self._context, name, row) for name in names]
         for sink, stream in zip(self.sinks, streams, strict=True):
-            sink.prepare(stream, self._receipt)
+            sink.prepare(stream, self._receipt, knows_keys=sent_keys is not None)
+        if isinstance(self.policy, ReceiptPolicy):
+            keyless = tuple(sink.keyless_fields for sink in self.sinks if sink.keyless_fields is not None)
+            self.policy = replace(self.policy, keyless_fields=keyless)
         self._stage_parents()
 
     def _add_rows(self, rows: Records | Prepared, version: int | None) -> None:

@@ -3,9 +3,14 @@
 from msgspec.structs import replace
 
 from lakehouse_kit.errors import ConnectorError, RelayedError, excerpt
-from lakehouse_kit.protocol.receipts import Mode, Proof, Receipt, Stamp, Status, refuse_miscount
+from lakehouse_kit.protocol.receipts import Mode, Proof, Receipt, Stamp, Status, digest, refuse_miscount
 from target_lakehouse_delta.commit import actions as do
 from target_lakehouse_delta.commit.policy import CommitPolicy, Decision, Phase, RowLabel
+
+_NO_KEYS_NOTE = (
+    "The stream has neither a key nor a replication key, so a row that the tap sends again after a successful run is "
+    "appended again. If the rows have a unique column, set key_properties for the stream."
+)
 
 
 class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
@@ -13,6 +18,7 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
 
     receipt: Receipt  # of the current extract, with the positions of its last checkpoint
     allow_filtered: bool
+    keyless_fields: tuple[frozenset[str], ...] = ()  # the unmapped fields of each output that is appended with no key
     extract_ids: frozenset[str] = frozenset()
     uncounted: int = 0  # the received rows that this extract's receipts leave out: earlier extracts, and parents
     in_step: bool = False  # the tap's bookmark is not ahead of the rows that were kept
@@ -22,7 +28,16 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
 
     @property
     def defers_commit(self) -> bool:
-        return self.receipt.mode is Mode.SNAPSHOT or any(output.file is not None for output in self.outputs)
+        # With no key of either kind, only the stamp of a whole extract shows which rows its bookmark covers.
+        has_no_key = bool(self.keyless_fields) and self._replication_key is None
+        return self.receipt.mode is Mode.SNAPSHOT or has_no_key or any(one.file is not None for one in self.outputs)
+
+    @property
+    def _replication_key(self) -> str | None:
+        """The tap's replication key, if it reaches each keyless table with its values unchanged."""
+        key = self.receipt.replication_key
+        is_masked = key is not None and digest(key) in (self.receipt.masks or {})
+        return key if not is_masked and all(key in fields for fields in self.keyless_fields) else None
 
     def allows_state(self) -> bool:
         return self.in_step and not self.counts.pending and self.phase not in (Phase.FAILED, Phase.FATAL)
@@ -57,6 +72,7 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
             receipt = replace(receipt, rows=max(receipt.rows or 0, self._arrived()))
         latest = replace(self.receipt, status=receipt.status, resumes=receipt.resumes)
         latest = replace(latest, source_rows=receipt.source_rows, source_ids=receipt.source_ids)
+        latest = replace(latest, replication_key=receipt.replication_key or latest.replication_key)
         arrived, sent = self._arrived(), receipt.rows or 0
         policy = replace(self, receipt=latest, in_step=arrived == sent or (self.allow_filtered and arrived < sent))
         after, actions = policy._advance(receipt) if receipt.status is Status.RUNNING else policy._close(receipt)
@@ -127,6 +143,8 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
         if lacks_schema:
             policy, actions = policy._then(do.UseEmptySchema(), *actions, has_schema=True)
         policy = replace(policy, proof=proof, receipt=replace(policy.receipt, proof=receipt.proof))
+        if self.keyless_fields and self._replication_key is None and receipt.resumes and arrived:
+            actions += (do.UpdateAuditRow(receipt.source_rows, _NO_KEYS_NOTE, "no keys"),)
         policy, commit = policy._commit(final=True)
         return policy._then(*actions, *commit, do.End(proof=proof), phase=Phase.SUCCEEDED)
 
@@ -163,7 +181,7 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
         return policy._then(*actions, do.Checkpoint(), receipt=latest)
 
     def _commit(self, *, final: bool) -> "_Decision":
-        receipt = self.receipt
+        receipt = replace(self.receipt, replication_key=self._replication_key)
         builds_on = self.builds_on if receipt.resumes else None
         commit = do.Commit(receipt=receipt, builds_on=builds_on, final=final, proof=self.proof)
         stored = self.stored_partitions | {(receipt.epoch, name) for name in receipt.reached}

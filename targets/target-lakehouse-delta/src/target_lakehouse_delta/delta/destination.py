@@ -6,8 +6,9 @@ from functools import partial
 import msgspec
 from msgspec.structs import asdict, replace
 
-from lakehouse_kit.protocol.receipts import Mode
+from lakehouse_kit.protocol.receipts import Mode, Stamp
 from target_lakehouse_delta.delta import data_files, transaction
+from target_lakehouse_delta.delta.deduplication import Deduplicator
 from target_lakehouse_delta.delta.guards import log_positions, lost_rows, masks, refusals, source_identity
 from target_lakehouse_delta.delta.maintenance.compaction import compact_if_due
 from target_lakehouse_delta.delta.metadata import Outcome, Txn
@@ -37,6 +38,11 @@ class TableDestination:
         self.open = partial(open_table, store, path)
         self._spool = spool
         self._was_checked_for_damage = False
+        self._deduplicator = Deduplicator(None)
+
+    def open_extract(self, stamp: Stamp | None) -> None:
+        """Start an extract, whose state has this stamp."""
+        self._deduplicator = Deduplicator(stamp)
 
     def active_version(self) -> tuple[int | None, bool]:
         """Return the table's active Singer version, and whether it has rows."""
@@ -55,21 +61,22 @@ class TableDestination:
             raise damage
         self._was_checked_for_damage = True
         load = Load(**asdict(request), table=table, spool=self._spool)
-        return TableWrite(table.path, load.id, table.version), partial(_commit, load)
+        return TableWrite(table.path, load.id, table.version), partial(_commit, load, self._deduplicator)
 
     def commit(self, request: CommitRequest) -> Outcome:
         """Commit at once, for rows that need no audit row if the run dies, such as the quarantine's."""
         return self.prepare(request)[1]()
 
 
-def _commit(load: Load) -> Outcome:
-    table, outcome = transaction.commit(load, _write)
+def _commit(load: Load, deduplicator: Deduplicator) -> Outcome:
+    table, outcome = transaction.commit(load, partial(_write, deduplicator))
+    deduplicator.committed()
     if load.method != "overwrite":
         compact_if_due(table)
     return outcome
 
 
-def _write(load: Load) -> None:
+def _write(deduplicator: Deduplicator, load: Load) -> None:
     table, receipt = load.table, load.receipt
     if receipt:
         load = source_identity.check(load, receipt)
@@ -78,6 +85,8 @@ def _write(load: Load) -> None:
             load = replace(load, hard_delete=False)
         if receipt.mode is Mode.LOG and (load.blocks or receipt.reached):
             load = log_positions.drop_stored_events(load, receipt)
+        if load.drops_repeats:
+            load = deduplicator.drop_repeats(load, receipt)
         load = masks.check(load, receipt)
     load_methods.WRITERS[load.method](load)
     is_unwritten = table.delta and table.delta.version() == table.version

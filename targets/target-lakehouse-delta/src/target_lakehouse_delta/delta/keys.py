@@ -71,7 +71,7 @@ class Key:
         """Return SQL that holds for every row with a `wanted` key, or None if no column can narrow the search."""
         stored = {column.name: column.type for column in table.schema}
         exact = (name for name in self.columns if stored.get(name) == wanted[name].type in EXACT_TYPES)
-        conditions = (_one_of(name, wanted[name]) for name in exact if name not in self._folded)
+        conditions = (one_of(name, wanted[name]) for name in exact if name not in self._folded)
         return " AND ".join(filter(None, conditions)) or None
 
 
@@ -158,7 +158,8 @@ def _key_ranges(keys: pa.Table) -> Iterator[pa.Array]:
     yield rest
 
 
-def _one_of(column: str, values: pa.ChunkedArray) -> str | None:
+def one_of(column: str, values: pa.ChunkedArray) -> str | None:
+    """Return SQL that holds for each row with one of the values, which have one of the `EXACT_TYPES`."""
     distinct = pc.unique(values).drop_null()
     if not len(distinct):
         return None

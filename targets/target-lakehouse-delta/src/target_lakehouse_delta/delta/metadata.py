@@ -19,6 +19,8 @@ App transactions are named `lakehouse.<key>` and hold an integer. They outlive t
     masks               Only in format 1, which recorded only the tap's masks of top-level fields
     log, log.epoch      1 if the table holds events; the CRC-32 of their latest epoch
     log.<end>.<length of epoch>.<epoch>.<partition>   The `first` and `last` stored position, or else the `next`
+    append.stamp        The stamp of the state that the last incremental load with no key started from, or 0
+    append.from         The first table version whose rows that state does not cover
     writer.<n>, mended  These only make commits conflict
 
 A commit's metadata has `lakehouse.run` and the `lakehouse.` fields of `HistoryEntry`, all as text.
@@ -57,6 +59,8 @@ class Txn(StrEnum):
     FORMAT_1_MASKS = "masks"
     HOLDS_EVENTS = "log"
     EPOCH = "log.epoch"
+    APPEND_STAMP = "append.stamp"
+    APPEND_FROM = "append.from"
     RECOVERED = "mended"
 
 

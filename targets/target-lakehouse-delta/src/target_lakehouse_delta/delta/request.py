@@ -22,6 +22,7 @@ class CommitRequest(Struct, frozen=True, kw_only=True):
     blocks: list[Block] = []
     declared: pa.Schema  # the columns of the latest SCHEMA
     keys: tuple[str, ...] = ()  # the last row of each key wins; without keys all rows stay
+    drops_repeats: bool = False  # the rows are changes with no key, and the table may already have some of them
     soft_delete_keys: tuple[str, ...] = ()  # with `hard_delete: false`, the keys that tell which rows are gone
     case_insensitive: frozenset[str] = frozenset()  # the keys that match without regard to case
     parents: list[Block] = []  # parent keys, whose stored children the rows replace

@@ -136,6 +136,13 @@ def open_table(store: Store, path: str) -> Table:
         raise write_errors.explain(error, path, "open") from None
 
 
+def open_version(table: Table, version: int) -> Table:
+    """Open an earlier version of a table. Version -1 is the time before it was created."""
+    store, path = table.store, table.path
+    delta = DeltaTable(store.address(path), version, storage_options=store.options) if version >= 0 else None
+    return Table(store, path, delta)
+
+
 def _discard_stale_checkpoint_hint(store: Store, log: str) -> bool:
     """Fabric can leave a `_last_checkpoint` that names a checkpoint which is gone. It is only a hint."""
     with suppress(Exception):

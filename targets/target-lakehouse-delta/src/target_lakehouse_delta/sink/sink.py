@@ -20,7 +20,7 @@ from target_lakehouse_delta.sink.staging import Staged, Staging
 
 _NO_KEY = (
     "an upsert needs a key, and the stream has none.",
-    "Set key_properties for it under streams, or load_method: append-only.",
+    "Set key_properties for it under streams, or unset load_method.",
 )
 
 
@@ -32,6 +32,8 @@ class Sink:
         self.settings = context.settings.of(name)
         self.staging = Staging(context)
         self._template: CommitRequest | None = None  # what all commits share, from the first SCHEMA on
+        self._extract_id: str | None = None
+        self.keyless_fields: frozenset[str] | None = None  # its unmapped fields, if it drops repeats by their values
         self._activated = False  # an ACTIVATE_VERSION has replaced the table in this run
         self._destination: TableDestination | FileDestination | None = None
         self._quarantine: TableDestination | None = None
@@ -48,7 +50,7 @@ class Sink:
     def update_row(self, **changes: object) -> None:
         self.set_row(replace(self.row, **changes))
 
-    def prepare(self, mapped: MappedStream | None, receipt: Receipt | None) -> None:
+    def prepare(self, mapped: MappedStream | None, receipt: Receipt | None, *, knows_keys: bool) -> None:
         """Open the destination and choose the load method. `mapped` is None if no SCHEMA has come yet."""
         settings = self._context.settings
         if self._destination is None:
@@ -56,9 +58,12 @@ class Sink:
             self.update_row(target_table=self._destination.name)
             if settings.on_invalid == "quarantine":
                 self._quarantine = self._context.quarantine(self.name)
+        if receipt and self.table and receipt.id != self._extract_id:
+            self._extract_id = receipt.id
+            self.table.open_extract(receipt.stamp)
         mode, configured_keys = receipt.mode if receipt else None, self.settings.key_properties
         keys = mapped.keys if mapped and configured_keys is None else tuple(configured_keys or ())
-        method = self._choose_method(mode, keys)
+        method = self._choose_method(mode, has_key=bool(keys) or (mode is Mode.CHANGES and not knows_keys))
         self.update_row(load_method=method, source_table=(receipt and receipt.source) or self.name)
         if mapped is None:
             return
@@ -73,10 +78,13 @@ class Sink:
         self.staging.set_schema(mapped, never_null)
         is_inferred, fields = mapped.schema.get("additionalProperties") is True, mapped.schema["properties"].items()
         caseless = frozenset(name for name, one in fields if isinstance(one, dict) and one.get("x-case-insensitive"))
+        drops_repeats = mode is Mode.CHANGES and method == "append-only" and not keys and self.table is not None
+        self.keyless_fields = frozenset(mapped.schema["properties"]) - mapped.computed if drops_repeats else None
         self._template = CommitRequest(
             method=method,
             declared=self.staging.declared,
             keys=keys if by_key else (),
+            drops_repeats=drops_repeats,
             soft_delete_keys=() if settings.hard_delete else keys,
             case_insensitive=caseless,
             masks=masks(mapped, mapped.source_fields, (), is_open=is_inferred),
@@ -88,7 +96,7 @@ class Sink:
             run_id=self.row.pipeline_run_id,
         )
 
-    def _choose_method(self, mode: Mode | None, keys: tuple[str, ...]) -> LoadMethod:
+    def _choose_method(self, mode: Mode | None, *, has_key: bool) -> LoadMethod:
         file, configured = self.settings.file, self.settings.load_method
         is_incremental, only_new = mode in (Mode.CHANGES, Mode.LOG), f"a {mode} stream sends only what is new"
         if file is not None:
@@ -103,7 +111,7 @@ class Sink:
             return configured
         if mode is Mode.SNAPSHOT:
             return "overwrite"
-        return "upsert" if mode is Mode.CHANGES or (mode is None and keys) else "append-only"
+        return "upsert" if has_key and mode is not Mode.LOG else "append-only"
 
     def check_log_positions(self, receipt: Receipt) -> str | None:
         """Raise if a log does not continue where the table stops. Return an audit note if the gap is allowed."""
@@ -149,7 +157,7 @@ class Sink:
         self.set_row(row.plus(make_commit()))
         if self._activates(commit):  # rows of the version that come after it must add to it
             self._activated = True
-            self._template = replace(self._template, method=self._choose_method(None, request.keys))
+            self._template = replace(self._template, method=self._choose_method(None, has_key=bool(request.keys)))
 
     def _activates(self, commit: Commit) -> bool:
         return commit.activates and self.settings.load_method != "append-only"

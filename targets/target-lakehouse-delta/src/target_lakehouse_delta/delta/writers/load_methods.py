@@ -21,7 +21,7 @@ _MERGE_BYTES = 1 << 30
 
 def append(load: Load) -> None:
     """Add every row, whatever its key."""
-    if load.table.delta and not (load.rows or load.parents):
+    if load.table.delta and not load.rows:
         return
     load = replace(load, keys=(), hard_delete=False)
     rows = KeyedRows(load, commits.plan_columns(load))
