@@ -1,7 +1,6 @@
 """The stream contract, in process: what a stream yields, and the Singer messages that come of it."""
 
 import json
-import signal
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +11,6 @@ from lakehouse_kit import (
     ConnectorError,
     Failure,
     LakehouseStream,
-    LakehouseTap,
     Mode,
     Proof,
     ReplaceChildren,
@@ -22,38 +20,6 @@ from lakehouse_kit import (
     State,
     StreamState,
 )
-from tests.support.programs import Result
-
-
-@pytest.fixture
-def sync(capfdbinary, caplog):
-    """Runs a tap whose stream `orders` has `get_blocks`, and the children `lines` and `notes`."""
-    handlers = {signum: signal.getsignal(signum) for signum in (signal.SIGINT, signal.SIGTERM)}
-
-    def run(get_blocks, state=None, config=None, children=(), deselected=(), **attributes):
-        orders_class = type("Orders", (LakehouseStream,), {"get_blocks": get_blocks, **attributes})
-
-        class Shop(LakehouseTap):
-            name = "tap-shop"
-
-            def discover_streams(self):
-                streams = [orders_class(self, name="orders"), *(LakehouseStream(self, name=one) for one in children)]
-                for stream in streams:
-                    stream.primary_keys, stream.selected = ["id"], stream.name not in deselected
-                    stream.parent = None if stream is streams[0] else streams[0]
-                return streams
-
-        code = 0
-        caplog.clear()
-        try:
-            Shop(config=config or {}, state=state).sync_all()
-        except ConnectorError:
-            code = 1
-        return Result(code, capfdbinary.readouterr().out, caplog.text)
-
-    yield run
-    for signum, handler in handlers.items():
-        signal.signal(signum, handler)
 
 
 def bookmarks(state):

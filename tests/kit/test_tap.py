@@ -101,7 +101,7 @@ def test_receipts_count_under_the_names_and_filters_of_stream_maps(command):
     assert result.records == [{"id": 1, "twice": 2}, {"id": 3, "twice": 6}]
     assert statuses(result.state) == {"odd": "complete"}
     assert (result.receipt("odd")["rows"], result.receipt("odd")["filtered"]) == (2, 1)
-    assert result.messages[1]["schema"]["properties"]["twice"]["type"] == ["integer", "null"]
+    assert result.messages[1]["schema"]["properties"]["twice"]["x-observed"] == {"type": ["integer", "null"]}
 
 
 def test_flattening(command):

@@ -23,7 +23,11 @@ PEERS = {
     "tap-jsonl": ["tap-jsonl==0.3.1"],
     "moto": ["moto[s3]==5.2.7", "flask", "flask-cors"],
     "sail": ["pysail==0.7.2", "pyspark-client==4.2.0", "pandas<3"],
-    "meltanolabs-target-postgres": ["meltanolabs-target-postgres"],
+    "meltanolabs-target-postgres": ["meltanolabs-target-postgres==0.8.1", "singer-sdk==0.54.9"],
+    "pipelinewise-target-postgres": ["pipelinewise-target-postgres==2.1.2"],
+    "meltano-map-transform": ["meltano-map-transform==0.12.3", "singer-sdk==0.54.9"],
+    # With DuckDB 1.4 or later, it takes a first row that has a timestamp for a header.
+    "target-duckdb": ["target-duckdb==0.8.0", "duckdb==1.2.2"],
     "dlt": ["dlt[deltalake,sql_database,filesystem]==1.31.0", "connectorx", "psycopg2-binary", "pandas"],
     "sdk-target": ["singer-sdk==0.54.9", "deltalake==1.7.0", "pyarrow==27.0.0"],
 }

@@ -1,5 +1,6 @@
 """Singer state: what a run starts from, and what it hands to the next one."""
 
+import time
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -7,10 +8,13 @@ import msgspec
 
 from lakehouse_kit.bookmarks import Stored, stored
 from lakehouse_kit.errors import ConnectorError
-from lakehouse_kit.protocol.messages import write_message
+from lakehouse_kit.protocol.messages import message_line, write_lines
+from lakehouse_kit.protocol.output import Output
+from lakehouse_kit.protocol.output_history import HISTORY_KEY, OutputHistory, history_in
 from lakehouse_kit.protocol.receipts import RECEIPT_KEY, Receipt, Stamp, next_stamp, stamp_in
 
 _PARENT_KEY = "parent_state"
+_OUTPUT_KEYS = (RECEIPT_KEY, HISTORY_KEY)  # about what was sent. The streams never see them
 
 
 class StreamState(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,6 +37,7 @@ class InputState(msgspec.Struct, frozen=True):
     stamps: Mapping[str, Stamp | None] = {}
     #: False if the user wrote it by hand. Such a bookmark promises no earlier load.
     is_from_a_run: bool = False
+    histories: Mapping[str, OutputHistory] = {}
 
     @classmethod
     def parse(cls, state: dict[str, Any]) -> "InputState":
@@ -40,9 +45,10 @@ class InputState(msgspec.Struct, frozen=True):
         if not isinstance(entries, dict) or not all(isinstance(entry, dict) for entry in entries.values()):
             raise ConnectorError("The state is not Singer state.", "Pass the last line that the target printed.")
         return cls(
-            {name: {key: entry[key] for key in entry if key != RECEIPT_KEY} for name, entry in entries.items()},
+            {name: {key: entry[key] for key in entry if key not in _OUTPUT_KEYS} for name, entry in entries.items()},
             {name: stamp_in(entry) for name, entry in entries.items()},
             any(RECEIPT_KEY in entry for entry in entries.values()),
+            {name: history for name, entry in entries.items() if (history := history_in(entry))},
         )
 
     def of(self, stream: str, state_class: type[StateT], *, is_copy: bool = False) -> StateT:
@@ -65,6 +71,9 @@ class OutputState:
     def __init__(self, given: InputState) -> None:
         self._streams = dict(given.streams)
         self.stamps = dict(given.stamps)
+        self.histories = dict(given.histories)
+        self.started_ms = time.time_ns() // 1_000_000
+        self.output = Output()
 
     def save(self, stream: str, state: StreamState) -> None:
         values = msgspec.to_builtins(state)
@@ -92,7 +101,13 @@ class OutputState:
         self.stamps[stream] = next_stamp(self.stamps.get(stream))
 
     def write(self) -> None:
-        write_message("STATE", value={"bookmarks": self._streams})
+        """Send the STATE, after everything that was held back."""
+        self.output.release()
+        write_lines(self.line())
+
+    def line(self) -> bytes:
+        histories = {name: self._streams.get(name, {}) | {HISTORY_KEY: one} for name, one in self.histories.items()}
+        return message_line("STATE", value={"bookmarks": self._streams | histories})
 
     def _update(self, stream: str, values: dict[str, Any]) -> None:
         """Merge `values` into the stream's entry. None removes a key."""

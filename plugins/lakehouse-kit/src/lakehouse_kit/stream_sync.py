@@ -15,7 +15,8 @@ from lakehouse_kit.errors import naming_stream
 from lakehouse_kit.fields.stream_maps import MappedStream
 from lakehouse_kit.protocol.blocks import Block, column_values
 from lakehouse_kit.protocol.messages import Record, json_text
-from lakehouse_kit.protocol.receipts import Mode, Proof, Receipt, Status, digest, refuse_miscount
+from lakehouse_kit.protocol.output_history import OutputHistory
+from lakehouse_kit.protocol.receipts import DELETED_AT, Mode, Proof, Receipt, Status, digest, refuse_miscount
 from lakehouse_kit.runtime.metrics import StreamMetrics
 from lakehouse_kit.secrets import redact
 from lakehouse_kit.state import OutputState, StreamState
@@ -30,6 +31,7 @@ from lakehouse_kit.stream_messages import (
     State,
     StreamMessage,
 )
+from lakehouse_kit.stream_schema import StreamSchema
 from lakehouse_kit.stream_writer import StreamWriter
 
 
@@ -64,9 +66,20 @@ class StreamSync:
         self._id = uuid.uuid4().hex
         self._stamped_rows: dict[StreamWriter, int] = {}
         self._metrics: StreamMetrics | None = None
-        fixed = list(filter(self._fields.selection.keeps, stream.field_schemas)) if self._schema is None else None
-        self._writers = [StreamWriter(one, stream.tap.settings.batch_config, fixed) for one in self._mapped_streams()]
+        self._writers = list(map(self._new_writer, self._mapped_streams()))
         self._save_receipts(Status.RUNNING)
+
+    def _new_writer(self, mapped: MappedStream) -> StreamWriter:
+        stream, settings, history = self.stream, self.stream.tap.settings, self._history(mapped)
+        fixed = list(filter(self._fields.selection.keeps, stream.field_schemas)) if self._schema is None else None
+        is_snapshot, deletes = self.mode is Mode.SNAPSHOT, DELETED_AT in stream.kept_columns
+        schema = StreamSchema(history, self._rules(mapped), fixed, is_snapshot=is_snapshot, deletes=deletes)
+        # The rows of a BATCH file have no version, so an activation would delete them too.
+        has_versions = settings.emit_activate_version_messages and not (settings.batch_config or settings.ad_hoc)
+        version = history.version_for(self.mode, self._state.started_ms) if has_versions else None
+        is_urgent = settings.ad_hoc or (isinstance(stream, LogStream) and stream.follows)
+        output, batches = self._state.output, settings.batch_config
+        return StreamWriter(mapped, schema, output, batches, version=version, holds_rows=not is_urgent)
 
     def restart(self, mode: Mode) -> None:
         self.handle(Report(self.stream, source_rows=None, skipped_rows=0))
@@ -154,7 +167,8 @@ class StreamSync:
             for writer in self._writers:
                 writer.flush()
             self._save_receipts(Status.RUNNING, parents=parents)
-            self._state.write()
+            for writer in self._writers[:1]:  # it is no checkpoint, so it waits with the rows
+                self._state.output.write(writer.mapped.name, self._state.line())
             self._save_receipts(Status.RUNNING)
 
     # Checkpoints
@@ -163,8 +177,9 @@ class StreamSync:
         """Do the part of a checkpoint that can fail, so that a group's bookmarks move together or not at all."""
         stream = self.stream
         is_skipped = self._facts.partial and not self.rows_read  # a cap left it unread, so its table stays as it is
+        ends_table = is_last or (closing and self.mode is Mode.SNAPSHOT)
         for writer in self._writers if self.is_open else ():
-            if is_last and stream.lands_when_empty and not is_skipped:  # with a SCHEMA, no rows give an empty table
+            if ends_table and stream.lands_when_empty and not is_skipped:  # with a SCHEMA, no rows give an empty table
                 writer.write_schema()
             writer.flush()
         if closing and self.is_open and self.mode is Mode.SNAPSHOT and not self._is_partial:
@@ -180,6 +195,8 @@ class StreamSync:
             return
         if not self._is_partial:
             self._save_state(closing=closing)
+        for writer in (one for one in self._writers if one.has_schema):
+            self._save_history(writer, replaces_table=closing and self.mode is Mode.SNAPSHOT and not self._is_partial)
         if not closing:
             self._save_receipts(Status.RUNNING)
             return
@@ -192,6 +209,8 @@ class StreamSync:
 
     def fail(self, reason: str) -> None:
         if self.is_open:
+            for writer in self._writers:
+                self._state.output.abandon(writer.mapped.name)
             self._close(Status.FAILED, reason)
 
     def _save_state(self, *, closing: bool) -> None:
@@ -231,6 +250,36 @@ class StreamSync:
     def _watermark(self) -> HighWatermark:
         stream = self.stream
         return HighWatermark(self._started, stream.bookmark, order=stream.bookmark_order, is_sorted=stream.is_sorted)
+
+    # Table versions and column types, for other targets
+
+    def _save_history(self, writer: StreamWriter, *, replaces_table: bool) -> None:
+        """Remember the stream's types, and activate a complete snapshot."""
+        mapped, history = writer.mapped, self._history(writer.mapped)
+        if writer.schema.infers(mapped):
+            types = writer.schema.field_types(mapped, replaces_table=replaces_table)
+            history = structs.replace(history, field_types=types, rules=self._rules(mapped))
+        elif history.field_types:
+            history = structs.replace(history, field_types=[], rules=None)
+        if replaces_table and writer.version is not None:
+            if history.may_activate(self._rows_with_skipped, self._proof):
+                writer.activate_version()
+                history = structs.replace(history, version=writer.version, rows=self._rows_with_skipped)
+            else:
+                self._warn(
+                    f"it has {self._rows_with_skipped:,} rows where it had {history.rows:,}, and the source gave no "
+                    "count, so no ACTIVATE_VERSION was sent. If the rows are gone, run once with --full-refresh."
+                )
+        if history != self._history(mapped):
+            self._state.histories[mapped.name] = history
+
+    def _history(self, mapped: MappedStream) -> OutputHistory:
+        return self._state.histories.get(mapped.name, OutputHistory())
+
+    def _rules(self, mapped: MappedStream) -> str:
+        """A digest of everything that decides which fields are hidden."""
+        masks = self._fields.masks(mapped, None, is_open=True)
+        return digest(json_text([masks, self._fields.nested_masks, mapped.rule, self.stream.tap.settings.separator]))
 
     # Receipts
 

@@ -1,39 +1,47 @@
-"""Writes a stream's SCHEMA messages, and its rows as RECORD lines or BATCH files."""
+"""Writes a stream's SCHEMA messages, its rows as RECORD lines or BATCH files, and its ACTIVATE_VERSION."""
 
-from collections.abc import Sequence
-
-from lakehouse_kit.config.settings import BatchConfig, JsonSchema
+from lakehouse_kit.config.settings import BatchConfig
 from lakehouse_kit.fields.stream_maps import MappedStream
 from lakehouse_kit.protocol.batch_files import BatchWriter
 from lakehouse_kit.protocol.blocks import Block, as_records, rendered
-from lakehouse_kit.protocol.messages import json_text, write_lines, write_message
-from lakehouse_kit.protocol.schema_inference import Inference, with_fields
-
-_TEXT = {"type": ["string", "null"]}
+from lakehouse_kit.protocol.messages import json_text, message_line
+from lakehouse_kit.protocol.output import Output
+from lakehouse_kit.stream_schema import StreamSchema
 
 
 class StreamWriter:
     """Maps and writes one output stream, with a SCHEMA ahead of any row that the last one does not describe."""
 
-    def __init__(self, mapped: MappedStream, batches: BatchConfig | None, fixed_fields: Sequence[str] | None) -> None:
-        """With `fixed_fields`, the schemas of all other fields are inferred."""
-        self.mapped = mapped
+    def __init__(
+        self,
+        mapped: MappedStream,
+        schema: StreamSchema,
+        output: Output,
+        batches: BatchConfig | None,
+        *,
+        version: int | None,
+        holds_rows: bool,
+    ) -> None:
+        """With `holds_rows`, rows wait for the next checkpoint whenever they have widened an inferred schema."""
+        self.mapped, self.schema, self.version = mapped, schema, version
         #: The rows that the stream map's filter has left out.
         self.filtered = 0
+        self.has_schema = False
         self._records = 0
-        self._batches = BatchWriter(batches, mapped.name) if batches else None
-        self._fixed_fields = fixed_fields
-        self._inference = Inference()
-        self._last_schema: object = None
+        self._output, self._holds_rows = output, holds_rows
+        self._batches = BatchWriter(batches, mapped.name, output) if batches else None
 
     @property
     def rows(self) -> int:
-        """How many rows the target has been sent."""
+        """How many rows have been written."""
         return self._batches.sent if self._batches else self._records
 
     def declare(self, mapped: MappedStream) -> None:
         """Use this schema for the rows from here on."""
-        self.mapped, self._fixed_fields = mapped, None
+        if self.has_schema:  # the new one need not describe the earlier rows
+            self.flush()
+            self._output.release()
+        self.mapped, self.schema.fixed_fields, self.has_schema = mapped, None, False
 
     def write(self, block: Block) -> None:
         if self.mapped.changes_records:
@@ -41,37 +49,27 @@ class StreamWriter:
             self.filtered += read - len(block)
         if not len(block):
             return
-        if self._fixed_fields is not None or self.mapped.computed:
-            self._inference.add(as_records(block))
-        self.write_schema()
+        has_widened = self.schema.infers(self.mapped) and self.schema.inference.add(as_records(block))
+        if has_widened or not self.has_schema:
+            self.write_schema()
         if self._batches:
             self._batches.add(block)
         else:
-            name = json_text(self.mapped.name)
-            write_lines(rendered(block, f'{{"type":"RECORD","stream":{name},"record":', "}"))
+            name, version = json_text(self.mapped.name), "" if self.version is None else f'"version":{self.version},'
+            lines = rendered(block, f'{{"type":"RECORD","stream":{name},{version}"record":', "}")
+            self._output.write(self.mapped.name, lines)
             self._records += len(block)
 
     def write_schema(self) -> None:
-        """Write a SCHEMA message, unless it would repeat the last one."""
-        message = {"stream": self.mapped.name, "schema": self._schema(), "key_properties": self.mapped.keys}
-        if message != self._last_schema:
-            self.flush()
-            write_message("SCHEMA", **message)
-            self._last_schema = message
+        mapped, self.has_schema = self.mapped, True
+        hold = self._holds_rows and self.schema.infers(mapped)
+        self._output.declare(mapped.name, self.schema.schema(mapped), mapped.keys, hold=hold)
+
+    def activate_version(self) -> None:
+        """Have the target delete the rows of earlier versions."""
+        name = self.mapped.name
+        self._output.write(name, message_line("ACTIVATE_VERSION", stream=name, version=self.version))
 
     def flush(self) -> None:
         if self._batches:
             self._batches.flush()
-
-    def _schema(self) -> JsonSchema:
-        mapped = self.mapped
-        declared, inferred = mapped.schema["properties"], self._inference.schema(mapped.keys)
-        if self._fixed_fields is not None:
-            fixed = [name for name in self._fixed_fields if name in declared and name not in mapped.computed]
-            return with_fields(inferred, {name: declared[name] for name in fixed})
-        # The SDK declares an expression as text unless it knows better, so there the values decide.
-        found = {name: inferred["properties"][name] for name in mapped.computed & self._inference.filled}
-        guesses = {
-            name: one for name, one in found.items() if not (one == _TEXT and declared.get(name, {}).get("format"))
-        }
-        return mapped.schema | {"properties": declared | guesses}

@@ -28,6 +28,8 @@ from tap_eventhub.hub.receiver import Receiver
 from tap_eventhub.settings import TapSettings
 
 _CHECKPOINT_SECONDS = 0.5
+# The SCHEMA goes out at the first checkpoint, so a read that will end first sees more of the bodies.
+_FIRST_CHECKPOINT_SECONDS = 2
 _BLOCK_ROWS = 2000
 _BLOCK_BYTES = 4 << 20
 _MAX_WARNINGS = 10
@@ -108,7 +110,8 @@ class EventStream(HubStream):
         yield Report(self, resumes=bool(has_rows))  # a position alone does not mean that there is a table
         positions = Positions(self.saved_state, settings.start_at, settings.accept_gaps, settings.compacted)
         receiver = Receiver(self, positions)
-        epoch, checkpointed, due, logged_gaps, is_between_batches = None, None, 0.0, 0, False
+        epoch, checkpointed, logged_gaps, is_between_batches = None, None, 0, False
+        due = 0.0 if self.follows else None
         try:
             for batch in receiver.batches():
                 is_between_batches = False
@@ -126,6 +129,7 @@ class EventStream(HubStream):
                     logged_gaps += 1
                     note = f"Accepted {logged_gaps} gap(s): {'; '.join(positions.gaps)}."
                     yield Report(self, note=excerpt(note, 1400))
+                due = time.monotonic() + _FIRST_CHECKPOINT_SECONDS if due is None else due
                 if state != checkpointed and time.monotonic() >= due:
                     yield Checkpoint()
                     checkpointed, due = state, time.monotonic() + _CHECKPOINT_SECONDS

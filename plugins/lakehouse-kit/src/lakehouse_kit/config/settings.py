@@ -69,6 +69,9 @@ class Settings(CommonSettings, frozen=True, kw_only=True):
     """What every tap takes. Subclass it to add your own."""
 
     batch_config: BatchConfig | None = None
+    emit_activate_version_messages: Annotated[
+        bool, Meta(description="End a complete snapshot with ACTIVATE_VERSION, so other targets delete older rows")
+    ] = True
     ad_hoc: Annotated[bool, Meta(description="Set by `lakehouse preview` and `reconcile`, not for a load")] = False
 
     def for_ad_hoc_read(self) -> Self:

@@ -1,6 +1,7 @@
 """What travels down the pipe.
 
-`blocks` are the rows as a stream yields them, and `schema_inference` describes them. `messages` writes Singer
-messages, `batch_files` writes rows to files, and `arrow_json` renders Arrow as JSON. `receipts` go inside STATE.
-`lines` reads a pipe in chunks.
+`blocks` are the rows as a stream yields them. `schema_inference` finds their types, and `column_types` declares those.
+`messages` renders Singer messages, `batch_files` writes rows to files, and `arrow_json` renders Arrow as JSON. `output`
+holds messages back until their SCHEMA is known. `receipts` and `output_history` go inside STATE. `lines` reads a pipe
+in chunks.
 """

@@ -11,7 +11,8 @@ from lakehouse_kit.config.private_files import is_ours
 from lakehouse_kit.config.settings import BatchConfig
 from lakehouse_kit.errors import ConnectorError
 from lakehouse_kit.protocol.blocks import Block, rendered
-from lakehouse_kit.protocol.messages import write_message
+from lakehouse_kit.protocol.messages import message_line
+from lakehouse_kit.protocol.output import Output
 
 _TEMPORARY = "lakehouse-batch-"
 _KEEP_SECONDS = 24 * 3600
@@ -21,9 +22,9 @@ _MAX_BYTES = 32 << 20
 class BatchWriter:
     """Buffers rows and writes them to files. Records have no fixed columns, so only Arrow batches become Parquet."""
 
-    def __init__(self, config: BatchConfig, stream: str) -> None:
+    def __init__(self, config: BatchConfig, stream: str, output: Output) -> None:
         self._config = config
-        self._stream = stream
+        self._stream, self._output = stream, output
         self._waiting: list[Block | bytes | memoryview] = []
         self._columns: object = None  # the Arrow schema of what waits, or None for JSON
         self._rows = self._bytes = 0
@@ -64,7 +65,7 @@ class BatchWriter:
         # Without escapes, as the SDK's targets read it.
         url = "file://" + Path(file.name).absolute().as_posix()
         encoding = {"format": kind, "compression": compression}
-        write_message("BATCH", stream=self._stream, encoding=encoding, manifest=[url])
+        self._output.write(self._stream, message_line("BATCH", stream=self._stream, encoding=encoding, manifest=[url]))
         self.sent += self._rows
         self._waiting, self._rows, self._bytes = [], 0, 0
 

@@ -20,8 +20,12 @@ def json_text(value: object) -> str:
     return json_encoder.encode(value).decode()
 
 
+def message_line(kind: str, **fields: object) -> bytes:
+    return json_encoder.encode_lines([{"type": kind, **fields}])
+
+
 def write_message(kind: str, **fields: object) -> None:
-    write_lines(json_encoder.encode_lines([{"type": kind, **fields}]))
+    write_lines(message_line(kind, **fields))
 
 
 def write_lines(lines: bytes | memoryview) -> None:

@@ -1,8 +1,9 @@
 """Infers a JSON Schema for records that come without one. The schema only widens, and no value is changed."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from datetime import date, datetime
 from decimal import Decimal
+from itertools import repeat
 
 import msgspec
 
@@ -11,6 +12,7 @@ from lakehouse_kit.errors import ConnectorError
 from lakehouse_kit.protocol.messages import Record
 
 MAX_FIELDS = 2000
+BIG_INTEGER = "big-integer"  # among a field's types if a double could not hold one of its integers
 
 _JSON_TYPES: dict[type, str] = {
     type(None): "null",
@@ -36,27 +38,32 @@ class Inference:
     def __init__(self) -> None:
         self._types: dict[str, set[str]] = {}
 
-    def add(self, records: Iterable[Record]) -> None:
+    def add(self, records: Sequence[Record]) -> bool:
+        """Return whether the records have brought a new field or type."""
+        before = sum(map(len, self._types.values()))
         # Most records of a block share one shape, so each value is looked at in C only.
         shapes = dict.fromkeys((tuple(record), tuple(map(type, record.values()))) for record in records)
         for names, types in shapes:
             for name, kind in zip(names, types, strict=True):
                 self._types.setdefault(name, {"null"}).add(_JSON_TYPES.get(kind, "string"))
+        for name in (name for name, kinds in self._types.items() if kinds == {"null", "integer"}):
+            if max(map(abs, filter(None, map(dict.get, records, repeat(name)))), default=0) > 2**53:
+                self._types[name].add(BIG_INTEGER)
         if len(self._types) > MAX_FIELDS:
             raise ConnectorError(
                 f"the records have more than {MAX_FIELDS:,} different fields, which is the limit.",
                 "Check that they are rows, and not objects keyed by id.",
             )
+        return sum(map(len, self._types.values())) > before
 
-    @property
-    def filled(self) -> set[str]:
-        """The fields that have had a value."""
-        return {name for name, kinds in self._types.items() if len(kinds) > 1}
+    def types(self, expected: Iterable[str] = ()) -> dict[str, set[str]]:
+        """The types of each field's values, null aside. It names the `expected` fields even if no record had them."""
+        types = {name: kinds - {"null"} for name, kinds in self._types.items()}
+        return types | {name: set() for name in expected if name not in types}
 
     def schema(self, keys: Sequence[str] = ()) -> JsonSchema:
         """The schema of all records so far. It names `keys` even when there were none."""
-        types = self._types | {key: {"null"} for key in keys if key not in self._types}
-        properties = {name: _field_schema(kinds) for name, kinds in types.items()}
+        properties = {name: field_schema(kinds) for name, kinds in self.types(keys).items()}
         return {"type": "object", "properties": properties, "additionalProperties": True}
 
 
@@ -78,11 +85,12 @@ def nested_schema(records: Sequence[Record], keys: Sequence[str] = (), depth: in
     return schema
 
 
-def _field_schema(kinds: set[str]) -> JsonSchema:
+def field_schema(kinds: Set[str]) -> JsonSchema:
+    """The narrowest schema for values of these types, and null. With none, it is text."""
     if formats := kinds & _FORMATS:
-        is_plain = len(kinds - {"null"}) == 1
-        return _field_schema(kinds - formats | {"string"}) | ({"format": min(formats)} if is_plain else {})
-    named = kinds - {"null", "integer"} if "number" in kinds else kinds - {"null"}
+        is_plain = len(kinds) == 1
+        return field_schema(kinds - formats | {"string"}) | ({"format": min(formats)} if is_plain else {})
+    named = kinds - {BIG_INTEGER, "integer"} if "number" in kinds else kinds - {BIG_INTEGER}
     field: JsonSchema = {"type": [*(sorted(named) or ["string"]), "null"]}
     if "array" in named:
         field["items"] = {}

@@ -76,7 +76,8 @@ def numeric(modifier: int) -> ColumnType:
     if precision > MAX_DIGITS:
         return replace(UNCONSTRAINED_NUMERIC, is_canonical=True)
     size, decimal = {"precision": precision, "scale": scale}, pa.decimal128(precision, scale)
-    widened = ColumnType("numeric", _DECIMAL_STRING | size)
+    # With NaN the values go as strings. It is still a `number`, or some targets would start a second column.
+    widened = ColumnType("numeric", _DECIMAL_STRING | size | {"type": ["string", "number", "null"]})
     return ColumnType("numeric", _NUMBER | size, partial(_cast, decimal), widened, decimal, arrays.as_number)
 
 

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from lakehouse_kit import DELETED_AT, ConnectorError, Record
 from lakehouse_kit.fields.parent_columns import map_parents
 from lakehouse_kit.fields.stream_maps import MappedStream
+from lakehouse_kit.protocol.column_types import as_observed
 from target_lakehouse_delta.arrow import loose_json, values
 from target_lakehouse_delta.arrow.arrow_columns import ArrowRows
 from target_lakehouse_delta.arrow.blocks import BlockParser, Invalid, Parsed, Prepared, Records
@@ -52,7 +53,12 @@ class Staging:
             if any(name not in block.filled or block.load()[name].null_count for block in self._pending.rows):
                 raise ConnectorError(f"column {name!r} is a key, and is null or missing.", "Correct the source.")
         self._mapped, self._never_null = mapped, never_null
-        columns = columns_of(mapped.schema, validate=self._settings.validate_records)
+        self._outgrown = set[str]()  # the columns whose values no longer fit the type that the tap had observed
+        self._make_parser()
+
+    def _make_parser(self) -> None:
+        mapped = self._mapped
+        columns = columns_of(as_observed(mapped.schema, self._outgrown), validate=self._settings.validate_records)
         self._parser = BlockParser([self._adapted(column) for column in columns])
         self.flat_reader = None if mapped.changes_records or self._metadata else self._parser.flat
 
@@ -148,6 +154,10 @@ class Staging:
                 batch = self._to_batch(parsed.columns, len(records), label.version, records.times)
                 into.rows.append(self._context.spool.put(batch, label.tag))
                 return
+            if outgrown := {one.column for one in parsed.invalid.values() if one.column} - self._outgrown:
+                self._outgrown |= outgrown
+                self._make_parser()
+                continue
             if self._settings.on_invalid == "fail":
                 row, problem = min(parsed.invalid.items())
                 subject = "the record" if problem.column is None else f"column {problem.column!r}"
