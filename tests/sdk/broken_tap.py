@@ -83,7 +83,10 @@ def sync(stream):
             marks["orders"]["day"] = marks["notes"]["day"] = "2027-01-01"
             send_state()
             sys.exit(1)
-        if stopping:
+        if stopping and fault == "activates on SIGTERM" and sent > 1:
+            send("ACTIVATE_VERSION", stream=stream, version=os.getpid())
+            sys.exit(1)
+        if stopping and fault != "activates on SIGTERM":
             return send_state(stream, status="complete", rows=sent - 1)
         send("RECORD", stream=stream, record=row, version=os.getpid())
         if sent == 2 and (stream == "orders" or fault == "resumes a snapshot") and "day" in row:
@@ -95,6 +98,8 @@ def sync(stream):
         marks[stream]["day"] = ROWS[-1]["day"]
     if stream == "notes" and fault == "version of the changes":
         send("ACTIVATE_VERSION", stream=stream, version=os.getpid())
+    if fault == "activates another version":
+        send("ACTIVATE_VERSION", stream=stream, version=os.getpid() + 1)
     closing = {"status": "complete", "rows": len(rows) + (fault == "miscounts")}
     if fault == "short snapshot":
         closing["source_rows"] = 7
@@ -111,6 +116,7 @@ handlers = {
     "exits with 0": lambda *_: os._exit(0),
     "closes as complete": lambda *_: stopping.append(True),
     "bookmark ahead on SIGTERM": lambda *_: stopping.append(True),
+    "activates on SIGTERM": lambda *_: stopping.append(True),
     "hangs on SIGTERM": lambda *_: time.sleep(600),
     "finishes first": signal.SIG_IGN,
 }

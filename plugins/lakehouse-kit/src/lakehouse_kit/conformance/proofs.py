@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from lakehouse_kit.conformance.messages import Row, Schema, State, messages, only, row_counts
+from lakehouse_kit.conformance.messages import Activation, Row, Schema, State, messages, only, row_counts
 from lakehouse_kit.conformance.program import Run
 from lakehouse_kit.errors import ConnectorError
 from lakehouse_kit.protocol.receipts import Mode, Receipt, Status, receipts_in
@@ -79,11 +79,22 @@ def stop_problems(stopped: Run, whole: Counter[str]) -> Iterator[str]:
         yield str(stopped.failure)
         return
     receipts = {stream: receipt for state in only(State, stopped) for stream, receipt in receipts_of(state).items()}
-    sent = row_counts(stopped)
+    sent, closed = row_counts(stopped), _closed_versions(stopped)
     for stream in whole - sent:
         receipt, part = receipts.get(stream), f"{sent[stream]:,} of {whole[stream]:,} rows"
-        if receipt and receipt.status is Status.COMPLETE:
+        if stream in closed:
+            yield f"Stream {stream!r}: after SIGTERM its version is activated with {part}, which deletes the others."
+        elif receipt and receipt.status is Status.COMPLETE:
             if receipt.mode is Mode.SNAPSHOT:  # the other modes go on from their bookmark
                 yield f"Stream {stream!r}: after SIGTERM its snapshot is closed as complete, with {part}."
         elif not stopped.code:
             yield f"Stream {stream!r}: after SIGTERM the tap exited with 0, having sent {part}. Exit non-zero."
+
+
+def _closed_versions(run: Run) -> set[str]:
+    """The streams whose last message is an ACTIVATE_VERSION that follows a row. After a SCHEMA it only opens one."""
+    last_two: dict[str, tuple[type, ...]] = {}
+    for _, message in messages(run):
+        if isinstance(message, Schema | Row | Activation):
+            last_two[message.stream] = (*last_two.get(message.stream, ())[-1:], type(message))
+    return {stream for stream, kinds in last_two.items() if kinds == (Row, Activation)}

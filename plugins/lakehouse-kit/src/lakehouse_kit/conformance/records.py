@@ -9,7 +9,7 @@ import jsonschema  # type: ignore[import-untyped]
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from lakehouse_kit.conformance.messages import Row, Schema, messages
+from lakehouse_kit.conformance.messages import Activation, Row, Schema, messages
 from lakehouse_kit.conformance.program import Run
 
 _FORMATS = jsonschema.FormatChecker(())
@@ -32,6 +32,18 @@ def order_problems(run: Run) -> Iterator[str]:
         output.seek(-1, 2)
         if output.read() != b"\n":
             yield "The last line has no line end, so a target takes it for a crash."
+
+
+def version_problems(run: Run) -> Iterator[str]:
+    """An ACTIVATE_VERSION deletes the rows of other versions, and those with none, as in a BATCH file."""
+    versions: dict[str, object] = {}  # of each stream's last row
+    for number, message in messages(run):
+        if isinstance(message, Row):
+            versions[message.stream] = message.version
+        elif isinstance(message, Schema):  # an activation that follows it opens a new version
+            versions.pop(message.stream, None)
+        elif isinstance(message, Activation) and versions.get(message.stream, message.version) != message.version:
+            yield f"Stream {message.stream!r}: line {number} activates a version that the row before it does not have."
 
 
 def schema_problems(run: Run) -> Iterator[str]:

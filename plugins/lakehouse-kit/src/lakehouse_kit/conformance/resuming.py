@@ -10,10 +10,12 @@ import msgspec
 from lakehouse_kit.conformance.messages import Activation, Row, Schema, State, messages
 from lakehouse_kit.conformance.program import Run
 from lakehouse_kit.conformance.proofs import receipts_of
+from lakehouse_kit.protocol.output_history import HISTORY_KEY
 from lakehouse_kit.protocol.receipts import RECEIPT_KEY, Mode, Status
 
 _encode = msgspec.json.Encoder(decimal_format="number", order="sorted").encode
 _DIGEST_BYTES = 12
+_NOT_BOOKMARKS = {RECEIPT_KEY: None, HISTORY_KEY: None}
 
 
 class Checkpoint(msgspec.Struct, frozen=True):
@@ -101,7 +103,7 @@ def spread(items: Sequence[Checkpoint], most: int) -> list[Checkpoint]:
 
 
 def _bookmarks(state: dict[str, Any]) -> bytes:
-    """The state without its receipts, which say nothing of where to resume."""
+    """The state without its receipts and output history, which say nothing of where to resume."""
     if isinstance(found := state.get("bookmarks"), dict):
-        found = {stream: one | {RECEIPT_KEY: None} if isinstance(one, dict) else one for stream, one in found.items()}
+        found = {stream: one | _NOT_BOOKMARKS if isinstance(one, dict) else one for stream, one in found.items()}
     return _encode(state | {"bookmarks": found})

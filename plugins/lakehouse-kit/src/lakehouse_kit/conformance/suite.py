@@ -112,7 +112,8 @@ class Suite(ExitStack):
 
     def _check_order(self) -> Check:
         yield from records.order_problems(self._runs.successful)
-        return "Each line is a Singer message, and each SCHEMA comes before its rows."
+        yield from records.version_problems(self._runs.successful)
+        return "Each line is a Singer message, each SCHEMA comes before its rows, and no activation deletes new rows."
 
     def _check_schema(self) -> Check:
         yield from records.schema_problems(self._runs.successful)
