@@ -53,6 +53,11 @@ def test_declarative_tap_puts_the_users_config_over_its_file(host, tmp_path):
     assert (request.target, *map(request.headers.get, ("X-Shop", "A", "B"))) == ("/items?from=2026-01-31", "k3y", *"ac")
     about = json.loads(run([*command, "--about", "--format", "json"]).ok().out)
     assert (about["name"], about["settings"]["required"]) == ("tap-shop", [])
+    listed = about["settings"]["properties"]
+    assert {"base_url", "start_date", "stream_maps"} <= listed.keys()
+    assert listed.keys().isdisjoint({"streams", "headers", "raw_uri", "replay", "backoff_seconds"})
+    assert "key" in listed["auth"]["properties"]
+    assert listed["auth"]["properties"].keys().isdisjoint({"type", "name", "token", "client_secret"})
 
 
 def test_only_the_settings_that_need_an_extra_ask_for_it(tap, host, tmp_path):

@@ -20,9 +20,11 @@ from lakehouse_kit.config.settings import Positive as Positive
 from lakehouse_kit.config.settings import Seconds as Seconds
 from lakehouse_kit.config.settings import Secret as Secret
 from lakehouse_kit.config.settings import Settings as Settings
+from lakehouse_kit.config.settings import Timeout as Timeout
 from lakehouse_kit.config.settings import nearest as nearest
 from lakehouse_kit.config.settings import rejoin_dotted as rejoin_dotted
 from lakehouse_kit.config.settings import rejoin_streams as rejoin_streams
+from lakehouse_kit.config.settings import start_time as start_time
 from lakehouse_kit.errors import ConnectorError as ConnectorError
 from lakehouse_kit.errors import describe as describe
 from lakehouse_kit.errors import excerpt as excerpt

@@ -6,7 +6,6 @@ from typing import Any
 
 from lakehouse_kit.config.settings import JsonSchema, Settings
 
-# Numbers are strings, because `kind: decimal` crashes `meltano run`.
 _KINDS = ("string", "integer", "boolean", "array", "object")
 
 
@@ -14,7 +13,7 @@ def meltano_definition(about: dict[str, Any], variant: str, **overrides: Any) ->
     """In the form of a lock file, which `meltano add --from-ref` takes too."""
     is_tap = "discover" in about["capabilities"]
     settings = [
-        {"name": name, "kind": kind if (kind := setting.get("type")) in _KINDS else "string"}
+        {"name": name, "kind": _kind(setting)}
         | ({"description": setting["description"]} if "description" in setting else {})
         | ({"sensitive": True} if setting.get("secret") else {})
         for name, setting in leaves(about["settings"]).items()
@@ -33,6 +32,15 @@ def meltano_definition(about: dict[str, Any], variant: str, **overrides: Any) ->
         **(fresh_catalog if is_tap else {}),
         "settings": settings,
     } | overrides
+
+
+def _kind(setting: JsonSchema) -> str:
+    """A number that needs fractions is a string: Meltano 4.4 crashes on a `decimal` from an environment variable."""
+    if setting.get("format") == "date-time":
+        return "date_iso8601"
+    declared = setting.get("x-meltano-kind") or setting.get("type")
+    kinds = [kind for kind in declared if kind != "null"] if isinstance(declared, list) else [declared]
+    return str(kinds[0]) if len(kinds) == 1 and kinds[0] in _KINDS else "string"
 
 
 def settings_table(about: dict[str, Any]) -> str:

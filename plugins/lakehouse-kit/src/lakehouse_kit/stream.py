@@ -1,6 +1,7 @@
 """The stream contract. A stream describes itself and yields rows and messages. It writes nothing itself."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from functools import cached_property
 from itertools import islice
 from typing import Any, ClassVar, Protocol, cast
@@ -12,7 +13,8 @@ from singer_sdk.singerlib import Catalog, Metadata, MetadataMapping
 
 from lakehouse_kit.bookmarks import Stored, ordered
 from lakehouse_kit.config.meltano import SelectRules
-from lakehouse_kit.config.settings import JsonSchema
+from lakehouse_kit.config.settings import JsonSchema, start_time
+from lakehouse_kit.errors import ConnectorError
 from lakehouse_kit.fields.policy import FieldPolicy
 from lakehouse_kit.hosts import canonical_host
 from lakehouse_kit.protocol.blocks import Block
@@ -146,6 +148,16 @@ class LakehouseStream(Stream):
         return None if None in values else min(cast("list[Stored]", values), key=self.bookmark_order)
 
     @property
+    def start_time(self) -> datetime | None:
+        """`start_date`, where to start with no `bookmark`. A snapshot has none, nor has a key that is a number."""
+        if self.mode is Mode.SNAPSHOT or not self.replication_key:
+            return None
+        entry = (self.tap.input_catalog or Catalog()).get(self.name)
+        schema = entry.schema.to_dict() if entry and self.infers_schema else self.schema
+        types = schema.get("properties", {}).get(self.replication_key, {}).get("type", "string")
+        return start_time(self.tap.settings) if "string" in types else None
+
+    @property
     def fields(self) -> FieldPolicy:
         """Which fields may land. The kit applies it to all rows, so a stream need only ask in order to read less."""
         # The SDK keeps the first mask that it makes, so discovery must not ask for one before it has the schema.
@@ -220,7 +232,17 @@ class LakehouseStream(Stream):
         return [SameRecordTransform(self.name, self.schema, self.primary_keys, flattening_options=None)]
 
     def get_starting_replication_key_value(self, context: Mapping[str, Any] | None) -> Any:
-        return self.bookmark
+        bookmark = self.bookmark
+        return self.start_time.isoformat() if bookmark is None and self.start_time else bookmark
+
+    def get_starting_timestamp(self, context: Mapping[str, Any] | None) -> datetime | None:
+        """The SDK's own needs a declared schema."""
+        if (value := self.get_starting_replication_key_value(context)) is None:
+            return None
+        if not isinstance(timestamp := ordered(value), datetime):
+            remedy = "Choose a replication key that is a time, or clear the state if the key has changed."
+            raise ConnectorError(f"its bookmark {value!r} is no ISO 8601 time.", remedy)
+        return timestamp
 
     def _bookmark_holders(self) -> Iterator["LakehouseStream"]:
         yield self

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from msgspec import Meta
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError, EntraAuth, Positive, Seconds, Secret, Settings, add_secret, canonical_host
+from lakehouse_kit import ConnectorError, EntraAuth, Positive, Secret, Settings, Timeout, add_secret, canonical_host
 from lakehouse_kit.jsonpath import finder
 from lakehouse_kit.timestamps import assume_utc
 
@@ -39,7 +39,9 @@ class TapSettings(Settings, frozen=True, kw_only=True):
     eventhub_name: Annotated[Name | None, Meta(description="The hub, if connection_string names none")] = None
     consumer_group: Annotated[Name, Meta(description="The consumer group to read in")] = "$Default"
     stream_name: Annotated[Name | None, Meta(description="The stream's name; the hub's if unset")] = None
-    start: Annotated[Name, Meta(description="With no bookmark: earliest, latest or an ISO 8601 time")] = "earliest"
+    start: Annotated[
+        Name | None, Meta(description="With no bookmark: earliest, latest or a time; start_date or earliest if unset")
+    ] = None
     follow: Annotated[bool, Meta(description="Run until stopped")] = False
     partitions: Annotated[list[int | str], Meta(description="The partitions that this run reads; all if unset")] = []
     accept_gaps: Annotated[bool, Meta(description="Go on after events were lost, and note it in the audit row")] = False
@@ -54,8 +56,8 @@ class TapSettings(Settings, frozen=True, kw_only=True):
     event_time_path: Annotated[Name | None, Meta(description="The JSONPath of the event's own time in a row")] = None
     websockets: Annotated[bool, Meta(description="Connect on port 443, not 5671")] = False
     custom_endpoint: Annotated[Name | None, Meta(description="A gateway's host:port, for WebSockets")] = None
-    poll_seconds: Annotated[Seconds, Meta(description="How often to look for new partitions and log the lag")] = 30
-    timeout_seconds: Annotated[Seconds, Meta(description="How long the hub may stay silent")] = 30
+    poll_seconds: Annotated[Timeout, Meta(description="How often to look for new partitions and log the lag")] = 30
+    timeout_seconds: Annotated[Timeout, Meta(description="How long the hub may stay silent")] = 30
     max_retries: Annotated[
         Annotated[int, Meta(ge=0)] | None,
         Meta(description="How often to reconnect without progress; 6 if unset, and 30 for a follower"),
@@ -107,7 +109,7 @@ class TapSettings(Settings, frozen=True, kw_only=True):
 
     @property
     def start_at(self) -> Start:
-        text = self.start.strip().lower()
+        text = (self.start or self.start_date or "earliest").strip().lower()
         if text in ("earliest", "latest"):
             return "latest" if text == "latest" else "earliest"
         try:
@@ -115,7 +117,8 @@ class TapSettings(Settings, frozen=True, kw_only=True):
         except ValueError:
             raise ConnectorError("Setting 'start' must be earliest, latest, or like 2026-05-01T08:00:00Z.") from None
         if timestamp > datetime.now(UTC):
-            raise ConnectorError("Setting 'start' is in the future.", "Check its offset: a time without one is UTC.")
+            name = "start" if self.start else "start_date"
+            raise ConnectorError(f"Setting {name!r} is in the future.", "Check its offset: a time without one is UTC.")
         return timestamp
 
     @property

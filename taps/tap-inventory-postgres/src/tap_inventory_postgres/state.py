@@ -16,6 +16,7 @@ class TableState(StreamState, frozen=True):
     withheld: dict[str, str] | None = None  # the names of deselected columns, by `<table oid>.<column number>`
     server: list[str] | None = None  # `Server.digests`
     shape: str | None = None  # `Plan.shape`
+    start_date: str | None = None  # of the first run, if it left out older rows
     pending: Pending | None = None
     xmin: int | None = None  # this or `checksum` finds late rows
     checksum: str | None = None

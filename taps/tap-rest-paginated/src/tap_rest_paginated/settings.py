@@ -44,6 +44,9 @@ class TapSettings(HttpSettings, frozen=True, kw_only=True):
         self._check_names()
         self._check_path_key()
         for stream in self.streams:
+            if stream.window_days and stream.start_value in (None, "") and not self.start_date:
+                cause = "window_days has no meaning without start_value or start_date."
+                raise ConnectorError(cause, "Set one.", stream=stream.name)
             for name in self.headers | stream.headers:
                 if not _HEADER_NAME.fullmatch(name):
                     raise ConnectorError(f"{name!r} is not the name of a header.", "Correct it under headers.")

@@ -9,7 +9,18 @@ from urllib.parse import urlsplit
 
 from singer_sdk.singerlib import Catalog
 
-from lakehouse_kit import Bookmark, Checkpoint, ConnectorError, LakehouseStream, Message, Mode, Report, Stored, ordered
+from lakehouse_kit import (
+    Bookmark,
+    Checkpoint,
+    ConnectorError,
+    LakehouseStream,
+    Message,
+    Mode,
+    Report,
+    Stored,
+    ordered,
+    start_time,
+)
 from tap_rest_paginated.child_streams.parent_columns import PARENT_KEY, ParentColumns
 from tap_rest_paginated.child_streams.reader import ChildReader
 from tap_rest_paginated.group import GroupReader
@@ -50,10 +61,11 @@ class RestStream(LakehouseStream):
             source_id=self._source_id,
             mode=self.mode.value,
             started=datetime.now(UTC),
+            start_date=self._filter_start(),
             bookmark_before=self.bookmark if self._key else None,
             hides_nulls=state.hides_nulls,
         )
-        if self.mode is Mode.SNAPSHOT and start.bookmark_before is not None:
+        if self.mode is Mode.SNAPSHOT and (start.bookmark_before is not None or start.start_date):
             raise ConnectorError("the saved run holds only changes, so it is no snapshot.", "Replay it as incremental.")
         reads_all = start.bookmark_before is None or not self.settings.replication_param
         for stream in self._group():
@@ -68,6 +80,23 @@ class RestStream(LakehouseStream):
                 sources.close("failed")
             raise
 
+    def _filter_start(self) -> datetime | None:
+        """Return `start_date` if it applies: to changes that the API filters by a time, with no `start_value`."""
+        settings, start = self.settings, start_time(self._api)
+        if not (start and self._key) or settings.start_value is not None:
+            return None
+        if self.mode is Mode.SNAPSHOT:
+            if settings.window_days:
+                raise ConnectorError("a snapshot ignores start_date, so its windows have no start.", "Set start_value.")
+            return None
+        is_time = self._key.format or not self._key.is_primary_key
+        if settings.replication_param and is_time:
+            return start
+        if self.bookmark is None:
+            reason = "it has no replication_param" if is_time else "its replication key is its primary key"
+            self.logger.warning("Stream %r: start_date does not apply, since %s.", self.name, reason)
+        return None
+
     def _read_all(self, group: GroupReader) -> Iterator[Message]:
         pages = group.endpoint.pages()
         for block in pages:
@@ -75,7 +104,9 @@ class RestStream(LakehouseStream):
         yield from group.finish(pages.result)
 
     def _read_changes(self, group: GroupReader, start: Manifest, state: GroupState) -> Iterator[Message]:
-        changes = IncrementalReader(group.endpoint, start.bookmark_before, start.started, hides_nulls=start.hides_nulls)
+        changes = IncrementalReader(
+            group.endpoint, start.bookmark_before, start.started, start.start_date, hides_nulls=start.hides_nulls
+        )
         yield Bookmark(self, start.bookmark_before)  # or the kit would take the bookmark from the rows
         for block in changes:
             if not isinstance(block, Checkpoint):

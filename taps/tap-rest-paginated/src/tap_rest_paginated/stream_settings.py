@@ -28,7 +28,7 @@ _NEEDS = {
     "replication_format": "replication_key",
     "start_value": "replication_param",
     "lookback_seconds": "replication_param",
-    "window_days": "start_value",
+    "window_days": "replication_param",
     "window_max_records": "window_days",
 }
 _EITHER = (("pagination", "pagination_rules"), ("records_path", "collection_reference"), ("parent", "replication_key"))

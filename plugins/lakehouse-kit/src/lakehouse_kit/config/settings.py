@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -10,11 +11,15 @@ from msgspec import Meta
 
 from lakehouse_kit.errors import ConnectorError
 from lakehouse_kit.secrets import add_if_secret, add_secret
+from lakehouse_kit.timestamps import assume_utc
 
 SENSITIVE = Meta(extra_json_schema={"secret": True, "writeOnly": True})
 Secret = Annotated[str, Meta(min_length=1), SENSITIVE]
 Positive = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0)]
+#: Seconds that are whole as a rule, so that a Meltano definition can call them an integer.
+Timeout = Annotated[Seconds, Meta(extra_json_schema={"x-meltano-kind": "integer"})]
+_Timestamp = Annotated[str, Meta(extra_json_schema={"format": "date-time"})]
 
 JsonSchema = dict[str, Any]
 
@@ -68,6 +73,9 @@ class BatchConfig(msgspec.Struct, frozen=True, kw_only=True):
 class Settings(CommonSettings, frozen=True, kw_only=True):
     """What every tap takes. Subclass it to add your own."""
 
+    start_date: Annotated[
+        _Timestamp | None, Meta(description="Where an incremental stream with no bookmark starts: a date or a time")
+    ] = None
     batch_config: BatchConfig | None = None
     emit_activate_version_messages: Annotated[
         bool, Meta(description="End a complete snapshot with ACTIVATE_VERSION, so other targets delete older rows")
@@ -124,6 +132,21 @@ def parse_settings(settings_class: type[S], config: Mapping[str, Any]) -> S:
     return settings.for_ad_hoc_read() if isinstance(settings, Settings) and settings.ad_hoc else settings
 
 
+def start_time(settings: Settings) -> datetime | None:
+    """`start_date` as a time with an offset. A date is its midnight in UTC."""
+    return _timestamp(settings.start_date, "start_date")
+
+
+def _timestamp(value: object, setting: str) -> datetime | None:
+    """YAML may deliver a date, a time or a number such as 20260131, and an unset variable is empty."""
+    text = "" if value is None else str(value).strip().upper()
+    try:
+        return assume_utc(datetime.fromisoformat(text)) if text else None
+    except ValueError:
+        remedy = "Write it like 2026-01-31 or 2026-01-31T08:00:00Z."
+        raise ConnectorError(f"Setting '{setting}' is no ISO 8601 date or time.", remedy) from None
+
+
 def nearest(name: str, known: Iterable[str]) -> str:
     """The known name that `name` is most likely a typo of."""
     return difflib.get_close_matches(name.strip().lower(), list(known), n=1, cutoff=0)[0]
@@ -132,6 +155,8 @@ def nearest(name: str, known: Iterable[str]) -> str:
 def _check(value: Any, schema: JsonSchema, path: str) -> Any:
     if isinstance(value, str) and schema.get("secret"):
         add_secret(value)
+    if schema.get("format") == "date-time":
+        return (timestamp := _timestamp(value, path)) and timestamp.isoformat()
     if isinstance(value, str) and value not in schema.get("enum", [value]):
         raise ConnectorError(f"Setting '{path}' must be one of: {', '.join(map(str, schema['enum']))}.")
     if isinstance(value, list):

@@ -4,11 +4,12 @@ A run calls `measure`, then `wait_for_transactions`, then takes its snapshot, an
 """
 
 import time
+from datetime import datetime
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError, Stored
+from lakehouse_kit import ConnectorError, Stored, start_time
 from tap_inventory_postgres.catalog.identity import Server
 from tap_inventory_postgres.catalog.keys import check_canonical
 from tap_inventory_postgres.catalog.plan import Plan
@@ -48,6 +49,14 @@ class Watermark(NamedTuple):
     saved: TableState  # empty if the last run's no longer applies
     start: Stored | None  # the bookmark to resume from
     highest: Stored | None  # the value that the source had reached before the snapshot
+    start_date: datetime | None  # the time of the oldest rows that are wanted
+
+
+class Resumption(NamedTuple):
+    condition: str | None  # that the rows to read meet, or None for all
+    builds_on_last_run: bool
+    bookmark: Stored | None  # the next run's
+    state: TableState
 
 
 class OpenTransactions(NamedTuple):
@@ -57,6 +66,7 @@ class OpenTransactions(NamedTuple):
 
 def measure(session: Session, server: Server, plan: Plan) -> Watermark:
     column, saved, start = _key_column(plan), plan.stream.saved_state, plan.stream.bookmark
+    start_date = _start_date(plan, column)
     if saved.replication_key != column.name:
         saved = TableState()
     elif not server.has_timeline_of(saved):
@@ -70,12 +80,13 @@ def measure(session: Session, server: Server, plan: Plan) -> Watermark:
     with session.transaction():
         check_canonical(session, plan)
         cap = _clock_cap(session, plan, column) if is_time else _sequence_cap(session, plan, column)
-        query = plan.select(f"to_json(max({key})) #>> '{{}}'", f"{key} <= {cap}")
+        from_start = f"{key} >= {_as_sql(start_date, column)}" if start_date and start is None else None
+        query = plan.select(f"to_json(max({key})) #>> '{{}}'", f"{key} <= {cap}", from_start)
         highest = session.value(query if start is None else f"{query} AND {key} >= {literal(start)}")
         if highest is None and start is not None and not is_time:  # the numbers may have started again
             saved, start, highest = TableState(), None, session.value(query)
     highest = int(highest) if highest and column.type.family == "integer" else highest
-    return Watermark(plan, column, server, saved, start, highest)
+    return Watermark(plan, column, server, saved, start, highest, start_date)
 
 
 def wait_for_transactions(session: Session) -> OpenTransactions:
@@ -89,11 +100,9 @@ def wait_for_transactions(session: Session) -> OpenTransactions:
         time.sleep(0.02)
 
 
-def resume(
-    session: Session, measured: Watermark, now: OpenTransactions
-) -> tuple[str | None, Stored | None, TableState]:
-    """Return the condition for the rows to read (None for all), and the bookmark and the state after them."""
-    plan, column, server, saved, previous, highest = measured
+def resume(session: Session, measured: Watermark, now: OpenTransactions) -> Resumption:
+    """Return which rows to read, and the bookmark and the state after them."""
+    plan, column, server, saved, previous, highest, start_date = measured
     lookback = plan.stream.options.lookback
     bookmark, pending = advance(previous, saved.pending, highest, now.blocking, now.processes)
     if highest is not None and now.blocking:
@@ -101,7 +110,8 @@ def resume(
         plan.stream.warn(f"open transactions (processes {pids}) hold its bookmark back, so rows will be read again.")
     start, end = ("NULL" if one is None else f"{literal(one)}::{column.sql_type}" for one in (previous, bookmark))
     if lookback:
-        start += f" - interval '{lookback} seconds'" if column.type.family in _TIMES else f" - {lookback}::int8"
+        back = start + (f" - interval '{lookback} seconds'" if column.type.family in _TIMES else f" - {lookback}::int8")
+        start = f"greatest({back}, least({start}, {_as_sql(start_date, column)}))" if start_date else back
     # Rows that tie with the bookmark are read again, and so are all whose key is NULL.
     key = identifier(column.name)
     since = None if previous is None else f"{key} >= {start} OR {key} IS NULL"
@@ -112,7 +122,31 @@ def resume(
         if not late:
             advice = "If you know how late a row can be, set lookback, under streams, to read fewer."
             plan.stream.inform(f"rows may have changed behind its bookmark, so all are read. {advice}")
-    return since, bookmark, replace(state, server=server.digests, shape=plan.shape(), pending=pending)
+    state = replace(state, server=server.digests, shape=plan.shape(), pending=pending)
+    if not start_date:
+        return Resumption(since, bool(since), bookmark, state)
+    condition = since or f"{key} >= {_as_sql(start_date, column)} OR {key} IS NULL"
+    return Resumption(condition, bool(since), bookmark, replace(state, start_date=start_date.isoformat()))
+
+
+def _start_date(plan: Plan, column: Column) -> datetime | None:
+    """A later `start_date` does not count once there is a bookmark, so a full read covers all rows of the table."""
+    stream, configured = plan.stream, start_time(plan.stream.tap.settings)
+    if configured and column.type.family not in _TIMES:
+        if stream.bookmark is None:
+            stream.warn(f"start_date does not apply, since its replication key {column.name!r} is no time.")
+        return None
+    if not configured or stream.bookmark is None:
+        return configured
+    first = stream.saved_state.start_date
+    return min(configured, datetime.fromisoformat(first)) if first else None
+
+
+def _as_sql(start_date: datetime, column: Column) -> str:
+    """A timestamp with no offset is compared in the session's zone, which is `source_timezone`."""
+    if column.type.family == "date":
+        return f"{literal(start_date.date().isoformat())}::date"
+    return f"{literal(start_date.isoformat())}::timestamptz"
 
 
 def _clock_cap(session: Session, plan: Plan, column: Column) -> str:

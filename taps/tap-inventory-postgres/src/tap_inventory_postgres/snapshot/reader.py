@@ -69,16 +69,16 @@ class Snapshot:
         return make_plan(self.session, plan.stream, relation, is_upserted=plan.is_upserted)
 
 
-def read_table(session: Session, plan: Plan, since: str | None = None) -> Messages:
-    """Yield the rows that meet the condition `since`, or else all rows, which are counted first."""
+def read_table(session: Session, plan: Plan, since: str | None = None, *, resumes: bool = False) -> Messages:
+    """Yield the rows that meet the condition `since`. Unless it `resumes` an earlier run, they are counted first."""
     converter, rows, count, is_partial = Converter(plan.columns), 0, None, False
     yield plan.schema_message(converter.schema)
     if plan.limit:
         count = session.value(f"SELECT count(*) FROM ({plan.select('1', since)} LIMIT {plan.limit + 1}) AS capped")
         count, is_partial = (None, True) if count > plan.limit else (count, False)
-    elif not since:
-        count = session.value(plan.select("count(*)"))
-    yield Report(plan.stream, source_rows=count, partial=is_partial, resumes=bool(since))
+    elif not resumes:
+        count = session.value(plan.select("count(*)", since))
+    yield Report(plan.stream, source_rows=count, partial=is_partial, resumes=resumes)
     if not is_partial:  # before any row is sent, so that the failure holds no other stream's state back
         keys.check_values(session, plan, since)
     for texts in copy(session, plan.to_copy(since), converter.csv_types):

@@ -69,9 +69,9 @@ class SharedSnapshot:
         assert self._snapshot
         yield Report(plan.stream, source_identities=identities)
         with self._snapshot.savepoint(plan) as session:
-            plan, since, state = self._snapshot.replan(plan), None, TableState()
+            plan, since, resumes, state = self._snapshot.replan(plan), None, False, TableState()
             if measured:
-                since, bookmark, state = watermark.resume(session, measured, self._open_transactions)
+                since, resumes, bookmark, state = watermark.resume(session, measured, self._open_transactions)
                 yield Bookmark(plan.stream, bookmark)  # the kit saves it only after all rows
-            yield from read_table(session, plan, since)
+            yield from read_table(session, plan, since, resumes=resumes)
             yield plan.state_message(state)

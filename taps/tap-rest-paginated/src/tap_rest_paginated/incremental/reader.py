@@ -30,12 +30,20 @@ class _FilterRefusedError(ConnectorError):
 class IncrementalReader:
     """Yields blocks of changed rows, and a `Checkpoint` after each date window, when `bookmark` is safe to save."""
 
-    def __init__(self, endpoint: Endpoint, bookmark: Stored | None, started: datetime, *, hides_nulls: bool) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        bookmark: Stored | None,
+        started: datetime,
+        start_date: datetime | None = None,
+        *,
+        hides_nulls: bool,
+    ) -> None:
         self.bookmark, self.hides_nulls = bookmark, hides_nulls
         self.result = PagingResult()  # the sum over the windows and passes so far
         self._endpoint, self._settings, self._started = endpoint, endpoint.settings, started
         self._key = ReplicationKey(self._settings)
-        self._filter = RequestFilter(self._settings, self._key, bookmark)
+        self._filter = RequestFilter(self._settings, self._key, bookmark, start_date)
         self._watermark = HighWatermark(started + SKEW, order=self._key.position, mixed_remedy=MIXED_VALUES_REMEDY)
         self._shares_cap = bool(self._settings.window_days) or hides_nulls
         self._sent: Versions = {}  # by all windows and passes, so that no row is sent twice
@@ -142,6 +150,7 @@ class IncrementalReader:
         try:
             for block in pages:
                 values = [one for one in map(self._key.value_of, block) if one not in (None, "")]
+                self._filter.check_form(values)
                 self._watermark.observe(values)
                 self._has_seen_key |= bool(values)
                 self._null_key_rows += len(block) - len(values)

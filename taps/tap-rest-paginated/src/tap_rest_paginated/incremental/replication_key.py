@@ -83,13 +83,24 @@ class ReplicationKey:
 class RequestFilter:
     """The `replication_param` of one read: where it starts, and how its values are written."""
 
-    def __init__(self, settings: StreamSettings, key: ReplicationKey, bookmark: Stored | None) -> None:
+    def __init__(
+        self, settings: StreamSettings, key: ReplicationKey, bookmark: Stored | None, start_date: datetime | None = None
+    ) -> None:
         self._settings, self._key = settings, key
         self._example = settings.start_value if bookmark is None else bookmark  # of how the API writes a value
+        self._assumes_iso = bool(start_date) and bookmark is None and not key.format
         #: The smallest step of time that the filter can express.
         self.unit = timestamps.unit(key.format or "iso")
-        first = None if settings.start_value is None else key.position(settings.start_value)
+        first = start_date if settings.start_value is None else key.position(settings.start_value)
         self.start: Position | None = first if bookmark is None else self._look_back(key.position(bookmark), first)
+
+    def check_form(self, values: list[Any]) -> None:
+        """With no example of a value, `start_date` was sent as ISO 8601. An API that wants a number may misread it."""
+        if self._assumes_iso and values and isinstance(ordered(values[0]), Decimal):
+            raise ConnectorError(
+                f"start_date was sent as an ISO 8601 time, but {self._key.name} is a number.",
+                "Set replication_format if it counts seconds or milliseconds since 1970, and otherwise start_value.",
+            )
 
     def _look_back(self, bookmark: Position, first: Position) -> Position | None:
         """Start a little before the bookmark, since the filter may leave out ties, and rows may commit late."""

@@ -37,6 +37,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     status: Status = "running"
     mode: str
     started: datetime
+    start_date: datetime | None = None  # if it applies to the stream
     bookmark_before: int | str | None = None
     bookmark_after: int | str | None = None
     hides_nulls: bool = False  # as the state had it before the run
