@@ -127,3 +127,14 @@ def metadata(catalog, stream, column=None):
     (entry,) = (entry for entry in catalog["streams"] if entry["tap_stream_id"] == stream)
     breadcrumb = ["properties", column] if column else []
     return next(item["metadata"] for item in entry["metadata"] if item["breadcrumb"] == breadcrumb)
+
+
+def select_all(catalog, replication_keys):
+    """Select every stream of another project's catalog. Those with a replication key are incremental."""
+    for stream in catalog["streams"]:
+        key = replication_keys.get(stream["tap_stream_id"])
+        method = "INCREMENTAL" if key else "FULL_TABLE"
+        stream |= {"replication_method": method, "replication_key": key}
+        root = metadata(catalog, stream["tap_stream_id"])
+        root |= {"selected": True, "replication-method": method, "replication-key": key}
+    return catalog

@@ -1,12 +1,13 @@
 """The `with-receipts` command: starts the tap, and hands its output to `lakehouse_kit.with_receipts`.
 
 This module is outside the package because importing the kit takes a third as long as a small tap's whole run. It starts
-the tap first, so that the two start at the same time.
+the tap first, so that the two start up at the same time. For the same reason it does without pathlib, tempfile and
+typing.
 """
 
-# pathlib is slow to import.
-# ruff: noqa: PTH110, PTH113, PTH123
+# ruff: noqa: PTH110, PTH113, PTH118, PTH123
 
+import gc
 import json
 import os
 import re
@@ -14,7 +15,6 @@ import signal
 import sys
 from contextlib import ExitStack
 from subprocess import PIPE, Popen
-from typing import Any, NoReturn
 
 USAGE = """Usage: with-receipts TAP [its arguments]
 
@@ -27,23 +27,25 @@ _MEMBER_NAME = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*")\s*:\s*')
 _PR_SET_PDEATHSIG = 1
 
 
-def main() -> None:
+def main() -> int:
     command = sys.argv[1:]
     if command[:1] in (["--help"], ["-h"]):
         print(USAGE)
-        return
+        return 0
     if not command or command[0].startswith("-"):
-        _exit("Name the tap first: with-receipts TAP [its arguments].", 2)
+        return _error("Name the tap first: with-receipts TAP [its arguments].", 2)
+    if os.name != "posix":
+        return _error("with-receipts does not run on Windows. Run the pipeline under WSL.", 1)
     try:
         if _NO_SYNC_OPTIONS.intersection(word.partition("=")[0] for word in command):
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the tap would inherit that
             os.execvp(command[0], command)
         with ExitStack() as files:
-            sys.exit(_run(command, files))
+            return _run(command, files)
     except OSError as error:
         if error.filename not in (None, command[0]):
-            _exit(f"Cannot use {error.filename}: {error.strerror}. Check the path.", 1)
-        _exit(f"Cannot run {command[0]}: {error.strerror}. Give the path of the tap's executable.", 127)
+            return _error(f"Cannot use {error.filename}: {error.strerror}. Check the path.", 1)
+        return _error(f"Cannot run {command[0]}: {error.strerror}. Give the path of the tap's executable.", 127)
 
 
 def _run(command: list[str], files: ExitStack) -> int:
@@ -55,7 +57,7 @@ def _run(command: list[str], files: ExitStack) -> int:
         try:
             state, own_state = split_state(given)
         except (ValueError, RecursionError):
-            _exit(f"The state in {path} is not JSON. Pass the last line that the target printed.", 1)
+            return _error(f"The state in {path} is not JSON. Pass the last line that the target printed.", 1)
         if state != given or not os.path.isfile(path):  # a pipe can be read only once
             command[index] = command[index].removesuffix(path) + _temporary_file(state, files)
 
@@ -73,8 +75,11 @@ def _run(command: list[str], files: ExitStack) -> int:
     if signals:
         pass_on(signals[0])
 
+    gc.disable()  # what the imports create lives to the end
     from lakehouse_kit.with_receipts.run import run
 
+    gc.freeze()
+    gc.enable()
     catalog = find_option(command, "--catalog") or find_option(command, "--properties", "-p")
     return run(taps[0], command, catalog[1] if catalog else None, state, own_state, signals)
 
@@ -113,12 +118,11 @@ def _members(text: str) -> dict[str, str]:
 
 
 def _temporary_file(text: str, files: ExitStack) -> str:
-    import tempfile
-
-    file: Any = files.enter_context(tempfile.NamedTemporaryFile(prefix="with-receipts-", suffix=".json"))  # noqa: SIM115
-    file.write(text.encode(errors="surrogateescape"))
-    file.flush()
-    return str(file.name)
+    path = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"with-receipts-{os.urandom(12).hex()}.json")
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        files.callback(os.unlink, path)
+        file.write(text.encode(errors="surrogateescape"))
+    return path
 
 
 def _end_with_parent() -> None:
@@ -129,6 +133,6 @@ def _end_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _exit(message: str, code: int) -> NoReturn:
+def _error(message: str, code: int) -> int:
     print(f"with-receipts | ERROR | {message}", file=sys.stderr)
-    sys.exit(code)
+    return code

@@ -135,7 +135,7 @@ def test_a_stream_that_the_tap_renames_or_copies_follows_the_bookmark_of_its_sou
     ("messages", "streams", "saved", "closing"),
     [
         ([schema()], [entry("items")], None, ("snapshot", 0)),
-        ([schema(), state({}), activate(1), activate(1)], [], None, ("snapshot", 0)),
+        ([schema(), state({}), activate(1)], [], {"currently_syncing": "orders"}, ("snapshot", 0)),
         ([schema(), activate(1)], [], None, ("snapshot", None)),  # the target refuses to empty a table for this
         ([schema()], [entry("items")], {"currently_syncing": "orders"}, ("changes", None)),
     ],

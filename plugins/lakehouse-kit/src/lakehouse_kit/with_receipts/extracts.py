@@ -1,7 +1,7 @@
 """Counts each stream's rows, and adds the receipts to the tap's STATE messages. Nothing here does I/O."""
 
 import json
-import uuid
+import os
 from collections.abc import Iterator
 
 import msgspec
@@ -33,7 +33,6 @@ class _Extract(Struct):
     receipt: Receipt  # the last one that was sent
     rows: int = 0
     batches: int = 0
-    last_type: str = ""
 
 
 class Extracts:
@@ -49,7 +48,7 @@ class Extracts:
             catalog=catalog, given=self._state, streams=self._observed, known_parents=own_state.parents
         )
         self._extracts: dict[str, _Extract] = {}
-        self._order = 0
+        self._order, self._last_type = 0, ""
         self._active: set[str] = set()  # the streams that have had a message since the last STATE
         self._in_progress: set[str] = set()  # the streams that the last STATE marks as being read
         self._has_sent_state = False
@@ -70,6 +69,7 @@ class Extracts:
             yield lines.text
         else:
             yield lines.text
+        self._last_type = lines.type
 
     def complete(self) -> bytes:
         """Return the STATE that closes every extract as whole."""
@@ -104,7 +104,7 @@ class Extracts:
             seen = replace(seen, columns=seen.columns | columns, bookmark_properties=tuple(keys or ()))
             seen = replace(seen, has_key=bool(body.key_properties))
         elif lines.type == "ACTIVATE_VERSION":
-            closes = name in self._extracts and self._extracts[name].last_type != "SCHEMA"  # else it opens a version
+            closes = name in self._extracts and self._last_type != "SCHEMA"  # else it opens a version
             seen = replace(seen, has_closed_version=closes)
         else:
             seen = replace(seen, first_record=seen.first_record or self._order, last_record=self._order)
@@ -128,11 +128,10 @@ class Extracts:
         extract = self._extracts[name]
         extract.rows += lines.count if lines.type == "RECORD" else 0
         extract.batches += lines.type == "BATCH"
-        extract.last_type = lines.type
 
     def _open(self, name: str) -> bytes:
         receipt = Receipt(
-            id=uuid.uuid4().hex,
+            id=os.urandom(16).hex(),
             mode=Mode.SNAPSHOT,
             status=Status.RUNNING,
             source=name,
