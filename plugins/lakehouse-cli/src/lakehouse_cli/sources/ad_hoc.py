@@ -67,8 +67,8 @@ class AdHocTap:
             return process.errors()
 
     def sends_receipts(self) -> bool:
-        """Whether the tap is built on the kit. One that has moved to the kit may still have its old definition."""
-        if self.is_kit_tap or "about" not in self._capabilities:
+        """Whether the tap is built on the kit. If neither its definition nor a catalog tells, its --about does."""
+        if self.is_kit_tap or self.streams or "about" not in self._capabilities:
             return self.is_kit_tap
         try:
             with self._start(self._config, None, "--about", "--format=json") as process:
