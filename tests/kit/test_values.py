@@ -2,6 +2,7 @@
 
 import json
 from datetime import UTC, datetime, timedelta, timezone
+from decimal import Decimal
 from urllib.parse import quote, quote_plus
 
 import jsonschema
@@ -59,6 +60,23 @@ def test_inferred_schema_fits_every_record_so_far_and_keeps_its_order(blocks):
         names = list(schema["properties"])
         assert set(names) == {name for record in seen for name in record}
         assert all(map(jsonschema.Draft4Validator(schema).is_valid, seen))
+
+
+FIELD_VALUES = st.sampled_from(
+    [None, True, 1, 2**53 + 1, 2**70, 1.5, Decimal(1), "1", {}, [], (), NOW, NOW.date(), b"a"]
+)
+
+
+@given(st.lists(st.lists(st.dictionaries(st.sampled_from(["a", "b", 'q"']), FIELD_VALUES), max_size=2), max_size=4))
+def test_quick_check_of_a_block_misses_nothing_new(blocks):
+    in_turn, at_once = Inference(), Inference()
+    for block in blocks:
+        in_turn.add(block)
+        assert not in_turn.add(block)  # it makes the quick check for the next block
+    at_once.add([record for block in blocks for record in block])
+    assert in_turn.schema() == at_once.schema()
+    for name, kinds in at_once.types().items():
+        assert "big-integer" not in kinds or kinds == in_turn.types()[name]
 
 
 @given(st.from_regex(r"-?(0|[1-9][0-9]{0,40})\.[1-9][0-9]{0,40}", fullmatch=True))

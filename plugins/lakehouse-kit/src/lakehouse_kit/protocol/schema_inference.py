@@ -1,9 +1,11 @@
 """Infers a JSON Schema for records that come without one. The schema only widens, and no value is changed."""
 
 from collections.abc import Iterable, Mapping, Sequence, Set
+from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
 from itertools import repeat
+from typing import Annotated, Any, Union
 
 import msgspec
 
@@ -27,6 +29,13 @@ _JSON_TYPES: dict[type, str] = {
     date: "date",
 }
 _FORMATS = {"date-time", "date"}
+_EXACT_IN_A_DOUBLE = 2**53
+_PYTHON_TYPES: dict[str, Any] = {name: kind for kind, name in reversed(_JSON_TYPES.items())} | {
+    "string": str,
+    "integer": Annotated[int, msgspec.Meta(ge=-_EXACT_IN_A_DOUBLE, le=_EXACT_IN_A_DOUBLE)],
+    "number": int | float | Decimal,
+    BIG_INTEGER: int,
+}
 
 # Fractions become Decimals, so that numbers keep their digits.
 decode_json = msgspec.json.Decoder(float_hook=Decimal).decode
@@ -37,9 +46,14 @@ class Inference:
 
     def __init__(self) -> None:
         self._types: dict[str, set[str]] = {}
+        self._known_rows: Any = None  # a type for msgspec, of the records that would bring nothing new
 
     def add(self, records: Sequence[Record]) -> bool:
         """Return whether the records have brought a new field or type."""
+        with suppress(msgspec.ValidationError):
+            if self._known_rows:  # four times as fast as the rest
+                msgspec.convert(records, self._known_rows, builtin_types=(Decimal, datetime, date))
+                return False
         before = sum(map(len, self._types.values()))
         # Most records of a block share one shape, so each value is looked at in C only.
         shapes = dict.fromkeys((tuple(record), tuple(map(type, record.values()))) for record in records)
@@ -47,14 +61,29 @@ class Inference:
             for name, kind in zip(names, types, strict=True):
                 self._types.setdefault(name, {"null"}).add(_JSON_TYPES.get(kind, "string"))
         for name in (name for name, kinds in self._types.items() if kinds == {"null", "integer"}):
-            if max(map(abs, filter(None, map(dict.get, records, repeat(name)))), default=0) > 2**53:
+            if max(map(abs, filter(None, map(dict.get, records, repeat(name)))), default=0) > _EXACT_IN_A_DOUBLE:
                 self._types[name].add(BIG_INTEGER)
         if len(self._types) > MAX_FIELDS:
             raise ConnectorError(
                 f"the records have more than {MAX_FIELDS:,} different fields, which is the limit.",
                 "Check that they are rows, and not objects keyed by id.",
             )
-        return sum(map(len, self._types.values())) > before
+        has_widened = sum(map(len, self._types.values())) > before
+        self._known_rows = None if has_widened else self._known_rows or self._rows_type()
+        return has_widened
+
+    def _rows_type(self) -> Any:
+        """msgspec cannot check some mixes of types, or a name with a quote. There is then no such type."""
+        fields = []
+        for number, kinds in enumerate(self._types.values()):
+            covered = {"integer", BIG_INTEGER} if "number" in kinds else {"integer"} if BIG_INTEGER in kinds else set()
+            fields.append((f"f{number}", Union[tuple(_PYTHON_TYPES[kind] for kind in kinds - covered)], None))  # noqa: UP007
+        names = {f"f{number}": name for number, name in enumerate(self._types)}
+        with suppress(TypeError, ValueError):
+            rows = list[msgspec.defstruct("Row", fields, rename=names, forbid_unknown_fields=True, gc=False)]  # type: ignore[misc]
+            msgspec.convert([], rows)
+            return rows
+        return None
 
     def types(self, expected: Iterable[str] = ()) -> dict[str, set[str]]:
         """The types of each field's values, null aside. It names the `expected` fields even if no record had them."""
