@@ -137,6 +137,7 @@ def test_a_stream_that_the_tap_renames_or_copies_follows_the_bookmark_of_its_sou
         ([schema()], [entry("items")], None, ("snapshot", 0)),
         ([schema(), state({}), activate(1)], [], {"currently_syncing": "orders"}, ("snapshot", 0)),
         ([schema(), activate(1)], [], None, ("snapshot", None)),  # the target refuses to empty a table for this
+        ([activate(1)], [entry("items")], None, ("changes", None)),
         ([schema()], [entry("items")], {"currently_syncing": "orders"}, ("changes", None)),
     ],
 )

@@ -27,7 +27,7 @@ Catalog = dict[str, CatalogEntry]
 def parse_catalog(document: Any) -> Catalog:
     """Return the entries by each of their names. Legacy catalogs have no metadata, and their keys are on the entry."""
     found = defaultdict[str, list[tuple[bool, CatalogEntry]]](list)
-    for stream in document["streams"]:
+    for stream in document.get("streams") or ():
         metadata = stream.get("metadata") or ()
         root = next((one.get("metadata") or {} for one in metadata if not one.get("breadcrumb")), {})
         entry = _entry({key: value for key, value in stream.items() if value is not None} | root)

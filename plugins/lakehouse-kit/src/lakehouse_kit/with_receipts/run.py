@@ -121,7 +121,7 @@ def _read_catalog(path: str | None) -> Catalog:
         raise ConnectorError(f"The catalog {path} is not a file.", remedy)
     try:
         return parse_catalog(json.loads(Path(path).read_bytes()))
-    except (OSError, ValueError, RecursionError, LookupError, TypeError, AttributeError):
+    except (OSError, ValueError, RecursionError, TypeError, AttributeError):
         raise ConnectorError(f"{path} cannot be read as a Singer catalog.", remedy) from None
 
 

@@ -137,7 +137,9 @@ def _may_limit(key: str, stream: str, evidence: Evidence) -> bool:
 
 
 def _may_be_skipped(stream: str, evidence: Evidence) -> bool:
-    """Whether a stream's SCHEMA may have come without a read. With no rows, nothing shows that it is a child."""
+    """Whether the tap may have named a stream without reading it. With no rows, nothing shows that it is a child."""
+    if not evidence.streams[stream].columns:  # it has had no SCHEMA
+        return True
     if evidence.streams[stream].has_closed_version:
         return False
     if evidence.given.currently_syncing:  # some taps resume at that stream
