@@ -5,6 +5,7 @@ from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
 from itertools import repeat
+from types import GenericAlias
 from typing import Annotated, Any, Union
 
 import msgspec
@@ -80,7 +81,8 @@ class Inference:
             fields.append((f"f{number}", Union[tuple(_PYTHON_TYPES[kind] for kind in kinds - covered)], None))  # noqa: UP007
         names = {f"f{number}": name for number, name in enumerate(self._types)}
         with suppress(TypeError, ValueError):
-            rows = list[msgspec.defstruct("Row", fields, rename=names, forbid_unknown_fields=True, gc=False)]  # type: ignore[misc]
+            row = msgspec.defstruct("Row", fields, rename=names, forbid_unknown_fields=True, gc=False)
+            rows = GenericAlias(list, row)
             msgspec.convert([], rows)
             return rows
         return None
