@@ -68,12 +68,12 @@ class InputState(msgspec.Struct, frozen=True):
 class OutputState:
     """The state that the next STATE message will carry: the input state, with what the run has saved since."""
 
-    def __init__(self, given: InputState) -> None:
+    def __init__(self, given: InputState, output: Output) -> None:
         self._streams = dict(given.streams)
         self.stamps = dict(given.stamps)
         self.histories = dict(given.histories)
         self.started_ms = time.time_ns() // 1_000_000
-        self.output = Output()
+        self.output = output
 
     def save(self, stream: str, state: StreamState) -> None:
         values = msgspec.to_builtins(state)

@@ -9,6 +9,7 @@ from lakehouse_kit.bookmarks import UnsortedError
 from lakehouse_kit.errors import ConnectorError, ReportedError, in_stream, report
 from lakehouse_kit.protocol.blocks import Block
 from lakehouse_kit.protocol.messages import TargetGoneError
+from lakehouse_kit.protocol.output import Output
 from lakehouse_kit.protocol.receipts import Mode
 from lakehouse_kit.runtime.signals import Interrupted
 from lakehouse_kit.state import OutputState
@@ -24,7 +25,7 @@ def sync(
     streams: Sequence[LakehouseStream], context: RunContext, discovery_errors: DiscoveryErrors, make_group: GroupMaker
 ) -> None:
     """Open every stream's extract before any source I/O, so that the target can audit each of them, and then read."""
-    state = OutputState(context.state)
+    state = OutputState(context.state, Output(context.interrupts.raise_waiting))
     groups = [make_group(root, members, state) for root, members in group_by_root(streams).items()]
     try:
         with context.interrupts.held():
@@ -125,6 +126,7 @@ class GroupSync:
         with self._context.interrupts.held():
             for member in self.members.values():
                 member.prepare(closing=member in closing, is_last=is_last)
+            self._state.output.release(may_stop=True)  # a slow target may take minutes, and no bookmark has moved yet
             for member in self.members.values():
                 member.checkpoint(closing=member in closing)
             self._state.write()

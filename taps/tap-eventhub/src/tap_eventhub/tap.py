@@ -28,8 +28,8 @@ from tap_eventhub.hub.receiver import Receiver
 from tap_eventhub.settings import TapSettings
 
 _CHECKPOINT_SECONDS = 0.5
-# The SCHEMA goes out at the first checkpoint, so a read that will end first sees more of the bodies.
-_FIRST_CHECKPOINT_SECONDS = 2
+# The SCHEMA goes out at the first checkpoint. Unless the tap follows, that waits until it has reached one of these.
+_SAMPLE_SECONDS, _SAMPLE_EVENTS = 2, 4000
 _BLOCK_ROWS = 2000
 _BLOCK_BYTES = 4 << 20
 _MAX_WARNINGS = 10
@@ -111,7 +111,7 @@ class EventStream(HubStream):
         positions = Positions(self.saved_state, settings.start_at, settings.accept_gaps, settings.compacted)
         receiver = Receiver(self, positions)
         epoch, checkpointed, logged_gaps, is_between_batches = None, None, 0, False
-        due = 0.0 if self.follows else None
+        due, to_sample = None, 0 if self.follows else _SAMPLE_EVENTS
         try:
             for batch in receiver.batches():
                 is_between_batches = False
@@ -129,8 +129,8 @@ class EventStream(HubStream):
                     logged_gaps += 1
                     note = f"Accepted {logged_gaps} gap(s): {'; '.join(positions.gaps)}."
                     yield Report(self, note=excerpt(note, 1400))
-                due = time.monotonic() + _FIRST_CHECKPOINT_SECONDS if due is None else due
-                if state != checkpointed and time.monotonic() >= due:
+                due, to_sample = due or time.monotonic() + _SAMPLE_SECONDS, to_sample - len(batch.events)
+                if state != checkpointed and (time.monotonic() >= due or (not checkpointed and to_sample <= 0)):
                     yield Checkpoint()
                     checkpointed, due = state, time.monotonic() + _CHECKPOINT_SECONDS
                 is_between_batches = True

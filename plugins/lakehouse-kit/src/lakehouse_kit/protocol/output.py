@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import IO, Any
 
@@ -21,7 +22,8 @@ class Output:
     Many targets split a column or lose rows when a stream's SCHEMA changes in the middle of a run.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, raise_if_stopped: Callable[[], None]) -> None:
+        self._raise_if_stopped = raise_if_stopped
         self._declared: dict[str, object] = {}  # each stream's latest SCHEMA, without its hints
         self._schemas: dict[str, bytes] = {}  # those that are held. While there is one, all messages are held
         self._streams = set[str]()  # the streams that have held messages
@@ -48,23 +50,18 @@ class Output:
         self._lines.append(lines)
         self._in_memory += len(lines)
         if self._in_memory + self._in_spool > MAX_HELD_BYTES:
-            self.release()
+            self.release(may_stop=True)
         elif self._in_memory > MEMORY_BYTES and not self._spill():
             _logger.warning("TMPDIR has no room for more rows, so a SCHEMA goes out before all rows have been read.")
-            self.release()
+            self.release(may_stop=True)
 
-    def release(self) -> None:
-        """Send everything that is held."""
+    def release(self, *, may_stop: bool = False) -> None:
+        """Send everything that is held. With `may_stop`, a signal ends that after a whole line, and drops the rest."""
         try:
-            for line in self._schemas.values():
-                write_lines(line)
-            if self._spool:
-                self._spool.seek(0)
-                while self._in_spool and (chunk := self._spool.read(min(self._in_spool, _COPY_BYTES))):
-                    self._in_spool -= len(chunk)
-                    write_lines(chunk)
-            for lines in self._lines:
-                write_lines(lines)
+            for piece in self._held():
+                write_lines(piece)
+                if may_stop and piece[-1:] == b"\n":
+                    self._raise_if_stopped()
         finally:
             self._clear()
 
@@ -73,6 +70,15 @@ class Output:
         self._streams.discard(stream)
         if not self._streams:
             self._clear()
+
+    def _held(self) -> Iterator[bytes | memoryview]:
+        yield from self._schemas.values()
+        if self._spool:
+            self._spool.seek(0)
+            while chunk := self._spool.read(min(self._in_spool - self._spool.tell(), _COPY_BYTES)):
+                end = chunk.rfind(b"\n") + 1
+                yield from (memoryview(chunk)[:end], chunk[end:])
+        yield from self._lines
 
     def _spill(self) -> bool:
         """Move the lines from memory into a file that has no name and that only this user can read."""

@@ -50,7 +50,12 @@ class Interrupts:
             yield
         finally:
             self._held = outer
-        if (stop := self._waiting) and not outer:
+        if not outer:
+            self.raise_waiting()
+
+    def raise_waiting(self) -> None:
+        """Raise an interrupt that was put off. Code that holds them for long calls this where it may be cut short."""
+        if stop := self._waiting:
             self._waiting = None
             raise stop
 
