@@ -1,6 +1,7 @@
 """The stream contract. A stream describes itself and yields rows and messages. It writes nothing itself."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from itertools import islice
@@ -15,6 +16,7 @@ from lakehouse_kit.bookmarks import Stored, ordered
 from lakehouse_kit.config.meltano import SelectRules
 from lakehouse_kit.config.settings import JsonSchema, start_time
 from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.fields.catalog_edits import CatalogEdits
 from lakehouse_kit.fields.policy import FieldPolicy
 from lakehouse_kit.hosts import canonical_host
 from lakehouse_kit.protocol.blocks import Block
@@ -38,6 +40,8 @@ class RunContext(Struct, frozen=True):
     interrupts: Interrupts = field(default_factory=Interrupts)
     #: The schemas that discovery has inferred, by stream.
     sampled: dict[str, JsonSchema] = {}
+    #: What the user has changed in the catalog, by stream.
+    catalog_edits: dict[str, CatalogEdits] = {}
 
 
 class TapInterface(Protocol):
@@ -122,7 +126,24 @@ class LakehouseStream(Stream):
         """What a value of the replication key is compared as."""
         return ordered(value)
 
+    def check_catalog_edits(self) -> None:
+        """Raise if `catalog_edits` has a replication method or a key that the stream cannot honour."""
+        method, key = self.catalog_edits.replication_method, self.catalog_edits.replication_key
+        if method not in (None, "FULL_TABLE", "INCREMENTAL"):
+            raise ConnectorError(f"it has no replication-method {method!r}.", "Use FULL_TABLE or INCREMENTAL.")
+        if method == "INCREMENTAL" and self.mode is Mode.CHANGES and not (self.replication_key or self.parent):
+            raise ConnectorError("INCREMENTAL needs a replication key.", "Set one, or use FULL_TABLE.")
+        if key and self.mode is Mode.SNAPSHOT and not method:
+            self.logger.warning("Stream %r: replication-key needs replication-method: INCREMENTAL.", self.name)
+        elif key and not self.infers_schema and key not in self.schema["properties"] and self.mode is Mode.CHANGES:
+            raise ConnectorError(f"its replication-key {key!r} is none of its fields.", "Correct it.")
+
     # What a stream may read
+
+    @property
+    def catalog_edits(self) -> CatalogEdits:
+        """What the user has set in the catalog, or in Meltano's `metadata` and `schema`."""
+        return self.tap.run_context.catalog_edits.get(self.name) or CatalogEdits()
 
     @cached_property
     def saved_state(self) -> StreamState:
@@ -173,6 +194,9 @@ class LakehouseStream(Stream):
             primary_keys=self.primary_keys,
             replication_key=self.replication_key,
             kept_columns=self.kept_columns,
+            overrides=replace(
+                self.catalog_edits.schema, kept_columns=self.kept_columns, separator=self.tap.settings.separator
+            ),
         )
 
     @property
@@ -263,6 +287,11 @@ class LogStream(LakehouseStream):
     @property
     def mode(self) -> Mode:
         return Mode.LOG
+
+    def check_catalog_edits(self) -> None:
+        if self.catalog_edits.replication_key or self.catalog_edits.replication_method == "FULL_TABLE":
+            cause = "it is a log that is read from its last position, so it takes no replication-key and no FULL_TABLE."
+            raise ConnectorError(cause, "Remove that from its metadata.")
 
     @property
     def stopping(self) -> bool:

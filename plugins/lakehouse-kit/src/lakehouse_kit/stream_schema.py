@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from lakehouse_kit.config.settings import JsonSchema
+from lakehouse_kit.fields.overrides import SchemaOverrides
 from lakehouse_kit.fields.stream_maps import MappedStream
 from lakehouse_kit.protocol.column_types import absent, column_schema
 from lakehouse_kit.protocol.output_history import OutputHistory
@@ -21,6 +22,7 @@ class StreamSchema:
         *,
         is_snapshot: bool,
         deletes: bool,
+        overrides: SchemaOverrides,
     ) -> None:
         """With `fixed_fields`, all other fields are inferred. With `deletes`, the stream's changes include deletes."""
         self.inference = Inference()
@@ -28,7 +30,7 @@ class StreamSchema:
         self._earlier = {name: set(kinds) for name, kinds in history.field_types}
         # Under other rules, a field that no longer comes may be a hidden one, whose name must go too.
         self._keeps_absent = history.rules == rules
-        self._is_snapshot, self._deletes = is_snapshot, deletes
+        self._is_snapshot, self._deletes, self._overrides = is_snapshot, deletes, overrides
 
     def infers(self, mapped: MappedStream) -> bool:
         return self.fixed_fields is not None or bool(mapped.computed)
@@ -44,6 +46,7 @@ class StreamSchema:
         else:
             schema = with_fields(Inference().schema(), fields)
             schema = with_fields(schema, {name: declared[name] for name in self._fixed(mapped)})
+            schema = self._overrides.apply_to_inferred(mapped, schema)
         if self._deletes and DELETED_AT not in schema["properties"]:  # a snapshot brings back a row that was deleted
             schema["properties"] = schema["properties"] | {DELETED_AT: absent(field_schema({"date-time"}))}
         return schema

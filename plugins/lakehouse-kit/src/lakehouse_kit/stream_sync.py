@@ -73,7 +73,14 @@ class StreamSync:
         stream, settings, history = self.stream, self.stream.tap.settings, self._history(mapped)
         fixed = list(filter(self._fields.selection.keeps, stream.field_schemas)) if self._schema is None else None
         is_snapshot, deletes = self.mode is Mode.SNAPSHOT, DELETED_AT in stream.kept_columns
-        schema = StreamSchema(history, self._rules(mapped), fixed, is_snapshot=is_snapshot, deletes=deletes)
+        schema = StreamSchema(
+            history,
+            self._rules(mapped),
+            fixed,
+            is_snapshot=is_snapshot,
+            deletes=deletes,
+            overrides=self._fields.overrides,
+        )
         # The rows of a BATCH file have no version, so an activation would delete them too.
         has_versions = settings.emit_activate_version_messages and not (settings.batch_config or settings.ad_hoc)
         version = history.version_for(self.mode, self._state.started_ms) if has_versions else None

@@ -18,9 +18,10 @@ from singer_sdk.mapper import PluginMapper
 from singer_sdk.plugin_base import PluginBase
 
 from lakehouse_kit import discovery
-from lakehouse_kit.config.meltano import is_under_meltano, meltano_streams, unused_exclusions
+from lakehouse_kit.config.meltano import is_under_meltano, meltano_streams, schema_rules, unused_exclusions
 from lakehouse_kit.config.settings import JsonSchema, Settings, T, nearest
 from lakehouse_kit.errors import ConnectorError, describe, in_stream
+from lakehouse_kit.fields import catalog_edits
 from lakehouse_kit.fields.stream_maps import unused_maps
 from lakehouse_kit.protocol import batch_files
 from lakehouse_kit.protocol.blocks import Block
@@ -72,6 +73,15 @@ class LakehouseTap(Plugin[T], Tap):
 
     def __init__(self, **kwargs: Any) -> None:
         self.run_context = RunContext()
+        #: The input catalog's entries as JSON, with the parts that the SDK's `input_catalog` drops.
+        self.catalog_entries: list[dict[str, Any]] | None = None
+        if isinstance(catalog := kwargs.get("catalog"), dict):
+            rules, self.catalog_entries = schema_rules(), []
+            for given in catalog.get("streams", ()):
+                entry, edits = catalog_edits.read_entry(given, rules)
+                self.catalog_entries.append(entry)
+                self.run_context.catalog_edits[entry["tap_stream_id"]] = edits
+            kwargs["catalog"] = catalog | {"streams": self.catalog_entries}
         kwargs["message_writer"] = self._sdk_sync = SdkSync()
         super().__init__(**kwargs)
         self.replace_state_writer(self._sdk_sync)
@@ -173,6 +183,7 @@ class LakehouseTap(Plugin[T], Tap):
                 root["supports-ad-hoc"] = True
                 if isinstance(stream, LakehouseStream) and stream.parent and not stream.lands_when_empty:
                     root["dead-letter-of"] = stream.parent.name
+            catalog_edits.record_discovery(entry)
         return dump_json(catalog, indent=2)
 
     def sample_schemas(self, *, defers_errors: bool = False) -> None:
@@ -233,11 +244,32 @@ class LakehouseTap(Plugin[T], Tap):
                 )
         for rule in unused_exclusions(self.streams):
             self.logger.warning("select has %r, which names no stream, and so hides nothing.", rule)
+        errors = self._check_catalog_edits(streams) | errors
         if self.settings.batch_config:
             batch_files.sweep()
         self.run_context = replace(self.run_context, limit=limit, active=set(streams))
         with closing(self):
             sync(streams, self.run_context, errors, self._sdk_sync.group)
+        read = [stream.name for stream in streams if limit is None]
+        for warning in catalog_edits.unused_overrides(self.run_context.catalog_edits, schema_rules(), read):
+            self.logger.warning("%s", warning)
+
+    def _check_catalog_edits(self, streams: Sequence[LakehouseStream]) -> dict[str, ConnectorError]:
+        """Log the edits that have no effect, and return the error of each stream that cannot run with its own."""
+        if any(map(catalog_edits.is_unrecorded, self.catalog_entries or ())):
+            self.logger.info("The catalog is an older version's. To edit its schemas by hand, run discovery again.")
+        errors = {}
+        for stream in streams:
+            fields = stream.fields
+            for warning in (*stream.catalog_edits.warnings, *fields.override_warnings):
+                self.logger.warning("Stream %r: %s", stream.name, warning)
+            try:
+                fields.overrides.check()
+                if not self.settings.ad_hoc:  # such a read asks every stream for FULL_TABLE
+                    stream.check_catalog_edits()
+            except ConnectorError as error:
+                errors[stream.name] = in_stream(error, stream.name)
+        return errors
 
     def _kit_streams(self) -> list[LakehouseStream]:
         return [stream for stream in self.streams.values() if isinstance(stream, LakehouseStream)]

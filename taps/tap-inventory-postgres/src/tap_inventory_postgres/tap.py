@@ -19,9 +19,6 @@ class TapInventoryPostgres(LakehouseTap[TapSettings]):
     settings_class = TapSettings
 
     def __init__(self, **kwargs: Any) -> None:
-        # The SDK's own reading of a catalog drops `replication-method`.
-        catalog = kwargs.get("catalog")
-        self._entries = catalog.get("streams", []) if isinstance(catalog, dict) else None
         self._is_test = False
         super().__init__(**kwargs)
 
@@ -31,8 +28,8 @@ class TapInventoryPostgres(LakehouseTap[TapSettings]):
 
     def discover_streams(self) -> list[TableStream]:
         readers = SharedSnapshot(self._sessions), ChangeLog(self, self._sessions)
-        if self._entries is not None:  # no source I/O may come before the opening receipts
-            streams = [TableStream(entry["tap_stream_id"], None, entry, *readers) for entry in self._entries]
+        if self.catalog_entries is not None:  # no source I/O may come before the opening receipts
+            streams = [TableStream(entry["tap_stream_id"], None, entry, *readers) for entry in self.catalog_entries]
             names = [stream.name for stream in streams]
             is_discovered = any(stream.schema["properties"] for stream in streams)
             for name in self.settings.named_streams:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, cast
 from urllib.parse import urlsplit
 
+from msgspec import structs
 from singer_sdk.singerlib import Catalog
 
 from lakehouse_kit import (
@@ -65,7 +66,7 @@ class RestStream(LakehouseStream):
             bookmark_before=self.bookmark if self._key else None,
             hides_nulls=state.hides_nulls,
         )
-        if self.mode is Mode.SNAPSHOT and (start.bookmark_before is not None or start.start_date):
+        if self._replayed and self.mode is Mode.SNAPSHOT and (start.bookmark_before is not None or start.start_date):
             raise ConnectorError("the saved run holds only changes, so it is no snapshot.", "Replay it as incremental.")
         reads_all = start.bookmark_before is None or not self.settings.replication_param
         for stream in self._group():
@@ -85,7 +86,7 @@ class RestStream(LakehouseStream):
         settings, start = self.settings, start_time(self._api)
         if not (start and self._key) or settings.start_value is not None:
             return None
-        if self.mode is Mode.SNAPSHOT:
+        if self.mode is Mode.SNAPSHOT and not self._api.ad_hoc:  # an ad hoc read is to see the rows that loads see
             if settings.window_days:
                 raise ConnectorError("a snapshot ignores start_date, so its windows have no start.", "Set start_value.")
             return None
@@ -151,7 +152,8 @@ class RestStream(LakehouseStream):
         ancestors = self.parent._fingerprint.streams if self.parent else []
         # The stored rows get a new `PARENT_KEY` column only from a full read.
         added = [PARENT_KEY] if self._parent_columns and self._parent_columns.is_hashed else []
-        return Fingerprint(self._source_id, self._api, [self.settings, *ancestors], [self.fields.map_rules, *added])
+        rules: list[object] = [self.fields.map_rules, *added, *filter(None, [self.fields.overrides.valid])]
+        return Fingerprint(self._source_id, self._api, [self.settings, *ancestors], rules)
 
     # What the kit asks of a stream
 
@@ -160,6 +162,25 @@ class RestStream(LakehouseStream):
         super().apply_catalog(catalog)
         if self.parent or (self._key and self.mode is Mode.CHANGES):
             self.replication_key = self.settings.replication_key
+        # Paging tells repeated rows by this key. `check_catalog_edits` refuses an incremental stream with none.
+        if (keys := self.catalog_edits.key_properties) or (keys is not None and not self._key):
+            self.settings = structs.replace(self.settings, primary_keys=keys)
+            self._key = self._key and ReplicationKey(self.settings)
+
+    def check_catalog_edits(self) -> None:
+        method, key = self.catalog_edits.replication_method, self.catalog_edits.replication_key
+        root = [self, *self.ancestors][-1]
+        if self.parent and (key not in (None, root.replication_key) or method not in (None, root.replication_method)):
+            cause = (
+                f"a child stream is read as its parent {self.parent.name!r} is, so it has no replication of its own."
+            )
+            raise ConnectorError(cause, "Remove replication-method and replication-key from its metadata.")
+        if self.mode is Mode.CHANGES and key not in (None, root.replication_key):
+            cause = f"its metadata has the replication-key {key!r}, but its settings have {root.replication_key!r}."
+            raise ConnectorError(cause, "Remove it from the metadata, or change replication_key.")
+        super().check_catalog_edits()
+        if self.mode is Mode.CHANGES and not (self.primary_keys or self.parent):
+            raise ConnectorError("it is INCREMENTAL with no key, so reruns would repeat rows.", "Set primary_keys.")
 
     @property
     def mode(self) -> Mode:

@@ -5,7 +5,11 @@ import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from decimal import Decimal
 from fnmatch import fnmatchcase
+from typing import Any
+
+from lakehouse_kit.errors import ConnectorError
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,14 @@ def is_under_meltano() -> bool:
 def meltano_streams() -> list[str]:
     """The stream names and patterns that `select` asks for."""
     return list(dict.fromkeys(stream for stream, _ in _select(negated=False)))
+
+
+def schema_rules() -> dict[str, dict[str, Any]]:
+    """Meltano's `schema`: the overrides by stream and then by field, either of which may be a pattern."""
+    rules: dict[str, Any] = json.loads(os.environ.get("MELTANO_EXTRACT__SCHEMA", "{}"), parse_float=Decimal)
+    for stream in (name for name, fields in rules.items() if not isinstance(fields, dict)):
+        raise ConnectorError(f"schema has no fields under {stream!r}.", "Write it like {id: {type: integer}}.")
+    return rules
 
 
 def unused_exclusions(streams: Collection[str]) -> list[str]:

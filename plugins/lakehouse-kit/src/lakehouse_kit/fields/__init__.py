@@ -2,4 +2,7 @@
 
 Start at `policy`, which joins the others: `selection` picks the fields, `stream_maps` transforms them,
 `parent_columns` follows a child's link to its parent through a map, and `masks` tells the target what is hidden.
+
+`catalog_edits` finds what the user has changed in the catalog. `overrides` applies the changes to schemas, with
+`override_schemas` for one field's schema and `conversions` for its values.
 """

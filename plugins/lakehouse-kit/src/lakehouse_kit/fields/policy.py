@@ -1,13 +1,14 @@
 """The field policy of a stream: which of its fields may land, and in what form."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from lakehouse_kit.config.meltano import SelectRules
 from lakehouse_kit.config.settings import CommonSettings, JsonSchema
 from lakehouse_kit.errors import ConnectorError
 from lakehouse_kit.fields import masks, stream_maps
+from lakehouse_kit.fields.overrides import SchemaOverrides
 from lakehouse_kit.fields.parent_columns import map_parents
 from lakehouse_kit.fields.selection import FieldPath, Selection
 from lakehouse_kit.fields.stream_maps import REMOVING, MappedStream, Rule, field_rules
@@ -19,7 +20,7 @@ _REMOVE_ALL_ROWS = {"__filter__": "False"}
 
 @dataclass(frozen=True, kw_only=True)
 class FieldPolicy:
-    """Joins the catalog, Meltano's `select` and the stream maps. Rows are first selected, and then mapped."""
+    """Joins the catalog, Meltano's `select` and the stream maps. Rows are selected, converted, and then mapped."""
 
     stream: str
     settings: CommonSettings
@@ -30,6 +31,7 @@ class FieldPolicy:
     replication_key: str | None = None
     kept_columns: Sequence[str] = ()
     source_fields: Sequence[str] | None = None  # all that the source has now, if the stream knows
+    overrides: SchemaOverrides = field(default_factory=SchemaOverrides)
 
     # For streams
 
@@ -97,8 +99,18 @@ class FieldPolicy:
         plain_names = (name for name in hidden if not set(name) & set("*?[."))
         return [name for name in plain_names if self.source_fields is not None and name not in self.source_fields]
 
+    @property
+    def override_warnings(self) -> list[str]:
+        """A sentence for each override that a stream map keeps from describing its column."""
+        names = (name for name in self.assigned_fields if name in self.overrides.expected)
+        return [f"stream_maps sets {name!r}, so its schema override only converts the map's input." for name in names]
+
     def apply(self, block: Block) -> tuple[Block, set[str]]:
-        """Return the block with only its selected fields, and the names of the new fields that were withheld."""
+        """Return the block's selected fields in their overridden types, and the new fields that were withheld."""
+        block, withheld = self._select_from(block)
+        return self.overrides.apply(block) if self.overrides.given else block, withheld
+
+    def _select_from(self, block: Block) -> tuple[Block, set[str]]:
         selection = self.selection
         if selection.keeps_all():
             return block, set()
@@ -112,6 +124,9 @@ class FieldPolicy:
 
     def mapped_streams(self, schema: JsonSchema) -> list[MappedStream]:
         """What the stream maps make of this stream, given the schema of its selected fields."""
+        if self.overrides.given:
+            added = filter(self.selection.keeps, self.overrides.expected) if self.source_fields is None else ()
+            schema = self.overrides.apply_to_schema(schema, added, self.assigned_fields)
         return stream_maps.map_stream(self.settings, self.stream, schema, self.primary_keys, self.kept_columns)
 
     def mapped_parents(self, mapped: MappedStream, parents: Sequence[Record]) -> list[Record]:
@@ -123,7 +138,7 @@ class FieldPolicy:
                     "Select it, or hash it with a stream map.",
                     stream=self.stream,
                 )
-        return map_parents(self.settings, mapped, parents)
+        return map_parents(self.settings, mapped, as_records(self.overrides.apply(list(parents))))
 
     def masks(self, mapped: MappedStream, schema: JsonSchema | None, is_open: bool) -> dict[str, str]:
         """A receipt's `masks`. `schema` is None while the fields are inferred from records."""

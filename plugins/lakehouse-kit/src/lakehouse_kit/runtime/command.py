@@ -43,9 +43,13 @@ class _Metadata(msgspec.Struct):
     metadata: _Selected
 
 
+class _Schema(msgspec.Struct):
+    properties: dict[str, Any] | None = None
+
+
 class _Entry(msgspec.Struct):
     tap_stream_id: str
-    schema: dict[str, Any] = {}
+    schema: _Schema = msgspec.field(default_factory=_Schema)
     metadata: list[_Metadata] = []
 
 

@@ -53,6 +53,9 @@ class SdkStream(LakehouseStream):
     def state_holders(self) -> list[LakehouseStream]:
         return []
 
+    def check_catalog_edits(self) -> None:
+        """The stream's own `apply_catalog` has decided, and it may have replication methods of its own."""
+
     @property
     def selected_descendants(self) -> list[str]:
         return sorted({one.name for one in self.sdk_stream.descendent_streams if one.selected})

@@ -50,6 +50,8 @@ class Plan:
         columns = [(one.name, one.number, one.sql_type, list(one.type.labels)) for one in self.columns]
         facts = (self.relation.sql, self.relation.oid, self.relation.file, self.stream.where, list(self.key), columns)
         more += () if self.encoding == "UTF8" else (self.encoding,)
+        overrides = self.stream.fields.overrides
+        more += tuple((one.name, override) for one in self.columns if (override := overrides.of(one.name)))
         return hashlib.sha256(repr((facts, self.zone, self.stream.fields.map_rules, more)).encode()).hexdigest()[:16]
 
     def schema_message(self, schema: JsonSchema) -> Schema:

@@ -33,6 +33,19 @@ class RelationStream(LakehouseStream):
         super().apply_catalog(catalog)
         self.primary_keys, self.replication_key = keys
 
+    def check_catalog_edits(self) -> None:
+        """Warn of each edit that the settings, or the replication method, overrule."""
+        edits = self.catalog_edits
+        stated = {
+            "replication-method": (edits.replication_method, self.options.replication_method),
+            "replication-key": (edits.replication_key, self.options.replication_key),
+            "key-properties": (edits.key_properties, list(self.primary_keys)),
+        }
+        for name, (chosen, used) in stated.items():
+            if chosen not in (None, used):
+                reason = f"its settings say {used}" if used else f"it is {self.options.replication_method}"
+                self.warn(f"the {name} in its metadata has no effect, since {reason}.")
+
     @property
     def source(self) -> str:
         schema = self.relation.schema if self.relation else stream_metadata(self._entry).get("schema-name")
@@ -40,9 +53,11 @@ class RelationStream(LakehouseStream):
         return self.name if self.options.query else f"{schema}.{self.name.removeprefix(schema + '-')}"
 
     def key_of(self, relation: Relation | None) -> Sequence[str]:
-        """A catalog states the key several times, and the one that differs from the database's is the user's."""
+        """An older catalog does not record its edits. There, a key that differs from the database's is the user's."""
         if self.options.primary_keys is not None:
             return self.options.primary_keys
+        if self.catalog_edits.key_properties is not None:
+            return self.catalog_edits.key_properties
         discovered, columns = (relation.key, {one.name for one in relation.columns}) if relation else ((), set())
         names = ("key-properties", "view-key-properties", "table-key-properties")
         for stated in filter(None, [*map(stream_metadata(self._entry).get, names), self._entry.get("key_properties")]):
