@@ -31,9 +31,7 @@ def run(tmp_path):
 
 
 def rejected(lakehouse, table):
-    return sorted(
-        json.loads(row["record"])["id"] for row in lakehouse.delta(f"{table}_rejected").to_pyarrow_table().to_pylist()
-    )
+    return sorted(json.loads(row["record"])["id"] for row in lakehouse.rows(f"{table}_rejected", by="line"))
 
 
 def test_rest(run, host, lakehouse):

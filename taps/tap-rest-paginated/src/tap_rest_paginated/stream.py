@@ -51,7 +51,8 @@ class RestStream(LakehouseStream):
         self._key = ReplicationKey(settings) if settings.replication_key else None
 
     def get_blocks(self) -> Iterator[Message]:
-        for stream in self._group()[1:]:
+        is_sample = self.limit is not None and not self.tap.input_catalog  # a catalog may yet give a child its key
+        for stream in () if is_sample else self._group()[1:]:
             if self.mode is Mode.CHANGES and stream.is_active and not stream.primary_keys:
                 raise ConnectorError(f"its child {stream.name!r} is upserted, so it needs a key.", "Set primary_keys.")
         state = GroupState(self, {stream: stream._fingerprint for stream in self._group()}, self._replayed)
