@@ -117,7 +117,6 @@ class Coordinator:
         advanced = False
         for name, receipt in receipts:
             if (stream := self.streams.get(name)) and isinstance(stream.policy, ReceiptPolicy):
-                self._attempt(stream, stream.policy.on_mode(receipt))
                 _, actions = decision = stream.policy.on_receipt(receipt)
                 self._attempt(stream, decision)
                 advanced |= not stream.error and any(isinstance(action, do.Checkpoint | do.End) for action in actions)

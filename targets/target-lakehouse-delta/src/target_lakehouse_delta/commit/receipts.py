@@ -53,14 +53,6 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
             return replace(self, counts=counts).on_error(late)
         return self._then(counts=counts) if self.is_open else self._then(do.Discard(), counts=counts, in_step=False)
 
-    def on_mode(self, receipt: Receipt) -> Decision:
-        """Turn an open snapshot into `changes`, if its sender has found that it may not have every row."""
-        is_current = self.is_open and receipt.id == self.receipt.id
-        if not (is_current and (self.receipt.mode, receipt.mode) == (Mode.SNAPSHOT, Mode.CHANGES)):
-            return self._then()
-        changes = replace(self.receipt, mode=Mode.CHANGES, replication_key=receipt.replication_key)
-        return self._then(do.OpenExtract(changes), receipt=changes)
-
     def on_receipt(self, receipt: Receipt) -> Decision:
         if self.phase in (Phase.FAILED, Phase.FATAL):
             return self._then()
@@ -68,6 +60,8 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
             return self._open(receipt) if receipt.opens else self._then()
         if not self.is_open or receipt.id != self.receipt.id:
             return self._then()
+        if (self.receipt.mode, receipt.mode) == (Mode.SNAPSHOT, Mode.CHANGES):
+            return self._become_changes(receipt)
         if receipt.batches:  # only the target has counted the rows in their files
             receipt = replace(receipt, rows=max(receipt.rows or 0, self._arrived()))
         latest = replace(self.receipt, status=receipt.status, resumes=receipt.resumes)
@@ -105,6 +99,13 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
             # Rows that a mapper filters out cause no commit, so there a table's stamp may rightly be behind.
             builds_on=None if self.allow_filtered else receipt.stamp,
         )
+
+    def _become_changes(self, receipt: Receipt) -> Decision:
+        """The sender has found that its open snapshot may lack rows. The next receipt is the first checkpoint."""
+        changes = replace(self.receipt, mode=Mode.CHANGES, replication_key=receipt.replication_key)
+        policy = replace(self, receipt=changes)
+        after, actions = policy._then() if receipt.status is Status.RUNNING else policy.on_receipt(receipt)
+        return after, (do.OpenExtract(changes), *actions)
 
     def _advance(self, receipt: Receipt) -> Decision:
         if receipt.parents and receipt.mode is Mode.CHANGES:
