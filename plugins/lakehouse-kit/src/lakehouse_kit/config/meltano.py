@@ -35,6 +35,11 @@ def is_under_meltano() -> bool:
     return "MELTANO_PROJECT_ROOT" in os.environ
 
 
+def extractor_name() -> str | None:
+    """Meltano's name for the running tap. It is all that tells two accounts apart where their settings are unknown."""
+    return os.environ.get("MELTANO_EXTRACTOR_NAME")
+
+
 def meltano_streams() -> list[str]:
     """The stream names and patterns that `select` asks for."""
     return list(dict.fromkeys(stream for stream, _ in _select(negated=False)))

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from singer_sdk import Stream
 from singer_sdk.singerlib import SelectionMask
 
+from lakehouse_kit.config.meltano import extractor_name
 from lakehouse_kit.errors import ConnectorError
 from lakehouse_kit.hosts import canonical_host
 from lakehouse_kit.protocol.receipts import Mode
@@ -47,7 +48,7 @@ class SdkStream(LakehouseStream):
 
     @property
     def source_identities(self) -> Sequence[object]:
-        return [[self.tap_name, canonical_host(self.origin or ""), self.name]]
+        return [[extractor_name() or self.tap_name, canonical_host(self.origin or ""), self.name]]
 
     @property
     def state_holders(self) -> list[LakehouseStream]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 
+from lakehouse_kit.config.meltano import extractor_name
 from lakehouse_kit.errors import ConnectorError, describe
 from lakehouse_kit.protocol.lines import whole_lines, widen_pipe
 from lakehouse_kit.protocol.messages import TargetGoneError, write_lines
@@ -134,7 +135,9 @@ def _read_own_state(text: str) -> WrapperState:
 
 
 def _source_ids(command: list[str]) -> list[str]:
-    """Identify the source by the tap's name alone, which outlasts an upgrade, a move and a change of settings."""
+    """Identify the source by a name alone, which outlasts an upgrade, a move and a change of settings."""
+    if extractor := extractor_name():
+        return [digest(extractor)]
     for word in command:
         if word.startswith("--"):
             break
