@@ -22,6 +22,9 @@ def test_upserts_with_keys_and_appends_without(lakehouse):
         ("upsert", False),
         ("append-only", False),
     ]
+    assert [bool(row["note"]) for row in lakehouse.audit()] == [False, False, False, True]
+    assert f"Stream 'plain': {lakehouse.last_audit('note')}" in result.log
+    assert "twice. Run the tap under with-receipts" in result.log
 
 
 def test_interleaved_streams_in_any_spelling(lakehouse):
@@ -240,11 +243,10 @@ def test_rows_after_the_closing_add_to_their_version_also_under_overwrite(lakeho
     assert lakehouse.ids() == [1, 2, 3]
 
 
-def test_version_with_no_rows_empties_the_table_only_if_allowed(lakehouse):
+def test_version_with_no_rows_that_is_never_closed_cannot_empty_the_table(lakehouse):
     lakehouse.load(KEYED, records([1], version=1), activate(1)).ok()
-    lakehouse.load(KEYED, state({}), activate(2)).failed("allow_shrink")
-    lakehouse.load(KEYED, state({}), activate(2), streams={"items": {"allow_shrink": True}}).ok()
-    assert lakehouse.ids() == []
+    lakehouse.load(KEYED, state({}), activate(2), streams={"items": {"allow_shrink": True}}).failed("with-receipts")
+    assert lakehouse.ids() == [1]
 
 
 def test_closed_version_is_audited_as_succeeded_when_another_stream_fails(lakehouse):

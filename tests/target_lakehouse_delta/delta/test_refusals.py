@@ -60,11 +60,12 @@ def test_table_keeps_to_its_source(filled, other):
 
 def test_stream_that_a_mapper_renamed(filled):
     old = {"stream": "old", "source": "items", "origin": "shop.example"}
-    messages = [receipt("running", **old), schema(), records([1]), receipt("complete", 1, **old)]
+    other = [receipt("running", stream="other"), schema("other"), receipt("complete", 0, stream="other")]
+    messages = [receipt("running", **old), other, schema(), records([1]), receipt("complete", 1, **old)]
     filled.load(messages).failed("Stream 'items'", "no receipt", "receipt_from")
     assert (filled.ids(), filled.has("old")) == (list(range(10)), False)
     filled.load(messages, **allow(receipt_from="old")).ok()
-    assert (filled.ids(), filled.last_audit("verified")) == ([1], True)
+    assert (filled.ids(), filled.audit()[-2]["verified"]) == ([1], True)
 
 
 def test_stream_that_a_mapper_filtered(filled):
@@ -77,14 +78,19 @@ def test_stream_that_a_mapper_filtered(filled):
 @pytest.mark.parametrize("opening", [[activate(2)], []])
 def test_foreign_version_that_is_never_closed(filled, opening):
     messages = [schema(keys=["id"]), opening, records(range(5, 12), version=2)]
-    refused(filled, messages, "never closed", "load_method")
-    filled.load(messages, load_method="overwrite").ok()
-    assert filled.ids() == list(range(5, 12))
+    refused(filled, messages, "never closed", "with-receipts", "load_method: upsert")
+    filled.load(messages, load_method="upsert").ok()
+    assert filled.ids() == list(range(12))
 
 
-def test_overwrite_without_a_closing_signal_cannot_halve_the_table(filled):
-    messages = [schema(), records(range(4))]
-    refused(filled, messages, "4 rows would replace 10", "allow_shrink", load_method="overwrite")
+def test_overwrite_that_nothing_closes_never_shrinks_the_table(filled):
+    settings = {"load_method": "overwrite", "env": {"MELTANO_EXTRACTOR_NAME": "tap-x"}, **allow(allow_shrink=True)}
+    one_key_twice = [schema(keys=["id"]), records([*range(9), 0])]
+    refused(filled, one_key_twice, "9 rows would replace 10", "`lakehouse add-receipts tap-x`", **settings)
+    incremental = schema() | {"bookmark_properties": ["id"]}
+    refused(filled, [incremental, records(range(9, 30))], "an earlier 'id'", "with-receipts", **settings)
+    filled.load(incremental, records([*range(9), 20]), **settings).ok()
+    assert "nothing says that the tap sent all rows" in filled.last_audit("note")
     filled.load(schema(), records([7], version=1), activate(1), load_method="overwrite").ok()
     assert filled.ids() == [7]
 

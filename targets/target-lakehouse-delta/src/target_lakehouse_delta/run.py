@@ -1,6 +1,7 @@
 """One run of the target: reads the input, keeps the time, and writes the audit rows."""
 
 import time
+from collections.abc import Iterator
 from itertools import chain
 from math import inf
 
@@ -9,6 +10,7 @@ from lakehouse_kit.fields.stream_maps import unused_maps
 from target_lakehouse_delta import logger
 from target_lakehouse_delta.coordinator import Coordinator
 from target_lakehouse_delta.singer.chunks import ChunkReader
+from target_lakehouse_delta.singer.config_test import unless_config_test
 from target_lakehouse_delta.singer.messages import TruncatedInputError
 from target_lakehouse_delta.singer.parallel import ParallelRecordReader
 from target_lakehouse_delta.sink.context import RunContext
@@ -18,18 +20,26 @@ RUNNING_ROW_SECONDS = 180
 
 def run(context: RunContext, chunks: ChunkReader) -> None:
     """Load the input. Whatever happens, write the audit rows, and raise if anything failed."""
-    coordinator, failure = Coordinator(context), None
+    coordinator, failure, is_test = Coordinator(context), None, False
     try:
+        if (lines := unless_config_test(iter(chunks))) is None:
+            is_test = True
+            context.check_access()
+            logger.info("The settings are valid, and the lakehouse can be written. Meltano's test row is not stored.")
+            return
         try:
-            _read(context, chunks, coordinator)
+            _read(context, chunks, lines, coordinator)
         except TruncatedInputError:
             if not (coordinator.has_receipts and coordinator.open_streams()):  # else those streams report the crash
                 raise
         coordinator.finish(chunks.stopped_by)
     except Exception as error:
+        if is_test:  # it is no run, so it gets no audit row
+            raise
         failure = str(error) if isinstance(error, ReportedError) else report(logger, error)
         for stream in coordinator.open_streams():
             stream.apply(stream.policy.on_run_failed(failure))
+    coordinator.report_uncounted()
     failure = failure or next((stream.error for stream in coordinator.streams.values() if stream.error), None)
     rows = context.audit_rows() or [context.blank_row.ended(failure)]
     try:
@@ -47,12 +57,12 @@ def run(context: RunContext, chunks: ChunkReader) -> None:
         raise ReportedError("The run failed.")
 
 
-def _read(context: RunContext, chunks: ChunkReader, coordinator: Coordinator) -> None:
+def _read(context: RunContext, chunks: ChunkReader, lines: Iterator[bytes], coordinator: Coordinator) -> None:
     """Pass the messages on, and between chunks do what is due: a commit, or the `Running` audit rows."""
     reader = ParallelRecordReader(keep_times=context.settings.add_record_metadata)
     interval, saved_streams = context.settings.max_commit_interval, 0
     commit_at, pause_at, running_rows_at = inf, inf, time.monotonic() + RUNNING_ROW_SECONDS
-    for chunk in chain(chunks, [b""]):  # an empty chunk says that the input is idle
+    for chunk in chain(lines, [b""]):  # an empty chunk says that the input is idle
         busy_stream = coordinator.streams.get(reader.stream or "")
         for message in reader.read_ahead(chunk, busy_stream.flat_reader if busy_stream else None):
             coordinator.take(message)

@@ -58,6 +58,10 @@ class StreamLoader:
             keys = message.key_properties or []
             if (schema := (decode_json(message.schema), [keys] if isinstance(keys, str) else keys)) != self._schema:
                 self._set_schema(*schema)
+            match message.bookmark_properties:
+                case str(field) | [str(field), *_]:
+                    for sink in self.sinks:
+                        sink.bookmark_field = field
             self.apply(self.policy.on_schema(tuple(sink.settings for sink in self.sinks)))
         elif message.type == "ACTIVATE_VERSION":
             self._read_stored_version(message.version)
@@ -186,7 +190,9 @@ class StreamLoader:
         for sink in self.sinks:
             self._add_note(sink.check_stamp(commit.builds_on))
         for sink in self.sinks:
-            sink.commit(commit)
+            if warning := sink.commit(commit):
+                logger.warning("Stream %r: %s", sink.name, warning)
+                self._add_note(warning)
         counts = self.policy.counts
         while self._batch_files and self._batch_files[0][0] <= counts.received - counts.pending:
             _, file = self._batch_files.pop(0)

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from lakehouse_kit import ConnectorError
 from target_lakehouse_delta.commit import actions as do
 from target_lakehouse_delta.commit.policy import CommitPolicy, Decision, Phase, RowLabel
+from target_lakehouse_delta.remedies import use_receipts
 from target_lakehouse_delta.settings import StreamSettings
 
 
@@ -72,19 +73,15 @@ class PlainPolicy(CommitPolicy, frozen=True, kw_only=True):
 
     def on_end_of_input(self) -> Decision:
         """Find what would fail this stream, before any stream makes its last commit in `on_all_checked`."""
-        # An emptied source and a tap that crashed at once look the same, so the user decides.
-        may_be_empty = not self.uncommitted and all(output.allow_shrink for output in self.outputs)
-        policy = replace(self, closed_empty=self.closed_empty or may_be_empty)
         has_no_method = any(output.load_method is None and output.file is None for output in self.outputs)
-        if self._replaces_older_rows() and has_no_method and not policy.closed_empty:
-            cause = f"version {self.opened} was opened but never closed, so nothing says that the tap finished."
+        if self._replaces_older_rows() and has_no_method and not self.closed_empty:
+            cause = f"version {self.opened} was opened but never closed, so nothing says that the tap sent all rows."
             remedy = (
-                "If it never closes its versions, set load_method to overwrite (a full table) or upsert (changes)."
-                if self.uncommitted
-                else "If the source is empty, set allow_shrink: true for the stream; else set load_method."
+                f"{use_receipts()}. Or, if the stream has a key, set load_method: upsert for it under streams, which "
+                "keeps the rows that a run does not send."
             )
             return self.on_error(ConnectorError(cause, remedy))
-        return policy._then(do.Checkpoint(), do.DryRun(policy._last_commit()))
+        return self._then(do.Checkpoint(), do.DryRun(self._last_commit()))
 
     def on_all_checked(self) -> Decision:
         commit = self._last_commit()

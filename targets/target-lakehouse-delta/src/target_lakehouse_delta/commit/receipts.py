@@ -6,6 +6,7 @@ from lakehouse_kit.errors import ConnectorError, RelayedError, excerpt
 from lakehouse_kit.protocol.receipts import Mode, Proof, Receipt, Stamp, Status, digest, refuse_miscount
 from target_lakehouse_delta.commit import actions as do
 from target_lakehouse_delta.commit.policy import CommitPolicy, Decision, Phase, RowLabel
+from target_lakehouse_delta.remedies import stream_setting
 
 _NO_KEYS_NOTE = (
     "The stream has neither a key nor a replication key, so a row that the tap sends again after a successful run is "
@@ -16,6 +17,7 @@ _NO_KEYS_NOTE = (
 class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
     """Commits only rows that a receipt has counted. A stream may send several extracts in turn."""
 
+    name: str  # of the stream, as it arrives
     receipt: Receipt  # of the current extract, with the positions of its last checkpoint
     allow_filtered: bool
     keyless_fields: tuple[frozenset[str], ...] = ()  # the unmapped fields of each output that is appended with no key
@@ -123,11 +125,7 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
             unexplained = ConnectorError("the tap failed and gave no reason.", "See its log.")
             return self._abort(RelayedError(excerpt(receipt.error, 1500)) if receipt.error else unexplained)
         if not self.in_step:
-            error = ConnectorError(
-                f"the tap sent {sent:,} rows but {arrived:,} arrived.",
-                "If a mapper filters the stream, set allow_filtered: true for it under streams; "
-                "if it renames it, set receipt_from for the new name.",
-            )
+            error = ConnectorError(f"the tap sent {sent:,} rows but {arrived:,} arrived.", self._miscount_remedy(sent))
             return self._abort(error, Phase.FAILED)
         lacks_schema = not self.has_schema and not sent
         if receipt.status is Status.PARTIAL and lacks_schema:  # the tap has skipped the stream, and its note says why
@@ -148,6 +146,15 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
             actions += (do.UpdateAuditRow(receipt.source_rows, _NO_KEYS_NOTE, "no keys"),)
         policy, commit = policy._commit(final=True)
         return policy._then(*actions, *commit, do.End(proof=proof), phase=Phase.SUCCEEDED)
+
+    def _miscount_remedy(self, sent: int) -> str:
+        if self._arrived() > sent:
+            return "Check the tap, and that no mapper adds rows to the stream."
+        if not self.has_schema:
+            return "If a mapper renames it, see the error for the new name. If it drops it, deselect it at the tap."
+        drops = "" if self._arrived() else "If a mapper drops the stream, deselect it at the tap. "
+        line = stream_setting(self.name, allow_filtered=True)
+        return f"{drops}Only if a mapper filters its rows, add this to the target's config: {line}"
 
     def _close_capped_log(self, receipt: Receipt) -> Decision:
         """A capped read may start anywhere and stop inside an event, so its positions would hide the real run's."""

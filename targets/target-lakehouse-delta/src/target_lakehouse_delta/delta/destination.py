@@ -51,7 +51,7 @@ class TableDestination:
 
     def check_overwrite(self, request: CommitRequest) -> None:
         """Raise now if the overwrite would be refused."""
-        refusals.refuse_unproven_overwrite(self.open(), request)
+        refusals.refuse_unproven_overwrite(self.open(), request, request.rows)
 
     def prepare(self, request: CommitRequest) -> tuple[TableWrite, Callable[[], Outcome]]:
         """Return a description of the commit, for the open run's file, and the function that makes it."""

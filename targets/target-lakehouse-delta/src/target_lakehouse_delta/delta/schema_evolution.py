@@ -120,7 +120,7 @@ def _widened(
     if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
         raise ConnectorError(
             f"the table's column {column.name!r} is {column.type}, which this target does not write.",
-            "Load into another table, or set load_method: overwrite.",
+            "Give the stream another table under streams.",
         )
     return widening.common_type(kinds | {column.type}, lambda: chain(values(), stored_values(column.name)))
 

@@ -22,6 +22,7 @@ class Message(msgspec.Struct, gc=False):
     value: Raw = Raw()
     schema: Raw = Raw()
     key_properties: list[str] | str | None = None
+    bookmark_properties: Any = None
     encoding: dict[str, Any] | None = None
     manifest: list[str] | None = None
 

@@ -4,11 +4,16 @@ import os
 import uuid
 from datetime import UTC, datetime
 
+from obstore.exceptions import BaseError
+
 from lakehouse_kit import ConnectorError
 from target_lakehouse_delta import logger
 from target_lakehouse_delta.audit.audit_log import AUDIT_TABLE, KILLED, AuditRow
+from target_lakehouse_delta.audit.open_runs import FOLDER as OPEN_RUNS
 from target_lakehouse_delta.audit.open_runs import PendingCommit, RunAuditor
+from target_lakehouse_delta.delta import write_errors
 from target_lakehouse_delta.delta.destination import TableDestination
+from target_lakehouse_delta.delta.table import open_table
 from target_lakehouse_delta.files import formats
 from target_lakehouse_delta.files.destination import FileDestination
 from target_lakehouse_delta.settings import TargetSettings
@@ -46,6 +51,18 @@ class RunContext:
         # By path: what it holds, in words for an error, and which stream writes it.
         self._owners: dict[str, tuple[str, str | None]] = {audit_path.casefold(): ("the audit log", None)}
 
+    def check_access(self) -> None:
+        """Raise unless a run could open the audit log, and write both tables and files. Leave no file behind."""
+        store, audit_path = self._locations.store, self._locations.table_path(AUDIT_TABLE)
+        open_table(store, audit_path)  # the Delta library signs in by itself
+        for folder in (audit_path.rpartition("/")[0], OPEN_RUNS):
+            path = f"{folder}/_write_test_{uuid.uuid4().hex}"
+            try:
+                store.files.put(path, b"")
+                store.delete([path])
+            except (BaseError, OSError) as error:
+                raise write_errors.explain(error, folder) from None
+
     def count_unparsed(self, size: int) -> None:
         self.unparsed_bytes += size
 
@@ -54,6 +71,11 @@ class RunContext:
 
     def take_audit_row(self, sink: object) -> AuditRow:
         return self._rows.pop(sink)
+
+    def forget(self, sink: object, stream: str) -> None:
+        """Drop the audit row and the destinations of a stream that has turned out to have another name."""
+        del self._rows[sink]
+        self._owners = {path: owner for path, owner in self._owners.items() if owner[1] != stream}
 
     def audit_rows(self) -> list[AuditRow]:
         """Return the rows to write if the run ended now."""

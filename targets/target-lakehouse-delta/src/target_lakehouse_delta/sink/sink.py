@@ -9,10 +9,11 @@ from lakehouse_kit.protocol.receipts import Mode, Receipt, Stamp
 from target_lakehouse_delta.audit.audit_log import KILLED, AuditRow
 from target_lakehouse_delta.audit.open_runs import PendingCommit
 from target_lakehouse_delta.commit.actions import Commit
-from target_lakehouse_delta.delta.destination import TableDestination
+from target_lakehouse_delta.delta.destination import TableDestination, TableWrite
 from target_lakehouse_delta.delta.guards import log_positions, lost_rows
 from target_lakehouse_delta.delta.request import CommitRequest
 from target_lakehouse_delta.files.destination import FileDestination
+from target_lakehouse_delta.remedies import use_receipts
 from target_lakehouse_delta.settings import LoadMethod
 from target_lakehouse_delta.sink import quarantine
 from target_lakehouse_delta.sink.context import RunContext
@@ -20,7 +21,7 @@ from target_lakehouse_delta.sink.staging import Staged, Staging
 
 _NO_KEY = (
     "an upsert needs a key, and the stream has none.",
-    "Set key_properties for it under streams, or unset load_method.",
+    "Set key_properties for it under streams to columns that are unique, or unset load_method.",
 )
 
 
@@ -34,6 +35,7 @@ class Sink:
         self._template: CommitRequest | None = None  # what all commits share, from the first SCHEMA on
         self._extract_id: str | None = None
         self.keyless_fields: frozenset[str] | None = None  # its unmapped fields, if it drops repeats by their values
+        self.bookmark_field: str | None = None  # the replication key that its SCHEMA names
         self._activated = False  # an ACTIVATE_VERSION has replaced the table in this run
         self._destination: TableDestination | FileDestination | None = None
         self._quarantine: TableDestination | None = None
@@ -135,13 +137,14 @@ class Sink:
             if request.method == "overwrite" and self.table:
                 self.table.check_overwrite(request)
 
-    def commit(self, commit: Commit) -> None:
+    def commit(self, commit: Commit) -> str | None:
+        """Commit the checkpointed rows. Return a warning if the table may now be wrong and the target cannot tell."""
         if self._template is None or self._destination is None:
-            return
+            return None
         staged = self.staging.take_checkpointed()
         is_stamped = commit.receipt is not None and commit.receipt.stamp is not None  # though a map left no row
         if not (staged.rows or staged.rejects or staged.parents or commit.final or is_stamped):
-            return
+            return None
         request = self._request(self._template, staged, commit)
         if request.method == "upsert" and request.rows and not request.keys:  # rows under an empty SCHEMA
             raise ConnectorError(*_NO_KEY)
@@ -154,10 +157,12 @@ class Sink:
             row = replace(row, load_method=request.method)
         write, make_commit = self._destination.prepare(request)
         self._context.save_progress(PendingCommit(write, row.ended(None if commit.final else KILLED, commit.proof)))
+        had_table = isinstance(write, TableWrite) and write.after >= 0 and row.table_version is None
         self.set_row(row.plus(make_commit()))
         if self._activates(commit):  # rows of the version that come after it must add to it
             self._activated = True
             self._template = replace(self._template, method=self._choose_method(None, has_key=bool(request.keys)))
+        return _unproven_load_warning(request) if had_table else None
 
     def _activates(self, commit: Commit) -> bool:
         return commit.activates and self.settings.load_method != "append-only"
@@ -173,4 +178,18 @@ class Sink:
             receipt=commit.receipt,
             version=commit.version,
             closed=activates or commit.receipt is not None,
+            bookmark_field=self.bookmark_field,
         )
+
+
+def _unproven_load_warning(request: CommitRequest) -> str | None:
+    """Say what may have gone wrong in the first commit of a tap with no receipts into an existing table."""
+    if request.closed or not request.rows:
+        return None
+    if request.method == "overwrite":
+        doubt = "The table was replaced, though nothing says that the tap sent all rows. If it sent a part, the rest"
+        return f"{doubt} is gone. {use_receipts()}, and unset load_method."
+    if request.method == "append-only" and request.settings.load_method is None:
+        doubt = "The stream has no key, so its rows were appended. Any that an earlier run sent are now in the table"
+        return f"{doubt} twice. {use_receipts()}."
+    return None

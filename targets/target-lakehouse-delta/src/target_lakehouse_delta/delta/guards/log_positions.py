@@ -16,7 +16,7 @@ from target_lakehouse_delta.delta.request import Load
 from target_lakehouse_delta.delta.table import Table, quoted
 from target_lakehouse_delta.storage.spool import Block
 
-_REMEDY = "Load into a new table, or delete this one and clear the state."
+_REMEDY = "Give the stream a new table under streams, and run the tap without its state."
 
 
 def find_gap(stored: Metadata, receipt: Receipt) -> str | None:

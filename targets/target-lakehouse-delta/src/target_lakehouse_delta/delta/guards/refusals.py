@@ -1,18 +1,54 @@
 """Refuses the loads that would destroy good data or leave the table incomplete."""
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from lakehouse_kit import DELETED_AT, ConnectorError
 from lakehouse_kit.protocol.receipts import Proof, Receipt, Status
+from target_lakehouse_delta.arrow.widening import convert
 from target_lakehouse_delta.delta.metadata import Txn, field_name
 from target_lakehouse_delta.delta.request import CommitRequest, Load
 from target_lakehouse_delta.delta.table import Table
+from target_lakehouse_delta.remedies import use_receipts
 
 
-def refuse_unproven_overwrite(table: Table, request: CommitRequest, *, keeps_deleted_rows: bool = False) -> None:
+def refuse_unproven_overwrite(table: Table, request: CommitRequest, new: int) -> None:
+    """`new` is the number of rows that would replace the table's."""
     stored = table.rows
-    if keeps_deleted_rows and DELETED_AT in table.schema.names:
+    if keeps_deleted_rows(table, request) and DELETED_AT in table.schema.names:
         stored = sum(times.null_count for times in table.values(DELETED_AT))
-    if not table.metadata.get(Txn.CAPPED):
-        refuse_unproven_replacement(request, stored, request.rows, "rows")
+    if request.closed:
+        if not table.metadata.get(Txn.CAPPED):
+            refuse_unproven_replacement(request, stored, new, "rows")
+        return
+    # A tap that has crashed, or that sends only what is new, looks like a source that has shrunk. No setting can tell.
+    if new < stored:
+        cause = f"{new:,} rows would replace {stored:,}, and nothing says that the tap sent all rows."
+    elif stored and _starts_after_table(table, request):
+        cause = f"the table has rows with an earlier {request.bookmark_field!r} than any that came, so the tap may "
+        cause += "have sent only what is new, and load_method: overwrite would keep only that."
+    else:
+        return
+    raise ConnectorError(cause, f"{use_receipts()}, and unset load_method.")
+
+
+def keeps_deleted_rows(table: Table, request: CommitRequest) -> bool:
+    """Whether an overwrite keeps the rows that are gone, as soft deletes."""
+    if request.version is not None:  # ACTIVATE_VERSION
+        return not request.hard_delete
+    has_soft_deletes = bool(request.soft_delete_keys and request.receipt) and DELETED_AT in table.schema.names
+    return has_soft_deletes and not table.metadata.get(Txn.CAPPED)
+
+
+def _starts_after_table(table: Table, request: CommitRequest) -> bool:
+    """Whether the table has an earlier value of the stream's replication key than all of the request's rows."""
+    field = request.bookmark_field
+    for column in (column for column in table.schema if field_name(column) == field):
+        sent = [convert(block.load()[field], column.type) for block in request.blocks if field in block.filled]
+        if sent and all(values is not None for values in sent):
+            earliest = pc.min(pa.chunked_array(sent))
+            return any(pc.less(values, earliest).true_count for values in table.values(column.name))
+    return False
 
 
 def refuse_unproven_replacement(request: CommitRequest, old: int, new: int, unit: str) -> None:
@@ -25,17 +61,20 @@ def refuse_unproven_replacement(request: CommitRequest, old: int, new: int, unit
         )
     if not old or request.settings.allow_shrink:
         return
+    remedy = "Check the source. If it really has no more rows, set allow_shrink: true under streams, for one run."
     if not request.rows and request.rejected:
+        remedy = "See the reasons in the table of rejected records, and correct the source or its schema."
         cause = f"every record was invalid, which would leave nothing of {old:,} {unit}."
     elif receipt and not request.rows and receipt.source_rows is None and new < old:
         cause = f"the snapshot is empty and the source gave no count to prove it, but {old:,} {unit} are stored."
-    elif not request.closed and new < old / 2:
-        cause = f"{new:,} {unit} would replace {old:,}, and nothing says that the tap finished."
+    elif not request.closed and new < old / 2:  # only a file comes here
+        cause = f"{new:,} {unit} would replace {old:,}, and nothing says that the tap sent all rows."
+        remedy = f"{use_receipts()}, or put {{run_id}} in the file's path."
     elif receipt and receipt.proof is Proof.NONE and new < old / 2:
         cause = f"{new:,} {unit} would replace {old:,}, and nothing proves that the snapshot is whole."
     else:
         return
-    raise ConnectorError(cause, "If that is right, set allow_shrink: true for the stream, under streams.")
+    raise ConnectorError(cause, remedy)
 
 
 def refuse_changes_without_table(load: Load, receipt: Receipt) -> None:
@@ -51,5 +90,5 @@ def refuse_unknown_key(load: Load) -> None:
         if load.rows and load.table.rows:
             raise ConnectorError(
                 f"{load.table.path} has no column for the key {key!r}, so its rows cannot be matched.",
-                "Set key_properties to columns that it has, or give the stream another table under streams.",
+                "Set key_properties to unique columns that it has, or give the stream another table under streams.",
             )

@@ -34,21 +34,17 @@ def append(load: Load) -> None:
 def overwrite(load: Load) -> None:
     """Replace the table's rows. Under `hard_delete: false`, those that are gone stay as soft deletes."""
     table = load.table
-    if load.version is not None:  # ACTIVATE_VERSION
-        keeps_deleted_rows = not load.hard_delete
-    else:  # a snapshot keeps them only in a table that has soft deletes
-        has_soft_deletes = bool(load.soft_delete_keys and load.receipt) and DELETED_AT in table.schema.names
-        keeps_deleted_rows = has_soft_deletes and not table.metadata.get(Txn.CAPPED)
-    refusals.refuse_unproven_overwrite(table, load, keeps_deleted_rows=keeps_deleted_rows)
-    if not keeps_deleted_rows:
+    if not refusals.keeps_deleted_rows(table, load):
         # With no rows, an inferred schema says nothing about the columns.
-        plan = commits.plan_columns(load, keep_stored=load.inferred and not load.rows)
-        commits.insert(load, KeyedRows(load, plan), overwrite=True)
+        rows = KeyedRows(load, commits.plan_columns(load, keep_stored=load.inferred and not load.rows))
+        refusals.refuse_unproven_overwrite(table, load, load.rows if load.closed else rows.count_live())
+        commits.insert(load, rows, overwrite=True)
         return
     load = replace(load, keys=load.keys or load.soft_delete_keys)
     if DELETED_AT not in load.declared.names:
         load = replace(load, declared=load.declared.append(pa.field(DELETED_AT, TIMESTAMP)))
     rows = KeyedRows(load, commits.plan_columns(load), keeps_duplicates=bool(load.receipt))
+    refusals.refuse_unproven_overwrite(table, load, load.rows if load.closed else rows.count_live())
     commits.rewrite(load, rows, soft_delete=True)
 
 
