@@ -46,6 +46,8 @@ class Coordinator:
             self._take_state(bytes(message.value))
             return
         name = message.stream or ""
+        if not (isinstance(message, Message) and message.type == "SCHEMA"):  # a renamed stream starts with its SCHEMA
+            self._just_opened = None
         is_dropped = name not in self.streams and name in self._openings and not self._routes.outputs(name)
         # The SDK's mapper still sends the SCHEMA of a stream that it drops.
         if not (is_dropped and isinstance(message, Message) and message.type != "BATCH"):

@@ -68,7 +68,7 @@ def refuse_unproven_replacement(request: CommitRequest, old: int, new: int, unit
     elif receipt and not request.rows and receipt.source_rows is None and new < old:
         cause = f"the snapshot is empty and the source gave no count to prove it, but {old:,} {unit} are stored."
     elif not request.closed and new < old / 2:  # only a file comes here
-        cause = f"{new:,} {unit} would replace {old:,}, and nothing says that the tap sent all rows."
+        cause = f"{new:,} {unit} would replace {old:,}, and nothing says that the tap finished."
         remedy = f"{use_receipts()}, or put {{run_id}} in the file's path."
     elif receipt and receipt.proof is Proof.NONE and new < old / 2:
         cause = f"{new:,} {unit} would replace {old:,}, and nothing proves that the snapshot is whole."
