@@ -49,6 +49,8 @@ def _cast(text: pa.Array, *kinds: pa.DataType) -> pa.Array | None:
 
 
 def _from_iso(text: str) -> datetime | None:
+    if text[:9].isdigit() and len(text) > len("20240131"):  # Python reads the epoch time 1704111230123 as 1704-11-12
+        return None
     try:
         value = datetime.fromisoformat(text.upper())
     except ValueError:
