@@ -1,5 +1,7 @@
 """The `lakehouse` command."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -51,6 +53,9 @@ def lakehouse() -> None:
 
 
 def main() -> None:
+    # Most objects come from imports and live to the end, so looking for garbage often, or at exit, is lost time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     redact_logs()
     # Exit by an exception, so that taps are stopped and temporary files removed.
     signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))

@@ -2,19 +2,11 @@
 
 import sys
 import uuid
-from operator import itemgetter
 
 import click
-import msgspec
-from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from lakehouse_cli.commands.options import report_options
-from lakehouse_cli.jobs.run_store import JobRun
-from lakehouse_cli.jobs.runner import Runner
-from lakehouse_cli.output import echo, plain, print_json, print_table, span, state_cell
-from lakehouse_cli.project.context import CliContext
-from lakehouse_cli.tables.audit_entries import label_of
+from lakehouse_cli.jobs import meltano_process
 
 
 @click.command("run")
@@ -25,41 +17,9 @@ from lakehouse_cli.tables.audit_entries import label_of
 @report_options
 def command(job: str, run_id: uuid.UUID | None, full_refresh: bool, timeout: int | None, as_json: bool) -> None:
     """Run a job of meltano.yml, and make sure that the audit log records it."""
-    context = CliContext()
-    runner = Runner(context, context.job(job), str(run_id or uuid.uuid4()))
     options = ["--full-refresh"] * full_refresh + ([f"--timeout={timeout}"] if timeout else [])
-    console = Console(stderr=True)
-    columns = (SpinnerColumn(), BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
-    with Progress(*columns, console=console, transient=True, disable=as_json or not console.is_terminal) as progress:
-        task = progress.add_task("Starting", total=None)
-        for line in runner.run(options):
-            status, fraction = runner.job_run.message, runner.job_run.fraction
-            if line and line.level == "info" and not progress.disable:  # on a terminal, only problems stay in view
-                status = line.text
-            elif line and not as_json:
-                console.out(plain(line.text), highlight=False)
-            total = None if fraction is None else 1.001  # a full bar would stop the clock before the commit
-            progress.update(task, description=plain(status), total=total, completed=fraction or 0)
-    run = runner.job_run
-    if as_json:
-        internal = ("pid", "process_started", "message", "fraction")
-        print_json({key: value for key, value in msgspec.structs.asdict(run).items() if key not in internal})
-    else:
-        _print(run)
-    if run.state != "succeeded":
+    meltano = meltano_process.start()
+    from lakehouse_cli.jobs.foreground import run_and_show  # slow, so it is imported while Meltano starts
+
+    if run_and_show(job, str(run_id or uuid.uuid4()), options, meltano, as_json=as_json).state != "succeeded":
         sys.exit(1)
-
-
-def _print(run: JobRun) -> None:
-    if run.streams:
-        figures = itemgetter("rows_transferred", "source_rows", "verified", "proof", "schema_changes")
-        rows = [[label_of(entry), state_cell(entry["execution_status"]), *figures(entry)] for entry in run.streams]
-        headers = ["Table", "Status", "Rows", "At the source", "Verified", "Proof", "Schema changes"]
-        print_table(headers, rows, right=headers[2:4])
-    if run.finished_at and run.state != "busy":
-        took = span((run.finished_at - run.started_at).total_seconds())
-        echo(f"Job {run.job!r} {run.state} after {took}. Run id: {run.run_id}")
-    if run.error:
-        echo(f"Error: {run.error}", err=True)
-        if run.finished_at:
-            echo(f"The whole log is in {run.log}", err=True)

@@ -2,18 +2,18 @@
 
 import os
 import signal
-import sys
 import time
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from subprocess import DEVNULL, Popen
+from subprocess import TimeoutExpired
 
 import psutil
 from filelock import Timeout
 from msgspec.structs import replace
 
+from lakehouse_cli.jobs.meltano_process import Process, give_command
 from lakehouse_cli.jobs.run_log import RunLog
 from lakehouse_cli.jobs.run_store import JobRun, RunStore
 from lakehouse_cli.project.context import CliContext
@@ -37,8 +37,8 @@ _REFUSED = (
 class Runner:
     """Runs a job in a Meltano process. `job_run` is its current state, which other processes read from the store."""
 
-    def __init__(self, context: CliContext, job: Job, run_id: str) -> None:
-        self._context, self._project, self._job = context, context.project, job
+    def __init__(self, context: CliContext, job: Job, run_id: str, meltano: Process) -> None:
+        self._context, self._project, self._job, self._meltano = context, context.project, job, meltano
         self._store, self._log = RunStore(context.project, job.name), RunLog()
         self._stopped_by: str | None = None
         self.job_run = self._store.new(run_id, os.getpid())
@@ -63,10 +63,9 @@ class Runner:
             self._store.save(self.job_run)
 
     def _follow(self, options: list[str]) -> Generator[LogLine | None, None, int]:
-        """Start Meltano, read its log as it grows, and return its exit code."""
-        run, project = self.job_run, self._project
-        command = [sys.executable, "-P", "-c", "from meltano.cli import main; main()"]
-        command += ["--log-config", str(Path(__file__).with_name("logging.yaml"))]
+        """Have Meltano run the job, read its log as it grows, and return its exit code."""
+        run, project, meltano = self.job_run, self._project, self._meltano
+        command = ["--log-config", str(Path(__file__).with_name("logging.yaml"))]
         command += ["--environment", project.environment] if project.environment else []
         command += ["run", "--run-id", run.run_id, *options, "--", run.job]
         # Meltano tells a loader the run's id only if it is in the environment.
@@ -74,11 +73,8 @@ class Runner:
         for signum in _STOPS:
             if signal.getsignal(signum) is not signal.SIG_IGN:  # as under nohup
                 signal.signal(signum, self._stop)
-        # A file, not a pipe: the load must not depend on this process to take its output.
-        with Path(run.log).open("wb") as out, Path(run.log).open("rb") as written:
-            meltano = Popen(
-                command, cwd=project.root, env=env, stdin=DEVNULL, stdout=out, stderr=out, start_new_session=True
-            )
+        with Path(run.log).open("w+b") as written:
+            give_command(meltano, command, project.root, env, run.log)
             rest, is_terminated = b"", False
             while True:
                 code = meltano.poll()
@@ -95,7 +91,8 @@ class Runner:
                 if self._stopped_by and not is_terminated:
                     is_terminated = True
                     meltano.terminate()
-                time.sleep(0.1)
+                with suppress(TimeoutExpired):
+                    meltano.wait(0.03)
 
     def _stop(self, signum: int, _: object) -> None:
         self._stopped_by = signal.Signals(signum).name
