@@ -3,7 +3,7 @@
 from lakehouse_kit.config.settings import BatchConfig
 from lakehouse_kit.fields.stream_maps import MappedStream
 from lakehouse_kit.protocol.batch_files import BatchWriter
-from lakehouse_kit.protocol.blocks import Block, as_records, rendered
+from lakehouse_kit.protocol.blocks import Block, rendered, samples
 from lakehouse_kit.protocol.messages import json_text, message_line
 from lakehouse_kit.protocol.output import Output
 from lakehouse_kit.stream_schema import StreamSchema
@@ -45,11 +45,11 @@ class StreamWriter:
 
     def write(self, block: Block) -> None:
         if self.mapped.changes_records:
-            read, block = len(block), self.mapped.apply(as_records(block))
+            read, block = len(block), self.mapped.apply_to_block(block)
             self.filtered += read - len(block)
         if not len(block):
             return
-        has_widened = self.schema.infers(self.mapped) and self.schema.inference.add(as_records(block))
+        has_widened = self.schema.infers(self.mapped) and self.schema.inference.add(samples(block))
         if has_widened or not self.has_schema:
             self.write_schema()
         if self._batches:

@@ -5,4 +5,7 @@ Start at `policy`, which joins the others: `selection` picks the fields, `stream
 
 `catalog_edits` finds what the user has changed in the catalog. `overrides` applies the changes to schemas, with
 `override_schemas` for one field's schema and `conversions` for its values.
+
+`stream_maps` has the SDK work out a map's schema. To run the map quickly, `compiled_maps` applies `expressions` and
+`flattening` to blocks of records, and `arrow_maps` applies `arrow_expressions` to Arrow batches.
 """

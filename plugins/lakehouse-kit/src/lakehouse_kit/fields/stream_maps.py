@@ -1,20 +1,30 @@
-"""The SDK's stream maps and flattening, applied to blocks of records."""
+"""The SDK's stream maps and flattening, applied to blocks of rows.
+
+A block is mapped in the fastest way that can take it: as Arrow columns, by compiled expressions, or by the SDK.
+"""
 
 import copy
+import dataclasses
 import fnmatch
 import logging
+import threading
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from lakehouse_kit.config.settings import CommonSettings, JsonSchema
 from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.protocol.blocks import Block, as_records
 from lakehouse_kit.protocol.messages import Record
 from lakehouse_kit.protocol.receipts import DELETED_AT, METADATA_PREFIX
+
+if TYPE_CHECKING:
+    from lakehouse_kit.fields.compiled_maps import CompiledMap
 
 REMOVING = (None, "__NULL__")  # the rules that leave a field out
 
@@ -22,6 +32,7 @@ Transform = Callable[[Record], Record | None]
 Rule = dict[str, Any]
 
 _logger = logging.getLogger(__name__)
+_sdk_lock = threading.RLock()  # the SDK's evaluator keeps the current record in an attribute
 
 
 class MappedStream(Struct, frozen=True):
@@ -33,17 +44,39 @@ class MappedStream(Struct, frozen=True):
     computed: frozenset[str] = frozenset()  # fields set by an expression, whose type in `schema` is only a guess
     transform: Transform | None = None
     rule: Rule = {}  # its entry of stream_maps
-    source_fields: tuple[str, ...] = ()  # the fields that the rule was applied to
+    source_schema: JsonSchema = {}  # of the fields that the rule was applied to
+    compiled: "CompiledMap | None" = None  # does what `transform` does, to a whole block
 
     @property
     def changes_records(self) -> bool:
         return self.transform is not None
 
-    def apply(self, records: list[Record]) -> list[Record]:
+    def apply_to_block(self, block: Block) -> Block:
+        """Return the mapped rows. An Arrow batch stays one, unless only records can hold the result."""
         if self.transform is None:
-            return records
+            return block
+        if self.compiled and not isinstance(block, list):
+            from lakehouse_kit.fields.arrow_expressions import BatchRows
+            from lakehouse_kit.fields.arrow_maps import map_batch
+
+            with suppress(Exception):
+                return map_batch(self.compiled, BatchRows(block), self.computed)
+        return self.apply(as_records(block))
+
+    def apply(self, records: list[Record]) -> list[Record]:
+        return self.apply_with_positions(records)[1]
+
+    def apply_with_positions(self, records: list[Record]) -> tuple[Sequence[int], list[Record]]:
+        """Return the positions of the records that pass the filter, and what they become."""
+        if self.transform is None:
+            return range(len(records)), records
+        if self.compiled:
+            with suppress(Exception):
+                return self.compiled.apply(records)
         try:
-            return [mapped for mapped in map(self.transform, records) if mapped is not None]
+            with _sdk_lock:
+                results = {row: one for row, one in enumerate(map(self.transform, records)) if one is not None}
+            return list(results), list(results.values())
         except ConnectorError:
             raise
         except Exception as error:
@@ -63,8 +96,10 @@ def map_stream(
         return [MappedStream(name, schema, tuple(keys))]
     from singer_sdk.mapper import PluginMapper, RemoveRecordTransform, SameRecordTransform
 
+    from lakehouse_kit.fields.compiled_maps import compile_map
+
     config: dict[str, Any] = {key: copy.deepcopy(getattr(settings, key)) for key in CommonSettings.__struct_fields__}
-    rules, schema = rules_for(name, config["stream_maps"]), copy.deepcopy(schema)
+    rules, source, schema = rules_for(name, config["stream_maps"]), schema, copy.deepcopy(schema)
     fields = dict(schema["properties"])
     for rule in rules.values():
         for column in rule.keys() & kept:
@@ -83,13 +118,13 @@ def map_stream(
         raise ConnectorError(f"{detail.rstrip('.')}.", "Correct stream_maps or the flattening settings.") from error
     streams, flattening = [], mapper.flattening_options
     # The SDK has the stream's own map first, which is the last that names it, and then those with a `__source__`.
-    given = rules_for(name, settings.stream_maps).values()
-    own = [{}, *(rule for rule in given if "__source__" not in rule)][-1]
-    copies = [rule for rule in given if "__source__" in rule]
-    for one, rule in zip(mapper.stream_maps[name], [own, *copies], strict=True):
+    own = [None, *(key for key, rule in rules.items() if "__source__" not in rule)][-1]
+    copies = [key for key, rule in rules.items() if "__source__" in rule]
+    for one, pattern in zip(mapper.stream_maps[name], [own, *copies], strict=True):
         if isinstance(one, RemoveRecordTransform):
             continue
         guessed = one.transformed_schema["properties"]
+        compiled = compile_map(one, {} if pattern is None else rules[pattern], kept)
         if flattening.enabled:
             checked = _refusing_clashes(one.flatten_record, flattening.separator, flattening.max_level, guessed)
             one.flatten_record = checked  # type: ignore[method-assign, assignment]
@@ -99,8 +134,10 @@ def map_stream(
         mapped_schema = one.transformed_schema | {"properties": properties}
         mapped_keys = tuple(one.transformed_key_properties or ())
         transform = None if is_same else _keeping(one.transform, kept)
-        mapped = MappedStream(one.stream_alias, mapped_schema, mapped_keys, computed, transform, rule, tuple(fields))
-        streams.append(mapped)
+        rule = {} if pattern is None else settings.stream_maps[pattern]
+        streams.append(
+            MappedStream(one.stream_alias, mapped_schema, mapped_keys, computed, transform, rule, source, compiled)
+        )
     if DELETED_AT not in kept:
         return streams
     if any("__filter__" in rule for rule in rules.values()):
@@ -208,7 +245,8 @@ def pass_deletes(
             return stream
         declared = {field: one for field, one in schema["properties"].items() if field == DELETED_AT}
         mapped_schema = stream.schema | {"properties": stream.schema["properties"] | declared}
-        return replace(stream, schema=mapped_schema, transform=partial(transform, index))
+        compiled = stream.compiled and dataclasses.replace(stream.compiled, refuses_deletes=True)
+        return replace(stream, schema=mapped_schema, transform=partial(transform, index), compiled=compiled)
 
     return [passing(index, stream) for index, stream in enumerate(streams)]
 

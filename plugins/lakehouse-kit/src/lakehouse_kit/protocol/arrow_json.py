@@ -39,7 +39,7 @@ def admitting_non_finite(schema: JsonSchema, batch: pa.RecordBatch) -> JsonSchem
 
 def records(batch: pa.RecordBatch) -> list[Record]:
     """The rows as a reader of their JSON would see them."""
-    columns = [_values(array) for array in batch.columns]
+    columns = [values(array) for array in batch.columns]
     return [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
@@ -69,17 +69,36 @@ def _tokens(array: pa.Array) -> tuple[pa.Array, str]:
     is_number = pa.types.is_integer(kind) or pa.types.is_decimal(kind) or pa.types.is_floating(kind)
     if pa.types.is_boolean(kind) or (is_number and not _has_non_finite(array)):
         return array.cast(pa.string()), ""
-    return pa.array(map(json_encoder.encode, _values(array)), pa.string()), ""
+    return pa.array(map(json_encoder.encode, values(array)), pa.string()), ""
 
 
-def _values(array: pa.Array) -> list[object]:
+def values(array: pa.Array) -> list[object]:
+    """The values as a reader of their JSON would see them."""
+    array = as_json_type(array)
+    is_nested = pa.types.is_nested(array.type)
+    items: list[object] = array.to_pylist(maps_as_pydicts="strict" if is_nested else None)
+    is_suspect = _has_non_finite(array) or (is_nested and may_hold_non_finite(items))
+    return list(map(spell_non_finite, items)) if is_suspect else items
+
+
+def as_json_type(array: pa.Array) -> pa.Array:
+    """Dates and timestamps become ISO 8601 text, and narrow numbers get 64 bits."""
     if pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
-        array = _iso_text(array)
+        return _iso_text(array)
     if pa.types.is_float32(array.type):  # 0.1 stays 0.1
-        array = array.cast(pa.string()).cast(pa.float64())
-    values: list[object] = array.to_pylist(maps_as_pydicts="strict")
-    is_suspect = _has_non_finite(array) or (pa.types.is_nested(array.type) and may_hold_non_finite(values))
-    return list(map(spell_non_finite, values)) if is_suspect else values
+        return array.cast(pa.string()).cast(pa.float64())
+    return array.cast(pa.int64()) if pa.types.is_signed_integer(array.type) else array
+
+
+def samples(batch: pa.RecordBatch) -> list[Record]:
+    """A few records from which the same schema is inferred as from all rows."""
+    found: list[Record] = [dict.fromkeys(batch.schema.names)]
+    for name, array in zip(batch.schema.names, batch.columns, strict=True):
+        if pa.types.is_integer(array.type):
+            found += [{name: end} for end in pc.min_max(array).as_py().values()]
+        else:
+            found += [{name: value} for value in values(array if _has_non_finite(array) else array.drop_null()[:1])]
+    return found
 
 
 def _iso_text(array: pa.Array) -> pa.Array:

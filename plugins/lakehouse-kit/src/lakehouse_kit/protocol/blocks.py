@@ -20,6 +20,15 @@ def as_records(block: Block) -> list[Record]:
     return arrow_json.records(block)
 
 
+def samples(block: Block) -> list[Record]:
+    """Records from which the same schema is inferred as from the block."""
+    if isinstance(block, list):
+        return block
+    from lakehouse_kit.protocol import arrow_json
+
+    return arrow_json.samples(block)
+
+
 def rendered(block: Block, before: str = "", after: str = "") -> bytes | memoryview:
     """Each row of a block that is not empty as one line: its JSON, between `before` and `after`."""
     if isinstance(block, list):

@@ -89,7 +89,7 @@ class Sink:
             drops_repeats=drops_repeats,
             soft_delete_keys=() if settings.hard_delete else keys,
             case_insensitive=caseless,
-            masks=masks(mapped, mapped.source_fields, (), is_open=is_inferred),
+            masks=masks(mapped, mapped.source_schema.get("properties", ()), (), is_open=is_inferred),
             separator=settings.separator,
             inferred=is_inferred,
             hard_delete=settings.hard_delete,
