@@ -1,5 +1,6 @@
 """Turns blocks of records into Arrow columns, with no value changed.
 
 `schemas` reads the SCHEMA, `blocks` picks a parser, and `values` types each column. `flat` is the fastest parser,
-`arrow_columns` takes Parquet rows, and `widening` finds one type for blocks that differ. The rest serve these.
+`arrow_columns` takes Parquet rows, and `widening` finds one type for blocks that differ. `mapping` runs the
+target's stream maps on columns. The rest serve these.
 """

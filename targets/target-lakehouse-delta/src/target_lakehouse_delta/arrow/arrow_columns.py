@@ -23,7 +23,7 @@ class ArrowRows(msgspec.Struct, frozen=True):
     def parse(self, parser: BlockParser) -> Parsed:
         parsed, present = Parsed(), dict(zip(self.batch.schema.names, self.batch.columns, strict=True))
         for name, column in parser.columns_with(present).items():
-            parsed.add(name, _column(column, present.get(name, pa.nulls(len(self)))))
+            parsed.add(name, typed_column(column, present.get(name, pa.nulls(len(self)))))
         return parsed
 
     def as_records(self) -> Records:
@@ -34,12 +34,12 @@ class ArrowRows(msgspec.Struct, frozen=True):
 def as_json(batch: pa.RecordBatch) -> list[bytes]:
     """Each row as a record. Parquet cannot tell a null from an absent field."""
     names = [loose_json.dumps(name) + b":" for name in batch.schema.names]
-    rows = zip(*(_tokens(_normalized(array, keep_nanoseconds=True), b"null") for array in batch.columns), strict=True)
+    rows = zip(*(_tokens(normalized(array, keep_nanoseconds=True), b"null") for array in batch.columns), strict=True)
     return [b"{%b}" % b",".join(map(bytes.__add__, names, row)) for row in rows]
 
 
-def _column(column: Column, array: pa.Array) -> tuple[pa.Array, values.Problems]:
-    array, nullable = _normalized(array, keep_nanoseconds=column.is_key), "null" in column.types
+def typed_column(column: Column, array: pa.Array) -> tuple[pa.Array, values.Problems]:
+    array, nullable = normalized(array, keep_nanoseconds=column.is_key), "null" in column.types
     if not column.rules and (nullable or not column.required or not array.null_count):
         kind, form = array.type, column.form
         if array.null_count == len(array):
@@ -52,6 +52,8 @@ def _column(column: Column, array: pa.Array) -> tuple[pa.Array, values.Problems]
             if column.decimal is None and _is_stored(kind):
                 return array, {}
             return numbers.parse(array.cast(pa.string()), column.decimal), {}
+        if pa.types.is_decimal(kind) and form is Form.NUMBER:
+            return numbers.parse(array.cast(pa.string()), pa.float64()), {}
     return values.from_tokens(column, _tokens(array, b"null" if nullable else b""))
 
 
@@ -61,11 +63,11 @@ def _is_stored(kind: pa.DataType) -> bool:
     return kind in plain or pa.types.is_decimal128(kind)
 
 
-def _normalized(array: pa.Array, *, keep_nanoseconds: bool) -> pa.Array:
+def normalized(array: pa.Array, *, keep_nanoseconds: bool) -> pa.Array:
     """The array in the nearest type that tables use, where that changes no value."""
     kind = array.type
     if pa.types.is_dictionary(kind):
-        return _normalized(array.dictionary_decode(), keep_nanoseconds=keep_nanoseconds)
+        return normalized(array.dictionary_decode(), keep_nanoseconds=keep_nanoseconds)
     if pa.types.is_large_string(kind) or pa.types.is_string_view(kind):
         return array.cast(pa.string())
     if pa.types.is_integer(kind):

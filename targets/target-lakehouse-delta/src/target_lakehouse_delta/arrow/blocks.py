@@ -39,7 +39,7 @@ class Records(msgspec.Struct, frozen=True):
         return self.data.split(b"\n") if self.lines else []
 
     def only(self, rows: Sequence[int], texts: list[bytes]) -> "Records":
-        """These rows, with `texts` as their JSON."""
+        """These rows, with the lines of `texts` as their JSON."""
         times = self.times and [self.times[row] for row in rows]
         return Records(b"\n".join(texts), [self.lines[row] for row in rows], times, self.file)
 
@@ -78,10 +78,10 @@ class Parsed(msgspec.Struct, frozen=True):
 
 
 class BlockParser:
-    def __init__(self, columns: Sequence[Column]) -> None:
+    def __init__(self, columns: Sequence[Column], flat: FlatReader | None = None) -> None:
         self.columns = {column.name: column for column in columns}
         check_width(len(columns))
-        self.flat = FlatReader(columns) if columns and all(map(is_flat, columns)) else None
+        self.flat = FlatReader(columns) if columns and all(map(is_flat, columns)) else flat
         self._decoder = self._row_decoder()
 
     def columns_with(self, names: Iterable[str]) -> dict[str, Column]:

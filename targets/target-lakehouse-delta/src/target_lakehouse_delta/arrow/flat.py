@@ -37,7 +37,7 @@ class FlatReader:
         if not data.startswith(b"{") or data.count(b"\n{") != count - 1:  # Arrow takes `null` for a record
             return None
         table = self._read(data, count, self._record, threads=True)
-        return None if table is None else self._checked(table.columns)
+        return None if table is None else self._typed(self._named(table.columns), data, has_envelopes=False)
 
     def read_messages(self, chunk: bytes, count: int, stream: str) -> tuple[Columns, int | None] | None:
         """`count` lines that are all RECORDs of `stream` and of one version, which is returned too."""
@@ -47,7 +47,7 @@ class FlatReader:
         types, streams, versions = (pc.unique(table[name]).to_pylist() for name in ("type", "stream", "version"))
         if types != ["RECORD"] or streams != [stream] or len(versions) != 1:
             return None
-        columns = self._checked(table["record"].flatten())
+        columns = self._typed(self._named(table["record"].flatten()), chunk, has_envelopes=True)
         return None if columns is None else (columns, versions[0])
 
     def _read(self, data: bytes, count: int, schema: pa.Schema, *, threads: bool) -> pa.Table | None:
@@ -64,20 +64,28 @@ class FlatReader:
             return None
         return table if len(table) == count else None
 
-    def _checked(self, arrays: Sequence[pa.ChunkedArray]) -> Columns | None:
-        columns = {}
-        for column, chunked in zip(self._columns, arrays, strict=True):
-            array, problems = chunked.chunk(0) if chunked.num_chunks == 1 else chunked.combine_chunks(), None
-            if array.type == pa.string():
-                array, problems = values.from_strings(column, array)
-            elif column.form is Form.DECIMAL:
-                # By way of a double, which holds 15 digits exactly: Arrow reads 1e-51 as the decimal 0.00.
-                array = numbers.short_doubles_as(array, column.decimal)
-            # An absent field and a null look the same here, and only one of them may be valid.
-            if problems or array is None or (array.null_count and (column.required or "null" not in column.types)):
-                return None
-            columns[column.name] = array
-        return columns
+    def _named(self, arrays: Sequence[pa.ChunkedArray]) -> Columns:
+        whole = (array.chunk(0) if array.num_chunks == 1 else array.combine_chunks() for array in arrays)
+        return dict(zip(self._record.names, whole, strict=True))
+
+    def _typed(self, arrays: Columns, data: bytes, *, has_envelopes: bool) -> Columns | None:
+        """`arrays` were read from `data`, which holds either whole messages or only their records."""
+        columns = {column.name: checked_column(column, arrays[column.name]) for column in self._columns}
+        return None if any(array is None for array in columns.values()) else columns
+
+
+def checked_column(column: Column, array: pa.Array) -> pa.Array | None:
+    """Return what the reader has read in the column's type, or None if a value may be invalid."""
+    problems = None
+    if array.type == pa.string():
+        array, problems = values.from_strings(column, array)
+    elif column.form is Form.DECIMAL:
+        # By way of a double, which holds 15 digits exactly: Arrow reads 1e-51 as the decimal 0.00.
+        array = numbers.short_doubles_as(array, column.decimal)
+    # An absent field and a null look the same here, and only one of them may be valid.
+    if problems or array is None or (array.null_count and (column.required or "null" not in column.types)):
+        return None
+    return array
 
 
 def _has_long_number(data: bytes) -> bool:

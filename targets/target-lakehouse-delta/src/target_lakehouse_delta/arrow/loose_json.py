@@ -28,6 +28,14 @@ def dumps(value: Any, *, has_floats: bool = False) -> bytes:
     return simplejson.dumps(value, separators=(",", ":"), allow_nan=True, default=_text, encoding=None).encode()
 
 
+def dumps_lines(values: list[Any]) -> bytes:
+    """One value a line, with no line break after the last."""
+    try:
+        return json_encoder.encode_lines(values)[:-1]
+    except ValueError:
+        return b"\n".join(map(dumps, values))
+
+
 def members(text: bytes) -> dict[str, bytes]:
     """The JSON text of each member of an object."""
     value = loads(text)

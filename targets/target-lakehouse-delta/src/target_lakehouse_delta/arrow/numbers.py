@@ -34,21 +34,33 @@ def exactly(text: pa.Array, kind: pa.DataType) -> pa.Array | None:
             return text.cast(kind)
         # Arrow's parser can wrap round past 38 digits, so long numbers are measured first.
         short = _without_trailing_zeros(without_exponents(text))
-        whole, fraction = _digits(short)
-        return short.cast(kind) if fraction <= scale and whole + scale <= MAX_DIGITS else None
+        fits = _fraction_digits(short) <= scale <= MAX_DIGITS - _whole_digits(short)
+        return short.cast(kind) if fits and not _any_exponent(short) else None
     except pa.ArrowInvalid:
         return None
 
 
 def short_doubles_as(doubles: pa.Array, kind: pa.DataType) -> pa.Array | None:
     """`exactly`, for doubles that were read from numbers of at most 15 digits."""
-    if kind.precision <= _DOUBLE_DIGITS:
-        # Two such numbers never share a double, so units that divide to the same double are the same number.
-        factor = float(10**kind.scale)
-        units = pc.round(pc.multiply(doubles, factor))
-        if pc.divide(units, factor).equals(doubles) and (pc.max(pc.abs(units)).as_py() or 0) < 10**kind.precision:
-            return units.cast(pa.int64()).cast(pa.decimal128(MAX_DIGITS, 0)).view(kind)
-    return exactly(doubles.cast(pa.string()), kind)
+    decimals = _scaled(doubles, kind) if kind.precision <= _DOUBLE_DIGITS else None
+    return exactly(doubles.cast(pa.string()), kind) if decimals is None else decimals
+
+
+def short_fractions_as_decimals(doubles: pa.Array) -> pa.Array | None:
+    """Such doubles as decimals of the least scale, or None if they are all whole numbers."""
+    for scale in range(_DOUBLE_DIGITS):
+        if (decimals := _scaled(doubles, pa.decimal128(_DOUBLE_DIGITS, scale))) is not None:
+            return decimals if scale else None
+    return None
+
+
+def _scaled(doubles: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    # Two numbers of 15 digits never share a double, so units that divide to the same double are the same number.
+    factor = float(10**kind.scale)
+    units = pc.round(pc.multiply(doubles, factor))
+    if pc.divide(units, factor).equals(doubles) and (pc.max(pc.abs(units)).as_py() or 0) < 10**kind.precision:
+        return units.cast(pa.int64()).cast(pa.decimal128(MAX_DIGITS, 0)).view(kind)
+    return None
 
 
 def decimal_for(texts: Iterable[pa.Array]) -> pa.DataType | None:
@@ -56,11 +68,10 @@ def decimal_for(texts: Iterable[pa.Array]) -> pa.DataType | None:
     whole = needed = written = 0
     for text in texts:
         plain = without_exponents(text)
-        if pc.any(pc.match_substring_regex(plain, "[^-.0-9]")).as_py():
+        if _longest(pc.ascii_ltrim(plain, "-.0123456789")):
             return None
-        whole_here, written_here = _digits(plain)
-        whole, written = max(whole, whole_here), max(written, written_here)
-        needed = max(needed, _digits(_without_trailing_zeros(plain))[1])
+        whole, written = max(whole, _whole_digits(plain)), max(written, _fraction_digits(plain))
+        needed = max(needed, _fraction_digits(pc.ascii_rtrim(plain, "0")))
     if whole + needed > MAX_DIGITS:
         return None
     return pa.decimal128(MAX_DIGITS, min(written, MAX_DIGITS - whole))
@@ -110,11 +121,16 @@ def _longest(text: pa.Array) -> int:
     return pc.max(pc.binary_length(text)).as_py() or 0
 
 
-def _digits(plain: pa.Array) -> tuple[int, int]:
-    """The most digits before the point, and after it."""
-    whole = pc.replace_substring_regex(plain, r"^-?0*([0-9]*).*$", r"\1", max_replacements=1)
-    fraction = pc.replace_substring_regex(plain, r"^-?[0-9]*\.?", "", max_replacements=1)
-    return _longest(whole), _longest(fraction)
+def _whole_digits(plain: pa.Array) -> int:
+    """The most digits before the point, leading zeros aside."""
+    digits = pc.ascii_ltrim(plain, "-0")
+    from_point = pc.ascii_ltrim(digits, "0123456789")
+    return pc.max(pc.subtract(pc.binary_length(digits), pc.binary_length(from_point))).as_py() or 0
+
+
+def _fraction_digits(plain: pa.Array) -> int:
+    """The most digits after the point."""
+    return max(0, _longest(pc.ascii_ltrim(plain, "-0123456789")) - 1)
 
 
 def _without_trailing_zeros(plain: pa.Array) -> pa.Array:

@@ -1,7 +1,9 @@
 """Maps, parses, validates and spools one stream's rows until their commit."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from decimal import Decimal
 from itertools import groupby
 
 import msgspec
@@ -16,6 +18,7 @@ from target_lakehouse_delta.arrow import loose_json, values
 from target_lakehouse_delta.arrow.arrow_columns import ArrowRows
 from target_lakehouse_delta.arrow.blocks import BlockParser, Invalid, Parsed, Prepared, Records
 from target_lakehouse_delta.arrow.flat import Columns, FlatReader
+from target_lakehouse_delta.arrow.mapping import ColumnMapper
 from target_lakehouse_delta.arrow.schemas import Column, Form, columns_of
 from target_lakehouse_delta.commit.policy import RowLabel
 from target_lakehouse_delta.sink.context import RunContext
@@ -26,6 +29,7 @@ from target_lakehouse_delta.storage.spool import Block
 _BLOCK_BYTES = 2 << 20
 _SMALL_BLOCK_BYTES = 64 << 10
 _ALL_STREAMS_BYTES = 32 << 20
+_RECORDS = msgspec.json.Decoder(Record, float_hook=Decimal)
 
 
 class Staged(msgspec.Struct):
@@ -60,7 +64,10 @@ class Staging:
         mapped = self._mapped
         columns = columns_of(as_observed(mapped.schema, self._outgrown), validate=self._settings.validate_records)
         self._parser = BlockParser([self._adapted(column) for column in columns])
-        self.flat_reader = None if mapped.changes_records or self._metadata else self._parser.flat
+        compiled = mapped.compiled if mapped.changes_records else None
+        self._mapper = ColumnMapper(mapped, compiled, self._parser) if compiled else None
+        first_step = self._mapper if mapped.changes_records else self._parser
+        self.flat_reader = first_step.flat if first_step and not self._metadata else None
 
     def _adapted(self, column: Column) -> Column:
         if column.name in self._mapped.computed:
@@ -87,11 +94,11 @@ class Staging:
                 self._parse_all()
             return
         self._parse_all()
-        parsed = None if self._mapped.changes_records else rows.parse(self._parser)
-        if parsed and not self._checked(parsed, len(rows)).invalid:
-            batch = self._to_batch(parsed.columns, len(rows), label.version)
-            self._pending.rows.append(self._context.spool.put(batch, label.tag, self._rereader(rows)))
+        if self._mapped.changes_records:
+            parsed = self._mapper.parse(rows) if self._mapper else None
         else:
+            parsed = rows.parse(self._parser)
+        if not self._stage_columns(parsed, rows, label, self._pending):
             self._stage(rows.as_records(), label, self._pending)
 
     def add_parents(self, parents: list[Record]) -> None:
@@ -106,8 +113,8 @@ class Staging:
             columns[name], _ = values.from_tokens(column, [loose_json.dumps(parent[name]) for parent in parents])
         self._pending.parents.append(self._context.spool.put(pa.record_batch(columns)))
 
-    def _rereader(self, rows: Prepared) -> Callable[[], pa.RecordBatch] | None:
-        if not isinstance(rows, ArrowRows) or not rows.reread or self._metadata:
+    def _rereader(self, rows: Records | Prepared) -> Callable[[], pa.RecordBatch] | None:
+        if not isinstance(rows, ArrowRows) or not rows.reread or self._metadata or self._mapper:
             return None
         read, file, parser = rows.reread, rows.file, self._parser
         return lambda: pa.record_batch(ArrowRows(read(), 1, file).parse(parser).columns)
@@ -143,7 +150,10 @@ class Staging:
         unparsed, staged.unparsed = staged.unparsed, []
         self._count_unparsed(-sum(len(records.data) for _, records in unparsed))
         for (label, _), parts in groupby(unparsed, lambda item: (item[0], item[1].file)):
-            self._stage(Records.join([records for _, records in parts]), label, staged)
+            records = Records.join([records for _, records in parts])
+            parsed = self._mapper.parse(records) if self._mapper and not self._metadata else None
+            if not self._stage_columns(parsed, records, label, staged):
+                self._stage(records, label, staged)
 
     def _stage(self, records: Records, label: RowLabel, into: Staged) -> None:
         if self._mapped.changes_records:
@@ -171,19 +181,19 @@ class Staging:
             valid = [row for row in range(len(records)) if row not in parsed.invalid]
             records = records.only(valid, [texts[row] for row in valid])
 
+    def _stage_columns(self, parsed: Parsed | None, rows: Records | Prepared, label: RowLabel, into: Staged) -> bool:
+        """Return whether the columns could be staged as they are."""
+        count = min(map(len, parsed.columns.values()), default=len(rows)) if parsed else 0  # after a map's filter
+        if not parsed or self._checked(parsed, count).invalid:
+            return False
+        if count:
+            batch = self._to_batch(parsed.columns, count, label.version)
+            into.rows.append(self._context.spool.put(batch, label.tag, self._rereader(rows)))
+        return True
+
     def _map(self, records: Records) -> Records:
-        rows, texts = [], []
-        for row, text in enumerate(records.texts()):
-            try:
-                record = loose_json.loads(text)
-            except (ValueError, RecursionError):
-                record = None
-            if not isinstance(record, dict):  # it cannot be masked, so it must not reach the quarantine either
-                raise ConnectorError(f"{_line_of(records, row)}: the record is not a JSON object.", "Check the tap.")
-            for mapped in self._mapped.apply([record]):
-                rows.append(row)
-                texts.append(loose_json.dumps(mapped))
-        return records.only(rows, texts)
+        rows, mapped = self._mapped.apply_with_positions(_decoded(records))
+        return records.only(rows, [loose_json.dumps_lines(mapped)])
 
     def _checked(self, parsed: Parsed, rows: int) -> Parsed:
         for name in self._never_null if not parsed.invalid else ():
@@ -199,6 +209,21 @@ class Staging:
             columns = self._metadata.add(columns, rows, times, version)
         # A batch with no columns still has to know its length.
         return pa.record_batch(columns) if columns else pa.record_batch({"": pa.nulls(rows)}).select([])
+
+
+def _decoded(records: Records) -> list[Record]:
+    with suppress(ValueError, RecursionError):
+        if len(decoded := _RECORDS.decode_lines(records.data)) == len(records):
+            return decoded
+    decoded = []
+    for row, text in enumerate(records.texts()):
+        with suppress(ValueError, RecursionError):
+            if isinstance(record := loose_json.loads(text), dict):
+                decoded.append(record)
+                continue
+        # It cannot be masked, so it must not reach the quarantine either.
+        raise ConnectorError(f"{_line_of(records, row)}: the record is not a JSON object.", "Check the tap.")
+    return decoded
 
 
 def _line_of(records: Records, row: int) -> str:

@@ -1,0 +1,78 @@
+"""The target's stream maps give the same columns on Arrow arrays as the SDK gives on records."""
+
+from collections import Counter
+from random import Random
+
+from msgspec.structs import replace
+
+from lakehouse_kit import ConnectorError, json_encoder
+from lakehouse_kit.fields.stream_maps import map_stream, pass_deletes
+from lakehouse_kit.protocol import arrow_json
+from target_lakehouse_delta.arrow.arrow_columns import ArrowRows
+from target_lakehouse_delta.arrow.blocks import Records
+from target_lakehouse_delta.commit.policy import RowLabel
+from target_lakehouse_delta.settings import TargetSettings
+from target_lakehouse_delta.singer.parallel import ParallelRecordReader
+from target_lakehouse_delta.sink.context import RunContext
+from target_lakehouse_delta.sink.staging import Staging
+from tests.support import stream_maps
+
+
+def staged(context, stream, rows):
+    """Each column's kind of type and its values, or the error. `rows` gets the stream's fast reader."""
+    staging = Staging(context)
+    try:
+        staging.set_schema(stream, ())
+        for block in rows(staging.flat_reader):
+            staging.add(block, RowLabel(None, None))
+        staging.checkpoint()
+        batches = [block.load() for block in staging.take_checkpointed().rows]
+    except (ConnectorError, TypeError) as error:  # a TypeError if an expression gives a function
+        return str(error)
+    return [
+        (
+            name,
+            array.null_count == len(array) or array.type.id,
+            [one if one == one else "NaN" for one in array.to_pylist()],
+        )
+        for batch in batches
+        for name, array in zip(batch.schema.names, batch.columns, strict=True)
+    ]
+
+
+def json_lines(random, batch):
+    """As taps write them: with absent fields, and with 3 for 3.00. Long numbers would leave the fast reader out."""
+    lines = []
+    for record in arrow_json.records(batch):
+        record |= {"e": None, "i": record["i"] and record["i"] % 1000, "f": random.choice([0.1, 2.0, 2, -1.25, None])}
+        record["d"] = int(record["d"]) if record["d"] is not None and random.random() < 0.2 else record["d"]
+        share = random.choice([0, 0, 0, 0, 0, 0.1, 0.95])
+        lines.append(json_encoder.encode({name: record[name] for name in record if random.random() >= share}))
+    return lines
+
+
+def test_mapped_columns_are_those_of_the_mapped_records(tmp_path, monkeypatch):
+    random, seen, context = Random(3), Counter(), RunContext(TargetSettings(uri=str(tmp_path)))
+    monkeypatch.setattr("target_lakehouse_delta.singer.parallel._SMALLEST_CHUNK", 0)
+    map_records, reader = Staging._map, ParallelRecordReader(keep_times=False)
+    monkeypatch.setattr(Staging, "_map", lambda *given: seen.update(["as records"]) or map_records(*given))
+    for _ in range(250):
+        settings, batch = stream_maps.settings(random), stream_maps.batch(random)
+        schema, lines = arrow_json.json_schema(batch.schema), json_lines(random, batch)
+        (stream,) = pass_deletes(settings, "items", schema, [], map_stream(settings, "items", schema, []), [[]])
+
+        def messages(flat_reader, lines=lines):
+            reader.stream, reader.lines = "items", 0
+            chunk = b"".join(b'{"type":"RECORD","stream":"items","record":%b}\n' % line for line in lines)
+            return [block.records for piece in (chunk, b"") for block in reader.read_ahead(piece, flat_reader)]
+
+        inputs = {
+            "messages": messages,
+            "records": lambda _, lines=lines: [Records(b"\n".join(lines), range(len(lines)))],
+            "parquet": lambda _, batch=batch: [ArrowRows(batch, 1, "file")],
+        }
+        for name, rows in inputs.items():
+            expected, before = staged(context, replace(stream, compiled=None), rows), seen["as records"]
+            assert staged(context, stream, rows) == expected, (name, settings.stream_maps)
+            seen[name] += seen["as records"] == before and isinstance(expected, list)
+    assert min(seen.values()) > 120
