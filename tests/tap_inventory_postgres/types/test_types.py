@@ -165,6 +165,31 @@ def test_array_literals_parse_as_the_server_does(session, values):
     assert json.loads(converted) == values
 
 
+ELEMENTS = {
+    "text": (columns.TEXT, VALUES | st.text(st.sampled_from('[]\t\x01\x7f;"\\😀')), lambda text: text),
+    "float8": (
+        columns.FLOAT,
+        st.sampled_from([None, "-1.5", "1e-30", "1e+30", "NaN", "Infinity", "-Infinity"]),
+        lambda text: float(text) if text[-1].isdigit() else text,
+    ),
+    "boolean": (columns.BOOLEAN, st.sampled_from([None, "t", "f"]), "t".__eq__),
+}
+
+
+@given(st.sampled_from(list(ELEMENTS)), st.data())
+def test_a_column_of_arrays_of_two_dimensions_keeps_each_row_apart(session, name, data):
+    kind, elements, expected = ELEMENTS[name]
+    rows = data.draw(st.lists(st.none() | st.lists(st.lists(elements, min_size=2, max_size=2), max_size=2)))
+    cursor = session.connection.cursor()
+    literals = [f"ARRAY{[['%s', '%s']] * len(row)}".replace("'", "") if row is not None else "NULL" for row in rows]
+    values = [value for row in rows for pair in row or () for value in pair]
+    selected = "".join(f"{literal}::text[]::{name}[]::text, " for literal in literals)
+    cursor.execute(f"SELECT {selected} '[0:0]={{1}}'", values)
+    *converted, with_bounds = columns.array(kind, ",").parse(pa.array(cursor.fetchone())).to_pylist()
+    wanted = [row and [[None if one is None else expected(one) for one in pair] for pair in row] for row in rows]
+    assert ([text and json.loads(text) for text in converted], with_bounds) == (wanted, "[0:0]={1}")
+
+
 @given(st.lists(VALUES, min_size=1), st.integers(1, 2))
 def test_copy_keeps_every_text_and_null(session, values, width):
     cursor = session.connection.cursor()

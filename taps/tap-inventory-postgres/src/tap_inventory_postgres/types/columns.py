@@ -101,7 +101,7 @@ def timestamp(zone: str | None) -> ColumnType:
 
 
 def array(element: ColumnType, delimiter: str) -> ColumnType:
-    parse = arrays.json_converter(element.json_element, delimiter)
+    parse = partial(arrays.to_json, element.json_element, delimiter)
     return ColumnType("text", _STRING, parse, is_canonical=element.is_canonical, labels=element.labels)
 
 
