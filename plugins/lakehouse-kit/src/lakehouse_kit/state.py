@@ -2,16 +2,18 @@
 
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 
 from lakehouse_kit.bookmarks import Stored, stored
 from lakehouse_kit.errors import ConnectorError
-from lakehouse_kit.protocol.messages import message_line, write_lines
+from lakehouse_kit.protocol.messages import message_line
 from lakehouse_kit.protocol.output import Output
 from lakehouse_kit.protocol.output_history import HISTORY_KEY, OutputHistory, history_in
 from lakehouse_kit.protocol.receipts import RECEIPT_KEY, Receipt, Stamp, next_stamp, stamp_in
+from lakehouse_kit.protocol.state_throttle import StateMessage
 
 _PARENT_KEY = "parent_state"
 _OUTPUT_KEYS = (RECEIPT_KEY, HISTORY_KEY)  # about what was sent. The streams never see them
@@ -100,14 +102,14 @@ class OutputState:
     def advance_stamp(self, stream: str) -> None:
         self.stamps[stream] = next_stamp(self.stamps.get(stream))
 
-    def write(self) -> None:
-        """Send the STATE, after everything that was held back."""
+    def write(self, *, is_checkpoint: bool = False, is_final: bool = False) -> None:
+        """Send the STATE, after everything that was held back. `StateMessage` explains the flags."""
         self.output.release()
-        write_lines(self.line())
+        render = partial(_state_line, dict(self._streams), dict(self.histories))
+        self.output.throttle.write_state(StateMessage(render, is_checkpoint, is_final))
 
     def line(self) -> bytes:
-        histories = {name: self._streams.get(name, {}) | {HISTORY_KEY: one} for name, one in self.histories.items()}
-        return message_line("STATE", value={"bookmarks": self._streams | histories})
+        return _state_line(self._streams, self.histories)
 
     def _update(self, stream: str, values: dict[str, Any]) -> None:
         """Merge `values` into the stream's entry. None removes a key."""
@@ -116,3 +118,8 @@ class OutputState:
             self._streams[stream] = entry
         else:
             self._streams.pop(stream, None)
+
+
+def _state_line(streams: dict[str, dict[str, Any]], histories: Mapping[str, OutputHistory]) -> bytes:
+    with_histories = {name: streams.get(name, {}) | {HISTORY_KEY: one} for name, one in histories.items()}
+    return message_line("STATE", value={"bookmarks": streams | with_histories})

@@ -32,6 +32,8 @@ def sync(
             state.write()
         for group in groups:
             group.run(discovery_errors)
+        with context.interrupts.held():
+            state.output.throttle.flush()
     except (Interrupted, SystemExit) as stop:
         # An exit with 0 in the middle of a stream would pass for a whole read.
         error = (
@@ -129,7 +131,8 @@ class GroupSync:
             self._state.output.release(may_stop=True)  # a slow target may take minutes, and no bookmark has moved yet
             for member in self.members.values():
                 member.checkpoint(closing=member in closing)
-            self._state.write()
+            # The target has to see each checkpoint of a log, since the positions in it may belong to another epoch.
+            self._state.write(is_checkpoint=not isinstance(self._root, LogStream), is_final=is_last)
 
     def _fail(self, streams: Sequence[Stream], error: Exception) -> None:
         """Close the extracts of these streams, and of their descendants, as failed."""
@@ -139,4 +142,4 @@ class GroupSync:
                 if any(one in streams for one in (member.stream, *member.stream.ancestors)):
                     member.fail(reason)
                     self._context.active.discard(member.stream)
-            self._state.write()
+            self._state.write(is_final=True)

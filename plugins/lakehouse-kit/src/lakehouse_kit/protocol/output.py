@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import IO, Any
 
 from lakehouse_kit.protocol.column_types import without_hints
-from lakehouse_kit.protocol.messages import message_line, write_lines
+from lakehouse_kit.protocol.messages import message_line
+from lakehouse_kit.protocol.state_throttle import StateThrottle
 
 MEMORY_BYTES = 16 << 20
 MAX_HELD_BYTES = 1 << 30
@@ -24,6 +25,7 @@ class Output:
 
     def __init__(self, raise_if_stopped: Callable[[], None]) -> None:
         self._raise_if_stopped = raise_if_stopped
+        self.throttle = StateThrottle()
         self._declared: dict[str, object] = {}  # each stream's latest SCHEMA, without its hints
         self._schemas: dict[str, bytes] = {}  # those that are held. While there is one, all messages are held
         self._streams = set[str]()  # the streams that have held messages
@@ -44,7 +46,7 @@ class Output:
 
     def write(self, stream: str, lines: bytes | memoryview) -> None:
         if not self._schemas:
-            write_lines(lines)
+            self.throttle.write(lines)
             return
         self._streams.add(stream)
         self._lines.append(lines)
@@ -59,7 +61,7 @@ class Output:
         """Send everything that is held. With `may_stop`, a signal ends that after a whole line, and drops the rest."""
         try:
             for piece in self._held():
-                write_lines(piece)
+                self.throttle.write(piece)
                 if may_stop and piece[-1:] == b"\n":
                     self._raise_if_stopped()
         finally:

@@ -48,6 +48,7 @@ class Extracts:
             catalog=catalog, given=self._state, streams=self._observed, known_parents=own_state.parents
         )
         self._extracts: dict[str, _Extract] = {}
+        self._latest_receipts: dict[str, Receipt] = {}
         self._order, self._last_type = 0, ""
         self._active: set[str] = set()  # the streams that have had a message since the last STATE
         self._in_progress: set[str] = set()  # the streams that the last STATE marks as being read
@@ -153,12 +154,14 @@ class Extracts:
         self._state, self._state_text, self._has_sent_state = state, text, True
         if not self._extracts:  # it waits, so that a tap that now crashes has sent nothing
             return
+        changed = {}
         for name, extract in self._extracts.items():
             if (extract.rows, extract.batches) != (extract.receipt.rows or 0, extract.receipt.batches):
-                extract.receipt = self._counted(name, self._evidence)
-        # This STATE may be saved, and a tap may later echo it with no wrapper. So it must open no extract.
-        receipts = {name: extract.receipt for name, extract in self._extracts.items() if not extract.receipt.opens}
-        yield self._state_message(receipts)
+                extract.receipt = changed[name] = self._counted(name, self._evidence)
+        # A STATE with no new rows repeats the latest receipts, so that it still is a checkpoint. They all count rows:
+        # this STATE may be saved, and a tap may later echo it with no wrapper, so it must open no extract.
+        self._latest_receipts = changed or self._latest_receipts
+        yield self._state_message(self._latest_receipts)
 
     def _opens_extracts(self, value: object) -> bool:
         opened = {receipt.id for _, receipt in receipts_in(value) if receipt.opens}
