@@ -8,6 +8,7 @@ from decimal import Decimal
 from random import Random
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 from msgspec.structs import replace
 
@@ -159,12 +160,33 @@ def test_a_field_hides_a_module_and_an_expression_may_change_its_record():
     assert len(random["a"].unique()) == 9
 
 
-def test_a_delete_in_a_batch_meets_only_the_expressions_of_its_key():
-    batch = pa.record_batch({"id": [1, 2], "name": ["a", None], DELETED_AT: [None, "2026-01-02"]})
-    rule = {"id": "id + 10", "name": "md5(name or '')"}
-    stream = mapped(rule, arrow_json.json_schema(batch.schema), ["id"], [DELETED_AT])
-    assert stream.apply_to_block(batch)[1] == {"id": 12, DELETED_AT: "2026-01-02"}
-    assert stream.apply_to_block(batch[:1]).to_pylist() == by_the_sdk(stream, batch[:1])
+def test_deletes_in_a_batch_give_what_the_sdk_gives_but_with_null_for_an_absent_field():
+    random, as_columns = Random(3), 0
+    key_rules = [{}, {"id": "md5(str(id))"}, {"key": "id + 1", "id": None, "__key_properties__": ["key"]}]
+    key_rules += [{"key": "id", "__key_properties__": ["key"]}, {"_sdc_lsn": None}]
+    for _ in range(150):
+        rows, rule = stream_maps.batch(random), stream_maps.settings(random).stream_maps["items"]
+        rule = {name: rule[name] for name in rule if name != "__filter__"} | random.choice(key_rules)
+        kinds = random.choices(["upsert", "delete", "key only"], k=len(rows))
+        is_whole = pa.array([kind != "key only" for kind in kinds])
+        columns = {name: pc.if_else(is_whole, rows[name], None) for name in rows.schema.names}
+        deleted_at = [None if kind == "upsert" else datetime(2026, 1, 2, tzinfo=UTC) for kind in kinds]
+        ids = range(len(rows))
+        batch = pa.record_batch({"id": ids, **columns, "_sdc_lsn": ids, DELETED_AT: deleted_at})
+        stream = mapped(
+            rule, arrow_json.json_schema(batch.schema), ["id"], [DELETED_AT], stream_map_config={"salt": ""}
+        )
+        result, expected = outcome(stream, batch), by_the_sdk(stream, batch)
+        as_columns += isinstance(result, pa.RecordBatch) and "key only" in kinds
+        if isinstance(expected, str) or not is_json(expected):
+            assert repr(result) == repr(expected)
+        else:
+            assert without_nulls(result) == without_nulls(expected), rule
+    assert as_columns > 40
+
+
+def without_nulls(block):
+    return [{name: value for name, value, _ in fields if value is not None} for fields in as_sent(block)[0]]
 
 
 def test_threads_may_share_a_map_that_only_the_sdk_can_run():

@@ -1,6 +1,7 @@
 """Runs a compiled stream map on an Arrow batch. Columns that no expression sets are passed on as they are."""
 
 from collections.abc import Container, Iterator
+from functools import reduce
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,25 +13,33 @@ from lakehouse_kit.fields.expressions import UnsupportedError
 from lakehouse_kit.fields.flattening import Flattener, json_texts
 from lakehouse_kit.fields.selection import FieldPath
 from lakehouse_kit.protocol import arrow_json
-from lakehouse_kit.protocol.receipts import DELETED_AT
+from lakehouse_kit.protocol.receipts import DELETED_AT, METADATA_PREFIX
 
 
 def map_batch(compiled: CompiledMap, rows: BatchRows, computed: Container[str]) -> pa.RecordBatch:
     """Return the mapped rows, or raise. A copied column keeps its Arrow type, unless it is one of `computed`."""
     names = rows.batch.schema.names
-    if compiled.refuses_deletes and DELETED_AT in names and rows.batch[DELETED_AT].null_count < len(rows):
-        raise UnsupportedError
+    is_whole, (_, table_keys) = _whole_rows(compiled, rows), compiled.delete_keys or ((), ())
     if compiled.filter:
         rows = rows.where(arrow_expressions.passes(compiled.filter, rows))
+
+    def column(name: str, rows: BatchRows) -> pa.Array:
+        if (expression := compiled.assignments.get(name)) is None:
+            return rows.unchanged(name)
+        if name not in computed and (copied := expression.scope.field_named_by(expression.node)) is not None:
+            return rows.column(copied)
+        return arrow_expressions.values(expression, rows)
+
+    columns = {}
     start = names if compiled.start_from is None else filter(names.__contains__, compiled.start_from)
-    columns = {name: None if name in compiled.assignments else rows.unchanged(name) for name in start}
-    for name, expression in compiled.assignments.items():
-        if expression is None:
-            columns.pop(name, None)
-        elif name not in computed and (copied := expression.scope.field_named_by(expression.node)) is not None:
-            columns[name] = rows.column(copied)
+    for name in dict.fromkeys((*start, *compiled.assignments)):
+        if name in compiled.assignments and compiled.assignments[name] is None:
+            continue
+        if is_whole is None or name.startswith(METADATA_PREFIX) or name in table_keys:
+            columns[name] = column(name, rows)
         else:
-            columns[name] = arrow_expressions.values(expression, rows)
+            array = column(name, rows.where(is_whole))
+            columns[name] = pc.replace_with_mask(pa.nulls(len(rows), array.type), is_whole, array)
     if compiled.flattener:
         flat = [one for name, array in columns.items() for one in _flattened(compiled.flattener, (name,), array)]
         if len(columns := dict(flat)) < len(flat):
@@ -38,6 +47,19 @@ def map_batch(compiled: CompiledMap, rows: BatchRows, computed: Container[str]) 
     if not columns:
         raise UnsupportedError
     return pa.record_batch(columns | {name: rows.unchanged(name) for name in compiled.kept if name in names})
+
+
+def _whole_rows(compiled: CompiledMap, rows: BatchRows) -> pa.Array | None:
+    """Return whether each row is more than a delete with only its key. Return None if there is no delete."""
+    batch, names = rows.batch, rows.batch.schema.names
+    if not compiled.delete_keys or DELETED_AT not in names or batch[DELETED_AT].null_count == len(batch):
+        return None
+    sets_metadata = any(name.startswith(METADATA_PREFIX) for name in compiled.assignments)
+    if compiled.filter or sets_metadata or DELETED_AT not in compiled.kept:
+        raise UnsupportedError
+    others = (name for name in names if name not in compiled.delete_keys[0] and not name.startswith(METADATA_PREFIX))
+    is_no_delete = pc.fill_null(pc.equal(rows.operand(DELETED_AT), ""), True)
+    return reduce(pc.or_, (batch[name].is_valid() for name in others), is_no_delete)
 
 
 def _flattened(flattener: Flattener, path: FieldPath, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:

@@ -1,6 +1,6 @@
 """One stream's map and flattening in compiled form, and how they run on a block of records."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress, repeat
 from typing import Any
@@ -25,7 +25,8 @@ class CompiledMap:
     assignments: Mapping[str, Expression | None]  # None removes the field
     flattener: Flattener | None
     kept: Sequence[str]  # fields that stay as they are, whatever the rule says
-    refuses_deletes: bool = False  # they have rules of their own
+    # If the stream may have deletes, for which `pass_deletes` has the rules: its keys before the map, and after it.
+    delete_keys: tuple[Collection[str], Collection[str]] | None = None
 
     @property
     def fields_read(self) -> set[str]:
@@ -34,7 +35,7 @@ class CompiledMap:
 
     def apply(self, records: Sequence[Record]) -> tuple[Sequence[int], list[Record]]:
         """Return the positions of the records that pass, and what they become."""
-        if self.refuses_deletes and any(map(dict.get, records, repeat(DELETED_AT))):
+        if self.delete_keys and any(map(dict.get, records, repeat(DELETED_AT))):
             raise UnsupportedError
         rows: Sequence[int] = range(len(records))
         if self.filter:

@@ -245,7 +245,7 @@ def pass_deletes(
             return stream
         declared = {field: one for field, one in schema["properties"].items() if field == DELETED_AT}
         mapped_schema = stream.schema | {"properties": stream.schema["properties"] | declared}
-        compiled = stream.compiled and dataclasses.replace(stream.compiled, refuses_deletes=True)
+        compiled = stream.compiled and dataclasses.replace(stream.compiled, delete_keys=(all_keys, table_keys[index]))
         return replace(stream, schema=mapped_schema, transform=partial(transform, index), compiled=compiled)
 
     return [passing(index, stream) for index, stream in enumerate(streams)]
