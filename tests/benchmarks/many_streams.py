@@ -19,7 +19,7 @@ def run(folder, report):
             lines = output.read_bytes().splitlines()
             sizes[tables] = sum(len(line) for line in lines if line.startswith(b'{"type":"STATE"'))
     report.cost(f"300 tables of {ROWS} rows, the target", measure(lakehouse.command(), stdin=output))
-    assert [(row["status"], row["rows_inserted"]) for row in lakehouse.audit()] == [("Succeeded", ROWS)] * 300
+    assert [(row["execution_status"], row["rows_inserted"]) for row in lakehouse.audit()] == [("Succeeded", ROWS)] * 300
     assert lakehouse.ids("public_t299") == list(range(1, ROWS + 1))
     report.goal("STATE", sizes[300] / 1e6, " MB", at_most=1.5)
     report.goal("against 100 tables", sizes[300] / sizes[100], "x", at_most=4)

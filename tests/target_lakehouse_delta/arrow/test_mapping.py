@@ -1,11 +1,14 @@
 """The target's stream maps give the same columns on Arrow arrays as the SDK gives on records."""
 
 from collections import Counter
+from contextlib import suppress
+from decimal import Decimal
 from random import Random
 
 from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, json_encoder
+from lakehouse_kit.config.settings import CommonSettings
 from lakehouse_kit.fields.stream_maps import map_stream, pass_deletes
 from lakehouse_kit.protocol import arrow_json
 from target_lakehouse_delta.arrow.arrow_columns import ArrowRows
@@ -76,3 +79,47 @@ def test_mapped_columns_are_those_of_the_mapped_records(tmp_path, monkeypatch):
             assert staged(context, stream, rows) == expected, (name, settings.stream_maps)
             seen[name] += seen["as records"] == before and isinstance(expected, list)
     assert min(seen.values()) > 120
+
+
+FIELDS = [
+    ({"type": ["string", "null"]}, ["é", None, "", {"a": 1}]),
+    ({"type": "integer"}, [1, -2, 2**70]),
+    ({"type": ["number", "null"]}, [1, Decimal("2.50"), None, [1]]),
+    ({"type": ["string", "null"], "format": "date-time"}, ["2026-01-02T03:04:05Z", None, "soon"]),
+    ({"type": ["array", "null"]}, [[], ["é\n", Decimal("1.10"), {"a": None}], None, "text", 1]),
+    ({"type": "object"}, [{"a": [True]}, {}, None]),
+]
+
+
+def nested_field(random, depth):
+    """A field's schema, and a function that gives its values. The last of those is rare, and often invalid."""
+    if depth < 3 and (not depth or random.random() < 0.4):
+        fields = {name: nested_field(random, depth + 1) for name in random.sample(["a", "b", "c", "a__b"], 2)}
+
+        def value():
+            if depth and random.random() < 0.15:
+                return None
+            record = {name: make() for name, (_, make) in fields.items() if random.random() < 0.9}
+            return record | ({"undeclared": 1} if random.random() < 0.02 else {})
+
+        return {"type": ["object", "null"], "properties": {name: one for name, (one, _) in fields.items()}}, value
+    schema, values = random.choice(FIELDS)
+    return schema, lambda: values[-1] if random.random() < 0.03 else random.choice(values[:-1])
+
+
+def test_flattening_while_parsing_gives_the_columns_of_the_flattened_records(tmp_path, monkeypatch):
+    random, seen, context = Random(4), Counter(), RunContext(TargetSettings(uri=str(tmp_path)))
+    map_records = Staging._map
+    monkeypatch.setattr(Staging, "_map", lambda *given: seen.update(["as records"]) or map_records(*given))
+    for _ in range(300):
+        schema, make = nested_field(random, 0)
+        schema["required"] = random.sample(list(schema["properties"]), random.random() < 0.1)
+        settings = CommonSettings(flattening_enabled=True, flattening_max_depth=random.randint(1, 2))
+        with suppress(ConnectorError):  # two fields have the same flattened name
+            (stream,) = map_stream(settings, "items", schema, [])
+            records = [Records(json_encoder.encode_lines([make() for _ in range(3)])[:-1], range(3))]
+            expected = staged(context, replace(stream, compiled=None), lambda _, records=records: records)
+            before, result = seen["as records"], staged(context, stream, lambda _, records=records: records)
+            assert sorted(result) == sorted(expected), (schema, records)
+            seen["as columns"] += seen["as records"] == before
+    assert seen["as columns"] > 150

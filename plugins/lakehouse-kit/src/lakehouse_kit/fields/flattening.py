@@ -1,11 +1,11 @@
 """Flattens blocks of records as the SDK does. The SDK is asked once for each field's name, and not for each value."""
 
-import uuid
+import secrets
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
 from functools import lru_cache, reduce
-from typing import Any
 
 from singer_sdk.singerlib.json import serialize_json
 
@@ -15,6 +15,15 @@ from lakehouse_kit.protocol.messages import Record
 from lakehouse_kit.protocol.schema_inference import MAX_FIELDS
 
 _SCALARS = frozenset({str, int, float, bool, type(None), Decimal, datetime, date})
+
+
+@dataclass(slots=True)
+class _Level:
+    """What a block has shown of the objects at one path."""
+
+    path: FieldPath
+    names: dict[str, str]  # each field's flattened name
+    inner: dict[str, "_Level | None"]  # for each field, the level of an object in it, if that is flattened
 
 
 class Flattener:
@@ -34,42 +43,41 @@ class Flattener:
         return name, not flattened({})
 
     def apply(self, records: Sequence[Record]) -> list[Record]:
-        # For each object's path: the flattened name of each field, and the same two tables for the objects in it.
-        names: dict[str, str] = {}
-        inside: dict[str, Any] = {}
-        whole: list[tuple[Record, str]] = []  # the objects and arrays that become JSON
-
-        def add(flat: Record, fields: Record, path: FieldPath, names: dict[str, str], inside: dict[str, Any]) -> int:
-            count = len(fields)
-            for key, value in fields.items():
-                if key not in names:
-                    names[key], is_flattened = self.column_for((*path, key))
-                    inside[key] = ((*path, key), {}, {}) if is_flattened else None
-                if (kind := type(value)) in _SCALARS:
-                    flat[names[key]] = value
-                elif kind is dict and (tables := inside[key]):
-                    count += add(flat, value, tables[0], tables[1], tables[2]) - 1
-                elif kind is dict or kind is list:
-                    flat[names[key]] = value
-                    whole.append((flat, names[key]))
-                else:
-                    raise UnsupportedError
-            return count
-
         results: list[Record] = []
+        top, whole = _Level((), {}, {}), list[tuple[Record, str]]()
         for record in records:
             flat: Record = {}
             results.append(flat)
-            if add(flat, record, (), names, inside) != len(flat):
+            if self._add(flat, record, top, whole) != len(flat):
                 raise UnsupportedError
         for (flat, name), text in zip(whole, json_texts([flat[name] for flat, name in whole]), strict=True):
             flat[name] = text
         return results
 
+    def _add(self, flat: Record, fields: Record, level: _Level, whole: list[tuple[Record, str]]) -> int:
+        """Put an object's fields into `flat`, and return their number. `whole` lists those that are to become JSON."""
+        count, names = len(fields), level.names
+        for key, value in fields.items():
+            try:
+                name = names[key]
+            except KeyError:
+                name, is_flattened = self.column_for(path := (*level.path, key))
+                names[key], level.inner[key] = name, _Level(path, {}, {}) if is_flattened else None
+            if (kind := type(value)) is str or kind in _SCALARS:
+                flat[name] = value
+            elif kind is dict and (inner := level.inner[key]):
+                count += self._add(flat, value, inner, whole) - 1
+            elif kind is dict or kind is list:
+                flat[name] = value
+                whole.append((flat, name))
+            else:
+                raise UnsupportedError
+        return count
+
 
 def json_texts(values: Sequence[object]) -> list[str]:
     """Return each value as the SDK's JSON. Its encoder is slow to start, so one call encodes them all."""
-    divider = uuid.uuid4().hex
+    divider = secrets.token_urlsafe(12)
     items: list[object] = [divider] * (2 * len(values) - 1)
     items[::2] = values
-    return serialize_json(items)[1:-1].split(f',"{divider}",') if values else []
+    return serialize_json(items, check_circular=False)[1:-1].split(f',"{divider}",') if values else []

@@ -2,5 +2,5 @@
 
 `schemas` reads the SCHEMA, `blocks` picks a parser, and `values` types each column. `flat` is the fastest parser,
 `arrow_columns` takes Parquet rows, and `widening` finds one type for blocks that differ. `mapping` runs the
-target's stream maps on columns. The rest serve these.
+target's stream maps on columns, and `nested` its flattening. The rest serve these.
 """

@@ -102,18 +102,13 @@ class BlockParser:
     def _parse_rows(self, rows: list[Any]) -> Parsed:
         parsed = Parsed()
         for number, (name, column) in enumerate(self.columns.items()):
-            items = list(map(operator.attrgetter(f"f{number}"), rows))
-            if column.only_type in _PYTHON_TYPES:
-                array = pa.array(items, ARROW_TYPES[column.only_type], from_pandas=False)
-                parsed.add(name, values.from_strings(column, array) if column.only_type == "string" else (array, {}))
-            else:
-                parsed.add(name, values.from_tokens(column, items))
+            parsed.add(name, row_column(column, list(map(operator.attrgetter(f"f{number}"), rows))))
         return parsed
 
     def _row_decoder(self) -> msgspec.json.Decoder[Any] | None:
         """Each record becomes a struct with the fields f0, f1 and so on, since a column may have any name."""
         names = {f"f{number}": name for number, name in enumerate(self.columns)}
-        fields = [(field, *_type_and_default(self.columns[name])) for field, name in names.items()]
+        fields = [(field, *type_and_default(self.columns[name])) for field, name in names.items()]
         try:
             row = msgspec.defstruct("Row", fields, rename=names, kw_only=True, forbid_unknown_fields=True, gc=False)
         except ValueError:  # a name with a quote or a control character
@@ -140,7 +135,15 @@ def check_width(columns: int) -> None:
         )
 
 
-def _type_and_default(column: Column) -> tuple[Any, Any]:
+def row_column(column: Column, items: list[Any]) -> tuple[pa.Array, values.Problems]:
+    """Build a column from values that msgspec has decoded as `type_and_default` says."""
+    if column.only_type not in _PYTHON_TYPES:
+        return values.from_tokens(column, items)
+    array = pa.array(items, ARROW_TYPES[column.only_type], from_pandas=False)
+    return values.from_strings(column, array) if column.only_type == "string" else (array, {})
+
+
+def type_and_default(column: Column) -> tuple[Any, Any]:
     if kind := _PYTHON_TYPES.get(column.only_type):
         return kind | None if "null" in column.types else kind, msgspec.NODEFAULT if column.required else None
     return Raw, Raw()

@@ -25,6 +25,7 @@ from target_lakehouse_delta.arrow import loose_json, numbers, widening
 from target_lakehouse_delta.arrow.arrow_columns import ArrowRows, as_json, normalized, typed_column
 from target_lakehouse_delta.arrow.blocks import BlockParser, Parsed, Prepared, Records
 from target_lakehouse_delta.arrow.flat import ARROW_TYPES, Columns, FlatReader, checked_column, is_flat
+from target_lakehouse_delta.arrow.nested import FlatteningParser
 from target_lakehouse_delta.arrow.schemas import Column, Form, columns_of
 
 
@@ -41,8 +42,14 @@ class ColumnMapper:
             if source and all(map(is_flat, source + copied)):
                 self.flat = _MappingReader(source, compiled.fields_read, self._map_lines)
         self._chunk_parser = BlockParser([], self.flat)
+        self._nested: FlatteningParser | None = None
+        if compiled.flattener and not (compiled.has_rule or self.flat):
+            with suppress(Exception):
+                self._nested = FlatteningParser(mapped.source_schema, compiled.flattener, parser)
 
     def parse(self, rows: Records | Prepared) -> Parsed | None:
+        if isinstance(rows, Records) and self._nested:
+            return self._nested.parse(rows)
         if isinstance(rows, Records):
             columns = self.flat and self.flat.read_records(rows.data, len(rows))
         elif isinstance(rows, ArrowRows):
