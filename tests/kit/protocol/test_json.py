@@ -64,3 +64,12 @@ def test_non_finite_number_never_becomes_null_at_any_depth(number, depth, other)
         with pytest.raises(ConnectorError, match="'b' holds nan"):
             rendered([{"a": other, "b": value}])
     assert b"null" not in bytes(rendered(pa.RecordBatch.from_pylist([{"b": value}])))
+
+
+@given(st.integers(-(10**16), 10**16) | st.integers(-9999, 9999), st.integers(0, 17))
+def test_a_decimal_becomes_a_double_only_if_that_prints_as_the_same_number(units, scale):
+    number = Decimal(units).scaleb(-scale)
+    batch = pa.record_batch({"a": pa.array([number, None], pa.decimal128(38, scale))})
+    (value, _) = arrow_json.with_doubles(batch, ["a"])["a"].to_pylist()
+    assert Decimal(str(value)) == number
+    assert isinstance(value, float) == (abs(units) < 10**15 and scale <= 15)

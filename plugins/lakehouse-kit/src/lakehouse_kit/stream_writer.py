@@ -53,12 +53,20 @@ class StreamWriter:
         if has_widened or not self.has_schema:
             self.write_schema()
         if self._batches:
-            self._batches.add(block)
+            self._batches.add(self._as_declared(block))
         else:
             name, version = json_text(self.mapped.name), "" if self.version is None else f'"version":{self.version},'
             lines = rendered(block, f'{{"type":"RECORD","stream":{name},{version}"record":', "}")
             self._output.write(self.mapped.name, lines)
             self._records += len(block)
+
+    def _as_declared(self, block: Block) -> Block:
+        """A computed decimal is declared as a plain number. As a double, a target can store it with no conversion."""
+        if isinstance(block, list) or not self.mapped.computed:
+            return block
+        from lakehouse_kit.protocol import arrow_json
+
+        return arrow_json.with_doubles(block, self.mapped.computed)
 
     def write_schema(self) -> None:
         mapped, self.has_schema = self.mapped, True

@@ -1,5 +1,7 @@
 """Renders Arrow batches as JSON, a column at a time. Only taps that yield them load this module and need pyarrow."""
 
+from collections.abc import Container
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -7,6 +9,7 @@ from lakehouse_kit.config.settings import JsonSchema
 from lakehouse_kit.protocol.messages import Record, json_encoder, json_text
 from lakehouse_kit.protocol.non_finite import may_hold_non_finite, spell_non_finite
 
+_DOUBLE_DIGITS = 15
 _ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
 
@@ -88,6 +91,22 @@ def as_json_type(array: pa.Array) -> pa.Array:
     if pa.types.is_float32(array.type):  # 0.1 stays 0.1
         return array.cast(pa.string()).cast(pa.float64())
     return array.cast(pa.int64()) if pa.types.is_signed_integer(array.type) else array
+
+
+def as_doubles(decimals: pa.Array) -> pa.Array | None:
+    """Return doubles that print as the same numbers, or None if a decimal has too many digits to be sure of that."""
+    units = decimals.view(pa.decimal128(38, 0))
+    if not 0 <= decimals.type.scale <= _DOUBLE_DIGITS or (pc.max(pc.abs(units)).as_py() or 0) >= 10**_DOUBLE_DIGITS:
+        return None
+    return pc.divide(units.cast(pa.int64()).cast(pa.float64()), float(10**decimals.type.scale))
+
+
+def with_doubles(batch: pa.RecordBatch, names: Container[str]) -> pa.RecordBatch:
+    """Turn the decimals among these columns into doubles, where that changes no number."""
+    for at, field in enumerate(batch.schema):
+        if field.name in names and pa.types.is_decimal128(field.type) and (doubles := as_doubles(batch[at])):
+            batch = batch.set_column(at, field.name, doubles)
+    return batch
 
 
 def samples(batch: pa.RecordBatch) -> list[Record]:

@@ -6,6 +6,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakehouse_kit.protocol.arrow_json import as_doubles
 from target_lakehouse_delta.arrow import loose_json, numbers, timestamps, values, widening
 from target_lakehouse_delta.arrow.blocks import BlockParser, Parsed, Records
 from target_lakehouse_delta.arrow.schemas import Column, Form
@@ -52,8 +53,8 @@ def typed_column(column: Column, array: pa.Array) -> tuple[pa.Array, values.Prob
             if column.decimal is None and _is_stored(kind):
                 return array, {}
             return numbers.parse(array.cast(pa.string()), column.decimal), {}
-        if pa.types.is_decimal(kind) and form is Form.NUMBER:
-            return numbers.parse(array.cast(pa.string()), pa.float64()), {}
+        if pa.types.is_decimal128(kind) and form is Form.NUMBER:
+            return as_doubles(array) or numbers.parse(array.cast(pa.string()), pa.float64()), {}
     return values.from_tokens(column, _tokens(array, b"null" if nullable else b""))
 
 
