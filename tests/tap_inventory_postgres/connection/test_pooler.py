@@ -67,7 +67,7 @@ def test_every_load_is_right_and_leaves_nothing_on_the_pooled_connections(databa
     before = pooled_settings(database, port, 3)
     rising = {"replication_key": "at", "primary_keys": ["id"], "where": "set_config('work_mem', '7MB', false) > ''"}
     streams = {"rising": rising | {"query": "TABLE items"}}
-    settings = {"port": port, "streams": streams, "source_timezone": "Asia/Tokyo"}
+    settings = {"port": port, "streams": streams, "source_timezone": "Asia/Tokyo", "workers": 2}
 
     assert len(database.discover(**settings)["streams"]) == 3
     database.run("--test", **settings).failed("public-guarded", "BYPASSRLS")
@@ -75,6 +75,7 @@ def test_every_load_is_right_and_leaves_nothing_on_the_pooled_connections(databa
     application(database, port)("INSERT INTO items VALUES (2, '2024-01-03Z')")
     result = database.load(fails=True, **settings)
     assert [result.receipt(name)["proof"] for name in ("public-items", "rising")] == ["source_count", "end_signal"]
+    assert "shard" not in result.log
     for table in ("public_items", "rising"):
         landed = [(row["at"].day, row["span"], row["n"]) for row in lakehouse.rows(table)]
         assert landed == [(day, "P1D", 3.141592653589793) for day in (2, 3)]

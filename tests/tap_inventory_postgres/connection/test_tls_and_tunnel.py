@@ -13,6 +13,7 @@ import pytest
 
 from lakehouse_sandbox.postgres import postgres, system_programs
 from tests.support.database import COPYING, PASSWORD, Database, closed_port
+from tests.support.entra import SECRET
 from tests.support.programs import PIPES, finish, missing, wait_for
 
 ITEMS = "CREATE VIEW items AS SELECT 1 AS id, ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()"
@@ -125,6 +126,16 @@ def test_tunnel_carries_verified_tls_and_checks_the_host_key(secured, keys, sshd
         .failed("ssh_tunnel.private_key is not"),
     ]
     assert tunnel["private_key"].splitlines()[1] not in repr(results)
+
+
+def test_workers_have_their_own_tunnel_and_tls_files_and_the_taps_token(secured, keys, sshd, tmp_path):
+    secured.sql("CREATE TABLE many AS SELECT generate_series(1, 1000) AS id")
+    secured.sql(f"ALTER ROLE {secured.role} PASSWORD '{SECRET}'")
+    trusted = {"host": "localhost", "ssl_certificate_authority": (keys / "server.crt").read_text()}
+    token = {"auth": {"type": "bearer", "token": SECRET}, "password": None}
+    result = secured.run(ssh_tunnel=sshd[1], workers=2, **trusted, **token).ok()
+    assert (result.receipt("public-many")["rows"], "2 shard(s)" in result.log) == (1000, True)
+    assert "WARNING" not in result.log and not list(tmp_path.glob("lakehouse-private-*"))
 
 
 def test_tunnel_that_breaks_fails_the_run(database, sshd):

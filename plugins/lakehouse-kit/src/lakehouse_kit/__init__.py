@@ -20,12 +20,14 @@ from lakehouse_kit.config.settings import Positive as Positive
 from lakehouse_kit.config.settings import Seconds as Seconds
 from lakehouse_kit.config.settings import Secret as Secret
 from lakehouse_kit.config.settings import Settings as Settings
+from lakehouse_kit.config.settings import ShardSettings as ShardSettings
 from lakehouse_kit.config.settings import Timeout as Timeout
 from lakehouse_kit.config.settings import nearest as nearest
 from lakehouse_kit.config.settings import rejoin_dotted as rejoin_dotted
 from lakehouse_kit.config.settings import rejoin_streams as rejoin_streams
 from lakehouse_kit.config.settings import start_time as start_time
 from lakehouse_kit.errors import ConnectorError as ConnectorError
+from lakehouse_kit.errors import SchemaChangedError as SchemaChangedError
 from lakehouse_kit.errors import describe as describe
 from lakehouse_kit.errors import excerpt as excerpt
 from lakehouse_kit.errors import naming_stream as naming_stream
@@ -50,9 +52,14 @@ from lakehouse_kit.secrets import add_secret as add_secret
 from lakehouse_kit.secrets import is_secret as is_secret
 from lakehouse_kit.secrets import redact as redact
 from lakehouse_kit.secrets import spellings as spellings
+from lakehouse_kit.shards.planning import Partition as Partition
+from lakehouse_kit.shards.planning import shard_count as shard_count
+from lakehouse_kit.shards.planning import split as split
+from lakehouse_kit.shards.planning import worker_count as worker_count
 from lakehouse_kit.state import StreamState as StreamState
 from lakehouse_kit.stream_messages import Bookmark as Bookmark
 from lakehouse_kit.stream_messages import Checkpoint as Checkpoint
+from lakehouse_kit.stream_messages import EncodedRows as EncodedRows
 from lakehouse_kit.stream_messages import Failure as Failure
 from lakehouse_kit.stream_messages import LogPositions as LogPositions
 from lakehouse_kit.stream_messages import Message as Message
@@ -67,17 +74,20 @@ from lakehouse_kit.timestamps import assume_utc as assume_utc
 
 if TYPE_CHECKING:
     from lakehouse_kit.cloud.entra import EntraAuth as EntraAuth
+    from lakehouse_kit.cloud.entra import FixedToken as FixedToken
     from lakehouse_kit.cloud.entra import TransientSignInError as TransientSignInError
     from lakehouse_kit.cloud.object_store import ObjectStore as ObjectStore
     from lakehouse_kit.cloud.object_store import StoredFile as StoredFile
     from lakehouse_kit.cloud.storage_options import CLOUDS as CLOUDS
     from lakehouse_kit.cloud.token_cache import TokenCache as TokenCache
+    from lakehouse_kit.shards.pool import ShardPool as ShardPool
     from lakehouse_kit.stream import LakehouseStream as LakehouseStream
     from lakehouse_kit.stream import LogStream as LogStream
     from lakehouse_kit.tap import LakehouseTap as LakehouseTap
 
 # These import singer-sdk, which is slow, so they load on first use.
-_LAZY = {"LakehouseStream": "stream", "LogStream": "stream", "LakehouseTap": "tap"}
+_LAZY = {"LakehouseStream": "stream", "LogStream": "stream", "LakehouseTap": "tap", "ShardPool": "shards.pool"}
+_LAZY |= {"FixedToken": "cloud.entra"}
 _LAZY |= {"EntraAuth": "cloud.entra", "TransientSignInError": "cloud.entra", "TokenCache": "cloud.token_cache"}
 _LAZY |= {"ObjectStore": "cloud.object_store", "StoredFile": "cloud.object_store", "CLOUDS": "cloud.storage_options"}
 

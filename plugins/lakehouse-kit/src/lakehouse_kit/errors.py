@@ -37,6 +37,10 @@ class RelayedError(ConnectorError):
     """Repeats an error line from another process, which has already put the stream's name in it."""
 
 
+class SchemaChangedError(Exception):
+    """A shard's reader raises it if its rows do not fit the stream's schema, which only the tap itself can change."""
+
+
 @contextmanager
 def naming_stream(name: str) -> Iterator[None]:
     """Name the stream in a `ConnectorError` that names none. The kit would otherwise name the top-level stream."""

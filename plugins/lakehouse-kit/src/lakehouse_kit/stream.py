@@ -1,5 +1,6 @@
 """The stream contract. A stream describes itself and yields rows and messages. It writes nothing itself."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -42,6 +43,8 @@ class RunContext(Struct, frozen=True):
     sampled: dict[str, JsonSchema] = {}
     #: What the user has changed in the catalog, by stream.
     catalog_edits: dict[str, CatalogEdits] = {}
+    #: The version that RECORD messages carry, by the name that the stream maps give.
+    versions: dict[str, int | None] = {}
 
 
 class TapInterface(Protocol):
@@ -203,6 +206,11 @@ class LakehouseStream(Stream):
     def limit(self) -> int | None:
         """The most rows that are wanted, under `--test` and in discovery. The kit stops there."""
         return self.tap.run_context.limit
+
+    @property
+    def may_shard(self) -> bool:
+        """False under a `limit`, and for a stream map that calls Faker, whose values would repeat in each worker."""
+        return self.limit is None and not re.search(r"\b(fake|Faker)\b", repr(self.fields.map_rules))
 
     @property
     def is_active(self) -> bool:

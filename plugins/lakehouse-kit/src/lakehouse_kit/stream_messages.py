@@ -26,6 +26,28 @@ class Rows(StreamMessage, frozen=True):
     block: Block
 
 
+class EncodedLines(Struct, frozen=True):
+    """What a worker has written for one of the streams that the stream maps give."""
+
+    lines: bytes  # RECORD or BATCH messages
+    rows: int  # in those messages
+    filtered: int
+    types: dict[str, set[str]]  # of the values so far, if the schema is inferred from them
+
+
+class EncodedBlock(Struct, frozen=True):
+    rows_read: int
+    streams: list[EncodedLines]
+    widened: JsonSchema = {}  # the fields whose schema these rows have changed
+    withheld: set[str] = set()
+
+
+class EncodedRows(StreamMessage, frozen=True):
+    """Rows of a shard, as `ShardPool` yields them."""
+
+    block: EncodedBlock
+
+
 class Schema(StreamMessage, frozen=True):
     """Declares the rows that follow. An argument that is left out keeps its value."""
 
@@ -55,6 +77,7 @@ class Report(StreamMessage, frozen=True, kw_only=True):
     """Facts about the read, for the receipt. The README explains each. One that is left out keeps its value."""
 
     source_rows: int | UnsetType | None = UNSET
+    estimated_rows: int | UnsetType = UNSET
     skipped_rows: int | UnsetType = UNSET
     proof: Proof | UnsetType = UNSET
     partial: bool | UnsetType = UNSET

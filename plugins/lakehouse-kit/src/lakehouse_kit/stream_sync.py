@@ -2,7 +2,6 @@
 
 import uuid
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
@@ -23,6 +22,8 @@ from lakehouse_kit.state import OutputState, StreamState
 from lakehouse_kit.stream import LakehouseStream, LogStream
 from lakehouse_kit.stream_messages import (
     Bookmark,
+    EncodedBlock,
+    EncodedRows,
     LogPositions,
     ReplaceChildren,
     Report,
@@ -84,6 +85,7 @@ class StreamSync:
         # The rows of a BATCH file have no version, so an activation would delete them too.
         has_versions = settings.emit_activate_version_messages and not (settings.batch_config or settings.ad_hoc)
         version = history.version_for(self.mode, self._state.started_ms) if has_versions else None
+        self._context.versions[mapped.name] = version
         is_urgent = settings.ad_hoc or (isinstance(stream, LogStream) and stream.follows)
         output, batches = self._state.output, settings.batch_config
         return StreamWriter(mapped, schema, output, batches, version=version, holds_rows=not is_urgent)
@@ -102,6 +104,8 @@ class StreamSync:
         match message:
             case Rows(_, block):
                 self._send(block)
+            case EncodedRows(_, encoded):
+                self._relay(encoded)
             case Schema():
                 self._declare(message)
             case State(_, dict() as entry):
@@ -134,15 +138,28 @@ class StreamSync:
         self._withheld |= withheld
         for writer in self._writers:
             writer.write(block)
+        self._report_progress(len(block))
+
+    def _relay(self, block: EncodedBlock) -> None:
+        """Send rows that a worker has already selected, mapped and encoded."""
+        assert self._schema and not self._tracked_key, "a stream with shards yields its Schema and its Bookmark"
+        self.rows_read += block.rows_read
+        if not self.is_open:
+            return
+        if (schema := self._schema | {"properties": self._schema["properties"] | block.widened}) != self._schema:
+            self._set_schema(schema)
+        self._withheld |= block.withheld
+        for writer, lines in zip(self._writers, block.streams, strict=True):
+            writer.relay(lines)
+        self._report_progress(block.rows_read)
+
+    def _report_progress(self, rows: int) -> None:
         if self._metrics:
-            self._metrics.add(len(block), self._source_rows)
+            self._metrics.add(rows, self._source_rows or self._facts.estimated_rows or self._source_rows)
 
     def _declare(self, message: Schema) -> None:
-        fields = self._fields
-        if message.primary_keys is not None:
-            fields = replace(fields, primary_keys=message.primary_keys)
-        if message.source_fields not in (None, fields.source_fields):
-            fields = replace(fields, source_fields=message.source_fields)
+        fields = self._fields.declared(message.primary_keys, message.source_fields)
+        if fields.source_fields != self._fields.source_fields:
             for name in fields.unknown_fields:
                 self._warn(f"it has no field {name!r} to hide. Check that the field was not renamed.")
         self._infers_schema = False
@@ -165,8 +182,9 @@ class StreamSync:
     def _mapped_streams(self) -> list[MappedStream]:
         if not self.is_open:
             return []
-        selected = self.stream.schema if self._schema is None else self._fields.selection.apply_to_schema(self._schema)
-        return self._fields.mapped_streams(selected)
+        if self._schema is None:
+            return self._fields.mapped_streams(self.stream.schema)
+        return self._fields.mapped_selection(self._schema)
 
     def _replace_children(self, parents: Sequence[Record]) -> None:
         """Send the parents in a STATE of their own, ahead of their children. A snapshot replaces all rows anyway."""

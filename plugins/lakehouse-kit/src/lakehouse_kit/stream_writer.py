@@ -1,11 +1,12 @@
 """Writes a stream's SCHEMA messages, its rows as RECORD lines or BATCH files, and its ACTIVATE_VERSION."""
 
+from lakehouse_kit.batches.writer import BatchWriter
 from lakehouse_kit.config.settings import BatchConfig
 from lakehouse_kit.fields.stream_maps import MappedStream
-from lakehouse_kit.protocol.batch_files import BatchWriter
 from lakehouse_kit.protocol.blocks import Block, rendered, samples
 from lakehouse_kit.protocol.messages import json_text, message_line
 from lakehouse_kit.protocol.output import Output
+from lakehouse_kit.stream_messages import EncodedLines
 from lakehouse_kit.stream_schema import StreamSchema
 
 
@@ -34,7 +35,7 @@ class StreamWriter:
     @property
     def rows(self) -> int:
         """How many rows have been written."""
-        return self._batches.sent if self._batches else self._records
+        return self._records + (self._batches.sent if self._batches else 0)
 
     def declare(self, mapped: MappedStream) -> None:
         """Use this schema for the rows from here on."""
@@ -67,6 +68,16 @@ class StreamWriter:
         from lakehouse_kit.protocol import arrow_json
 
         return arrow_json.with_doubles(block, self.mapped.computed)
+
+    def relay(self, encoded: EncodedLines) -> None:
+        """Pass on what the same writer has written in a worker."""
+        self.flush()
+        self.filtered += encoded.filtered
+        if self.schema.inference.merge(encoded.types) or (encoded.rows and not self.has_schema):
+            self.write_schema()
+        if encoded.rows:
+            self._output.write(self.mapped.name, encoded.lines)
+            self._records += encoded.rows
 
     def write_schema(self) -> None:
         mapped, self.has_schema = self.mapped, True

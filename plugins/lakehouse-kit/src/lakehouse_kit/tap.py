@@ -18,12 +18,12 @@ from singer_sdk.mapper import PluginMapper
 from singer_sdk.plugin_base import PluginBase
 
 from lakehouse_kit import discovery
+from lakehouse_kit.batches.storage import sweep
 from lakehouse_kit.config.meltano import is_under_meltano, meltano_streams, schema_rules, unused_exclusions
 from lakehouse_kit.config.settings import JsonSchema, Settings, T, nearest
 from lakehouse_kit.errors import ConnectorError, describe, in_stream
 from lakehouse_kit.fields import catalog_edits
 from lakehouse_kit.fields.stream_maps import unused_maps
-from lakehouse_kit.protocol import batch_files
 from lakehouse_kit.protocol.blocks import Block
 from lakehouse_kit.protocol.messages import write_message
 from lakehouse_kit.runtime.command import check_catalog, read_json_object
@@ -246,7 +246,7 @@ class LakehouseTap(Plugin[T], Tap):
             self.logger.warning("select has %r, which names no stream, and so hides nothing.", rule)
         errors = self._check_catalog_edits(streams) | errors
         if self.settings.batch_config:
-            batch_files.sweep()
+            sweep()
         self.run_context = replace(self.run_context, limit=limit, active=set(streams))
         with closing(self):
             sync(streams, self.run_context, errors, self._sdk_sync.group)

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError, EntraAuth, Positive, Secret, Settings, rejoin_streams
+from lakehouse_kit import ConnectorError, EntraAuth, Positive, Secret, ShardSettings, rejoin_streams
 
 Method = Literal["FULL_TABLE", "INCREMENTAL", "LOG_BASED"]
 SslMode = Literal["disable", "allow", "prefer", "require", "verify-ca", "verify-full"]
@@ -50,7 +50,7 @@ class StreamOptions(msgspec.Struct, frozen=True, kw_only=True):
     custom_where_clauses: list[Text] = []
 
 
-class TapSettings(Settings, frozen=True, kw_only=True):
+class TapSettings(ShardSettings, frozen=True, kw_only=True):
     sqlalchemy_url: Annotated[Secret | None, Meta(description="The whole connection, as a URL")] = None
     host: Annotated[Text | None, Meta(description="The server")] = None
     port: Annotated[Port, Meta(description="The server's port")] = 5432
@@ -111,5 +111,5 @@ class TapSettings(Settings, frozen=True, kw_only=True):
                 f"Setting {name!r} is meltanolabs-tap-postgres's, and is not needed here.", "Remove it."
             )
         # An empty variable is how a shell unsets a password.
-        given = {name: value for name, value in config.items() if value != ""}
+        given = {name: value for name, value in super().prepare(config).items() if value != ""}
         return given | {name: rejoin_streams(config.get(name)) for name in ("streams", "stream_options")}

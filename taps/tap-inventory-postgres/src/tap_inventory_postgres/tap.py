@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import Any
 
+import lakehouse_kit
 from lakehouse_kit import ConnectorError, LakehouseTap, nearest
 from tap_inventory_postgres.catalog import discovery
 from tap_inventory_postgres.connection.errors import ConnectError
@@ -60,6 +61,11 @@ class TapInventoryPostgres(LakehouseTap[TapSettings]):
             problems = discovery.unknown_schemas(session, settings) + discovery.missing_grants(session, settings)
         except ConnectError as error:
             problems, unchecked = self._sessions.diagnose(error)
+        try:
+            if self.settings.dask_scheduler:
+                lakehouse_kit.ShardPool(self.settings, 1).close()
+        except ConnectorError as error:
+            problems.append(error)
         for problem in problems:
             self.logger.error("%s", problem)
         if unchecked is None:

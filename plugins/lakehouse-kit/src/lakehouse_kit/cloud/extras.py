@@ -5,7 +5,11 @@ from typing import Any
 
 from lakehouse_kit.errors import ConnectorError
 
-_EXTRAS = {"azure.identity": ("azure", "azure-identity"), "obstore.store": ("stores", "obstore")}
+_EXTRAS = {
+    "azure.identity": ("azure", "azure-identity"),
+    "distributed": ("dask", "distributed"),
+    "obstore.store": ("stores", "obstore"),
+}
 
 
 def import_extra(module: str, purpose: str) -> Any:

@@ -48,26 +48,37 @@ class CommonSettings(msgspec.Struct, frozen=True, kw_only=True):
 
 class BatchEncoding(msgspec.Struct, frozen=True, kw_only=True):
     format: Annotated[Literal["jsonl", "parquet"], Meta(description="Send BATCH files, not RECORD lines")]
-    compression: Annotated[Literal["gzip", "none"], Meta(description="How BATCH files are compressed")] = "none"
+    compression: Annotated[
+        Literal["gzip", "none"] | None, Meta(description="If unset: Snappy for Parquet, and none for JSONL")
+    ] = None
 
 
 class BatchStorage(msgspec.Struct, frozen=True, kw_only=True):
-    root: Annotated[str | None, Meta(description="The folder for BATCH files; a temporary one if unset")] = None
+    root: Annotated[
+        str | None, Meta(description="The folder or the store's address for BATCH files; a temporary folder if unset")
+    ] = None
     prefix: Annotated[str, Meta(pattern=r"^[^/\\]*$", description="Starts each BATCH file's name")] = ""
+    params: Annotated[dict[str, Any], SENSITIVE, Meta(description="The sign-in for a remote root")] = {}
 
     def __post_init__(self) -> None:
-        if "://" in str(self.root).removeprefix("file://"):
-            raise ValueError("root must be a local folder or a file:// address")
+        if self.is_remote and not str(self.root).startswith(("abfss://", "abfs://", "az://", "s3://", "s3a://")):
+            raise ValueError("root must be a folder, or a file://, abfss://, az:// or s3:// address")
+
+    @property
+    def is_remote(self) -> bool:
+        return "://" in str(self.root).removeprefix("file://")
 
     @property
     def folder(self) -> Path | None:
-        return Path(self.root.removeprefix("file://")) if self.root else None
+        return Path(self.root.removeprefix("file://")) if self.root and not self.is_remote else None
 
 
 class BatchConfig(msgspec.Struct, frozen=True, kw_only=True):
     encoding: BatchEncoding
     storage: BatchStorage = BatchStorage()
-    batch_size: Annotated[Positive, Meta(description="The most rows in one BATCH file")] = 100_000
+    batch_size: Annotated[
+        Positive | None, Meta(description="The most rows in a file. If unset: 100,000 as JSONL, or 400 MB of Parquet")
+    ] = None
 
 
 class Settings(CommonSettings, frozen=True, kw_only=True):
@@ -88,6 +99,31 @@ class Settings(CommonSettings, frozen=True, kw_only=True):
         Override it to reset each setting that makes the tap write somewhere, skip rows or wait for more.
         """
         return self
+
+
+class ShardSettings(Settings, frozen=True, kw_only=True):
+    """What a tap that reads in shards takes besides."""
+
+    workers: Annotated[
+        Positive | None, Meta(description="How many processes read at once. The default follows the size and the cores")
+    ] = None
+    dask_scheduler: Annotated[
+        str | None, Meta(description="The address of a Dask scheduler, whose workers then read the shards")
+    ] = None
+
+    @classmethod
+    def prepare(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """An ad hoc read has its files on this machine. With none it is a preview, which wants only the first rows."""
+        if not config.get("ad_hoc"):
+            return config
+        return config | {"dask_scheduler": None} | ({} if config.get("batch_config") else {"workers": 1})
+
+    def check_shared_storage(self) -> None:
+        if self.dask_scheduler and not (self.batch_config and self.batch_config.storage.root):
+            raise ConnectorError(
+                "dask_scheduler needs storage that the workers and the target share.",
+                "Set batch_config.encoding.format to parquet, and batch_config.storage.root to that storage.",
+            )
 
 
 S = TypeVar("S", bound=CommonSettings)
@@ -129,6 +165,8 @@ def parse_settings(settings_class: type[S], config: Mapping[str, Any]) -> S:
         subject = f"Setting '{where.rstrip('`')}'" if where else "Settings"
         problem = problem.replace("Object missing required field", "missing").rstrip(".")
         raise ConnectorError(f"{subject}: {problem}.", "Correct the config; --about lists every setting.") from None
+    if isinstance(settings, ShardSettings):
+        settings.check_shared_storage()
     return settings.for_ad_hoc_read() if isinstance(settings, Settings) and settings.ad_hoc else settings
 
 

@@ -78,6 +78,14 @@ class FieldPolicy:
 
     # For the kit
 
+    def declared(self, primary_keys: Sequence[str] | None, source_fields: Sequence[str] | None) -> "FieldPolicy":
+        """The policy after a `Schema` message, in which None keeps a value."""
+        return replace(
+            self,
+            primary_keys=self.primary_keys if primary_keys is None else primary_keys,
+            source_fields=self.source_fields if source_fields is None else source_fields,
+        )
+
     @cached_property
     def selection(self) -> Selection:
         # The kit reads the replication key before it selects, so a catalog may deselect a key. A stream that selects
@@ -128,6 +136,10 @@ class FieldPolicy:
             added = filter(self.selection.keeps, self.overrides.expected) if self.source_fields is None else ()
             schema = self.overrides.apply_to_schema(schema, added, self.assigned_fields)
         return stream_maps.map_stream(self.settings, self.stream, schema, self.primary_keys, self.kept_columns)
+
+    def mapped_selection(self, schema: JsonSchema) -> list[MappedStream]:
+        """The same, given the schema of all its fields."""
+        return self.mapped_streams(self.selection.apply_to_schema(schema))
 
     def mapped_parents(self, mapped: MappedStream, parents: Sequence[Record]) -> list[Record]:
         """The columns that name each child's parent, as they will land."""

@@ -87,6 +87,13 @@ class Inference:
             return rows
         return None
 
+    def merge(self, types: Mapping[str, Set[str]]) -> bool:
+        """Add the `types` that another inference has found, and return whether any is new."""
+        before = self.types()
+        for name, kinds in types.items():
+            self._types.setdefault(name, {"null"}).update(kinds)
+        return self.types() != before
+
     def types(self, expected: Iterable[str] = ()) -> dict[str, set[str]]:
         """The types of each field's values, null aside. It names the `expected` fields even if no record had them."""
         types = {name: kinds - {"null"} for name, kinds in self._types.items()}

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -32,16 +33,21 @@ def check_values(session: Session, plan: Plan, among: str | None = None) -> None
         _refuse_case_clashes(session, plan)
 
 
-def check_block(plan: Plan, block: pa.RecordBatch) -> None:
+def numeric_keys(plan: Plan) -> list[str]:
+    """The key columns whose values `check_block` has to see."""
+    return [column.name for column in plan.key_columns if plan.is_upserted and column.type is UNCONSTRAINED_NUMERIC]
+
+
+def check_block(numeric_keys: Sequence[str], block: pa.RecordBatch) -> None:
     """Raise if an unconstrained numeric key has fractions but fits no decimal: as text, 1.0 and 1.00 would differ."""
-    for column in plan.key_columns if plan.is_upserted else ():
-        values = block[column.name]
-        if column.type is UNCONSTRAINED_NUMERIC and pc.any(pc.match_substring(values, ".")).as_py():
+    for name in numeric_keys:
+        values = block[name]
+        if pc.any(pc.match_substring(values, ".")).as_py():
             whole, fraction = (pc.replace_substring_regex(values, rest, "") for rest in (r"^-?0?|\..*", r"^[^.]*\.?"))
             digits = sum(pc.max(pc.binary_length(part)).as_py() for part in (whole, fraction))
             if digits > MAX_DIGITS or pc.any(pc.match_substring_regex(values, "NaN|Infinity")).as_py():
                 raise ConnectorError(
-                    f"its numeric key {column.name!r} has fractions, and also NaN, an infinity or over "
+                    f"its numeric key {name!r} has fractions, and also NaN, an infinity or over "
                     f"{MAX_DIGITS} digits, so an upsert cannot match equal keys.",
                     _OTHER_KEY,
                 )

@@ -6,7 +6,7 @@ A problem with one table fails that table alone. A problem with the server or th
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 
-from lakehouse_kit import Checkpoint, ConnectorError, Failure, Mode, Report, Restart, Rows, State
+from lakehouse_kit import Checkpoint, ConnectorError, EncodedRows, Failure, Mode, Report, Restart, Rows, State
 from tap_inventory_postgres.catalog import keys
 from tap_inventory_postgres.catalog.identity import Server
 from tap_inventory_postgres.catalog.plan import Messages, make_plan
@@ -19,6 +19,7 @@ from tap_inventory_postgres.change_log.publication import LoggedTable
 from tap_inventory_postgres.change_log.slot import Slot, format_lsn, parse_lsn
 from tap_inventory_postgres.connection.factory import SessionFactory
 from tap_inventory_postgres.snapshot.reader import Snapshot, read_table
+from tap_inventory_postgres.snapshot.shards import FullRead
 from tap_inventory_postgres.snapshot.shared import SharedSnapshot
 from tap_inventory_postgres.state import TableState
 
@@ -143,18 +144,20 @@ class ChangeLogReader:
             stream.inform("the log cannot bring it up to date, so it is copied anew.")
             yield Restart(stream, Mode.SNAPSHOT)
         position, exported = slot.export_snapshot()
-        snapshot = Snapshot(self._session, tables, exported)
+        snapshot = Snapshot(self._sessions, self._session, tables, exported)
         members = publication.members_of(self._session, self._publication)
 
         def copy_table(table: LoggedTable) -> Messages:
             with snapshot.savepoint(table) as session:
                 plan = snapshot.replan(table)
                 table = LoggedTable(**vars(plan), parts=publication.logged_parts(session, plan.relation))
-                yield from read_table(session, table)
+                yield from read_table(session, table, shards=snapshot.shards)
                 yield self._state_at(table, position, table.log_shape(members))
 
-        for table in tables:
-            yield from _isolated([table.stream], copy_table(table))
+        with closing(snapshot.shards):
+            snapshot.read_ahead(map(FullRead, tables))
+            for table in tables:
+                yield from _isolated([table.stream], copy_table(table))
 
     def _state_at(self, table: LoggedTable, position: int, shape: str | None) -> State:
         return table.state_message(TableState(lsn=format_lsn(position), shape=shape, server=self._server.digests))
@@ -166,7 +169,7 @@ def _isolated(streams: Sequence[RelationStream], messages: Messages) -> Messages
         with closing(messages):
             for message in messages:
                 yield message
-                if type(message) is Rows and not any(stream.is_active for stream in streams):
+                if type(message) in (Rows, EncodedRows) and not any(stream.is_active for stream in streams):
                     return
     except Exception as error:
         yield Failure(error, streams)

@@ -2,15 +2,17 @@
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
 
 import psycopg2
+from msgspec.structs import replace
 from psycopg2.extensions import connection as Connection
 from psycopg2.extras import LogicalReplicationConnection
 
-from lakehouse_kit import ConnectorError, canonical_host, in_background
+from lakehouse_kit import ConnectorError, FixedToken, TokenCache, canonical_host, in_background
 from tap_inventory_postgres.connection import parameters
 from tap_inventory_postgres.connection.errors import STEPS, ConnectError, connect_error
 from tap_inventory_postgres.connection.session import Session
@@ -26,6 +28,7 @@ class SessionFactory:
 
     def __init__(self, settings: TapSettings) -> None:
         self.settings, self._stack, self._encoding = settings, ExitStack(), "UTF8"
+        self._tokens = settings.auth and TokenCache(settings.auth, _ENTRA_SCOPE)
         self._parameters = given = parameters.from_settings(settings)
         ssh, host = settings.tunnel, given.get("host", "localhost")
         machine = ssh.host if ssh and host in ("localhost", "127.0.0.1", "::1") else host
@@ -71,6 +74,16 @@ class SessionFactory:
                     found.append(problem)
         later_steps = STEPS[min(STEPS.index(one.step) for one in found) + 1 :]
         return list({str(one): one for one in found}.values()), [step for step in later_steps if step != "SSH"]
+
+    def worker_settings(self) -> TapSettings:
+        """Return the settings with which a worker connects now. It gets a token, and never the Entra ID credential."""
+        if not self._tokens:
+            return self.settings
+        return replace(self.settings, auth=FixedToken(token=self._tokens.get_token().token))
+
+    def on_close(self, callback: Callable[[], None]) -> None:
+        """Call it before the sessions that are open now are closed."""
+        self._stack.callback(callback)
 
     def close(self) -> None:
         self._stack.close()

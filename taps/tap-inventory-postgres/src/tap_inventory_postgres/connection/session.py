@@ -62,6 +62,7 @@ class Session:
         # A pooler makes up the process id that it tells a client. It never shares a replication connection.
         self.is_pooled = factory is Connection and process != connection.get_backend_pid()
         self._application = f"{APPLICATION} {uuid.uuid4().hex[:12]}" if self.is_pooled else APPLICATION
+        self.server_start: str = start
         self._server_start = literal(start)
         # Behind a pooler that process may serve the application by now, and must never be cancelled by mistake.
         is_ours = f"application_name = {literal(self._application)}" if self.is_pooled else f"pid = {process}"
@@ -180,9 +181,13 @@ class Session:
         _shut_down(self.connection)
         self._signal("pg_terminate_backend")
 
-    def _signal(self, function: str) -> None:
+    def terminate_application(self, name: str) -> None:
+        """End the role's server processes that have this `application_name`."""
+        self._signal("pg_terminate_backend", f"application_name = {literal(name)} AND usename = session_user")
+
+    def _signal(self, function: str, condition: str | None = None) -> None:
         with suppress(psycopg2.Error, ConnectorError, TimeoutError):
-            self._probe(f"SELECT count({function}(pid)) FROM pg_stat_activity WHERE {self._is_backend}", 2)
+            self._probe(f"SELECT count({function}(pid)) FROM pg_stat_activity WHERE {condition or self._is_backend}", 2)
 
     def _probe(self, sql: str, seconds: float) -> Any:
         """Run a query on a second connection."""

@@ -51,6 +51,12 @@ class Watermark(NamedTuple):
     highest: Stored | None  # the value that the source had reached before the snapshot
     start_date: datetime | None  # the time of the oldest rows that are wanted
 
+    @property
+    def first_condition(self) -> str | None:
+        """The condition that the rows of a full read meet, or None for all rows."""
+        key = identifier(self.column.name)
+        return f"{key} >= {_as_sql(self.start_date, self.column)} OR {key} IS NULL" if self.start_date else None
+
 
 class Resumption(NamedTuple):
     condition: str | None  # that the rows to read meet, or None for all
@@ -125,7 +131,7 @@ def resume(session: Session, measured: Watermark, now: OpenTransactions) -> Resu
     state = replace(state, server=server.digests, shape=plan.shape(), pending=pending)
     if not start_date:
         return Resumption(since, bool(since), bookmark, state)
-    condition = since or f"{key} >= {_as_sql(start_date, column)} OR {key} IS NULL"
+    condition = since or measured.first_condition
     return Resumption(condition, bool(since), bookmark, replace(state, start_date=start_date.isoformat()))
 
 

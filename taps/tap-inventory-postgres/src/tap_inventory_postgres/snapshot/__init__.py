@@ -1,1 +1,4 @@
-"""Copies rows from one consistent snapshot. Read `shared`, then `reader` and `copy`."""
+"""Copies rows from one consistent snapshot. Read `shared`, then `reader`, `rows` and `copy`.
+
+`shards` has workers read large tables in parallel, in the `ranges` of their pages.
+"""

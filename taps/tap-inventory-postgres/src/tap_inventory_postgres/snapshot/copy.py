@@ -1,7 +1,7 @@
 """Reads a query's rows as blocks of columns, through COPY and Arrow's CSV reader."""
 
 import queue
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import wait
 from typing import Any
 
@@ -50,8 +50,11 @@ class _Chunks:
             self.queue.get()
 
 
-def copy(session: Session, source: str, types: Callable[[], list[pa.DataType]]) -> Iterator[list[pa.Array]]:
-    """Yield each block's columns as the types that `types` returns then, or all as text if a value does not fit."""
+def copy(session: Session, source: str, types: Callable[[], list[pa.DataType]]) -> Generator[list[pa.Array], None, int]:
+    """Yield each block's columns as the types that `types` returns then, or all as text if a value does not fit.
+
+    Return the number of rows, as the server has counted them.
+    """
     pa.enable_signal_handlers(False)  # the CSV reader's own can lose a SIGTERM
     chunks, rows = _Chunks(), 0
     sql = session.with_settings(f"COPY {source} TO STDOUT (FORMAT csv)")
@@ -86,6 +89,7 @@ def copy(session: Session, source: str, types: Callable[[], list[pa.DataType]]) 
     with session.translating_errors():
         if sent.result() != rows:
             raise ConnectorError(f"the server sent {sent.result():,} rows, but {rows:,} were read.", "Run again.")
+    return sent.result()
 
 
 def parse(chunk: bytes | bytearray, types: list[pa.DataType]) -> list[pa.Array]:

@@ -10,6 +10,7 @@ from tap_inventory_postgres.catalog.stream import RelationStream
 from tap_inventory_postgres.connection.factory import SessionFactory
 from tap_inventory_postgres.incremental import watermark
 from tap_inventory_postgres.snapshot.reader import Snapshot, read_table
+from tap_inventory_postgres.snapshot.shards import FullRead
 from tap_inventory_postgres.state import TableState
 
 
@@ -37,10 +38,12 @@ class SharedSnapshot:
         finally:
             # The locks must not wait for the target, nor for a slot, which may itself wait for them.
             if self._snapshot and not self._unread:
+                self._snapshot.shards.close()
                 self._snapshot.session.close()
 
     def _begin(self, streams: list[RelationStream]) -> None:
         session, plans, has_watermarks = self._sessions.session(), [], False
+        full_reads = []
         server = Server.of(session, self._sessions.address)
         catalog = SystemCatalog(session, [stream.name for stream in streams])
         for stream in streams:
@@ -58,12 +61,15 @@ class SharedSnapshot:
                 measured = watermark.measure(session, server, plan) if is_incremental else None
                 self._unread[stream] = self._read(plan, identities, measured)  # it runs once the snapshot is taken
                 plans.append(plan)
+                if not measured or measured.start is None:
+                    full_reads.append(FullRead(plan, measured.first_condition if measured else None))
                 has_watermarks |= is_incremental
             except ConnectorError as error:
                 self._unread[stream] = error
         if has_watermarks:
             self._open_transactions = watermark.wait_for_transactions(session)
-        self._snapshot = Snapshot(session, plans)
+        self._snapshot = Snapshot(self._sessions, session, plans)
+        self._snapshot.read_ahead(full_reads)
 
     def _read(self, plan: Plan, identities: list[object], measured: watermark.Watermark | None) -> Messages:
         assert self._snapshot
@@ -73,5 +79,5 @@ class SharedSnapshot:
             if measured:
                 since, resumes, bookmark, state = watermark.resume(session, measured, self._open_transactions)
                 yield Bookmark(plan.stream, bookmark)  # the kit saves it only after all rows
-            yield from read_table(session, plan, since, resumes=resumes)
+            yield from read_table(session, plan, since, resumes=resumes, shards=self._snapshot.shards)
             yield plan.state_message(state)
