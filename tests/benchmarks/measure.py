@@ -5,8 +5,12 @@ import os
 import statistics
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,20 @@ def measure(*commands, stdin=None, output=None):
     if done.returncode:
         sys.exit(done.stderr)
     return Cost(*map(float, done.stdout.split()))
+
+
+def total_megabytes(*commands):
+    """The peak memory of a pipe over all of its processes, workers included. Sampling it would distort a timing."""
+    job, peak = json.dumps([commands, os.devnull], default=str), 0
+    with psutil.Popen(
+        [sys.executable, "-c", _LAUNCHER, job], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as pipe:
+        while pipe.poll() is None:
+            with suppress(psutil.NoSuchProcess):  # pages that processes share count once for each
+                peak = max(peak, sum(process.memory_info().rss for process in pipe.children(recursive=True)))
+            time.sleep(0.01)
+    assert pipe.returncode == 0, commands
+    return peak / 1024**2
 
 
 def typical(costs):

@@ -1,9 +1,8 @@
-"""The inventory table from PostgreSQL into Delta, beside dlt and meltanolabs-tap-postgres."""
+"""The inventory table from PostgreSQL into Delta, beside DuckDB, dlt and meltanolabs-tap-postgres."""
 
 import json
 import shutil
 import subprocess
-import sys
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from deltalake import DeltaTable
 
 from lakehouse_sandbox import inventory
 from lakehouse_sandbox.postgres import postgres
-from tests.benchmarks.measure import measure, typical
+from tests.benchmarks.measure import measure, total_megabytes, typical
 from tests.support.database import metadata
 from tests.support.meltano import Meltano
 from tests.support.peers import peer
@@ -46,9 +45,12 @@ class Bench:
         self.lakehouse = Lakehouse(folder, str(self.out))
         self.source = {"host": server.host, "port": server.port, **inventory.READER}
 
-    def ours(self, *arguments, output=None, **settings):
+    def pipe(self, *arguments, **settings):
         tap = [BIN / "tap-inventory-postgres", "--config", json_file(self.folder, self.source | settings), *arguments]
-        cost = measure(tap, self.lakehouse.command(delete_batch_files=True), output=output)
+        return tap, self.lakehouse.command(delete_batch_files=True)
+
+    def ours(self, *arguments, output=None, **settings):
+        cost = measure(*self.pipe(*arguments, **settings), output=output)
         check(self.server, self.out / "Tables/inventory_InventorySnapshot")
         return cost
 
@@ -58,8 +60,8 @@ class Bench:
         check(self.server, self.out / "lake/data/inventory_snapshot")
         return cost
 
-    def limit(self):
-        cost = measure([sys.executable, "-P", HERE / "one_process.py", self.out, self.server.url])
+    def duckdb(self):
+        cost = measure([peer("duckdb") / "python", "-P", HERE / "duckdb_postgres.py", self.out, self.server.url])
         check(self.server, self.out)
         return cost
 
@@ -86,18 +88,20 @@ class Bench:
         self.snapshots()
         self.upserts()
         inventory.seed(self.server, 10 * inventory.ROWS)
-        runs = {"Ten times the rows, BATCH": partial(self.ours, **BATCH), "The one-process limit": self.limit}
-        batch, limit = self.in_turn(3, runs)
-        self.report.goal("time", batch.seconds / limit.seconds, "x", at_most=1.5)
-        self.report.goal("memory", batch.megabytes, " MB", at_most=700)
+        runs = {"Ten times the rows, BATCH": partial(self.ours, **BATCH), "The same, DuckDB": self.duckdb}
+        batch, duckdb = self.in_turn(3, runs)
+        self.report.goal("time against DuckDB", batch.seconds / duckdb.seconds, "x", at_most=1.25)
+        shutil.rmtree(self.out)
+        self.report.goal("memory over all processes", total_megabytes(*self.pipe(**BATCH)), " MB", at_most=1200)
 
     def snapshots(self):
         runs = {
             "Snapshot, BATCH": partial(self.ours, **BATCH),
             "Snapshot, RECORD": self.ours,
             "Snapshot, dlt with connectorx": partial(self.dlt, "connectorx"),
+            "Snapshot, DuckDB": self.duckdb,
         }
-        batch, record, dlt = self.in_turn(5, runs)
+        batch, record, dlt, _ = self.in_turn(5, runs)
         config = json_file(self.folder, self.source | {"filter_schemas": ["inventory"]})
         tap, output = [peer("meltanolabs-tap-postgres") / "tap-postgres", "--config", config], self.folder / "output"
         catalog = json.loads(subprocess.run([*tap, "--discover"], capture_output=True, check=True).stdout)
