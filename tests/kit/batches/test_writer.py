@@ -1,5 +1,7 @@
 import json
+import zlib
 from decimal import Decimal
+from pathlib import Path
 
 import msgspec
 import pyarrow as pa
@@ -12,12 +14,16 @@ from lakehouse_kit.protocol.output import Output
 
 def new_writer(folder, **more):
     config = {"encoding": {"format": "parquet"}, "storage": {"root": str(folder)}} | more
-    return BatchWriter(msgspec.convert(config, BatchConfig), "items", Output())
+    return BatchWriter(msgspec.convert(config, BatchConfig), "items", Output(lambda: None))
 
 
 def footers(capfd):
-    urls = [url for line in capfd.readouterr().out.splitlines() for url in json.loads(line)["manifest"]]
-    return [parquet.read_metadata(url.removeprefix("file://")) for url in urls]
+    found = []
+    for message in map(json.loads, capfd.readouterr().out.splitlines()):
+        path = Path((url := message["manifest"][0]).removeprefix("file://"))
+        assert message["crc32"] == {url: zlib.crc32(path.read_bytes())}
+        found.append(parquet.read_metadata(path))
+    return found
 
 
 def write(writer, block, times):

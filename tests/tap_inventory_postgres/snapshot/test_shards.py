@@ -51,6 +51,7 @@ def test_shards_give_the_same_output_as_one_reader_and_no_hidden_value_reaches_a
     database.sql(f"{ITEMS} UPDATE items SET ratio = 'NaN' WHERE id = 2900")
     catalog = database.discover()
     metadata(catalog, "public-items", "ssn")["selected"] = False
+    catalog["streams"][0]["schema"]["properties"]["cost"] = {"type": ["string", "null"]}
     maps = {
         "public-items": {"__filter__": "id % 3 > 0", "email": "md5(email)", "late": "id if id > 2500 else None"},
         "costs": {"__source__": "public-items", "price": "cost", "__else__": None},
@@ -68,6 +69,8 @@ def test_shards_give_the_same_output_as_one_reader_and_no_hidden_value_reaches_a
         assert records[0] == records[1] and schemas[0] == schemas[1] and receipts[0] == receipts[1]
     assert len({message["version"] for message in three.messages if "version" in message}) == 1
     assert [three.receipt("public-items")[name] for name in ("rows", "filtered", "source_rows")] == [2000, 1000, 3000]
+
+    assert three.records[0]["cost"] == "0.25"
 
     lakehouse.load(one.out).ok()
     expected = [(lakehouse.rows(table), lakehouse.types(table)) for table in ("public_items", "costs")]
@@ -143,6 +146,12 @@ def test_role_with_few_connections_or_rights_gets_one_reader(database, limit):
     database.sql(ITEMS + limit.format(database.role))
     result = database.run(workers=4).ok()
     assert (shards(result), len(result.records), "WARNING" in result.log) == ({}, 3000, False)
+
+
+def test_stream_map_that_may_call_faker_gets_one_reader(database):
+    database.sql(ITEMS)
+    result = database.run(workers=2, stream_maps={"public-items": {"ssn": "'fake' + ssn"}}).ok()
+    assert (shards(result), len(result.records)) == ({}, 3000)
 
 
 def test_workers_see_the_taps_snapshot_and_do_not_wait_behind_an_alter_table(database):

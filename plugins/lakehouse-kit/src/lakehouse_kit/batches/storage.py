@@ -3,6 +3,7 @@
 import tempfile
 import time
 import weakref
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -28,6 +29,13 @@ class Draft:
         with tempfile.NamedTemporaryFile(suffix=suffix, prefix=prefix, dir=folder, delete=False) as file:
             self.path = Path(file.name).absolute()
         self.keep = weakref.finalize(self, self.path.unlink, missing_ok=True).detach
+
+    def crc32(self) -> int:
+        checksum = 0
+        with self.path.open("rb", buffering=0) as file:
+            while data := file.read(1 << 18):
+                checksum = zlib.crc32(data, checksum)
+        return checksum
 
 
 class BatchFolder:

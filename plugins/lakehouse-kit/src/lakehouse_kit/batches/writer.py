@@ -116,7 +116,10 @@ class BatchWriter:
             return
         with self._folder.translating_errors():
             file.close()
+            crc32 = file.draft.crc32() if isinstance(file, _ParquetFile) else None
         encoding, url = {"format": file.format, "compression": file.compression}, self._folder.publish(file.draft)
-        self._output.write(self._stream, message_line("BATCH", stream=self._stream, encoding=encoding, manifest=[url]))
+        # With a checksum, our target need not decode the file in order to trust its statistics.
+        files = {"manifest": [url]} | ({} if crc32 is None else {"crc32": {url: crc32}})
+        self._output.write(self._stream, message_line("BATCH", stream=self._stream, encoding=encoding, **files))
         self.sent += self._rows
         self._file, self._rows = None, 0

@@ -80,7 +80,7 @@ class _Capture(Output):
     """Keeps a writer's lines for the tap, which sends the SCHEMA messages itself."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(raise_if_stopped=lambda: None)
         self.lines: list[bytes | memoryview] = []
 
     def declare(self, *_: Any, **__: Any) -> None:
