@@ -2,8 +2,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lakehouse_kit import Partition, ShardSettings, shard_count, split, worker_count
+from lakehouse_kit.config.settings import BatchConfig, BatchEncoding
 
 MB = 1 << 20
+BATCHES = ShardSettings(batch_config=BatchConfig(encoding=BatchEncoding(format="parquet")))
 PARTITIONS = st.lists(st.builds(Partition, st.integers(0, 40), st.integers(0, 5000)), min_size=1, max_size=8)
 
 
@@ -35,6 +37,7 @@ def test_workers_follow_the_size_and_the_cores_up_to_a_cap_unless_they_are_set(m
     for cores, expected in {1: [1, 1, 1], 3: [1, 2, 3], 64: [1, 2, 4]}.items():
         monkeypatch.setattr("os.sched_getaffinity", lambda _, cores=cores: range(cores), raising=False)
         monkeypatch.setattr("os.cpu_count", lambda cores=cores: cores)
-        assert [worker_count(ShardSettings(), size * MB) for size in (20, 40, 10_000)] == expected
+        assert [worker_count(BATCHES, size * MB) for size in (20, 40, 10_000)] == expected
+        assert worker_count(ShardSettings(), 10_000 * MB) == {1: 1, 3: 1, 64: 4}[cores]
     assert worker_count(ShardSettings(workers=12), 0) == 12
     assert worker_count(ShardSettings(dask_scheduler="tcp://127.0.0.1:1"), 10_000 * MB) == 8

@@ -32,6 +32,8 @@ class Range(NamedTuple):
 def worker_count(settings: ShardSettings, total_size: int) -> int:
     """Return `workers`, or else how many the size of a run's tables and the cores call for."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    if not settings.batch_config:  # RECORD lines keep the tap and the target busy too
+        cores -= 2
     most = _MAX_DASK_WORKERS if settings.dask_scheduler else min(cores, _MAX_LOCAL_WORKERS)
     return settings.workers or max(1, min(most, total_size // _BYTES_PER_WORKER))
 
