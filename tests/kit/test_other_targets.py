@@ -214,6 +214,23 @@ def test_snapshot_that_shrinks_with_no_proof_is_not_activated_until_a_full_refre
     assert "ACTIVATE_VERSION" in kinds(sync(get_blocks).ok())
 
 
+def test_empty_snapshot_with_no_count_keeps_the_rows_of_incremental_runs(sync):
+    state = sync(yielding([{"id": 1, "at": 1}]), replication_key="at").ok().state
+    for _ in range(2):
+        result = sync(yielding(), state).ok()
+        assert "ACTIVATE_VERSION" not in kinds(result)
+        state = result.state
+    assert "ACTIVATE_VERSION" in kinds(sync(yielding(rows(1)), state).ok())
+
+
+def test_two_streams_with_one_alias_activate_no_version_since_each_would_delete_the_others_rows(sync):
+    def get_blocks(self):
+        yield from (Rows(self.children[0], rows(1)), rows(2))
+
+    result = sync(get_blocks, children=["lines"], config={"stream_maps": {"lines": {"__alias__": "orders"}}})
+    assert (len(result.ok().records), "ACTIVATE_VERSION" in kinds(result)) == (3, False)
+
+
 @pytest.mark.parametrize(
     ("target", "ids"),
     [

@@ -6,6 +6,7 @@ import json
 import signal
 import sys
 import uuid
+from contextlib import suppress
 from decimal import Decimal
 
 import pytest
@@ -13,6 +14,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from singer_sdk import Stream, Tap
 from singer_sdk import typing as th
+from singer_sdk.exceptions import AbortedSyncPausedException
+from singer_sdk.singerlib import Schema
 
 from lakehouse_kit import ConnectorError, LakehouseStream, LakehouseTap, redact
 from tests.support.programs import Result
@@ -35,21 +38,21 @@ def signal_handlers():
 
 @pytest.fixture
 def sync(capfdbinary, caplog):
-    def run(*classes, base=LakehouseTap, state=None, config=None, deselected=(), action="sync_all"):
+    def run(*classes, base=LakehouseTap, state=None, config=None, deselected=(), action="sync_all", **options):
         class Shop(base):
             name = "tap-shop"
             config_jsonschema = {"properties": {}}
 
             def discover_streams(self):
                 streams = [one(self) for one in classes]
-                for stream in streams:
+                for stream in () if self.input_catalog else streams:
                     stream.selected = stream.name not in deselected
                 return streams
 
         code = 0
         caplog.clear()
         try:
-            getattr(Shop(config=config or {}, state=copy.deepcopy(state)), action)()
+            getattr(Shop(config=config or {}, state=copy.deepcopy(state), **copy.deepcopy(options)), action)()
         except (ConnectorError, OSError):
             code = 1
         return Result(code, capfdbinary.readouterr().out, caplog.text)
@@ -57,7 +60,7 @@ def sync(capfdbinary, caplog):
     return run
 
 
-def stream(name, get_records, **attributes):
+def stream(name, get_records, /, **attributes):
     defaults = {"name": name, "schema": SCHEMA, "primary_keys": ("id",), "get_records": get_records}
     return type(name, (Stream,), defaults | attributes)
 
@@ -283,6 +286,148 @@ def test_cap_is_partial_and_the_connection_test_stops_at_one_row(sync):
     assert sync(*shop({1: 1, 2: 2}, fails_at=2), action="run_connection_test").ok().out == b""
 
 
+@pytest.mark.parametrize("error", [AbortedSyncPausedException, OSError])
+def test_child_whose_error_the_parent_passes_over_replaces_no_table(sync, error):
+    def sync_children(self, context):
+        with suppress(OSError):
+            Stream._sync_children(self, context)
+
+    def read_lines(self, context):
+        if context["order"] == 1:
+            raise error
+        yield {"id": 20}
+
+    result = sync(*shop({1: 1, 2: 2}, child={"get_records": read_lines}, _sync_children=sync_children)).ok()
+    assert [result.receipt(name)["status"] for name in ("orders", "lines")] == ["complete", "partial"]
+    assert [one["stream"] for one in result.messages if one["type"] == "ACTIVATE_VERSION"] == ["orders"]
+
+
+@pytest.mark.parametrize(("cap", "status"), [(None, "complete"), (1, "partial")])
+def test_sql_stream_with_a_limit_of_its_own_replaces_no_table(sync, cap, status):
+    """As with meltanolabs-tap-postgres's `max_record_count`."""
+    items = stream("items", lambda *_: [{"id": 1}], apply_query_limit=lambda _, query: query.limit(cap))
+    assert sync(items).ok().receipt("items")["status"] == status
+
+
+def test_unported_tap_loads_with_the_state_of_the_ported_one(sync, lakehouse):
+    ported = sync(*shop({1: 1, 2: 2}, replication_key="at")).ok()
+    stock = sync(*shop({1: 1, 2: 2, 3: 3}, replication_key="at"), base=Tap, state=ported.state).ok()
+    again = sync(*shop({3: 3, 4: 4}, replication_key="at"), state=stock.state).ok()
+    for result in (ported, stock, again):
+        lakehouse.load(result.out).ok()
+    assert (ids(again, "orders"), lakehouse.ids("orders"), len(lakehouse.ids("lines"))) == ([3, 4], [1, 2, 3, 4], 8)
+
+
+@pytest.mark.parametrize(("cap", "is_sorted", "first"), [(2, True, 2), (2, False, 1), (9, False, 3)])
+def test_capped_incremental_stream_moves_its_bookmark_as_far_as_is_safe(sync, cap, is_sorted, first):
+    classes = shop({1: 1, 2: 2, 3: 3}, replication_key="at", is_sorted=is_sorted, ABORT_AT_RECORD_COUNT=cap)
+    assert ids(sync(*classes, state=sync(*classes).ok().state).ok(), "orders")[0] == first
+
+
+@pytest.mark.parametrize("keys", [("id",), ()])
+def test_children_of_a_parent_that_comes_again_land_once_and_keep_their_older_values(sync, lakehouse, keys):
+    first = sync(*shop({1: 1, 2: 2}, replication_key="at", child={"primary_keys": keys})).ok()
+    later = shop({1: 1, 2: 2, 3: 3}, replication_key="at", child={"primary_keys": keys})
+    second = sync(*later, state=first.state).ok()
+    lakehouse.load(first.out).ok()
+    lakehouse.load(second.out).ok()
+    assert lakehouse.ids("lines") == [10, 11, 20, 21, 30, 31]
+    assert second.receipt("lines").get("resumes", False) == bool(keys)  # so the target notices a lost table
+
+
+def catalog_of(*names, hidden=(), **entry):
+    """A catalog as people write it by hand, with metadata only for what they change."""
+    metadata = [{"breadcrumb": [], "metadata": {"selected": True}}]
+    metadata += [{"breadcrumb": ["properties", name], "metadata": {"selected": False}} for name in hidden]
+    entry = {"schema": SCHEMA, "key_properties": ["id"], "metadata": metadata} | entry
+    return {"streams": [{"tap_stream_id": name, "stream": name, **entry} for name in names]}
+
+
+def test_declared_field_with_no_metadata_is_sent_when_another_is_deselected(sync):
+    items = stream("items", lambda *_: [{"id": 1, "shop": 2, "order": 3}])
+    assert sync(items, catalog=catalog_of("items", hidden=["shop"])).ok().records == [{"id": 1, "order": 3}]
+
+
+@pytest.mark.parametrize("maps", [{}, {"items": {"id": "id", "__else__": None}}])
+def test_change_log_deletes_arrive_under_the_schema_of_the_taps_own_catalog(sync, maps):
+    """As in meltanolabs-tap-postgres, whose stream adds the column as never null."""
+
+    class Logged(LakehouseTap):
+        @property
+        def catalog(self):
+            catalog = copy.deepcopy(super().catalog)
+            catalog["items"].schema.properties["_sdc_deleted_at"] = Schema(type=["string", "null"])
+            return catalog
+
+    rows = [{"id": 1, "_sdc_deleted_at": None}, {"id": 2, "_sdc_deleted_at": day(1)}]
+    schema = {"properties": SCHEMA["properties"] | {"_sdc_deleted_at": {"type": ["string"]}}}
+    items = stream("items", lambda *_: copy.deepcopy(rows), effective_schema=schema)
+    catalog = catalog_of("items", hidden=["shop"], replication_method="LOG_BASED")
+    result = sync(items, base=Logged, catalog=catalog, config={"stream_maps": maps}).ok()
+    (declared,) = (one["schema"] for one in result.messages if one["type"] == "SCHEMA")
+    assert (result.records, declared["properties"]["_sdc_deleted_at"]) == (rows, {"type": ["string", "null"]})
+
+
+def test_streams_that_share_a_change_log_checkpoint_and_fail_together(sync):
+    """Such a reader confirms its position to the server after each STATE, and never gets those changes again."""
+    reads = []
+
+    def shared_log(self, context):
+        reads.append(self.name)
+        for other in self._tap.streams.values():
+            other._write_record_message({"id": 1})
+            other.stream_state["position"] = 1
+        self._tap.state_writer.write_state(self.tap_state)
+        raise OSError("the connection was lost")
+
+    result = sync(*(stream(name, shared_log, replication_method="LOG_BASED") for name in "ab"))
+    assert [(checkpointed(result, name), result.state["bookmarks"][name].get("position")) for name in "ab"] == [
+        ([1], 1)
+    ] * 2
+    assert (reads, result.receipt("b")["status"]) == (["a"], "failed")
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"properties": {"a": INTEGER}},
+        {"anyOf": [{"type": "object"}, {"type": "null"}], "properties": {"a": INTEGER}},
+        {"oneOf": [{"type": "object", "properties": {"a": INTEGER}}, True]},
+        {"type": "object", "patternProperties": {".*": INTEGER}},
+        {"$ref": "#/properties/id"},
+    ],
+)
+def test_nested_fields_that_the_sdk_keeps_are_kept(sync, field):
+    lists = {"type": "array", "items": {"type": "array", "items": {"type": "object", "properties": {}}}}
+    schema = {"type": "object", "properties": {"id": INTEGER, "value": field, "lists": lists}}
+    row = {"id": 1, "value": {"a": 1, "b": 2}, "lists": [[{"a": 1}]]}
+    items = stream("items", lambda *_: [copy.deepcopy(row)], schema=schema)
+    assert sync(items, base=Tap).ok().records == sync(items).ok().records == [row]
+    schema["properties"] |= {"value": {"anyOf": [True, field]}}  # the SDK fails on this one
+    assert sync(items).ok().records == [row]
+
+
+def test_token_that_the_tap_has_fetched_is_redacted_from_its_error(sync):
+    def items(self, context):
+        raise OSError("Failed with url: /items?access_token=fetched-one&page=2 {'refresh_token': 'rotated-one'}")
+
+    error = sync(stream("items", items)).receipt("items")["error"]
+    assert ("-one" in error, "page=2" in error) == (False, True)
+
+
+def test_tap_that_needs_more_than_the_one_line_is_told_what_to_write():
+    class Undeclared(LakehouseTap):
+        name = "tap-undeclared"
+
+    class Sql(Undeclared):
+        default_stream_class = type("Table", (), {"connector_class": None})
+
+    with pytest.raises(ConnectorError, match=r"'user'.*config_jsonschema"):
+        Undeclared(config={"user": "me"})
+    with pytest.raises(ConnectorError, match=r"class Sql\(LakehouseTap, SQLTap\)"):
+        Sql(config={})
+
+
 class Declared(LakehouseTap):
     name = "tap-declared"
     config_jsonschema = th.PropertiesList(
@@ -305,3 +450,21 @@ def test_config_jsonschema_gives_defaults_secrets_and_errors_that_quote_no_value
     with pytest.raises(ConnectorError, match="'pin' is a required property"):
         Declared(config={})
     assert Declared(config={}, validate_config=False).config == {"size": 5}
+
+
+def test_settings_come_from_the_environment_and_may_be_null(monkeypatch):
+    monkeypatch.setenv("TAP_DECLARED_PIN", "fromenv")
+    monkeypatch.setenv("TAP_DECLARED_STREAM_MAPS", '{"items": null}')
+    monkeypatch.setenv("TAP_DECLARED_EMIT_ACTIVATE_VERSION_MESSAGES", "false")
+    unset = {"size": None, "start_date": None, "flattening_enabled": None, "batch_config": {"storage": {"root": None}}}
+    tap = Declared(config=unset, parse_env_config=True)
+    assert (tap.config["pin"], tap.settings.stream_maps) == ("fromenv", {"items": None})
+    assert not tap.settings.emit_activate_version_messages
+
+
+def test_kit_stream_beside_sdk_streams_gets_the_start_date():
+    class Mixed(LakehouseTap):
+        name = "tap-mixed"
+        config_jsonschema = {"properties": {}}
+
+    assert Mixed(config={"start_date": day(1)}).settings.start_date == day(1)

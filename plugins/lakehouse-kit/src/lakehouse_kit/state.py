@@ -74,6 +74,8 @@ class OutputState:
         self._streams = dict(given.streams)
         self.stamps = dict(given.stamps)
         self.histories = dict(given.histories)
+        #: For each name that the stream maps give, the streams that are sent under it.
+        self.senders: dict[str, set[str]] = {}
         self.started_ms = time.time_ns() // 1_000_000
         self.output = output
 

@@ -72,6 +72,7 @@ class StreamSync:
 
     def _new_writer(self, mapped: MappedStream) -> StreamWriter:
         stream, settings, history = self.stream, self.stream.tap.settings, self._history(mapped)
+        self._state.senders.setdefault(mapped.name, set()).add(stream.name)
         fixed = list(filter(self._fields.selection.keeps, stream.field_schemas)) if self._schema is None else None
         is_snapshot, deletes = self.mode is Mode.SNAPSHOT, DELETED_AT in stream.kept_columns
         schema = StreamSchema(
@@ -287,7 +288,13 @@ class StreamSync:
         elif history.field_types:
             history = structs.replace(history, field_types=[], rules=None)
         if replaces_table and writer.version is not None:
-            if history.may_activate(self._rows_with_skipped, self._proof):
+            is_empty = not self._rows_with_skipped and self._proof is not Proof.SOURCE_COUNT
+            if len(self._state.senders[mapped.name]) > 1:
+                self._warn(f"another stream is also sent as {mapped.name!r}, so no ACTIVATE_VERSION was sent.")
+            elif is_empty and history.version is None and self.stream.name in self._context.state.streams:
+                # Earlier runs were incremental or had no versions, so the table may have any number of rows.
+                self.stream.logger.info("Stream %r: it has no rows, so no ACTIVATE_VERSION was sent.", self.stream.name)
+            elif history.may_activate(self._rows_with_skipped, self._proof):
                 writer.activate_version()
                 history = structs.replace(history, version=writer.version, rows=self._rows_with_skipped)
             else:
@@ -321,6 +328,9 @@ class StreamSync:
         identities = stream.source_identities if facts.source_identities is UNSET else facts.source_identities
         for writer in self._writers:
             mapped = writer.mapped
+            # An SDK child has no bookmark, and its rows come again with their parent. With no key, the target has to
+            # look for repeats among all of its rows, which it does for an extract that does not resume.
+            follows_parent = facts.resumes is True and bool(mapped.keys and given.stamps.get(mapped.name))
             receipt = Receipt(
                 id=self._id,
                 mode=self.mode,
@@ -332,7 +342,7 @@ class StreamSync:
                 rows=writer.rows,
                 source_rows=None if status is Status.FAILED else self._source_rows,
                 filtered=(facts.skipped_rows or 0) + writer.filtered,
-                resumes=self.mode is not Mode.SNAPSHOT and has_state and facts.resumes is not False,
+                resumes=self.mode is not Mode.SNAPSHOT and (has_state or follows_parent) and facts.resumes is not False,
                 stamp=self._state.stamps.get(mapped.name),
                 masks=None if self.mode is Mode.LOG else fields.masks(mapped, self._schema, self._infers_schema),
                 nested_masks=fields.nested_masks,

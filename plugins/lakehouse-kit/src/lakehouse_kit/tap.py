@@ -30,7 +30,7 @@ from lakehouse_kit.runtime.command import check_catalog, read_json_object
 from lakehouse_kit.runtime.plugin import Plugin
 from lakehouse_kit.sdk_streams import settings as sdk_settings
 from lakehouse_kit.sdk_streams.mapper import filters_only
-from lakehouse_kit.sdk_streams.stream import SdkStream, adapt
+from lakehouse_kit.sdk_streams.stream import SdkStream, adapt, refuse_lost_sql_base
 from lakehouse_kit.sdk_streams.sync import SdkSync, starting_state
 from lakehouse_kit.state import InputState
 from lakehouse_kit.stream import LakehouseStream, RunContext, group_by_root
@@ -72,6 +72,7 @@ class LakehouseTap(Plugin[T], Tap):
             cls.config_jsonschema = sdk_settings.with_kit_settings(cls._declared_schema)
 
     def __init__(self, **kwargs: Any) -> None:
+        refuse_lost_sql_base(type(self))
         self.run_context = RunContext()
         #: The input catalog's entries as JSON, with the parts that the SDK's `input_catalog` drops.
         self.catalog_entries: list[dict[str, Any]] | None = None
@@ -88,6 +89,8 @@ class LakehouseTap(Plugin[T], Tap):
 
     def load_config(self, config: dict[str, Any], *, raise_errors: bool) -> dict[str, Any]:
         if self._declared_schema is None:
+            if self.settings_class is Settings:
+                sdk_settings.refuse_undeclared(config)
             super().load_config(config, raise_errors=raise_errors)
         else:
             self.settings = cast("T", sdk_settings.kit_settings(config))
@@ -232,7 +235,7 @@ class LakehouseTap(Plugin[T], Tap):
 
     def _sync(self, selected: Sequence[Stream], limit: int | None) -> None:
         self._set_compatible_replication_methods()  # for the SDK's `ignore_parent_replication_key`
-        adapted = adapt(self, self.streams.values())
+        adapted = adapt(self, self.streams.values(), self.catalog if self.input_catalog else {})
         streams = [adapted[stream.name] for stream in selected]
         if sdk_streams := [stream for stream in adapted.values() if isinstance(stream, SdkStream)]:
             self.run_context = replace(self.run_context, state=starting_state(self.run_context.state, sdk_streams))

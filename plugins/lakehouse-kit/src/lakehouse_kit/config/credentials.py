@@ -11,6 +11,7 @@ _URL_PASSWORD = re.compile(r"://[^/:@]*:([^/]+)@")
 _URL_TOKEN = re.compile(r"https?://([^/:@]+)@")
 _LIST_ITEM = re.compile(r"(?<!\bkey)s\.\d+$")  # `auth_tokens.0` is a token, and `keys.0` a column
 _PAIR = re.compile(r"(?:^|[;?&\s])([\w-]+)=([^;&\s]+)")
+_QUOTED_PAIR = re.compile(r"""([\w-]{1,64})['"]: ?['"]([^'"]+)""")
 
 
 def texts(value: Any, setting: str = "") -> Iterator[tuple[str, str]]:
@@ -24,6 +25,12 @@ def texts(value: Any, setting: str = "") -> Iterator[tuple[str, str]]:
 
 def dotted(setting: str, name: object) -> str:
     return f"{setting}.{name}" if setting else str(name)
+
+
+def credentials_in(message: str) -> Iterator[str]:
+    """The credentials in the URLs and the JSON that an error quotes."""
+    yield from (message[start:end] for start, end in credential_spans("", message))
+    yield from (found[2] for found in _QUOTED_PAIR.finditer(message) if is_credential(found[1]))
 
 
 def credential_spans(setting: str, text: str) -> Iterator[tuple[int, int]]:

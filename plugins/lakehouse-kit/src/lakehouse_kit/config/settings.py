@@ -211,9 +211,9 @@ def _check(value: Any, schema: JsonSchema, path: str) -> Any:
     checked = {}
     for name, item in value.items():
         where = f"{path}.{name}".lstrip(".")
-        if name not in known and not _is_unset(item):
+        if name not in known and not is_unset(item):
             raise ConnectorError(f"Unknown setting '{where}'.", f"Did you mean '{nearest(name, known)}'?")
-        if name in known and (item is not None) and not (_is_group(known[name]) and _is_unset(item)):
+        if name in known and (item is not None) and not (_is_group(known[name]) and is_unset(item)):
             checked[name] = _check(item, known[name], where)
     return checked
 
@@ -222,9 +222,9 @@ def _is_group(schema: JsonSchema) -> bool:
     return "properties" in schema or "anyOf" in schema
 
 
-def _is_unset(value: Any) -> bool:
+def is_unset(value: Any) -> bool:
     # Meltano sends each declared setting that has no value as null, also inside a group such as `auth`.
-    return value is None or (isinstance(value, dict) and all(map(_is_unset, value.values())))
+    return value is None or (isinstance(value, dict) and all(map(is_unset, value.values())))
 
 
 def _variant(value: dict[str, Any], schema: JsonSchema, path: str) -> JsonSchema:

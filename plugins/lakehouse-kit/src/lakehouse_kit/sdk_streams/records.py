@@ -10,7 +10,6 @@ from typing import Any
 import msgspec
 from singer_sdk.helpers.conform import TypeConformanceLevel
 
-from lakehouse_kit.config.settings import JsonSchema
 from lakehouse_kit.protocol.messages import Record
 from lakehouse_kit.timestamps import EPOCH, assume_utc
 
@@ -23,12 +22,17 @@ def copied(value: Any) -> Any:
     return msgspec.to_builtins(value, builtin_types=(Decimal,), str_keys=True, enc_hook=str)
 
 
+def _types(schema: Any) -> list[str]:
+    declared = schema.get("type", []) if isinstance(schema, dict) else []
+    return [declared] if isinstance(declared, str) else list(declared)
+
+
 class Conformer:
     """Conforms the values of one field, or whole records. `dropped` collects the fields that the schema lacks."""
 
-    def __init__(self, schema: JsonSchema, level: TypeConformanceLevel, dropped: set[str], path: str = "") -> None:
-        types = [one.get("type", []) for one in schema.get("anyOf", [schema])]
-        names = {name for one in types for name in ([one] if isinstance(one, str) else one)}
+    def __init__(self, schema: Any, level: TypeConformanceLevel, dropped: set[str], path: str = "") -> None:
+        schema = schema if isinstance(schema, dict) else {}  # `true` is a schema too
+        names = {name for one in schema.get("anyOf", [schema]) for name in _types(one)}
         self._takes_boolean, self._is_boolean = "boolean" in names, names - {"null"} == {"boolean"}
         self._takes_other_fields = bool(schema.get("additionalProperties"))
         self._dropped, self._path = dropped, path
@@ -36,10 +40,11 @@ class Conformer:
         self._items: Conformer | None = None
         if level is TypeConformanceLevel.NONE or (path and level is TypeConformanceLevel.ROOT_ONLY):
             return
-        if "properties" in schema:
+        # The SDK drops no field of an object that lacks `type: object`, nor any inside an array of arrays.
+        if "properties" in schema and (not path or ("object" in _types(schema) and "anyOf" not in schema)):
             fields = schema["properties"].items()
             self._fields = {name: Conformer(one, level, dropped, f"{path}{name}.") for name, one in fields}
-        if isinstance(schema.get("items"), dict):
+        if "items" in schema and "prefixItems" not in schema and "array" not in _types(schema["items"]):
             self._items = Conformer(schema["items"], level, dropped, path)
 
     def conform(self, value: Any) -> Any:

@@ -1,12 +1,13 @@
 """Checks the config of a tap that declares it as singer-sdk does, in `config_jsonschema`."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from singer_sdk.plugin_base import JSONSchemaValidator
 
 from lakehouse_kit.config.credentials import credential_spans, texts
-from lakehouse_kit.config.settings import JsonSchema, Settings, parse_settings, settings_schema
+from lakehouse_kit.config.settings import JsonSchema, Settings, is_unset, nearest, parse_settings, settings_schema
 from lakehouse_kit.errors import ConnectorError, excerpt
 from lakehouse_kit.secrets import add_secret
 
@@ -22,7 +23,18 @@ def with_kit_settings(declared: JsonSchema) -> JsonSchema:
 
 
 def kit_settings(config: Mapping[str, Any]) -> Settings:
-    return parse_settings(Settings, {name: config[name] for name in config.keys() & _KIT_SETTINGS})
+    given = {name: config[name] for name in config.keys() & _KIT_SETTINGS}
+    with suppress(ConnectorError):  # if it is a time, it also serves the tap's LakehouseStreams
+        return parse_settings(Settings, given | {"start_date": config.get("start_date")})
+    return parse_settings(Settings, given)
+
+
+def refuse_undeclared(config: Mapping[str, Any]) -> None:
+    """singer-sdk lets a tap that declares no settings take any. The kit could not tell them from a mistyped mask."""
+    known = Settings.__struct_fields__
+    for name in (name for name, value in config.items() if name not in known and not is_unset(value)):
+        remedy = f"Did you mean {nearest(name, known)!r}? If it is the tap's own, declare it in config_jsonschema."
+        raise ConnectorError(f"Unknown setting {name!r}.", remedy)
 
 
 def check_config(config: dict[str, Any], declared: JsonSchema, *, raise_errors: bool) -> None:

@@ -1,8 +1,9 @@
 """Runs the SDK's own record loop, and turns the Singer messages that it writes into the kit's rows and checkpoints."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,16 +13,18 @@ from singer_sdk.helpers.conform import TypeConformanceLevel
 from singer_sdk.singerlib import ActivateVersionMessage, Message, RecordMessage, SchemaMessage, StateMessage
 from singer_sdk.singerlib.encoding.base import GenericSingerWriter
 
+from lakehouse_kit.config.credentials import credentials_in
 from lakehouse_kit.errors import ConnectorError, in_stream
 from lakehouse_kit.protocol.messages import Record
 from lakehouse_kit.protocol.receipts import Mode
 from lakehouse_kit.sdk_streams import bookmarks
 from lakehouse_kit.sdk_streams.records import Conformer, copied
 from lakehouse_kit.sdk_streams.stream import SdkStream
+from lakehouse_kit.secrets import add_secret
 from lakehouse_kit.state import InputState, OutputState
 from lakehouse_kit.stream import BLOCK_ROWS, LakehouseStream
 from lakehouse_kit.stream_messages import Report, Rows, State
-from lakehouse_kit.sync import GroupSync
+from lakehouse_kit.sync import DiscoveryErrors, GroupSync
 
 _PARTITIONS_PER_STATE = 10
 
@@ -39,12 +42,14 @@ class SdkSync(GenericSingerWriter[str, Message]):
 
     def __init__(self) -> None:
         self._groups: dict[str, _SdkGroupSync] = {}
+        self._log_streams: list[LakehouseStream] = []
         self._lock = threading.RLock()  # some taps sync their children on threads
 
     def group(self, root: LakehouseStream, selected: Sequence[LakehouseStream], state: OutputState) -> GroupSync:
         if not isinstance(root, SdkStream):
             return GroupSync(root, selected, state)
-        group = _SdkGroupSync(root, selected, state)
+        group = _SdkGroupSync(root, selected, state, self._log_streams)
+        self._log_streams += [one for one in selected if one.replication_method == "LOG_BASED"]
         self._groups |= {stream.name: group for stream in group.members}
         return group
 
@@ -85,11 +90,20 @@ class _Buffer:
 class _SdkGroupSync(GroupSync):
     """Syncs an SDK stream and its descendants."""
 
-    def __init__(self, root: SdkStream, selected: Sequence[LakehouseStream], state: OutputState) -> None:
+    def __init__(
+        self,
+        root: SdkStream,
+        selected: Sequence[LakehouseStream],
+        state: OutputState,
+        log_streams: Sequence[LakehouseStream],
+    ) -> None:
+        """`log_streams` are all of the run's LOG_BASED streams. One of them may read the change log for the others."""
         super().__init__(root, selected, state)
+        self._log_streams = log_streams
         self._started = datetime.now(UTC)
         self._buffers = {one.name: _Buffer(one) for one in self.members if isinstance(one, SdkStream)}
-        self._is_reading = False
+        self._is_reading = False  # also once another stream has written records for this group
+        self._has_ended = False
         self._offers = 0
         self._error: Exception | None = None
         for buffer in self._buffers.values():
@@ -100,13 +114,30 @@ class _SdkGroupSync(GroupSync):
         sdk_stream.stream_state.clear()
         sdk_stream.stream_state.update(stream.resumable(given))
         self._handle(State(stream, given))
-        if sdk_stream.ABORT_AT_RECORD_COUNT is not None:  # the SDK passes over a child that reaches its cap
+        self._handle(Report(stream, resumes=stream.follows_a_position))
+        if stream.mode is Mode.SNAPSHOT and stream.is_capped:
             self._handle(Report(stream, partial=True))
+        sdk_stream.sync = partial(self._watched, stream, sdk_stream.sync)  # type: ignore[method-assign, misc]
         if self._context.limit is not None:
             sdk_stream.ABORT_AT_RECORD_COUNT = self._context.limit
 
+    def _watched(self, stream: SdkStream, sync: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """The SDK passes over a child that aborts, and some parents catch a child's errors. It is then not whole."""
+        try:
+            sync(*args, **kwargs)
+        except Exception as error:
+            if stream.mode is Mode.SNAPSHOT or isinstance(error, AbortedSyncExceptionBase):
+                self._handle(Report(stream, partial=True))
+            for secret in credentials_in(str(error)):  # such as a token that the tap has fetched
+                add_secret(secret)
+            raise
+
+    def run(self, discovery_errors: DiscoveryErrors) -> None:
+        super().run(discovery_errors)
+        self._has_ended = True
+
     def add(self, name: str, record: Record) -> None:
-        buffer = self._buffers[name]
+        buffer, self._is_reading = self._buffers[name], True
         try:
             if buffer.stream.is_active and not self.members[buffer.stream].is_open:
                 raise ConnectorError("a record came after its sync had ended.", "Check the tap.", stream=name)
@@ -119,7 +150,7 @@ class _SdkGroupSync(GroupSync):
 
     def offer_checkpoint(self) -> None:
         """Checkpoint at the SDK's STATE. With many partitions, skip most, or the cost would grow with their square."""
-        if not self._is_reading or self._error:
+        if not self._is_reading or self._has_ended or self._error:
             return
         streams = [buffer.stream for buffer in self._buffers.values()]
         for child in (one for one in streams if one.sdk_parents and one.replication_method == "FULL_TABLE"):
@@ -142,6 +173,11 @@ class _SdkGroupSync(GroupSync):
 
     def _read(self) -> None:
         streams = [buffer.stream for buffer in self._buffers.values()]
+        for failed in (one for one in self._log_streams if not one.is_active and self._root in self._log_streams):
+            raise ConnectorError(
+                f"it was not read, since that could move the change log past rows that {failed.name!r} has not loaded.",
+                "Correct that stream's error, and run again.",
+            )
         self._is_reading, other_state = True, self._other_state()
         try:
             for stream in (one.sdk_stream for one in streams if not one.sdk_parents):
@@ -156,8 +192,6 @@ class _SdkGroupSync(GroupSync):
                 "it or a child sets is_sorted, but a row's replication key is lower than that of the row before it.",
                 "Have the source sort by that key, or unset is_sorted.",
             ) from error
-        finally:
-            self._is_reading = False
         if self._error:  # the tap has caught it, and gone on without those rows
             raise in_stream(self._error, None)
         if self._other_state() != other_state:
