@@ -287,7 +287,7 @@ def test_cap_is_partial_and_the_connection_test_stops_at_one_row(sync):
 
 
 @pytest.mark.parametrize("error", [AbortedSyncPausedException, OSError])
-def test_child_whose_error_the_parent_passes_over_replaces_no_table(sync, error):
+def test_child_whose_error_the_parent_passes_over_replaces_no_table(sync, lakehouse, error):
     def sync_children(self, context):
         with suppress(OSError):
             Stream._sync_children(self, context)
@@ -298,7 +298,9 @@ def test_child_whose_error_the_parent_passes_over_replaces_no_table(sync, error)
         yield {"id": 20}
 
     result = sync(*shop({1: 1, 2: 2}, child={"get_records": read_lines}, _sync_children=sync_children)).ok()
-    assert [result.receipt(name)["status"] for name in ("orders", "lines")] == ["complete", "partial"]
+    lakehouse.load(sync(*shop({1: 1})).ok().out).ok()
+    lakehouse.load(result.out).ok()
+    assert (lakehouse.ids("lines"), result.receipt("lines")["proof"]) == ([10, 11, 20], "none")
     assert [one["stream"] for one in result.messages if one["type"] == "ACTIVATE_VERSION"] == ["orders"]
 
 

@@ -1,6 +1,6 @@
 """Describes a stock singer-sdk stream to the kit: its schema, its keys, its parent and whether it sends all rows."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from types import SimpleNamespace
@@ -74,6 +74,9 @@ class SdkStream(LakehouseStream):
     def resumable(self, entry: bookmarks.Entry) -> bookmarks.Entry:
         is_full_table = self.replication_method == "FULL_TABLE"
         return bookmarks.resumable(entry, is_full_table=is_full_table, is_child=bool(self.sdk_parents))
+
+    def lacks_rows_of(self, cut_short: Container[LakehouseStream]) -> bool:
+        return self in cut_short or any(parent.lacks_rows_of(cut_short) for parent in self.sdk_parents)
 
     @property
     def is_capped(self) -> bool:

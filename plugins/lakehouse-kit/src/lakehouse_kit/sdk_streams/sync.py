@@ -16,7 +16,7 @@ from singer_sdk.singerlib.encoding.base import GenericSingerWriter
 from lakehouse_kit.config.credentials import credentials_in
 from lakehouse_kit.errors import ConnectorError, in_stream
 from lakehouse_kit.protocol.messages import Record
-from lakehouse_kit.protocol.receipts import Mode
+from lakehouse_kit.protocol.receipts import Mode, Proof
 from lakehouse_kit.sdk_streams import bookmarks
 from lakehouse_kit.sdk_streams.records import Conformer, copied
 from lakehouse_kit.sdk_streams.stream import SdkStream
@@ -104,6 +104,7 @@ class _SdkGroupSync(GroupSync):
         self._buffers = {one.name: _Buffer(one) for one in self.members if isinstance(one, SdkStream)}
         self._is_reading = False  # also once another stream has written records for this group
         self._has_ended = False
+        self._cut_short = set[LakehouseStream]()
         self._offers = 0
         self._error: Exception | None = None
         for buffer in self._buffers.values():
@@ -126,8 +127,11 @@ class _SdkGroupSync(GroupSync):
         try:
             sync(*args, **kwargs)
         except Exception as error:
-            if stream.mode is Mode.SNAPSHOT or isinstance(error, AbortedSyncExceptionBase):
+            is_abort = isinstance(error, AbortedSyncExceptionBase)
+            if is_abort and (stream.mode is Mode.CHANGES or stream.is_capped):
                 self._handle(Report(stream, partial=True))
+            else:
+                self._cut_short.add(stream)
             for secret in credentials_in(str(error)):  # such as a token that the tap has fetched
                 add_secret(secret)
             raise
@@ -199,6 +203,12 @@ class _SdkGroupSync(GroupSync):
                 "it keeps state outside the streams' bookmarks, so nothing tells whether it has sent all of its rows.",
                 "Have the tap keep it in the stream's stream_state.",
             )
+        for stream in streams:
+            if stream.mode is Mode.SNAPSHOT and stream.lacks_rows_of(self._cut_short):
+                note = "The tap passed over an error, so rows may be missing, and no row was deleted."
+                stream.logger.warning("Stream %r: %s", stream.name, note)
+                self._handle(Report(stream, note=note, proof=Proof.NONE))
+                self.members[stream].mode = Mode.CHANGES
         self._save(streams)
         self._checkpoint(closing=list(self.members.values()), is_last=True)
         for buffer in (one for one in self._buffers.values() if one.dropped):
