@@ -14,6 +14,7 @@ import re
 import signal
 import sys
 from contextlib import ExitStack
+from importlib.util import find_spec, module_from_spec
 from subprocess import PIPE, Popen
 
 USAGE = """Usage: with-receipts TAP [its arguments]
@@ -22,7 +23,8 @@ Runs a Singer tap, and adds receipts to its output. target-lakehouse-delta then 
 streams, upserts or appends its incremental ones, and fails the load if the tap crashes."""
 
 _STATE_KEY = "with_receipts"  # `WRAPPER_KEY` in the kit's protocol
-_NO_SYNC_OPTIONS = {"--about", "--discover", "--help", "--test", "--version", "-d", "-h"}
+_NO_SYNC_OPTIONS = {"--about", "--discover", "--help", "--test"}
+_NO_SYNC_FLAGS = {"--version", "-d", "-h"}  # with a value they mean something else, as in `psql -h host -d shop`
 _MEMBER_NAME = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*")\s*:\s*')
 _PR_SET_PDEATHSIG = 1
 
@@ -37,7 +39,7 @@ def main() -> int:
     if os.name != "posix":
         return _error("with-receipts does not run on Windows. Run the pipeline under WSL.", 1)
     try:
-        if _NO_SYNC_OPTIONS.intersection(word.partition("=")[0] for word in command):
+        if not is_sync(command):
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the tap would inherit that
             os.execvp(command[0], command)
         with ExitStack() as files:
@@ -72,16 +74,27 @@ def _run(command: list[str], files: ExitStack) -> int:
         if signal.getsignal(signum) is not signal.SIG_IGN:  # as under nohup
             signal.signal(signum, pass_on)
     taps.append(Popen(command, stdout=PIPE, stderr=PIPE, close_fds=False, preexec_fn=_end_with_parent))
+    for pipe in filter(None, (taps[0].stdout, taps[0].stderr)):
+        files.enter_context(pipe)
     if signals:
         pass_on(signals[0])
 
     gc.disable()  # what the imports create lives to the end
+    if kit := find_spec("lakehouse_kit"):  # this skips its `__init__`, which imports all that a tap's author needs
+        sys.modules.setdefault(kit.name, module_from_spec(kit))
     from lakehouse_kit.with_receipts.run import run
 
     gc.freeze()
     gc.enable()
     catalog = find_option(command, "--catalog") or find_option(command, "--properties", "-p")
     return run(taps[0], command, catalog[1] if catalog else None, state, own_state, signals)
+
+
+def is_sync(command: list[str]) -> bool:
+    return not any(
+        word.partition("=")[0] in _NO_SYNC_OPTIONS or (word in _NO_SYNC_FLAGS and next_word.startswith("-"))
+        for word, next_word in zip(command, [*command[1:], "-"], strict=True)
+    )
 
 
 def find_option(command: list[str], long: str, short: str = "") -> tuple[int, str] | None:

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from with_receipts_launcher import find_option, split_state
+from with_receipts_launcher import find_option, is_sync, split_state
 
 from lakehouse_kit.protocol.receipts import receipts_in
 from lakehouse_kit.with_receipts.messages import NotSingerError
@@ -94,3 +94,8 @@ def test_an_option_is_found_in_each_spelling(words):
 @pytest.mark.parametrize("words", ["uv run -p 3.12 tap", "tap --properties", "tap --port 1", "tap -p --config c"])
 def test_other_words_are_not_taken_for_an_option(words):
     assert find_option(words.split(), "--properties", "-p") is None
+
+
+def test_a_short_option_with_a_value_is_no_request_for_help_or_discovery():
+    assert is_sync(["tap", "-h", "localhost", "-d", "shop", "--version", "v2"])
+    assert not any(is_sync(words.split()) for words in ("tap -h", "tap -d -c c.json", "tap -c c.json -d"))
