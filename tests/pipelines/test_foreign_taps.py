@@ -166,7 +166,7 @@ def test_a_full_table_tap_that_skips_unchanged_files_keeps_their_rows(lakehouse,
     config = {"stream_name": "items", "paths": [str(tmp_path / "*.jsonl")]}
     pipeline = Pipeline(lakehouse, peer("tap-jsonfile") / "tap-jsonfile", config, {})
     pipeline.run()
-    write("c", 4, 4)
+    write("b", 3, 4), write("c", 4)  # the tap sends the 3 again
     pipeline.run()
     assert lakehouse.ids() == [1, 2, 3, 4, 4]
 

@@ -36,6 +36,10 @@ def test_a_run_that_is_no_sync_goes_straight_to_the_tap(script, option):
     assert (result.code, result.out.decode()) == (3, f"text\n{option} --state none\n")
 
 
+def test_a_run_prints_no_warning_under_meltanos_settings(script):
+    assert run(script(ROWS), env={"PYTHONWARNINGS": "once"}).ok().log == ""
+
+
 def test_bad_arguments_get_one_line(script, tmp_path):
     (bad := tmp_path / "bad.json").write_text("{")
     assert b"with-receipts TAP" in run([WRAPPER, "--help"]).ok().out
@@ -136,7 +140,7 @@ def test_the_target_follows_the_wrappers_receipts(script, lakehouse, tmp_path):
     def events(number):
         return [schema("events", ["id"]), records([number], "events"), state({"bookmarks": {"events": number}})]
 
-    load(ROWS).ok()
+    load(ROWS, records([1])).ok()  # a key that comes twice is stored once, as on a bare pipe
     # The crash keeps the events up to their checkpoint. The STATE from inside the snapshot is not passed on.
     midway = state({"bookmarks": {"events": 1, "items": {"xmin": 9}}})
     crashed = load(events(1), schema(), records([9]), midway, records([2], "events"), then="exit 1").failed("code 1")

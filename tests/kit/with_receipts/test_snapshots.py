@@ -81,6 +81,53 @@ def test_a_position_that_the_tap_clears_at_the_end_leaves_a_snapshot():
     assert modes(wrap(ITEMS, midway, records([3]), activate(1), end)) == {"items": "snapshot"}
 
 
+INITIAL = [schema(), activate(1), records([1]), state(bookmarks(items={"lsn": 5})), records([2]), activate(1)]
+
+
+@pytest.mark.parametrize(
+    ("messages", "saved", "mode"),
+    [
+        (INITIAL, None, "snapshot"),
+        (INITIAL, bookmarks(orders={"lsn": 3}), "snapshot"),
+        (INITIAL, bookmarks(items={"lsn": 5, "xmin": 7}), "changes"),
+        (INITIAL, {"lsn": 5}, "changes"),
+        (INITIAL[:-1], None, "changes"),
+        ([*INITIAL, records([3]), activate(1)], None, "changes"),
+        ([ITEMS, activate(1)], None, "changes"),
+        ([schema(), state({}), activate(1)], None, "changes"),
+    ],
+)
+def test_a_change_log_is_a_snapshot_only_in_a_run_that_sends_one_whole_version(messages, saved, mode):
+    streams = [entry("items", "LOG_BASED"), entry("orders", "LOG_BASED")]
+    assert modes(wrap(*messages, streams=streams, state=saved)) == {"items": mode}
+
+
+def test_a_change_log_with_no_initial_snapshot_does_not_wait_for_the_tap_to_exit():
+    output = wrap(ITEMS, state(bookmarks(items=1)), streams=[entry("items", "LOG_BASED")])
+    checkpoint = output.messages[-2]["value"]["with_receipts"]["extracts"]["items"]
+    assert (checkpoint["mode"], checkpoint["status"]) == ("changes", "running")
+
+
+@pytest.mark.parametrize(
+    ("saved", "streams", "key", "resumes"),
+    [
+        (bookmarks(items={"day": "Monday"}), [], "day", True),
+        (bookmarks(items={"last_id": 2}), [], "id", True),
+        (bookmarks(items="Monday"), [entry("items", "INCREMENTAL", valid_replication_keys=["day"])], "day", True),
+        ({"last_id": 2}, [], "id", True),
+        ({"offset": 2}, [], None, True),
+        # The target then compares the rows with all stored ones.
+        ({"last_run": 1_800_000_000}, [], None, None),
+        ({"last_sync": "Monday"}, [], None, None),
+        ({"runs": 2}, [entry("items")], None, None),
+    ],
+)
+def test_the_bookmark_of_a_stream_with_no_key_shows_which_rows_may_come_again(saved, streams, key, resumes):
+    messages = [schema(day=TEXT), records([1, 2]), state(saved)]
+    receipt = receipts(wrap(messages, streams=streams, state=wrap(messages, streams=streams).state))["items"]
+    assert (receipt.get("replication_key"), receipt.get("resumes")) == (key, resumes)
+
+
 def order(*ids):
     return records(ids, "orders")
 

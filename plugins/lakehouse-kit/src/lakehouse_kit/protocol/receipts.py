@@ -68,7 +68,7 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     origin: str | None = None
     source_ids: list[str] = []  # digests of what the source is. A table takes it if any one is the table's
     status: Status
-    proof: Proof | None = None  # in the closing receipt, unless the extract failed
+    proof: Proof | None = None  # in the closing receipt, unless the extract failed. `exit_code` is in earlier ones too
     rows: int | None = None
     batches: int = 0  # BATCH messages whose rows `rows` leaves out, because their sender has not read the files
     source_rows: int | None = None

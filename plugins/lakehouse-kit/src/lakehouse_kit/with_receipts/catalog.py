@@ -49,6 +49,8 @@ def _entry(fields: dict[str, Any]) -> CatalogEntry:
     method = method.upper() if method else key and "INCREMENTAL"
     parent = first(PARENT_KEY, "parent_tap_stream_id", "parent-stream", "parent_stream")
     is_table = method == "FULL_TABLE" and any(name in fields for name in _TABLE_KEYS)
+    if isinstance(valid := fields.get("valid-replication-keys"), list) and len(valid) == 1:
+        key = key or str(valid[0])
     return CatalogEntry(
         names=frozenset(filter(None, map(first, ("tap_stream_id", "stream", "stream_alias")))),
         method=method,

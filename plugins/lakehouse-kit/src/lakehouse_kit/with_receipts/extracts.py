@@ -17,6 +17,7 @@ from lakehouse_kit.with_receipts.snapshots import (
     is_declared_full,
     is_resumed,
     likely_parents,
+    replication_key,
     why_not_snapshot,
 )
 from lakehouse_kit.with_receipts.tap_state import TapState
@@ -79,7 +80,7 @@ class Extracts:
             receipt = self._counted(name, evidence, is_last=True)
             is_empty = receipt.mode is Mode.SNAPSHOT and not (extract.rows or extract.batches)
             source_rows = 0 if is_empty and is_declared_full(name, evidence) else None
-            extract.receipt = replace(receipt, status=Status.COMPLETE, proof=Proof.EXIT_CODE, source_rows=source_rows)
+            extract.receipt = replace(receipt, status=Status.COMPLETE, source_rows=source_rows)
             self._remember_parents(name, evidence)
         if not (self._extracts or self._has_sent_state):
             return b""
@@ -88,7 +89,7 @@ class Extracts:
     def fail(self, error: str) -> bytes:
         """Return the STATE that fails every extract. With none, a STATE would look like a run that had no rows."""
         failed = {
-            name: replace(extract.receipt, status=Status.FAILED, rows=extract.rows, error=error)
+            name: replace(extract.receipt, status=Status.FAILED, proof=None, rows=extract.rows, error=error)
             for name, extract in self._extracts.items()
         }
         return self._state_message(failed) if failed else b""
@@ -107,6 +108,10 @@ class Extracts:
         elif lines.type == "ACTIVATE_VERSION":
             closes = name in self._extracts and self._last_type != "SCHEMA"  # else it opens a version
             seen = replace(seen, has_closed_version=closes)
+            if seen.first_record:
+                seen = replace(seen, version_end=seen.version_end or self._order)
+            else:
+                seen = replace(seen, has_opened_version=True)
         else:
             seen = replace(seen, first_record=seen.first_record or self._order, last_record=self._order)
         self._observed[name] = seen
@@ -135,6 +140,7 @@ class Extracts:
             id=os.urandom(16).hex(),
             mode=Mode.SNAPSHOT,
             status=Status.RUNNING,
+            proof=Proof.EXIT_CODE,
             source=name,
             source_ids=self._source_ids,
             stamp=self._own.stamps.get(name),
@@ -182,14 +188,11 @@ class Extracts:
         """A snapshot becomes `changes` as soon as there is a reason, and never changes back."""
         if receipt.mode is Mode.CHANGES or (reason := why_not_snapshot(name, evidence)) is None:
             return receipt
-        given, entry, declared = evidence.given, evidence.entry(name), self._observed[name].bookmark_properties
-        in_state = filter(None, map(given.replication_key, sorted(evidence.names(name))))
-        keys = (entry.replication_key, *(declared if len(declared) == 1 else ()), *in_state)
         return replace(
             receipt,
             mode=Mode.CHANGES,
             resumes=receipt.stamp is not None and is_resumed(name, evidence),
-            replication_key=next((key for key in keys if key in self._observed[name].columns), None),
+            replication_key=replication_key(name, evidence),
             note=f"Not loaded as a snapshot, so rows deleted at the source stay: {reason}" if reason else None,
         )
 

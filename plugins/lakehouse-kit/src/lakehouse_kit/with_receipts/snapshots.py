@@ -10,6 +10,8 @@ from lakehouse_kit.with_receipts.tap_state import TapState
 
 _UNLISTED = CatalogEntry()
 _PLURAL = "(ies|es|s|y|e)"
+# A file tap sends the whole of a changed file again, so equal rows of one file are repeats.
+_FILE_COLUMNS = ("_sdc_source_file", "_smart_source_file", "_sdc_path")
 
 
 class Observed(Struct, frozen=True, kw_only=True):
@@ -22,6 +24,8 @@ class Observed(Struct, frozen=True, kw_only=True):
     has_key: bool = False
     bookmark_properties: tuple[str, ...] = ()
     has_closed_version: bool = False  # an ACTIVATE_VERSION came, and not straight after the SCHEMA
+    has_opened_version: bool = False  # one came before any row
+    version_end: int = 0  # the first one after a row
     # The streams that the STATEs around its messages show as being read: by singer-sdk's marker, and by name.
     in_progress: frozenset[str] = frozenset()
     currently_syncing: frozenset[str] = frozenset()
@@ -62,6 +66,8 @@ def why_not_snapshot(stream: str, evidence: Evidence) -> str | None:
     A first run of an incremental stream is no snapshot either: its table may have rows that the source has dropped.
     """
     entry, seen = evidence.entry(stream), evidence.streams[stream]
+    if _is_initial_snapshot(stream, evidence):
+        return None
     if entry.is_incremental or (entry.method is None and seen.bookmark_properties):
         return ""  # that needs no explanation
     if evidence.has_bookmark(stream):
@@ -91,17 +97,47 @@ def likely_parents(stream: str, evidence: Evidence) -> list[str]:
 def is_resumed(stream: str, evidence: Evidence) -> bool:
     """Whether the stream's rows follow on from those of the last run.
 
-    Any of a child's rows may come again with its parent. If it has no key, the target must check all of them.
+    Any of a child's rows may come again with its parent. If it has no key, the target must check all of them. The same
+    goes for a bookmark that belongs to no stream, unless it is an offset: then a row that equals a stored one is new.
     """
-    keys = [stream]
+    keys = [stream, *filter(evidence.given.is_offset, _unowned_bookmarks(stream, evidence))]
     if evidence.streams[stream].has_key:
         keys += [*_declared_ancestors(stream, evidence), *likely_parents(stream, evidence)]
     return any(name in evidence.given.bookmarks for key in keys for name in evidence.names(key))
 
 
+def replication_key(stream: str, evidence: Evidence) -> str | None:
+    """Return the column that decides which rows the tap sends, if anything names it."""
+    seen, keys = evidence.streams[stream], [*sorted(evidence.names(stream)), *_unowned_bookmarks(stream, evidence)]
+    declared = seen.bookmark_properties if len(seen.bookmark_properties) == 1 else ()
+    in_state = (name for key in keys if key in evidence.given.bookmarks for name in evidence.given.column_names(key))
+    names = (evidence.entry(stream).replication_key, *declared, *in_state, *_FILE_COLUMNS)
+    return next((name for name in names if name in seen.columns), None)
+
+
 def is_declared_full(stream: str, evidence: Evidence) -> bool:
     """Whether the tap or its catalog says that the stream has every row. Only then may no rows empty its table."""
     return evidence.entry(stream).method == "FULL_TABLE" or evidence.streams[stream].has_closed_version
+
+
+def _is_initial_snapshot(stream: str, evidence: Evidence) -> bool:
+    """Whether a LOG_BASED stream with no bookmark sends its whole table between two ACTIVATE_VERSIONs, and no more.
+
+    The log will not bring the deletes from before that snapshot, so only replacing the table can remove their rows.
+    """
+    seen = evidence.streams[stream]
+    others = evidence.catalog.keys() - evidence.names(stream)
+    if evidence.entry(stream).method != "LOG_BASED" or not evidence.given.bookmarks <= others:
+        return False
+    if seen.version_end:
+        return seen.has_opened_version and seen.last_record < seen.version_end
+    return evidence.final is None and (seen.has_opened_version or not seen.last_record)
+
+
+def _unowned_bookmarks(stream: str, evidence: Evidence) -> list[str]:
+    """Return the given bookmarks that belong to no stream, unless the catalog says that this one is a full table."""
+    keys = () if evidence.entry(stream).method == "FULL_TABLE" else sorted(evidence.given.bookmarks)
+    return [key for key in keys if key not in evidence.catalog and key not in evidence.streams]
 
 
 def _declared_ancestors(stream: str, evidence: Evidence) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Finds the bookmarks in another project's state, which may have any shape."""
 
+import re
 from functools import cached_property
 from typing import Any, Self
 
@@ -20,6 +21,7 @@ _NOT_BOOKMARKS = {
     "version",
     "versions",
 }
+_MAX_OFFSET = 10**9  # a larger number may be a time in seconds since 1970
 
 
 class TapState(Struct, frozen=True, dict=True):
@@ -42,9 +44,15 @@ class TapState(Struct, frozen=True, dict=True):
         """The keys whose entries hold anything that could make the tap skip rows."""
         return frozenset(key for key, entry in self.entries.items() if _has_bookmark(entry))
 
-    def replication_key(self, key: str) -> str | None:
-        name = entry.get("replication_key") if isinstance(entry := self.entries.get(key), dict) else None
-        return name if isinstance(name, str) else None
+    def column_names(self, key: str) -> list[str]:
+        """Return what may name the column that a bookmark is a value of, such as `id` for `{"last_id": 7}`."""
+        entry = self.entries.get(key)
+        names = [entry.get("replication_key"), *entry] if isinstance(entry, dict) else [key]
+        return [one for name in names if isinstance(name, str) for one in (name, re.sub("^(last|max)_", "", name))]
+
+    def is_offset(self, key: str) -> bool:
+        entry = self.entries.get(key)
+        return type(entry) is int and entry < _MAX_OFFSET
 
     def in_progress(self, given: Self) -> set[str]:
         """Return the streams that singer-sdk is reading. A marker that `given` has too may be left from a crash."""

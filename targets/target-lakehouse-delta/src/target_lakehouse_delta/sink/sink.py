@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.fields.masks import masks
 from lakehouse_kit.fields.stream_maps import MappedStream
-from lakehouse_kit.protocol.receipts import Mode, Receipt, Stamp
+from lakehouse_kit.protocol.receipts import Mode, Proof, Receipt, Stamp
 from target_lakehouse_delta.audit.audit_log import KILLED, AuditRow
 from target_lakehouse_delta.audit.open_runs import PendingCommit
 from target_lakehouse_delta.commit.actions import Commit
@@ -71,7 +71,8 @@ class Sink:
             return
         if method == "upsert" and not keys and mapped.schema["properties"]:
             raise ConnectorError(*_NO_KEY)
-        by_key = method == "upsert" or (method == "overwrite" and mode is None and self.table is not None)
+        is_plain = receipt is None or receipt.proof is Proof.EXIT_CODE  # such taps rely on the last row of a key to win
+        by_key = method == "upsert" or (method == "overwrite" and is_plain and self.table is not None)
         never_null = keys if by_key else ()
         if receipt and mode is Mode.LOG:
             if not (receipt.partition_column and receipt.sequence_column):

@@ -40,10 +40,11 @@ def overwrite(load: Load) -> None:
         refusals.refuse_unproven_overwrite(table, load, load.rows if load.closed else rows.count_live())
         commits.insert(load, rows, overwrite=True)
         return
+    keeps_duplicates = bool(load.receipt) and not load.keys
     load = replace(load, keys=load.keys or load.soft_delete_keys)
     if DELETED_AT not in load.declared.names:
         load = replace(load, declared=load.declared.append(pa.field(DELETED_AT, TIMESTAMP)))
-    rows = KeyedRows(load, commits.plan_columns(load), keeps_duplicates=bool(load.receipt))
+    rows = KeyedRows(load, commits.plan_columns(load), keeps_duplicates=keeps_duplicates)
     refusals.refuse_unproven_overwrite(table, load, load.rows if load.closed else rows.count_live())
     commits.rewrite(load, rows, soft_delete=True)
 
