@@ -111,6 +111,14 @@ class Gateway:
     def __call__(self, request):
         return (self.hook and self.hook(request, lambda: self.forward(request))) or self.forward(request)
 
+    @contextmanager
+    def counting(self):
+        """Yield a list that gets each request."""
+        requests = []
+        self.hook = lambda request, _: requests.append(request)
+        yield requests
+        self.hook = None
+
     def forward(self, request):
         headers, target = dict(request.headers), request.target
         if request.headers.get("Authorization", "").startswith("Bearer "):  # Azurite takes tokens over TLS only
@@ -118,6 +126,11 @@ class Gateway:
             headers = {name: value for name, value in headers.items() if name.lower() != "authorization"}
             target += ("&" if "?" in target else "?") + account_signature()
         return call(self.upstream, request.method, target, headers, request.body or None)
+
+
+def is_read(request):
+    """OneLake bills a listing as it does a write."""
+    return request.method in ("GET", "HEAD") and request.params.get("comp") != "list"
 
 
 def is_commit(request, table="items"):

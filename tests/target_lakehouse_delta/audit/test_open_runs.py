@@ -25,7 +25,7 @@ NO_SUCH_PID = 2**22 + 1
 
 def open_run(lakehouse, minutes_ago, pending=None, **owner):
     """Leave the file of a run that last wrote it so long ago. By default the run is another machine's."""
-    RunAuditor(lakehouse.store, AUDIT).save_progress([ROW], pending)
+    RunAuditor(lakehouse.store, AUDIT).save_progress([ROW], [pending] if pending else [])
     (file,) = lakehouse.path.glob(f"{open_runs.FOLDER}/*.json")
     file.write_text(json.dumps(json.loads(file.read_text()) | {"host": "another-machine"} | owner))
     set_age(file, minutes_ago)

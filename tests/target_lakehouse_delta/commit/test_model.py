@@ -1,19 +1,21 @@
 """Whole runs in process, on seeded random input, against a model of what may be committed and printed.
 
-The tables are lists, and the clock moves only when the input pauses. The rules are checked at every commit and every
-printed STATE, so they also hold wherever a kill could stop the run.
+The tables are lists, and the clock moves only when the input pauses. Background commits end at random moments and in
+any order. The rules are checked at every commit and every printed STATE, so they also hold wherever a kill could stop
+the run.
 """
 
 import json
 import random
 from collections import Counter, defaultdict
+from concurrent.futures import Future
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 from lakehouse_kit.errors import ReportedError
-from target_lakehouse_delta import coordinator, run
+from target_lakehouse_delta import background_commits, coordinator, run
 from target_lakehouse_delta.commit.policy import Phase
 from target_lakehouse_delta.delta.destination import TableDestination
 from target_lakehouse_delta.delta.metadata import Outcome
@@ -23,6 +25,24 @@ from tests.support.singer import activate, as_bytes, receipt, records, schema, s
 
 PAUSE = b""
 SEEDS = range(250)
+
+
+class LateFuture(Future):
+    """Stands in for a thread. Its call runs when the result is needed, or by chance when somebody looks."""
+
+    def __init__(self, chance, call):
+        super().__init__()
+        self.chance, self.call = chance, call
+
+    def done(self):
+        if self.chance.random() < 0.1:
+            self.result()
+        return super().done()
+
+    def result(self):
+        if not super().done():
+            self.set_result(self.call())
+        return super().result()
 
 
 class Model:
@@ -109,6 +129,9 @@ class Model:
 
         monkeypatch.setattr(context, "TableDestination", ListTable)
         monkeypatch.setattr(context, "RunAuditor", lambda *_: mock.NonCallableMock())
+        monkeypatch.setattr(background_commits, "in_background", lambda call: LateFuture(self.random, call))
+        monkeypatch.setattr(background_commits, "wait", lambda futures, **_: self.random.choice(futures).result())
+        monkeypatch.setattr(background_commits, "MAX_COMMITS", self.random.choice([1, 16, 16]))
         monkeypatch.setattr(coordinator, "write_lines", self.print)
         monkeypatch.setattr(run, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(run, "Coordinator", lambda one: made.append(coordinator.Coordinator(one)) or made[0])

@@ -1,7 +1,9 @@
 """Routes each message to its stream, and decides what concerns all streams: STATE, and when to commit."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -9,6 +11,7 @@ from lakehouse_kit import ConnectorError, decode_json
 from lakehouse_kit.errors import ReportedError
 from lakehouse_kit.protocol.messages import write_lines
 from lakehouse_kit.protocol.receipts import RECEIPT_KEY, Receipt, receipts_in
+from target_lakehouse_delta.background_commits import BackgroundCommits
 from target_lakehouse_delta.commit import actions as do
 from target_lakehouse_delta.commit.held_state import HeldState
 from target_lakehouse_delta.commit.plain import PlainPolicy
@@ -18,6 +21,16 @@ from target_lakehouse_delta.mappers import Routes, no_receipt_error
 from target_lakehouse_delta.singer.messages import Message, RecordBlock
 from target_lakehouse_delta.sink.context import PathConflictError, RunContext
 from target_lakehouse_delta.stream_loader import StreamLoader
+
+_MAX_QUEUED_STATES = 64
+
+
+class _QueuedState(NamedTuple):
+    """A STATE that waits for the commits which began before it, since one that fails keeps it from being printed."""
+
+    text: bytes
+    rows: dict[str, int | None]  # for `HeldState.hold`
+    committing: set[StreamLoader]  # each joins `rows` when its commit ends
 
 
 class Coordinator:
@@ -37,6 +50,8 @@ class Coordinator:
         self._counted_by: dict[str, set[str]] = defaultdict(set)
         self._just_opened: tuple[str, str] | None = None  # the tap's stream and ours, until the next message
         self._uncounted: list[StreamLoader] = []  # they have no receipt, and their error is not reported yet
+        self._queued = deque[_QueuedState]()
+        self._background = BackgroundCommits(self._on_commit_end)
 
     def open_streams(self) -> list[StreamLoader]:
         return [stream for stream in self.streams.values() if stream.policy.is_open]
@@ -51,11 +66,26 @@ class Coordinator:
         is_dropped = name not in self.streams and name in self._openings and not self._routes.outputs(name)
         # The SDK's mapper still sends the SCHEMA of a stream that it drops.
         if not (is_dropped and isinstance(message, Message) and message.type != "BATCH"):
-            self._attempt(self.streams.get(name) or self._add_unexpected_stream(name), message)
+            stream = self.streams.get(name) or self._add_unexpected_stream(name)
+            self._background.wait_for(stream)
+            self._attempt(stream, message)
         self._just_opened = None
+
+    def collect_commits(self) -> None:
+        """Act on the commits that have ended in the background: print their STATE, or fail their stream."""
+        self._background.collect()
+
+    def fail_run(self, error: str) -> None:
+        """Let the running commits end, so that their audit rows are right, and fail the streams that are open."""
+        while self._background:
+            with suppress(Exception):  # the run has failed already, and each stream keeps its own error
+                self._background.wait_for_all()
+        for stream in self.open_streams():
+            stream.apply(stream.policy.on_run_failed(error))
 
     def commit(self) -> None:
         """Commit the checkpointed rows, and print the STATE that they belong to."""
+        self._background.wait_for_all()
         self.has_new_checkpoint = False
         # Rows that are committed without their STATE come again, and an append would then hold them twice.
         if self._held.matches({stream.name: policy.durable_after_commit() for stream, policy in self._plain()}):
@@ -70,6 +100,7 @@ class Coordinator:
 
     def finish(self, stopped_by: str | None) -> None:
         """The input has ended, or the signal named `stopped_by` has cut it short."""
+        self._background.wait_for_all()
         if self.has_receipts:
             crashed = ("the tap crashed or was killed.", "See its log, and run again.")
             reason = (f"the run was stopped by {stopped_by}.", "Run it again.") if stopped_by else crashed
@@ -81,9 +112,9 @@ class Coordinator:
             return
         if stopped_by:  # SDK taps exit cleanly on a signal, so the end of the input proves nothing
             raise ConnectorError(f"The run was stopped by {stopped_by} before the tap had finished.", "Run it again.")
-        for decide in (PlainPolicy.on_end_of_input, PlainPolicy.on_all_checked):
-            for stream, policy in self._plain():
-                self._attempt(stream, decide(policy))
+        for stream, policy in self._plain():
+            self._attempt(stream, policy.on_end_of_input())
+        self._commit_each(PlainPolicy.on_all_checked)
         if self._held.latest:
             write_lines(self._held.latest + b"\n")
 
@@ -123,6 +154,7 @@ class Coordinator:
             self._fail(stream, no_receipt_error(stream.name, stream.policy.counts.received, self._latest, arrived))
 
     def _fail(self, stream: StreamLoader, error: ConnectorError) -> None:
+        self._background.wait_for(stream)
         self._moved.add(stream)
         stream.apply(stream.policy.on_error(error, Phase.FAILED))
 
@@ -131,13 +163,24 @@ class Coordinator:
         if self.has_receipts and not advanced:
             return
         moved, self._moved = self._moved, set()
-        self._held = self._held.hold(text, {stream.name: stream.take_state() for stream in moved})
+        committing = {stream for stream in moved if stream in self._background}
+        moved -= committing
+        self._queued.append(_QueuedState(text, {stream.name: stream.take_state() for stream in moved}, committing))
         self.has_new_checkpoint = True
         limit = self._settings.batch_size_rows
-        if limit and any(stream.policy.counts.checkpointed >= limit for stream in moved):
+        is_due = limit and any(stream.policy.counts.checkpointed >= limit for stream in moved)
+        self._hold_queued_states()
+        if is_due:
             self.commit()
-        elif self.has_receipts:
-            self._print_state()
+        while len(self._queued) > _MAX_QUEUED_STATES:
+            self._background.wait_for_one()
+
+    def _hold_queued_states(self) -> None:
+        while self._queued and not self._queued[0].committing:
+            text, rows, _ = self._queued.popleft()
+            self._held = self._held.hold(text, rows)
+            if self.has_receipts:
+                self._print_state()
 
     def _take_receipts(self, text: bytes) -> bool:
         """Return whether one of the STATE's receipts is a checkpoint, or closes its extract as whole."""
@@ -165,15 +208,57 @@ class Coordinator:
         for source, receipt in receipts:
             for stream in (self.streams[name] for name in sorted(self._counted_by[source])):
                 if isinstance(stream.policy, ReceiptPolicy):
-                    _, actions = decision = stream.policy.on_receipt(receipt)
-                    self._attempt(stream, decision)
+                    if stream in self._background and receipt.id == stream.policy.receipt.id:  # it has closed already
+                        continue
+                    self._background.wait_for(stream)
+                    policy, actions = decision = stream.policy.on_receipt(receipt)
+                    # A stream whose extract is whole expects no more messages, so the run reads on during its commit.
+                    (self._start if policy.phase is Phase.SUCCEEDED else self._attempt)(stream, decision)
                     advanced |= not stream.error and any(isinstance(one, do.Checkpoint | do.End) for one in actions)
         return advanced
 
     def _commit_streams(self) -> None:
-        for stream in self.open_streams():
-            self._attempt(stream, stream.policy.on_commit_due())
+        self._commit_each(lambda policy: policy.on_commit_due())
         self._print_state()
+
+    def _commit_each(self, decide: Callable[[Any], Decision]) -> None:
+        """Commit the open streams side by side, and wait for them all."""
+        # Without receipts, a failure withholds the STATE of all streams, and their rows come again. An append would
+        # then hold them twice, so it starts only once every commit before it has succeeded.
+        appends = [stream for stream, _ in self._plain() if stream.appends]
+        for stream in self.open_streams():
+            if stream not in appends:
+                self._start(stream, decide(stream.policy))
+        self._background.wait_for_all()
+        for stream in appends:
+            self._attempt(stream, decide(stream.policy))
+
+    def _start(self, stream: StreamLoader, decision: Decision) -> None:
+        """As `_attempt`, but leave the decision's commit and what follows it to a thread, unless the rows are many."""
+        policy, actions = decision
+        first = next((at for at, action in enumerate(actions) if isinstance(action, do.Commit)), None)
+        if first is None:
+            self._attempt(stream, decision)
+            return
+        self._background.make_room()  # before the stream's phase changes, since another's failure may end the run
+        self._moved.add(stream)
+        try:
+            stream.apply((policy, actions[:first]))
+            if not self._background.try_start(stream, actions[first:]):
+                stream.apply((stream.policy, actions[first:]))
+        except Exception as error:
+            self._on_error(stream, error)
+            self._stop_if_fatal(stream)
+
+    def _on_commit_end(self, stream: StreamLoader, error: Exception | None) -> None:
+        if error:
+            self._on_error(stream, error)
+        for state in self._queued:
+            if stream in state.committing:
+                state.committing.remove(stream)
+                state.rows[stream.name] = stream.take_state()
+        self._hold_queued_states()
+        self._stop_if_fatal(stream)
 
     def _print_state(self) -> None:
         self._held, text = self._held.release({name: one.policy.counts.durable for name, one in self.streams.items()})
@@ -189,11 +274,17 @@ class Coordinator:
             else:
                 stream.take(step)
         except Exception as error:
-            stream.apply(stream.policy.on_error(error))
-            if isinstance(error, PathConflictError):  # both fail, or their order would decide whose rows land
-                for other in self.open_streams():
-                    if any(sink.name == error.other_stream for sink in other.sinks):
-                        self._fail(other, error)
+            self._on_error(stream, error)
+        self._stop_if_fatal(stream)
+
+    def _on_error(self, stream: StreamLoader, error: Exception) -> None:
+        stream.apply(stream.policy.on_error(error))
+        if isinstance(error, PathConflictError):  # both fail, or their order would decide whose rows land
+            for other in self.open_streams():
+                if any(sink.name == error.other_stream for sink in other.sinks):
+                    self._fail(other, error)
+
+    def _stop_if_fatal(self, stream: StreamLoader) -> None:
         if stream.policy.phase is Phase.FATAL:
             raise ReportedError(f"The run ended early. {stream.error}")
 

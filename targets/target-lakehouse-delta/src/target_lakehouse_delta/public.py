@@ -20,6 +20,7 @@ from target_lakehouse_delta.delta.maintenance.log_retention import expire_log
 from target_lakehouse_delta.delta.metadata import Txn, field_name
 from target_lakehouse_delta.delta.schema_evolution import SchemaPlan
 from target_lakehouse_delta.delta.table import Table, open_table
+from target_lakehouse_delta.delta.table_cache import TableCache
 from target_lakehouse_delta.files.formats import render_file
 from target_lakehouse_delta.settings import TargetSettings
 from target_lakehouse_delta.storage.locations import Locations, reaching_the_lakehouse, table_name
@@ -64,14 +65,18 @@ class Lakehouse(Locations):
             return sorted(name for names in pool.map(tables_in, self.store.folders("Tables")) for name in names)
 
     def table(self, name: str) -> Table:
-        return open_table(self.store, "Tables/" + name.replace(".", "/", 1))
+        return open_table(self.store, _path_of(name))
+
+    def read(self, name: str) -> Table:
+        """Open a table in fewer requests, but only to read it. For its rows, the library needs `with_data().delta`."""
+        return TableCache(self.store, _path_of(name)).open()
 
     def open(self, name: str) -> DeltaTable | None:
         return self.table(name).delta
 
     def fabric_problems(self, names: Iterable[str]) -> list[str]:
         """List why Fabric could not find or read these tables, each with its remedy."""
-        return list(fabric_limits.find_problems(self, ((name, self.table(name)) for name in names)))
+        return list(fabric_limits.find_problems(self, ((name, self.read(name)) for name in names)))
 
     def retype(self, name: str, wanted: Mapping[str, pa.DataType]) -> None:
         """Rewrite a scratch table with each column in its `wanted` type, where that changes no value."""
@@ -101,4 +106,8 @@ class Lakehouse(Locations):
 
     def audit_failure(self, run_id: str, started: datetime, extractor: str, error: str) -> None:
         row = AuditRow(pipeline_run_id=run_id, run_timestamp=started, extractor=extractor).ended(error)
-        append_rows(self.store, self.table_path(AUDIT_TABLE), [row])
+        append_rows(TableCache(self.store, self.table_path(AUDIT_TABLE)), [row])
+
+
+def _path_of(table: str) -> str:
+    return "Tables/" + table.replace(".", "/", 1)

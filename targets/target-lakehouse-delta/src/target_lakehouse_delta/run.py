@@ -37,8 +37,7 @@ def run(context: RunContext, chunks: ChunkReader) -> None:
         if is_test:  # it is no run, so it gets no audit row
             raise
         failure = str(error) if isinstance(error, ReportedError) else report(logger, error)
-        for stream in coordinator.open_streams():
-            stream.apply(stream.policy.on_run_failed(failure))
+        coordinator.fail_run(failure)
     coordinator.report_uncounted()
     failure = failure or next((stream.error for stream in coordinator.streams.values() if stream.error), None)
     rows = context.audit_rows() or [context.blank_row.ended(failure)]
@@ -66,6 +65,7 @@ def _read(context: RunContext, chunks: ChunkReader, lines: Iterator[bytes], coor
         busy_stream = coordinator.streams.get(reader.stream or "")
         for message in reader.read_ahead(chunk, busy_stream.flat_reader if busy_stream else None):
             coordinator.take(message)
+        coordinator.collect_commits()
         if saved_streams < len(coordinator.streams):  # so that a new stream is audited even if the run is killed
             saved_streams = len(coordinator.streams)
             context.save_progress()

@@ -43,6 +43,16 @@ class StreamLoader:
         """The fast parser for the stream's RECORD lines, if they can skip the stream maps."""
         return self.sinks[0].staging.flat_reader if len(self.sinks) == 1 else None
 
+    @property
+    def appends(self) -> bool:
+        """Whether a commit adds rows to a table without looking for their keys."""
+        return any(sink.row.load_method == "append-only" for sink in self.sinks)
+
+    def parse_checkpointed(self) -> int:
+        """Parse the rows of the next commit, and return their size. Raise if one is invalid."""
+        staged = [sink.staging.checkpointed() for sink in self.sinks]
+        return sum(block.size for one in staged for block in (*one.rows, *one.rejects, *one.parents))
+
     def take(self, message: RecordBlock | Message) -> None:
         """Take any message but a STATE."""
         if isinstance(message, RecordBlock):

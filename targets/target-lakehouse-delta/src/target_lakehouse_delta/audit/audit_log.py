@@ -14,10 +14,9 @@ from target_lakehouse_delta.delta import transaction
 from target_lakehouse_delta.delta.maintenance.compaction import compact_if_due
 from target_lakehouse_delta.delta.metadata import Outcome, Txn
 from target_lakehouse_delta.delta.request import Load
-from target_lakehouse_delta.delta.table import open_table
+from target_lakehouse_delta.delta.table_cache import TableCache
 from target_lakehouse_delta.delta.writers.load_methods import append
 from target_lakehouse_delta.storage.spool import Spool
-from target_lakehouse_delta.storage.store import Store
 
 AUDIT_TABLE = "pipeline_audit_log"
 KILLED = "The target was killed before the run ended. Run it again."
@@ -78,7 +77,7 @@ AUDIT_SCHEMA = pa.schema({field.name: _TYPES.get(field.type, pa.string()) for fi
 _IDENTITY = ["pipeline_run_id", "run_timestamp", "stream"]
 
 
-def append_rows(store: Store, path: str, rows: Sequence[AuditRow], *, unless_present: bool = False) -> None:
+def append_rows(audit_log: TableCache, rows: Sequence[AuditRow], *, unless_present: bool = False) -> None:
     """Add rows to the audit log. With `unless_present`, several runs may recover the same rows, and one adds them."""
 
     def write(load: Load) -> None:
@@ -91,6 +90,6 @@ def append_rows(store: Store, path: str, rows: Sequence[AuditRow], *, unless_pre
         if records:
             append(replace(load, blocks=[load.spool.put(pa.RecordBatch.from_pylist(records, AUDIT_SCHEMA))]))
 
-    empty = Load(method="append-only", declared=AUDIT_SCHEMA, table=open_table(store, path), spool=Spool())
+    empty = Load(method="append-only", declared=AUDIT_SCHEMA, table=audit_log.open(), spool=Spool())
     table, _ = transaction.commit(empty, write)
     compact_if_due(table)

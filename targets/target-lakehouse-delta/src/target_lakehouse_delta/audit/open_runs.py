@@ -5,6 +5,7 @@ import random
 import tempfile
 import threading
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import IO
@@ -18,6 +19,7 @@ from target_lakehouse_delta import logger
 from target_lakehouse_delta.audit.audit_log import AuditRow, append_rows
 from target_lakehouse_delta.delta import write_errors
 from target_lakehouse_delta.delta.destination import TableWrite
+from target_lakehouse_delta.delta.table_cache import TableCache
 from target_lakehouse_delta.files.destination import FileWrite
 from target_lakehouse_delta.storage.store import Store
 
@@ -38,16 +40,16 @@ class OpenRun(Owner, frozen=True, kw_only=True):
     audit_table: str
     rows: list[AuditRow] = []
     pending: PendingCommit | None = None
+    more_pending: list[PendingCommit] = []  # of other streams. Format 1 has only one commit at a time
 
     def is_dead(self, last_heartbeat: datetime) -> bool:
         return self.has_ended if self.is_local else datetime.now(UTC) - last_heartbeat > HEARTBEAT_TIMEOUT
 
     def final_rows(self, store: Store) -> list[AuditRow]:
-        """Return a dead run's audit rows. They count its last commit if that was made."""
-        if self.pending and (outcome := self.pending.write.outcome(store)):
-            done = self.pending.row.plus(outcome)
-            return [done if row.stream == done.stream else row for row in self.rows]
-        return self.rows
+        """Return a dead run's audit rows. They count each of its last commits that was made."""
+        commits = filter(None, (self.pending, *self.more_pending))
+        done = {one.row.stream: one.row.plus(outcome) for one in commits if (outcome := one.write.outcome(store))}
+        return [done.get(row.stream, row) for row in self.rows]
 
 
 class RunAuditor:
@@ -57,15 +59,17 @@ class RunAuditor:
         self._store = store
         self._path = f"{FOLDER}/{uuid.uuid4().hex}.json"
         self._run = OpenRun(**msgspec.structs.asdict(Owner.of(os.getpid())), audit_table=audit_table)
+        self._audit_log = TableCache(store, audit_table)
         self._emptied = recover_dead_runs(store)
         self._reserve = _reserve_space(store)
         self._lock, self._closed = threading.Lock(), threading.Event()
         threading.Thread(target=self._heartbeat, daemon=True).start()
 
-    def save_progress(self, rows: list[AuditRow], pending: PendingCommit | None = None) -> None:
+    def save_progress(self, rows: list[AuditRow], pending: Sequence[PendingCommit] = ()) -> None:
         """Save the rows to write if the run dies now."""
         with self._lock:
-            self._run = msgspec.structs.replace(self._run, rows=rows, pending=pending)
+            first, more = next(iter(pending), None), list(pending[1:])
+            self._run = msgspec.structs.replace(self._run, rows=rows, pending=first, more_pending=more)
             try:
                 self._save()
             except (BaseError, OSError) as error:
@@ -74,7 +78,7 @@ class RunAuditor:
     def write_running_rows(self, rows: list[AuditRow]) -> None:
         """Write `Running` rows. They only show progress, so the run goes on if that fails."""
         try:
-            append_rows(self._store, self._run.audit_table, rows)
+            append_rows(self._audit_log, rows)
         except Exception as error:
             logger.warning("Could not write the Running rows of the audit log: %s", describe(error))
 
@@ -85,7 +89,7 @@ class RunAuditor:
             self._reserve.close()
         with suppress(Exception):  # if the store is failing, the audit write says so
             self.save_progress(rows)
-        append_rows(self._store, self._run.audit_table, rows)
+        append_rows(self._audit_log, rows)
         with suppress(Exception):  # if the file stays, its recovery finds the rows written
             self._store.discard(self._path)
 
@@ -117,7 +121,7 @@ def recover_dead_runs(store: Store) -> list[tuple[str, str | None]]:
             run = msgspec.json.decode(content, type=OpenRun) if len(content) else None
             # A file that has changed since it was read waits for the next run.
             if run and run.is_dead(meta["last_modified"]) and store.files.head(path)["e_tag"] == meta["e_tag"]:
-                append_rows(store, run.audit_table, run.final_rows(store), unless_present=True)
+                append_rows(TableCache(store, run.audit_table), run.final_rows(store), unless_present=True)
                 store.discard(path, meta["e_tag"])
         except FileNotFoundError:
             continue  # that run has just finished

@@ -14,6 +14,7 @@ from target_lakehouse_delta.delta.maintenance.compaction import compact_if_due
 from target_lakehouse_delta.delta.metadata import Outcome, Txn
 from target_lakehouse_delta.delta.request import CommitRequest, Load
 from target_lakehouse_delta.delta.table import open_table
+from target_lakehouse_delta.delta.table_cache import TableCache
 from target_lakehouse_delta.delta.writers import commits, load_methods
 from target_lakehouse_delta.storage.spool import Spool
 from target_lakehouse_delta.storage.store import Store
@@ -35,7 +36,7 @@ class TableDestination:
 
     def __init__(self, store: Store, path: str, spool: Spool) -> None:
         self.name = ".".join(path.split("/")[1:])
-        self.open = partial(open_table, store, path)
+        self.open = TableCache(store, path).open
         self._spool = spool
         self._was_checked_for_damage = False
         self._deduplicator = Deduplicator(None)

@@ -72,7 +72,7 @@ class Span(NamedTuple):
 
 
 class Metadata(msgspec.Struct, frozen=True):
-    """The app transactions of one table version. They cannot be listed, and each `get` costs a read of the log."""
+    """The app transactions of one table version. They cannot be listed, and the first `get` of each reads the log."""
 
     get: Callable[[str], int | None]
 

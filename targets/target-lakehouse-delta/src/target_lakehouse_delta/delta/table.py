@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cached_property, partial
 from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 import pyarrow as pa
@@ -12,27 +13,79 @@ from deltalake import DeltaTable, QueryBuilder
 from deltalake.exceptions import DeltaError, TableNotFoundError
 
 from target_lakehouse_delta.delta import write_errors
+from target_lakehouse_delta.delta.log_copy import LogCopy, actions_in, entry_path
 from target_lakehouse_delta.delta.metadata import PREFIX, HistoryEntry, Metadata, Txn
-from target_lakehouse_delta.storage.store import Store
+from target_lakehouse_delta.storage.store import Store, side_by_side
 
 #: From this size on, rows are written and upserted in parts that are cut by bytes.
 LARGE_ROW_BYTES = 2048
 _BATCH_BYTES = 8 << 20
+_COMPRESSION = 4
 _FOOTER_BYTES_PER_COLUMN = 1024
 _SAMPLE_ROWS = 16
+_HISTORY_BATCH = 64
+# Up to here, downloading a table's files takes fewer requests than the library's reading of its log, and little time.
+_COPIED_FILES, _COPIED_BYTES = 24, 16 << 20
 
 
 class Table:
     """One version of a table. `delta` is None if there is no table yet.
 
     A write moves the library's handle on to the next version, so make a new `Table` after one.
+
+    If `is_copy`, that handle is on the local `log_copy`. It then knows all about the table but its rows, and its
+    commits reach the store through `transaction.commit`.
     """
 
-    def __init__(self, store: Store, path: str, delta: DeltaTable | None, sampled_row_bytes: int = 0) -> None:
-        self.store, self.path, self.delta = store, path, delta
+    def __init__(
+        self,
+        store: Store,
+        path: str,
+        delta: DeltaTable | None,
+        log_copy: LogCopy | None = None,
+        *,
+        is_copy: bool = False,
+    ) -> None:
+        self.store, self.path, self.delta, self.log_copy, self.is_copy = store, path, delta, log_copy, is_copy
         self.version = delta.version() if delta else -1
-        self.metadata = Metadata(cache(lambda key: delta.transaction_version(PREFIX + key) if delta else None))
-        self._sampled_row_bytes = sampled_row_bytes
+        self.transactions: dict[str, int | None] = {}  # the app transactions that are known so far
+        self.metadata = Metadata(partial(_look_up, delta, self.version, self.transactions))
+        self._sampled_row_bytes = 0
+
+    def after_write(self) -> "Table":
+        """Return the version that a write through this one has made."""
+        if self.delta is None or (self.log_copy and not self.is_copy):
+            return open_table(self.store, self.path, self.log_copy)
+        return Table(self.store, self.path, self.delta, self.log_copy, is_copy=self.is_copy)
+
+    def in_store(self) -> "Table":
+        """Return the same version with a handle on the store itself, for which the library reads the log anew."""
+        if not self.is_copy:
+            return self
+        table = open_version(self, self.version)
+        table.metadata = self.metadata
+        return table
+
+    def with_data(self) -> "Table":
+        """Return the same version with a handle that can read its rows. A small table's files join the copy."""
+        return self._data_in_store or self
+
+    @cached_property
+    def _data_in_store(self) -> "Table | None":
+        if not (self.is_copy and self.log_copy and self.delta):
+            return None
+        is_small = len(self.add_actions) <= _COPIED_FILES and self.stored_bytes <= _COPIED_BYTES
+        if is_small and "deletionVectors" not in (self.delta.protocol().reader_features or ()):
+            with suppress(Exception):  # the library reads a file that is elsewhere, and names one that is missing
+                self.log_copy.download(map(unquote, self.add_actions["path"].to_pylist()))
+                return None
+        return self.in_store()
+
+    def with_row_bytes(self, sampled: int) -> "Table":
+        """Return the same version, for a table that has not recorded the size of its rows."""
+        table = Table(self.store, self.path, self.delta, self.log_copy, is_copy=self.is_copy)
+        table.metadata, table._sampled_row_bytes = self.metadata, sampled
+        return table
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -68,6 +121,14 @@ class Table:
     def stored_bytes(self) -> int:
         return sum(self.add_actions["size_bytes"].to_pylist())
 
+    @property
+    def memory_bytes(self) -> int:
+        """A rough size of all rows in memory."""
+        if not self.delta:
+            return 0
+        rows = pc.sum(self.add_actions["num_records"]).as_py() or 0
+        return max(_COMPRESSION * self.stored_bytes, rows * max(self.row_bytes, 8 * len(self.schema)))
+
     @cached_property
     def row_bytes(self) -> int:
         """A row's usual size in memory. Compression hides it, so a load records it where it is large."""
@@ -89,43 +150,66 @@ class Table:
         return max(1, min(65_536, _BATCH_BYTES // max(1, self.row_bytes)))
 
     def scan(self, columns: list[str] | None = None, predicate: str | None = None) -> Iterator[pa.RecordBatch]:
-        if self.delta:
+        if delta := self.with_data().delta:
             schema = pa.schema([self.schema.field(name) for name in columns or self.schema.names])
             if columns is None and self.row_bytes >= LARGE_ROW_BYTES:
                 batches = self._query(f"WHERE {predicate or 'true'}", self.batch_rows)
             else:
-                batches = self.delta.scan(columns, predicate)
-            for batch in batches:
-                yield pa.record_batch(batch).select(schema.names).cast(schema)
+                batches = delta.scan(columns, predicate)
+            # The library's own iterator holds the GIL while it waits, and so could deadlock with another table's write.
+            for batch in pa.RecordBatchReader.from_stream(batches):
+                yield batch.select(schema.names).cast(schema)
 
     def values(self, column: str) -> Iterator[pa.Array]:
         return (batch[0] for batch in self.scan([column]))
 
     def _query(self, clause: str, batch_rows: int) -> Any:
         """Read all columns with one thread, in batches of this size. The library's own scan takes 8,192 rows."""
-        assert self.delta
+        delta = self.with_data().delta
+        assert delta
         settings = {"datafusion.execution.batch_size": str(batch_rows), "datafusion.execution.target_partitions": "1"}
-        return QueryBuilder(settings).register("stored", self.delta).execute(f"SELECT * FROM stored {clause}")
+        return QueryBuilder(settings).register("stored", delta).execute(f"SELECT * FROM stored {clause}")
 
     def history(self) -> Iterator[HistoryEntry]:
-        """Yield the commits, newest first. Each costs a request, and callers nearly always stop at the first few."""
-        # If another writer has committed since, the library lists those commits too, and misnumbers all. The last of
-        # its shortest list is still this table's own, and marks the place in the longer lists.
-        read, limit, newest = 0, 1, None
-        while self.delta and (listed := [commit | {"version": 0} for commit in self.delta.history(limit)]):
-            newest = newest or listed[-1]
-            commits = listed[listed.index(newest) :]
-            for age, commit in enumerate(commits[read:], read):
-                yield msgspec.convert(commit | {"version": self.delta.version() - age}, HistoryEntry, strict=False)
-            if len(commits) < limit:
-                return
-            read, limit = len(commits), 8 * limit
+        """Yield the commits, newest first, as far as the log has them. Callers nearly always stop at the first few."""
+        newest = self.version
+        while newest >= 0:
+            count = min(_HISTORY_BATCH, max(1, self.version - newest))
+            versions = range(newest, max(-1, newest - count), -1)
+            entries = side_by_side(self.read_log, [entry_path(version) for version in versions])
+            for version, entry in zip(versions, entries, strict=True):
+                if entry is None:
+                    return
+                commit = next(actions_in(entry, "commitInfo"), {})
+                yield msgspec.convert(commit | {"version": version}, HistoryEntry, strict=False)
+            newest -= count
+
+    def read_log(self, name: str) -> bytes | None:
+        if self.log_copy and (content := self.log_copy.read(name)):
+            return content
+        stored = self.store.open(f"{self.path}/{name}")
+        return stored.read() if stored else None
 
     def log_entry(self, version: int, suffix: str = "json") -> str:
-        return f"{self.path}/_delta_log/{version:020}.{suffix}"
+        return f"{self.path}/{entry_path(version, suffix)}"
 
 
-def open_table(store: Store, path: str) -> Table:
+def _look_up(delta: DeltaTable | None, version: int, known: dict[str, int | None], key: str) -> int | None:
+    if (name := PREFIX + key) in known or delta is None:
+        return known.get(name)
+    value = delta.transaction_version(name)
+    if delta.version() == version:  # else a write has moved the handle on, and may never reach the store
+        known[name] = value
+    return value
+
+
+def open_table(store: Store, path: str, log_copy: LogCopy | None = None) -> Table:
+    """Open the table's latest version. With `log_copy`, do so in that copy if possible."""
+    if log_copy:
+        # The library reads what cannot be copied, such as a checkpoint with sidecar files, and names any fault.
+        with suppress(Exception):
+            delta = log_copy.refresh()
+            return Table(store, path, delta, log_copy, is_copy=delta is not None)
     try:
         return Table(store, path, DeltaTable(store.address(path), storage_options=store.options))
     except TableNotFoundError:
@@ -137,10 +221,10 @@ def open_table(store: Store, path: str) -> Table:
 
 
 def open_version(table: Table, version: int) -> Table:
-    """Open an earlier version of a table. Version -1 is the time before it was created."""
+    """Open a version of a table in the store itself. Version -1 is the time before it was created."""
     store, path = table.store, table.path
     delta = DeltaTable(store.address(path), version, storage_options=store.options) if version >= 0 else None
-    return Table(store, path, delta)
+    return Table(store, path, delta, table.log_copy)
 
 
 def _discard_stale_checkpoint_hint(store: Store, log: str) -> bool:

@@ -6,20 +6,22 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from urllib.parse import unquote
 
-import msgspec
 from deltalake import CommitProperties, PostCommitHookProperties, write_deltalake
 from deltalake.exceptions import DeltaError
 from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, describe
 from target_lakehouse_delta.delta import write_errors
+from target_lakehouse_delta.delta.log_copy import added_paths
+from target_lakehouse_delta.delta.memory_budget import WRITES
 from target_lakehouse_delta.delta.metadata import Outcome
 from target_lakehouse_delta.delta.request import Load
-from target_lakehouse_delta.delta.table import Table, open_table
+from target_lakehouse_delta.delta.table import Table, open_table, open_version
 
 MAX_ATTEMPTS = 50
+# The library uploads more rows than this while it encodes them, which is quicker than one after the other.
+_UPLOADED_BYTES = 32 << 20
 # `lakehouse maintain` removes expired log entries. The library would use a batch delete, which OneLake refuses.
 KEEP_LOG = PostCommitHookProperties(cleanup_expired_logs=False)
 
@@ -31,16 +33,17 @@ def commit(load: Load, write: Callable[[Load], None]) -> tuple[Table, Outcome]:
     for attempt in range(1 if load.method == "overwrite" else MAX_ATTEMPTS):
         if attempt:
             time.sleep(random.uniform(0, 0.02 * attempt))
-            table = open_table(store, path)
+            table = open_table(store, path, table.log_copy)
         failure = None
         try:
-            write(replace(load, table=table))
+            # Where writers race, the library does better: it commits an append again without writing its files again.
+            table = _write(replace(load, table=table.in_store() if attempt else table), write)
         except ConnectorError:
             raise
         except Exception as error:  # a store can apply a commit and still respond with an error
             failure = write_errors.explain(error, path)
         try:
-            after = Table(store, path, table.delta) if table.delta and not failure else open_table(store, path)
+            after = open_table(store, path, table.log_copy) if failure else table.after_write()
             outcome = find_commit(after, load.id, table.version)
         except (DeltaError, OSError, ConnectorError) as error:
             raise ConnectorError(
@@ -54,6 +57,32 @@ def commit(load: Load, write: Callable[[Load], None]) -> tuple[Table, Outcome]:
         if after.version == table.version:
             raise failure
     raise ConnectorError(f"another writer changed {path} during the load.", "Run again when it has finished.")
+
+
+def _write(load: Load, write: Callable[[Load], None]) -> Table:
+    """Make a small commit in the copy of the table's log, and any other in the store. Return the table that has it."""
+    table, size = load.table, sum(block.size for block in load.blocks)
+    if size > _UPLOADED_BYTES:
+        table = table.in_store()
+    elif load.method == "upsert" and load.rows:  # a MERGE reads through the handle that it commits with
+        table = table.with_data()
+    reads_stored_rows = load.method != "overwrite" or load.soft_delete_keys
+    memory = size + (table.memory_bytes if reads_stored_rows else 0)
+    if table.is_copy and (copy := table.log_copy):
+        try:
+            with WRITES.reserve(memory):
+                write(replace(load, table=table))
+            copy.upload_data()
+        except ConnectorError:
+            raise
+        except Exception:  # nothing is committed yet. The disk may be full, or refuse a partition's name
+            table = open_version(table, table.version)  # the copy may already answer with that commit's metadata
+        else:
+            copy.publish()
+            return table
+    with WRITES.reserve(memory):
+        write(replace(load, table=table))
+    return table
 
 
 def find_commit(table: Table, commit_id: str, after: int) -> Outcome | None:
@@ -83,7 +112,6 @@ def flush_commits(table: Table, first: int, last: int | None = None) -> None:
     added = []
     for entry in map(table.log_entry, versions):
         with suppress(FileNotFoundError):
-            actions = map(msgspec.json.decode, Path(table.store.address(entry)).read_bytes().splitlines())
-            added += [unquote(file["path"]) for action in actions if (file := action.get("add") or action.get("cdc"))]
+            added += added_paths(Path(table.store.address(entry)))
     log = [table.log_entry(version, suffix) for suffix in ("json", "checkpoint.parquet") for version in versions]
     table.store.sync([*(f"{table.path}/{path}" for path in added), *log, f"{table.path}/_delta_log/_last_checkpoint"])

@@ -1,8 +1,10 @@
 """What the sinks of one run share."""
 
 import os
+import threading
 import uuid
 from datetime import UTC, datetime
+from itertools import count
 
 from obstore.exceptions import BaseError
 
@@ -48,6 +50,8 @@ class RunContext:
         if locations.is_nested and locations.address.is_onelake:
             logger.warning("uri leads into the lakehouse, where Fabric finds no table. See `lakehouse doctor`.")
         self._rows: dict[object, AuditRow] = {}  # by sink
+        self._pending: dict[str | None, PendingCommit] = {}  # by stream
+        self._saving, self._ticks, self._saved_at = threading.Lock(), count(1), 0
         # By path: what it holds, in words for an error, and which stream writes it.
         self._owners: dict[str, tuple[str, str | None]] = {audit_path.casefold(): ("the audit log", None)}
 
@@ -68,6 +72,9 @@ class RunContext:
 
     def set_audit_row(self, sink: object, row: AuditRow) -> None:
         self._rows[sink] = row
+        # A stream's last commit stays pending until the row says that the stream has succeeded.
+        if (pending := self._pending.get(row.stream)) and (row.finished_at or pending.row.error):
+            del self._pending[row.stream]
 
     def take_audit_row(self, sink: object) -> AuditRow:
         return self._rows.pop(sink)
@@ -79,10 +86,19 @@ class RunContext:
 
     def audit_rows(self) -> list[AuditRow]:
         """Return the rows to write if the run ended now."""
-        return [row if row.finished_at else row.ended(KILLED) for row in self._rows.values()]
+        return [row if row.finished_at else row.ended(KILLED) for row in list(self._rows.values())]
 
     def save_progress(self, pending: PendingCommit | None = None) -> None:
-        self.auditor.save_progress(self.audit_rows(), pending)
+        """Save the open run's file. Threads that ask while it is being saved share the next request."""
+        if pending:
+            self._pending[pending.row.stream] = pending
+        asked_at = next(self._ticks)
+        with self._saving:
+            if self._saved_at < asked_at:
+                started_at = next(self._ticks)
+                commits = list(self._pending.values())  # before the rows, which count a commit before it leaves here
+                self.auditor.save_progress(self.audit_rows(), commits)
+                self._saved_at = started_at
 
     def destination(self, stream: str) -> TableDestination | FileDestination:
         settings, label = self.settings.of(stream), f"stream {stream!r}"

@@ -1,9 +1,11 @@
 """The folder that holds a lakehouse or BATCH files, on disk or in an object store."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import unquote
 
 from obstore.exceptions import BaseError
@@ -12,6 +14,16 @@ from obstore.store import AzureStore
 from lakehouse_kit import ConnectorError, ObjectStore
 
 _DELETE_BATCH = 256
+_REQUESTS_AT_ONCE = 8
+T = TypeVar("T")
+
+
+def side_by_side(request: Callable[[str], T], paths: Sequence[str]) -> list[T]:
+    """Make a request for each path, several at a time, and return the results in order."""
+    if len(paths) < 2:
+        return list(map(request, paths))
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(request, paths))
 
 
 class Store(ObjectStore):

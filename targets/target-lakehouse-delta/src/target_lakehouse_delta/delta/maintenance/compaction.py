@@ -5,6 +5,7 @@ from collections import Counter
 from lakehouse_kit import describe
 from target_lakehouse_delta import logger
 from target_lakehouse_delta.delta.data_files import data_files
+from target_lakehouse_delta.delta.memory_budget import WRITES
 from target_lakehouse_delta.delta.table import LARGE_ROW_BYTES, Table
 from target_lakehouse_delta.delta.transaction import KEEP_LOG, flush_commits
 from target_lakehouse_delta.delta.writers.large_rows import PART_BYTES, parquet_properties
@@ -23,7 +24,8 @@ def compact_if_due(table: Table) -> None:
         for size_class in (_file_size(table, size) for size in SIZE_CLASSES):
             small = Counter(str(file.partition) for file in files if file.size < size_class / 2)
             if small.total() - len(small) >= COMPACT_AT_FILES:  # each partition keeps one
-                compact(table, size_class)
+                with WRITES.reserve(table.memory_bytes):
+                    compact(table.in_store(), size_class)
                 return
     except Exception as error:
         logger.info("Left the small files of %s for later: %s", table.path, describe(error))

@@ -76,7 +76,7 @@ def _update(load: Load, rows: KeyedRows) -> None:
     partitions.choose_columns(load, rows.plan, overwrite=False)  # a MERGE needs its checks too
     if table.metadata.get(Txn.ROW_BYTES) is None:  # format 1, or another engine's table
         sampled = table.sample_row_bytes()
-        table = Table(table.store, table.path, table.delta, sampled)
+        table = table.with_row_bytes(sampled)
         load = replace(load, table=table).with_updates({Txn.ROW_BYTES: sampled})
     is_large = (
         large_rows.are_large(load.blocks) or table.row_bytes >= LARGE_ROW_BYTES or table.stored_bytes > _MERGE_BYTES
