@@ -55,10 +55,10 @@ def table_health(
         is_loading = any((entry["pipeline_run_id"], entry["stream"]) in loading for entry in entries)
         health = replace(health, owner=settings.owner_of(name, health.extractor), is_loading=is_loading)
         try:
-            if name in history.tables and (table := lakehouse.table(name)).delta:
+            if name in history.tables and (table := lakehouse.read(name)).delta:
                 if damage := find_damage(table):
                     raise damage
-                return replace(health, rows=table.rows, lateness=lateness_of(table.delta))
+                return replace(health, rows=table.rows, lateness=lateness_of(table))
         except Exception as error:
             return replace(health, state="unreadable", last_error=describe(error), last_error_at=now)
         if any(entry["table_version"] is not None for entry in entries):

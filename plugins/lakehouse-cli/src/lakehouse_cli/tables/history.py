@@ -84,12 +84,13 @@ def _with_failures(rows: pa.Table, meltano: MeltanoRuns) -> pa.Table:
 
 
 def _read_log(lakehouse: Lakehouse, name: str) -> list[pa.Table]:
-    if (log := lakehouse.open(name)) is None:
+    table = lakehouse.read(name)
+    if (log := table.with_data().delta) is None:
         return []
     try:
         return [pa.table(log.scan()).cast(schema_of(log))]
     except pa.ArrowException:
-        if damage := find_damage(lakehouse.table(name)):
+        if damage := find_damage(table):
             raise damage from None
         raise
 

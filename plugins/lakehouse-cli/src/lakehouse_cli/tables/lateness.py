@@ -3,9 +3,9 @@
 from datetime import datetime, timedelta
 
 import msgspec
-from deltalake import DeltaTable
 
 from lakehouse_cli.tables import sql
+from target_lakehouse_delta.public import Table
 
 ENQUEUED, LATENESS = "_eh_enqueued_time", "_eh_lateness_seconds"
 WINDOW = timedelta(hours=24)
@@ -21,9 +21,11 @@ class Lateness(msgspec.Struct, frozen=True):
     max_seconds: float | None = None
 
 
-def lateness_of(table: DeltaTable) -> Lateness | None:
-    columns, tables = {field.name for field in table.schema().fields}, {"events": table}
-    newest = sql.scalar(f"SELECT max({ENQUEUED}) FROM events", tables) if ENQUEUED in columns else None
+def lateness_of(table: Table) -> Lateness | None:
+    columns = table.schema.names
+    if ENQUEUED not in columns or (events := table.with_data().delta) is None:
+        return None
+    newest = sql.scalar(f"SELECT max({ENQUEUED}) FROM events", tables := {"events": events})
     if not isinstance(newest, datetime):
         return None
     figures = ["count(*) AS rows"]
