@@ -18,7 +18,6 @@ from target_lakehouse_delta.arrow import loose_json, values
 from target_lakehouse_delta.arrow.arrow_columns import ArrowRows
 from target_lakehouse_delta.arrow.blocks import BlockParser, Invalid, Parsed, Prepared, Records
 from target_lakehouse_delta.arrow.flat import Columns, FlatReader
-from target_lakehouse_delta.arrow.mapping import ColumnMapper
 from target_lakehouse_delta.arrow.schemas import Column, Form, columns_of
 from target_lakehouse_delta.commit.policy import RowLabel
 from target_lakehouse_delta.sink.context import RunContext
@@ -64,8 +63,11 @@ class Staging:
         mapped = self._mapped
         columns = columns_of(as_observed(mapped.schema, self._outgrown), validate=self._settings.validate_records)
         self._parser = BlockParser([self._adapted(column) for column in columns])
-        compiled = mapped.compiled if mapped.changes_records else None
-        self._mapper = ColumnMapper(mapped, compiled, self._parser) if compiled else None
+        self._mapper = None
+        if mapped.changes_records and mapped.compiled:
+            from target_lakehouse_delta.arrow.mapping import ColumnMapper  # most runs have no map, and start sooner
+
+            self._mapper = ColumnMapper(mapped, mapped.compiled, self._parser)
         first_step = self._mapper if mapped.changes_records else self._parser
         self.flat_reader = first_step.flat if first_step and not self._metadata else None
 
