@@ -13,6 +13,7 @@ from lakehouse_kit.runtime.metrics import StreamMetrics
 from target_lakehouse_delta import logger
 from target_lakehouse_delta.arrow.blocks import Prepared, Records
 from target_lakehouse_delta.arrow.flat import FlatReader
+from target_lakehouse_delta.arrow.parquet_file import ParquetFile
 from target_lakehouse_delta.commit import actions as do
 from target_lakehouse_delta.commit.plain import PlainPolicy
 from target_lakehouse_delta.commit.policy import CommitPolicy, Decision
@@ -60,7 +61,7 @@ class StreamLoader:
         elif message.type == "BATCH":
             for url in message.manifest or ():
                 file = BatchFile(url, self._context.settings)
-                for rows in file.read(message.encoding or {}):
+                for rows in file.read(message.encoding or {}, (message.crc32 or {}).get(url)):
                     self._add_rows(rows, message.version)
                 if self._context.settings.delete_batch_files and self.policy.is_open:
                     self._batch_files.append((self.policy.counts.received, file))
@@ -159,7 +160,7 @@ class StreamLoader:
             self.policy = replace(self.policy, keyless_fields=keyless)
         self._stage_parents()
 
-    def _add_rows(self, rows: Records | Prepared, version: int | None) -> None:
+    def _add_rows(self, rows: Records | Prepared | ParquetFile, version: int | None) -> None:
         self._read_stored_version(version)
         self.apply(self.policy.on_rows(len(rows), version))
         if self.policy.is_open:

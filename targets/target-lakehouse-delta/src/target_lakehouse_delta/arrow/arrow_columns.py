@@ -44,13 +44,13 @@ def typed_column(column: Column, array: pa.Array) -> tuple[pa.Array, values.Prob
     if not column.rules and (nullable or not column.required or not array.null_count):
         kind, form = array.type, column.form
         if array.null_count == len(array):
-            return pa.nulls(len(array), kind if form is Form.ANY and _is_stored(kind) else column.arrow_type), {}
+            return pa.nulls(len(array), kind if form is Form.ANY and is_stored(kind) else column.arrow_type), {}
         if kind == pa.string() and "string" in column.types:
             return values.from_strings(column, array)
-        if _is_stored(kind) and (form is Form.ANY or kind == column.arrow_type):
+        if is_stored(kind) and (form is Form.ANY or kind == column.arrow_type):
             return array, {}
         if pa.types.is_decimal(kind) and form is Form.DECIMAL:
-            if column.decimal is None and _is_stored(kind):
+            if column.decimal is None and is_stored(kind):
                 return array, {}
             return numbers.parse(array.cast(pa.string()), column.decimal), {}
         if pa.types.is_decimal128(kind) and form is Form.NUMBER:
@@ -58,7 +58,15 @@ def typed_column(column: Column, array: pa.Array) -> tuple[pa.Array, values.Prob
     return values.from_tokens(column, _tokens(array, b"null" if nullable else b""))
 
 
-def _is_stored(kind: pa.DataType) -> bool:
+def keeps_values(column: Column, kind: pa.DataType) -> bool:
+    """Whether the column takes values of this type as they are, unless one is null or a time is out of range."""
+    if column.rules or not is_stored(kind) or (kind == pa.string() and "string" not in column.types):
+        return False
+    takes_any_decimal = column.form is Form.DECIMAL and column.decimal is None and pa.types.is_decimal(kind)
+    return column.form is Form.ANY or kind == column.arrow_type or takes_any_decimal
+
+
+def is_stored(kind: pa.DataType) -> bool:
     """Whether tables use this type."""
     plain = (pa.string(), pa.bool_(), pa.int64(), pa.float64(), pa.date32(), timestamps.TIMESTAMP)
     return kind in plain or pa.types.is_decimal128(kind)

@@ -1,6 +1,7 @@
 """Matches rows by primary key, as the source compares it: among a request's rows, and against the stored ones."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import accumulate
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,7 +11,7 @@ from target_lakehouse_delta.delta.metadata import field_name
 from target_lakehouse_delta.delta.request import CommitRequest
 from target_lakehouse_delta.delta.schema_evolution import SchemaPlan
 from target_lakehouse_delta.delta.table import Table, quoted
-from target_lakehouse_delta.storage.spool import rebatch
+from target_lakehouse_delta.storage.spool import Block, rebatch
 
 #: The types whose file statistics are exact, so that a filter on them may skip files.
 EXACT_TYPES = (pa.int64(), pa.string(), pa.date32())
@@ -85,19 +86,24 @@ class KeyedRows:
         self.key = Key(plan, request.keys if self._blocks else (), request.case_insensitive)
         self._is_last = self._find_last_rows() if self.key.columns and not keeps_duplicates else None
 
-    def flagged(self, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
-        """Yield the rows with one more column, `IS_DELETE`."""
-        start = 0
-        for block in self._blocks:
+    @property
+    def keeps_all(self) -> bool:
+        """Whether each row is written: no key repeats, and none is deleted."""
+        return self._is_last is None and not self._deletes
+
+    def flagged(self, columns: list[str] | None = None, only: set[Block] | None = None) -> Iterator[pa.RecordBatch]:
+        """Yield the rows of all blocks or `only` some, with one more column, `IS_DELETE`."""
+        for block, start in zip(self._blocks, accumulate((one.rows for one in self._blocks), initial=0), strict=False):
+            if only is not None and block not in only:
+                continue
             fields = block.load()
             is_delete = is_deleted(fields) if self._deletes else pa.repeat(False, len(fields))
             batch = self.plan.conform(fields, columns).append_column(IS_DELETE, is_delete)
             yield batch if self._is_last is None else batch.filter(self._is_last.slice(start, block.rows))
-            start += block.rows
 
-    def live(self) -> Iterator[pa.RecordBatch]:
+    def live(self, only: set[Block] | None = None) -> Iterator[pa.RecordBatch]:
         """Yield the rows that are not deletes."""
-        for batch in self.flagged():
+        for batch in self.flagged(only=only):
             kept = batch.filter(pc.invert(batch[IS_DELETE])) if self._deletes else batch
             yield kept.drop_columns(IS_DELETE)
 

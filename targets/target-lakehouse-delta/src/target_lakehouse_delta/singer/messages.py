@@ -25,6 +25,7 @@ class Message(msgspec.Struct, gc=False):
     bookmark_properties: Any = None
     encoding: dict[str, Any] | None = None
     manifest: list[str] | None = None
+    crc32: dict[str, int] | None = None  # of the manifest's files, by address
 
 
 class RecordBlock(msgspec.Struct, frozen=True):
@@ -57,26 +58,29 @@ class MessageReader:
         self.lines += count
         return range(self.lines - count + 1, self.lines + 1)
 
-    def read(self, chunk: bytes) -> Iterator[RecordBlock | Message]:
-        """Yield the messages in order, except that RECORDs between two others are grouped by stream."""
-        start = 0
+    def read(self, chunk: bytes, numbers: Sequence[int] | None = None) -> Iterator[RecordBlock | Message]:
+        """Yield the messages in order, except that RECORDs between two others are grouped by stream.
+
+        Unless `numbers` gives the lines' own, they follow those of the last chunk.
+        """
+        start = done = 0
         while start < len(chunk):
             end = chunk.find(b"\n", start + _PIECE_BYTES) + 1 or len(chunk)
-            yield from self._read_piece(chunk[start:end])
-            start = end
+            count = count_lines(piece := chunk[start:end])
+            yield from self._read_piece(piece, numbers[done : done + count] if numbers else self._next_lines(count))
+            start, done = end, done + count
 
-    def _read_piece(self, chunk: bytes) -> Iterator[RecordBlock | Message]:
-        lines = self._next_lines(count_lines(chunk))
+    def _read_piece(self, chunk: bytes, lines: Sequence[int]) -> Iterator[RecordBlock | Message]:
         try:
             messages = _DECODER.decode_lines(chunk)
         except (ValueError, RecursionError):
             messages = []
-        yield from self._group(messages, lines) if len(messages) == len(lines) else self._read_each(chunk, lines[0])
+        yield from self._group(messages, lines) if len(messages) == len(lines) else self._read_each(chunk, lines)
 
-    def _read_each(self, chunk: bytes, first: int) -> Iterator[RecordBlock | Message]:
+    def _read_each(self, chunk: bytes, numbers: Sequence[int]) -> Iterator[RecordBlock | Message]:
         messages, lines = [], []
         try:
-            for number, line in enumerate(chunk.split(b"\n"), first):
+            for number, line in zip(numbers, chunk.split(b"\n"), strict=False):
                 if line.strip():
                     messages.append(decode_line(line, number, whole=chunk.endswith(b"\n")))
                     lines.append(number)

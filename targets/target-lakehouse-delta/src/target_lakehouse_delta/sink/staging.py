@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
-from itertools import groupby
+from functools import partial
+from itertools import chain, groupby
 
 import msgspec
 import pyarrow as pa
@@ -18,6 +19,7 @@ from target_lakehouse_delta.arrow import loose_json, values
 from target_lakehouse_delta.arrow.arrow_columns import ArrowRows
 from target_lakehouse_delta.arrow.blocks import BlockParser, Invalid, Parsed, Prepared, Records
 from target_lakehouse_delta.arrow.flat import Columns, FlatReader
+from target_lakehouse_delta.arrow.parquet_file import ParquetFile, Piece
 from target_lakehouse_delta.arrow.schemas import Column, Form, columns_of
 from target_lakehouse_delta.commit.policy import RowLabel
 from target_lakehouse_delta.sink.context import RunContext
@@ -87,7 +89,10 @@ class Staging:
         columns = {name: pa.nulls(0, column.arrow_type) for name, column in self._parser.columns.items()}
         return self._to_batch(columns, 0).schema
 
-    def add(self, rows: Records | Prepared, label: RowLabel) -> None:
+    def add(self, rows: Records | Prepared | ParquetFile, label: RowLabel) -> None:
+        if isinstance(rows, ParquetFile):
+            self._add_file(rows, label)
+            return
         if isinstance(rows, Records):
             self._pending.unparsed.append((label, rows))
             self._count_unparsed(len(rows.data))
@@ -102,6 +107,27 @@ class Staging:
             parsed = rows.parse(self._parser)
         if not self._stage_columns(parsed, rows, label, self._pending):
             self._stage(rows.as_records(), label, self._pending)
+
+    def _add_file(self, file: ParquetFile, label: RowLabel) -> None:
+        """Leave the rows in their file if nothing here would change or refuse one. Else parse them like any others."""
+        self._parse_all()
+        is_changed = self._mapped.changes_records or self._metadata or self._settings.of(self._mapped.name).file
+        parsed = None if is_changed else file.parse_whole(self._parser)
+        if parsed is None or self._checked(parsed, len(sample := pa.record_batch(parsed.columns))).invalid:
+            for rows in file.blocks():
+                self.add(rows, label)
+            return
+        schema = sample.schema
+        filled = frozenset(name for name, array in parsed.columns.items() if array.null_count < len(array))
+
+        def load(piece: Piece) -> pa.RecordBatch:
+            batch = file.read(piece)
+            columns = [batch[one.name] if one.name in filled else pa.nulls(piece.rows, one.type) for one in schema]
+            return pa.record_batch(columns, schema=schema)
+
+        for piece in chain.from_iterable(file.pieces):
+            block = Block(schema, filled, piece.rows, label.tag, partial(load, piece), piece.size, file)
+            self._pending.rows.append(self._context.spool.put_unread(block))
 
     def add_parents(self, parents: list[Record]) -> None:
         """The rows that follow replace all children of these parents."""

@@ -5,11 +5,13 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from itertools import count
-from typing import IO
+from typing import IO, Any
 
 import pyarrow as pa
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError
 
@@ -25,6 +27,7 @@ class Block(Struct, frozen=True, eq=False, weakref=True):
     tag: int | None  # the table version that the rows belong to, or in a log their checkpoint
     load: Callable[[], pa.RecordBatch]
     size: int  # in bytes
+    file: Any = None  # the `ParquetFile` that has just these values, if a table may take that as it is
     serial: int = field(default_factory=count().__next__)  # later blocks have higher ones
 
 
@@ -46,9 +49,16 @@ class Spool:
         arrays = zip(batch.schema.names, batch.columns, strict=True)
         filled = frozenset(name for name, array in arrays if array.null_count < len(array))
         block = Block(batch.schema, filled, len(batch), tag, load, batch.nbytes)
-        if fits:
-            self._count(size)
-            weakref.finalize(block, self._count, -size)
+        return self._counted(block, size) if fits else block
+
+    def put_unread(self, block: Block) -> Block:
+        """Take a block whose rows are still in their file. If there is room, they are read from it only once."""
+        fits = self._in_memory + block.size <= MEMORY_BYTES // 2
+        return self._counted(replace(block, load=cache(block.load)), block.size) if fits else block
+
+    def _counted(self, block: Block, size: int) -> Block:
+        self._count(size)
+        weakref.finalize(block, self._count, -size)
         return block
 
     def _count(self, size: int) -> None:

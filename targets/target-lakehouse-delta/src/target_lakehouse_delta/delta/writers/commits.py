@@ -1,6 +1,7 @@
 """The steps that all load methods share: plan the columns, write the rows, and record the metadata."""
 
 import time
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
@@ -21,7 +22,8 @@ from target_lakehouse_delta.delta.request import Load
 from target_lakehouse_delta.delta.schema_evolution import SchemaPlan, plan_schema
 from target_lakehouse_delta.delta.table import LARGE_ROW_BYTES
 from target_lakehouse_delta.delta.transaction import KEEP_LOG
-from target_lakehouse_delta.delta.writers import large_rows, partitions
+from target_lakehouse_delta.delta.writers import file_layout, large_rows, partitions, whole_files
+from target_lakehouse_delta.delta.writers.parts import write_in_parts
 from target_lakehouse_delta.storage.spool import Block
 
 _NEW_TABLE = {"delta.enableExpiredLogCleanup": "false", "delta.checkpointInterval": "20"}
@@ -93,12 +95,24 @@ def _write(load: Load, rows: KeyedRows, outcome: Outcome, kept: list[Block], rep
         "commit_properties": properties(load, outcome, exclusive=mode != "append" or bool(load.keys)),
         "post_commithook_properties": KEEP_LOG,
     }
-    batches = (batch.select(schema.names) for batch in chain((block.load() for block in kept), rows.live()))
-    if replaced or (large_rows.are_large(blocks) and not repartitions):  # only the library's write repartitions
-        large_rows.write_in_parts(table, schema, batches, replaced or [], options)
+
+    def batches(part: list[Block]) -> Iterator[pa.RecordBatch]:
+        only = set(part)
+        stored = (block.load() for block in kept if block in only)
+        return (batch.select(schema.names) for batch in chain(stored, rows.live(only)))
+
+    # Adding files takes a commit of its own for new columns, and only the library's write makes partitions.
+    are_large = large_rows.are_large(blocks)
+    is_plain = whole_files.takes_any_file(table) and not (partition_by or schema_mode == "merge" or are_large)
+    layout = file_layout.plan(blocks, schema, may_copy=rows.keeps_all, is_upserted=load.method == "upsert")
+    if is_plain and (layout.files or layout.has_tail):
+        parts = (pa.RecordBatchReader.from_batches(schema, batches(part)) for part in layout.parts)
+        write_in_parts(table, parts, replaced or [], options, layout.files)
+    elif replaced or (are_large and not repartitions):
+        write_in_parts(table, large_rows.parts(schema, batches(blocks)), replaced or [], options)
     else:
         destination = table.delta or table.store.address(table.path)
-        reader = pa.RecordBatchReader.from_batches(schema, batches)
+        reader = pa.RecordBatchReader.from_batches(schema, batches(blocks))
         write_deltalake(destination, reader, storage_options=table.store.options, **options)
 
 
