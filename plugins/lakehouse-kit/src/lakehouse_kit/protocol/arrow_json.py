@@ -1,6 +1,6 @@
 """Renders Arrow batches as JSON, a column at a time. Only taps that yield them load this module and need pyarrow."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -8,6 +8,9 @@ import pyarrow.compute as pc
 from lakehouse_kit.config.settings import JsonSchema
 from lakehouse_kit.protocol.messages import Record, json_encoder, json_text
 from lakehouse_kit.protocol.non_finite import may_hold_non_finite, spell_non_finite
+
+#: Returns the JSON text of each value and the quote that is still to be put round it, or None for the usual text.
+Spelling = Callable[[pa.Array], tuple[pa.Array, str] | None]
 
 _DOUBLE_DIGITS = 15
 _ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
@@ -46,12 +49,12 @@ def records(batch: pa.RecordBatch) -> list[Record]:
     return [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
-def lines(batch: pa.RecordBatch, before: str = "", after: str = "\n") -> memoryview:
-    """Each row as a JSON object, between `before` and `after`."""
+def lines(batch: pa.RecordBatch, before: str = "", after: str = "\n", spell: Spelling | None = None) -> memoryview:
+    """Each row as a JSON object, between `before` and `after`. `spell` may give a column's text in its own way."""
     pieces: list[pa.Array | str] = []
     between = before + "{"
     for name, array in zip(batch.schema.names, batch.columns, strict=True):
-        tokens, quote = _tokens(array)
+        tokens, quote = (spell and spell(array)) or _tokens(array)
         if quote and tokens.null_count:
             tokens, quote = pc.binary_join_element_wise(quote, tokens, quote, ""), ""
         pieces += [f"{between}{json_text(name)}:{quote}", tokens]

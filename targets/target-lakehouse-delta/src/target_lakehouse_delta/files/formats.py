@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_kit import ConnectorError
-from target_lakehouse_delta.arrow import arrow_columns, numbers
+from lakehouse_kit.protocol import arrow_json
+from target_lakehouse_delta.arrow import numbers
 from target_lakehouse_delta.storage.spool import rebatch
 
 _FORMATS = (".csv", ".parquet", ".jsonl")
@@ -40,7 +41,7 @@ def render_file(path: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch],
         schema = pa.schema(zip(names, schema.types, strict=True))
         batches = (pa.record_batch(list(map(_escaped, batch.columns)), schema=schema) for batch in batches)
     if suffix == ".jsonl":
-        content.writelines(line + b"\n" for batch in batches for line in arrow_columns.as_json(batch))
+        content.writelines(arrow_json.lines(batch, spell=_as_in_python) for batch in batches if batch.num_columns)
     else:
         from pyarrow import csv, parquet
 
@@ -49,6 +50,20 @@ def render_file(path: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch],
                 writer.write_batch(batch)
     content.seek(0)
     return content
+
+
+def _as_in_python(array: pa.Array) -> tuple[pa.Array, str] | None:
+    """Spell a double so that it is read back as one, also if it is whole or NaN, and a timestamp in its short form."""
+    if pa.types.is_timestamp(array.type):
+        text = pc.binary_replace_slice(array.cast(pa.timestamp("us")).cast(pa.string()), 10, 11, "T")
+        return pc.binary_join_element_wise(pc.replace_substring(text, ".000000", ""), "Z", ""), '"'
+    if pa.types.is_floating(array.type):
+        text = array.cast(pa.string())
+        text = pc.if_else(
+            pc.ascii_is_decimal(pc.ascii_ltrim(text, "-")), pc.binary_join_element_wise(text, ".0", ""), text
+        )
+        return pc.replace_substring(pc.replace_substring(text, "nan", "NaN"), "inf", "Infinity"), ""
+    return None
 
 
 def _escaped(array: pa.Array) -> pa.Array:
