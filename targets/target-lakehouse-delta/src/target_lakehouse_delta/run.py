@@ -16,6 +16,7 @@ from target_lakehouse_delta.singer.parallel import ParallelRecordReader
 from target_lakehouse_delta.sink.context import RunContext
 
 RUNNING_ROW_SECONDS = 180
+_CHUNK_ROWS = 10_000  # about as many as one chunk of the input has
 
 
 def run(context: RunContext, chunks: ChunkReader) -> None:
@@ -58,7 +59,8 @@ def run(context: RunContext, chunks: ChunkReader) -> None:
 
 def _read(context: RunContext, chunks: ChunkReader, lines: Iterator[bytes], coordinator: Coordinator) -> None:
     """Pass the messages on, and between chunks do what is due: a commit, or the `Running` audit rows."""
-    reader = ParallelRecordReader(keep_times=context.settings.add_record_metadata)
+    skips_states = (context.settings.batch_size_rows or inf) >= _CHUNK_ROWS  # smaller batches need every checkpoint
+    reader = ParallelRecordReader(keep_times=context.settings.add_record_metadata, skips_states=skips_states)
     interval, saved_streams = context.settings.max_commit_interval, 0
     commit_at, pause_at, running_rows_at = inf, inf, time.monotonic() + RUNNING_ROW_SECONDS
     for chunk in chain(lines, [b""]):  # an empty chunk says that the input is idle

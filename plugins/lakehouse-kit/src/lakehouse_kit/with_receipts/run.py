@@ -14,6 +14,7 @@ import msgspec
 
 from lakehouse_kit.config.meltano import extractor_name
 from lakehouse_kit.errors import ConnectorError, describe
+from lakehouse_kit.protocol.frequent_states import thin_states
 from lakehouse_kit.protocol.lines import whole_lines, widen_pipe
 from lakehouse_kit.protocol.messages import TargetGoneError, write_lines
 from lakehouse_kit.protocol.receipts import digest
@@ -22,6 +23,7 @@ from lakehouse_kit.with_receipts.catalog import Catalog, parse_catalog
 from lakehouse_kit.with_receipts.extracts import Extracts, WrapperState
 from lakehouse_kit.with_receipts.messages import NotSingerError, split_messages
 from lakehouse_kit.with_receipts.tap_log import TapLog
+from lakehouse_kit.with_receipts.tap_state import show_same_streams
 
 _SMALL_READ_BYTES = 16 << 10
 _PAUSE_SECONDS = 0.004
@@ -77,7 +79,8 @@ def _relay(tap: Tap, extracts: Extracts) -> bool:
             continue
         output: list[bytes] = []
         try:
-            for lines in split_messages(chunk):
+            thinned = thin_states(chunk, show_same_streams)
+            for lines in split_messages(thinned.head + thinned.body + thinned.tail if thinned else chunk):
                 output += extracts.take(lines)
         except NotSingerError:
             if chunk.endswith(b"\n"):

@@ -8,6 +8,8 @@ from msgspec import Struct
 
 # singer-sdk keeps this in a stream's state, or in a partition's, for just as long as it reads the stream.
 _SDK_MARKER = "starting_replication_value"
+_SDK_BOOKMARK = re.compile(rb'"replication_key_value": ?(?:"[^"\\]*"|[-.0-9]+)')
+_SYNCING = re.compile(rb'"currently_syncing"\s*:\s*("(?:[^"\\]|\\.)*"|[^"])')
 # Taps keep these for full-table streams too. None of them makes a run skip rows.
 _NOT_BOOKMARKS = {
     _SDK_MARKER,
@@ -57,6 +59,14 @@ class TapState(Struct, frozen=True, dict=True):
     def in_progress(self, given: Self) -> set[str]:
         """Return the streams that singer-sdk is reading. A marker that `given` has too may be left from a crash."""
         return {key for key, entry in self.entries.items() if _marked(entry) - _marked(given.entries.get(key))}
+
+
+def show_same_streams(states: bytes) -> bool:
+    """Whether these STATE lines, one after the other, all say the same about which streams are being read."""
+    if _SDK_MARKER.encode() in states:
+        return len(set(_SDK_BOOKMARK.sub(b"", states).split(b"\n"))) == 1
+    first = _SYNCING.search(states)
+    return not first or states.count(first[0]) == states.count(b'"currently_syncing"') == states.count(b"\n") + 1
 
 
 def _has_bookmark(value: object) -> bool:
