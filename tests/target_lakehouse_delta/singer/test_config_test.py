@@ -12,7 +12,10 @@ TEST = [schema(STREAM, name=TEXT), records([1], STREAM, name="Meltano Test Recor
 
 
 def test_it_passes_under_meltano_and_leaves_nothing(tmp_path, lakehouse):
-    Meltano(tmp_path).run("config", "test", "target-lakehouse").ok()
+    result = Meltano(tmp_path).run("config", "test", "target-lakehouse")
+    assert "Test data was written" in result.log, result.log  # Meltano logs this only if the loader has passed
+    # Meltano 4.4.1 then signals the loader that has already exited, and usually crashes on that.
+    assert result.code == 0 or "\nProcessLookupError" in result.log, result.log
     assert [path for path in lakehouse.path.rglob("*") if path.is_file()] == []
     assert list((lakehouse.path / "Tables").iterdir()) == []
 
