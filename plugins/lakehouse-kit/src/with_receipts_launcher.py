@@ -54,13 +54,14 @@ def _run(command: list[str], files: ExitStack) -> int:
     state, own_state = "{}", "{}"
     if option := find_option(command, "--state", "-s"):
         index, path = option
-        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-            given = file.read()
+        with open(path, "rb") as file:
+            saved = file.read()
         try:
+            given = saved.decode(json.detect_encoding(saved), "surrogateescape").replace("\r", "")
             state, own_state = split_state(given)
         except (ValueError, RecursionError):
             return _error(f"The state in {path} is not JSON. Pass the last line that the target printed.", 1)
-        if state != given or not os.path.isfile(path):  # a pipe can be read only once
+        if state.encode(errors="surrogateescape") != saved or not os.path.isfile(path):  # a pipe is read only once
             command[index] = command[index].removesuffix(path) + _temporary_file(state, files)
 
     signals, taps = list[int](), list[Popen[bytes]]()

@@ -132,6 +132,12 @@ def test_the_tap_gets_its_own_state_in_a_private_file_that_is_then_removed(scrip
     assert not list(temporary.iterdir())
 
 
+def test_a_state_that_windows_saved_reaches_the_tap_as_utf_8(script, tmp_path):
+    (saved := tmp_path / "state.json").write_bytes('{"day":\r\n"März"}\r\n'.encode("utf-16"))
+    result = run([*script(ROWS, then='cat "$2" >&2'), "--state", saved]).ok()
+    assert json.loads(result.log) == {"day": result.state["day"]} == {"day": "März"}
+
+
 def test_the_target_follows_the_wrappers_receipts(script, lakehouse, tmp_path):
     def load(*messages, then="", name="tap-shell"):
         catalog = {"streams": [entry("items"), entry("events", "INCREMENTAL")]}

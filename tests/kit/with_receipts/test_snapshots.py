@@ -116,6 +116,7 @@ def test_a_change_log_with_no_initial_snapshot_does_not_wait_for_the_tap_to_exit
         (bookmarks(items="Monday"), [entry("items", "INCREMENTAL", valid_replication_keys=["day"])], "day", True),
         ({"last_id": 2}, [], "id", True),
         ({"offset": 2}, [], None, True),
+        ({"offset": 2} | bookmarks(orders={"last_id": 2}), [], None, True),
         # The target then compares the rows with all stored ones.
         ({"last_run": 1_800_000_000}, [], None, None),
         ({"last_sync": "Monday"}, [], None, None),

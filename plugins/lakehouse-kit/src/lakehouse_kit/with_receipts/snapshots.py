@@ -136,8 +136,10 @@ def _is_initial_snapshot(stream: str, evidence: Evidence) -> bool:
 
 def _unowned_bookmarks(stream: str, evidence: Evidence) -> list[str]:
     """Return the given bookmarks that belong to no stream, unless the catalog says that this one is a full table."""
-    keys = () if evidence.entry(stream).method == "FULL_TABLE" else sorted(evidence.given.bookmarks)
-    return [key for key in keys if key not in evidence.catalog and key not in evidence.streams]
+    if evidence.entry(stream).method == "FULL_TABLE":
+        return []
+    keys = evidence.given.bookmarks & evidence.given.top_level
+    return sorted(key for key in keys if key not in evidence.catalog and key not in evidence.streams)
 
 
 def _declared_ancestors(stream: str, evidence: Evidence) -> Iterator[str]:
