@@ -12,6 +12,7 @@ from pyarrow import parquet
 
 from lakehouse_kit import ConnectorError
 from lakehouse_sandbox.server import Reply
+from target_lakehouse_delta.delta import table, transaction
 from target_lakehouse_delta.delta.destination import TableDestination
 from target_lakehouse_delta.delta.metadata import Txn
 from target_lakehouse_delta.delta.request import CommitRequest
@@ -116,6 +117,17 @@ def test_cache_follows_whatever_happens_to_the_table(lakehouse, remote, kind):
     for step in steps:
         getattr(writers, step)()
         assert writers.check().is_copy == (kind != "local"), step
+
+
+def test_large_loads_and_upserts_into_large_tables_go_to_the_store_itself(remote, monkeypatch):
+    monkeypatch.setattr(table, "_COPIED_BYTES", 0)
+    writers = Writers(remote("onelake")[0])
+    for step in (writers.append, writers.upsert, writers.append):
+        step()
+        assert not writers.check().with_data().is_copy
+    monkeypatch.setattr(transaction, "_UPLOADED_BYTES", 0)
+    writers.append()
+    writers.check()
 
 
 def test_v2_checkpoint_with_sidecar_files(remote):
