@@ -37,19 +37,21 @@ def run(folder, report):
         assert lakehouse.ids() == sorted(list(range(COMMITS)) * 32)
 
         gateway.hook = lambda *_: time.sleep(LATENCY)
-        one, many = (small_tables(new_lakehouse(), tables, report, "at 30 ms") for tables in (1, TABLES))
-        report.goal("against one table", many.seconds / one.seconds, "x", at_most=2.5)
-    for tables in (1, TABLES):
-        small_tables(Lakehouse(folder, str(folder / f"local{tables}")), tables, report, "on disk")
+        ratio = compare_with_one_table(new_lakehouse(), new_lakehouse(), report, "at 30 ms")
+        report.goal("against one table", ratio, "x", at_most=2.5)
+    compare_with_one_table(*(Lakehouse(folder, str(folder / name)) for name in ("one", "many")), report, "on disk")
 
 
-def small_tables(lakehouse, tables, report, where):
-    """Time the first five nights."""
-    streams, costs = [f"table{number}" for number in range(tables)], []
+def compare_with_one_table(one, many, report, where):
+    """Time the first five nights. The two lakehouses take turns, since the machine's speed varies."""
+    streams = {one: ["items"], many: [f"table{number}" for number in range(TABLES)]}
+    costs = {one: [], many: []}
     for night in range(5):
-        (file := lakehouse.folder / "input").write_bytes(as_bytes(nightly_run(night, streams=streams)))
-        costs.append(measure(lakehouse.command(), stdin=file))
-    assert all(lakehouse.column("night", stream) == [4] * 100 for stream in streams)
-    assert [row["execution_status"] for row in lakehouse.audit()] == ["Succeeded"] * 5 * tables
-    report.cost(f"{tables} of 100 rows {where}", typical(costs))
-    return typical(costs)
+        for lakehouse, names in streams.items():
+            (file := lakehouse.folder / "input").write_bytes(as_bytes(nightly_run(night, streams=names)))
+            costs[lakehouse].append(measure(lakehouse.command(), stdin=file))
+    for lakehouse, names in streams.items():
+        assert all(lakehouse.column("night", name) == [4] * 100 for name in names)
+        assert [row["execution_status"] for row in lakehouse.audit()] == ["Succeeded"] * 5 * len(names)
+        report.cost(f"{len(names)} table(s) of 100 rows {where}", typical(costs[lakehouse]))
+    return typical(costs[many]).seconds / typical(costs[one]).seconds
