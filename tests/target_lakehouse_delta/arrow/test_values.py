@@ -132,6 +132,10 @@ INVALID = [
     ({"type": "string", "enum": ["a"]}, '"b"', "enum"),
     ({"type": "string", "maxLength": 2}, '"abc"', "maxLength"),
     ({"type": "integer", "maximum": 5, "exclusiveMaximum": True}, "5", "exclusiveMaximum"),
+    ({"type": "number", "precision": 5, "scale": 2, "minimum": 0}, "-0.01", "minimum"),
+    ({"type": "number", "precision": 5, "scale": 2, "exclusiveMaximum": 10}, "10", "exclusiveMaximum"),
+    ({"type": "number", "multipleOf": 0.01, "maximum": 100}, "100.01", "maximum"),
+    (MONEY | {"minimum": 0}, "-1", "minimum"),
     ({"type": "object", "properties": {"n": INTEGER}}, '{"n":"x"}', "type at n"),
     (TEXT, '"\\ud83d"', "not valid Unicode"),
     (ANY, "[" * 201 + "]" * 201, "deeper than 200"),
@@ -156,7 +160,7 @@ def test_quarantine_keeps_each_invalid_record_with_its_reason(lakehouse):
     ]
     assert all(words in row["reason"] for row, (_, _, words) in zip(rejected, INVALID, strict=True))
     assert (last["column"], last["record"]) == ("c3", '{"id":99,"c3":"caf\\xe9"}')
-    assert lakehouse.last_audit("execution_status", "rows_transferred", "rows_rejected") == ("Succeeded", 1, 13)
+    assert lakehouse.last_audit("execution_status", "rows_transferred", "rows_rejected") == ("Succeeded", 1, 17)
 
 
 def test_without_validation_a_value_of_another_type_widens(lakehouse):

@@ -1,6 +1,7 @@
 """Checks the JSON Schema keywords that a column's type does not already enforce, such as `enum` or `maxLength`."""
 
 import math
+import re
 from collections.abc import Iterator
 from decimal import Decimal
 from fractions import Fraction
@@ -35,8 +36,7 @@ class Rules:
 
     @classmethod
     def of(cls, name: str, field: Any, root: JsonSchema, *, is_decimal: bool) -> Self | None:
-        if is_decimal:  # its step and bounds give the column's type, which widens for a value outside them
-            field = {key: value for key, value in field.items() if key not in _BOUNDS}
+        field = _without_size(_as_draft7(field)) if is_decimal else field
         return cls(name, field, root) if _has_rules(field) else None
 
     def broken_by(self, values: list[Any]) -> Iterator[tuple[int, str]]:
@@ -65,6 +65,21 @@ class _MultipleOf:
             return
         if abs(number - round(number / self._step) * self._step) > tolerance:
             raise ValueError("multipleOf")
+
+
+def _without_size(field: JsonSchema) -> JsonSchema:
+    """Leave out the step and the bounds that only give a decimal's size, since its column widens for other values.
+
+    Taps write a size as "below 1000" or "up to 999.99", with the same bound below zero. Any other bound is a rule.
+    """
+    size = set() if "scale" in field else {"multipleOf"}
+    for upper, lower, digits in (("exclusiveMaximum", "exclusiveMinimum", "10*"), ("maximum", "minimum", "9+")):
+        limit = field.get(upper)
+        if "precision" in field or not isinstance(limit, int | Decimal) or limit <= 0:
+            continue
+        if re.fullmatch(digits, "".join(map(str, Decimal(limit).as_tuple().digits))):
+            size |= {upper, *(key for key in (lower, "minimum") if field.get(key) == Decimal(limit).copy_negate())}
+    return {key: value for key, value in field.items() if key not in size}
 
 
 def _has_rules(field: Any) -> bool:
