@@ -16,7 +16,7 @@ from lakehouse_cli.project.meltano_project import known
 from lakehouse_cli.sources import scratch
 from lakehouse_cli.sources.ad_hoc import AdHocTap
 from lakehouse_cli.tables.audit_entries import AuditEntry
-from lakehouse_cli.tables.comparison import Comparison, Difference, compare, types_of
+from lakehouse_cli.tables.comparison import Comparison, Difference, Start, compare, types_of
 from lakehouse_cli.tables.history import History
 from lakehouse_cli.tables.sql import schema_of
 from lakehouse_kit import ConnectorError, nearest, private_folder
@@ -62,7 +62,9 @@ def command(
         columns = {field_name(column): column.name for column in schema_of(stored)}
         declared = settings.of(stream).key_properties or tap.primary_keys(stream)
         source, entry = _read_source(tap, stream, last, stored, settings, folder)
-        result = compare(source, stored, keys or [columns.get(name, name) for name in declared], limit)
+        column, time = columns.get(tap.replication_key(stream) or ""), tap.start_time
+        start = Start(column, time) if column and time else None
+        result = compare(source, stored, keys or [columns.get(name, name) for name in declared], limit, start)
     if rejected := entry["rows_rejected"]:  # they are at the source, and no load brings them
         result.source_rows += rejected
         result.only_in_source += rejected
@@ -141,6 +143,8 @@ def _print(table: str, source: AuditEntry, last: AuditEntry | None, result: Comp
         echo(f"The source has {count(rejected, 'invalid row')}, which loads put into {table}_rejected.")
     if shown + (rejected or 0) < result.only_in_source + result.only_in_lakehouse:
         echo("There are more. Raise --limit to see them.")
+    if older := result.rows_before_start_date:
+        echo(f"Left out {count(older, 'row')} from before start_date.")
     if not source["verified"]:
         echo("This tap cannot prove that it read the whole source.")
     if last and not result.is_match:

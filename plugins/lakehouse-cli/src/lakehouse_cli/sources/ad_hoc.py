@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 from contextlib import closing, suppress
+from datetime import datetime
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from typing import IO, Any, cast
@@ -16,7 +17,7 @@ import psutil
 from lakehouse_cli.project.log_parsing import TIMED_OUT, errors_in
 from lakehouse_cli.project.meltano_project import Launch, Project
 from lakehouse_cli.project.settings import map_strings
-from lakehouse_kit import ConnectorError, nearest
+from lakehouse_kit import ConnectorError, Settings, nearest, start_time
 
 Json = dict[str, Any]
 
@@ -56,6 +57,20 @@ class AdHocTap:
     def primary_keys(self, stream: str) -> list[str]:
         entry = self.streams[stream]
         return list(entry.get("key_properties") or _metadata(entry).get("table-key-properties") or [])
+
+    def replication_key(self, stream: str) -> str | None:
+        """The one that the catalog names, or else the only one that it allows."""
+        entry = self.streams[stream]
+        chosen = _metadata(entry).get("replication-key") or entry.get("replication_key")
+        keys = [chosen] if chosen else _metadata(entry).get("valid-replication-keys") or []
+        return str(keys[0]) if len(keys) == 1 else None
+
+    @property
+    def start_time(self) -> datetime | None:
+        """Its `start_date`. Another project's tap may have one in a format of its own, which gives None."""
+        with suppress(ConnectorError):
+            return start_time(Settings(start_date=self._config.get("start_date")))
+        return None
 
     def test(self) -> list[str]:
         """Test the connection, and return the tap's errors."""

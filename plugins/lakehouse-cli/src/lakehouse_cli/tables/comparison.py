@@ -1,7 +1,8 @@
 """Compares two tables as bags of rows: no key is needed, and a row that is there twice counts twice."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -10,8 +11,16 @@ from deltalake import DeltaTable
 
 from lakehouse_cli.tables.sql import execute, is_numeric, quoted, scalar, schema_of
 from lakehouse_kit import DELETED_AT
+from lakehouse_kit.timestamps import assume_utc
 
 Row = dict[str, Any]
+
+
+class Start(NamedTuple):
+    """Loads leave out the rows whose replication key, `column`, is before `time`."""
+
+    column: str
+    time: datetime
 
 
 class Difference(msgspec.Struct, frozen=True):
@@ -31,6 +40,8 @@ class Comparison(msgspec.Struct):
     only_in_lakehouse: int
     column_differences: list[str]
     differences: list[Difference]
+    #: The rows of either side that were not compared, because they are older than the tap's `start_date`.
+    rows_before_start_date: int = 0
 
     @property
     def is_match(self) -> bool:
@@ -42,12 +53,20 @@ def types_of(table: DeltaTable) -> dict[str, pa.DataType]:
     return {column.name: column.type for column in schema_of(table) if not column.name.startswith("_sdc_")}
 
 
-def compare(source: DeltaTable, stored: DeltaTable, keys: Sequence[str], limit: int) -> Comparison:
+def compare(
+    source: DeltaTable, stored: DeltaTable, keys: Sequence[str], limit: int, start: Start | None = None
+) -> Comparison:
     stored_types, source_types = types_of(stored), types_of(source)
     shared = [name for name in source_types if name in stored_types]
     keys = keys if set(keys) <= set(shared) else []
     tables = {"source": source, "stored": stored}
-    live = f"stored WHERE {DELETED_AT} IS NULL" if DELETED_AT in schema_of(stored).names else "stored"
+    fresh = "source WHERE true"
+    live = f"stored WHERE {DELETED_AT} IS NULL" if DELETED_AT in schema_of(stored).names else "stored WHERE true"
+    older = 0
+    if start and _is_time(kind := stored_types.get(start.column)) and source_types.get(start.column) == kind:
+        is_older = _before_start(start, [fresh, live], tables, is_date=pa.types.is_date(kind))
+        older = sum(scalar(f"SELECT count(*) FROM {rows} AND {is_older}", tables) for rows in (fresh, live))
+        fresh, live = (f"{rows} AND ({is_older}) IS NOT TRUE" for rows in (fresh, live))
 
     column_differences = [f"{name} is only in the source" for name in source_types if name not in stored_types]
     # An upsert keeps a dropped column. It is a difference while it holds values.
@@ -56,7 +75,7 @@ def compare(source: DeltaTable, stored: DeltaTable, keys: Sequence[str], limit: 
         for name in stored_types
         if name not in source_types and scalar(f"SELECT count({quoted(name)}) FROM {live}", tables)
     ]
-    source_rows, lakehouse_rows = (scalar(f"SELECT count(*) FROM {rows}", tables) for rows in ("source", live))
+    source_rows, lakehouse_rows = (scalar(f"SELECT count(*) FROM {rows}", tables) for rows in (fresh, live))
     only_in_source, only_in_lakehouse, sample = source_rows, lakehouse_rows, list[tuple[Row, int]]()
     if shared:
         column_differences += [
@@ -69,7 +88,7 @@ def compare(source: DeltaTable, stored: DeltaTable, keys: Sequence[str], limit: 
         columns = ", ".join(f"c{at}" for at in range(len(shared)))
         order = ", ".join(f"c{shared.index(name)}" for name in dict.fromkeys([*keys, *shared]))
         # A row counts 1 in the source and -1 in the lakehouse, so equal rows cancel out.
-        both = f"SELECT {picked}, 1 AS side FROM source UNION ALL SELECT {picked}, -1 AS side FROM {live}"
+        both = f"SELECT {picked}, 1 AS side FROM {fresh} UNION ALL SELECT {picked}, -1 AS side FROM {live}"
         query = f"SELECT {columns}, sum(side) AS n FROM ({both}) GROUP BY {columns} HAVING n <> 0 ORDER BY {order}"
         only_in_source = only_in_lakehouse = 0
         for batch in execute(query, tables):
@@ -79,7 +98,24 @@ def compare(source: DeltaTable, stored: DeltaTable, keys: Sequence[str], limit: 
                 *cells, copies = row.values()
                 sample.append((dict(zip(shared, cells, strict=True)), copies))
     differences = pair(sample, keys, limit)
-    return Comparison(source_rows, lakehouse_rows, only_in_source, only_in_lakehouse, column_differences, differences)
+    counts = source_rows, lakehouse_rows, only_in_source, only_in_lakehouse
+    return Comparison(*counts, column_differences, differences, older)
+
+
+def _is_time(kind: pa.DataType | None) -> bool:
+    return kind is not None and bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind))
+
+
+def _before_start(start: Start, sides: Sequence[str], tables: Mapping[str, DeltaTable], *, is_date: bool) -> str:
+    """Return the condition for the rows that a side may lack because of `start_date`.
+
+    The first load may have had an earlier `start_date`, or none, so older rows count as far back as both sides go.
+    """
+    column, first = quoted(start.column), start.time.date() if is_date else start.time
+    earliest = [scalar(f"SELECT min({column}) FROM {rows}", tables) for rows in sides]
+    if None not in earliest:
+        first = min(first, max(earliest) if is_date else assume_utc(max(earliest)))
+    return f"{column} < '{first.isoformat()}'"
 
 
 def _comparable(name: str, one: pa.DataType, other: pa.DataType) -> str:
