@@ -51,4 +51,4 @@ def test_a_definition_gives_each_setting_the_closest_kind_that_meltano_can_run()
     about = {"name": "tap-shop", "description": "", "capabilities": ["discover"], "settings": settings}
     kinds = {one["name"]: one["kind"] for one in meltano_definition(about, "original")["settings"]}
     names = ("max_retries", "timeout_seconds", "page_size", "backoff_seconds", "start_date")
-    assert [kinds[name] for name in names] == ["integer", "integer", "integer", "string", "date_iso8601"]
+    assert [kinds[name] for name in names] == ["integer", "string", "integer", "string", "date_iso8601"]

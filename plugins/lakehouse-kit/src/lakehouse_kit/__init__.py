@@ -21,7 +21,6 @@ from lakehouse_kit.config.settings import Seconds as Seconds
 from lakehouse_kit.config.settings import Secret as Secret
 from lakehouse_kit.config.settings import Settings as Settings
 from lakehouse_kit.config.settings import ShardSettings as ShardSettings
-from lakehouse_kit.config.settings import Timeout as Timeout
 from lakehouse_kit.config.settings import nearest as nearest
 from lakehouse_kit.config.settings import rejoin_dotted as rejoin_dotted
 from lakehouse_kit.config.settings import rejoin_streams as rejoin_streams

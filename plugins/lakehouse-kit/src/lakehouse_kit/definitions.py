@@ -35,10 +35,10 @@ def meltano_definition(about: dict[str, Any], variant: str, **overrides: Any) ->
 
 
 def _kind(setting: JsonSchema) -> str:
-    """A number that needs fractions is a string: Meltano 4.4 crashes on a `decimal` from an environment variable."""
+    """A number that may be a fraction is a string: Meltano 4.4 crashes on "2.5" as a `decimal` or an `integer`."""
     if setting.get("format") == "date-time":
         return "date_iso8601"
-    declared = setting.get("x-meltano-kind") or setting.get("type")
+    declared = setting.get("type")
     kinds = [kind for kind in declared if kind != "null"] if isinstance(declared, list) else [declared]
     return str(kinds[0]) if len(kinds) == 1 and kinds[0] in _KINDS else "string"
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from msgspec import Meta
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError, EntraAuth, Positive, Secret, Settings, Timeout, add_secret, canonical_host
+from lakehouse_kit import ConnectorError, EntraAuth, Positive, Seconds, Secret, Settings, add_secret, canonical_host
 from lakehouse_kit.jsonpath import finder
 from lakehouse_kit.timestamps import assume_utc
 
@@ -56,8 +56,8 @@ class TapSettings(Settings, frozen=True, kw_only=True):
     event_time_path: Annotated[Name | None, Meta(description="The JSONPath of the event's own time in a row")] = None
     websockets: Annotated[bool, Meta(description="Connect on port 443, not 5671")] = False
     custom_endpoint: Annotated[Name | None, Meta(description="A gateway's host:port, for WebSockets")] = None
-    poll_seconds: Annotated[Timeout, Meta(description="How often to look for new partitions and log the lag")] = 30
-    timeout_seconds: Annotated[Timeout, Meta(description="How long the hub may stay silent")] = 30
+    poll_seconds: Annotated[Seconds, Meta(description="How often to look for new partitions and log the lag")] = 30
+    timeout_seconds: Annotated[Seconds, Meta(description="How long the hub may stay silent")] = 30
     max_retries: Annotated[
         Annotated[int, Meta(ge=0)] | None,
         Meta(description="How often to reconnect without progress; 6 if unset, and 30 for a follower"),

@@ -17,8 +17,6 @@ SENSITIVE = Meta(extra_json_schema={"secret": True, "writeOnly": True})
 Secret = Annotated[str, Meta(min_length=1), SENSITIVE]
 Positive = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0)]
-#: Seconds that are whole as a rule, so that a Meltano definition can call them an integer.
-Timeout = Annotated[Seconds, Meta(extra_json_schema={"x-meltano-kind": "integer"})]
 _Timestamp = Annotated[str, Meta(extra_json_schema={"format": "date-time"})]
 
 JsonSchema = dict[str, Any]

@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 from msgspec import Meta
 from msgspec.structs import force_setattr
 
-from lakehouse_kit import SENSITIVE, ConnectorError, Positive, Seconds, Settings, Timeout, add_secret, is_secret
+from lakehouse_kit import SENSITIVE, ConnectorError, Positive, Seconds, Settings, add_secret, is_secret
 from tap_rest_paginated.http import urls
 
 _KEY_LIKE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.~+/=-]{16,}")
@@ -17,13 +17,13 @@ _KEY_LIKE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.~+/=-]{16,}")
 class HttpSettings(Settings, frozen=True, kw_only=True):
     base_url: Annotated[str, Meta(description="The API's root, such as https://pokeapi.co/api/v2")]
     headers: Annotated[dict[str, urls.Scalar], SENSITIVE, Meta(description="Sent to the API's own origin only")] = {}
-    timeout_seconds: Annotated[Timeout, Meta(description="How long the API may stay silent")] = 60
+    timeout_seconds: Annotated[Seconds, Meta(description="How long the API may stay silent")] = 60
     max_retries: Annotated[int, Meta(ge=0, description="Retries of one request")] = 5
     backoff_seconds: Annotated[Seconds, Meta(description="The first wait; each next one doubles")] = 0.5
-    max_wait_seconds: Annotated[Timeout, Meta(description="The longest wait for a retry or a rate limit")] = 300
+    max_wait_seconds: Annotated[Seconds, Meta(description="The longest wait for a retry or a rate limit")] = 300
     max_response_mb: Annotated[Positive, Meta(description="The largest response, decompressed")] = 128
     max_response_seconds: Annotated[
-        Timeout | None, Meta(description="How long a whole response may take; 5 times timeout_seconds if unset")
+        Seconds | None, Meta(description="How long a whole response may take; 5 times timeout_seconds if unset")
     ] = None
     max_memory_mb: Annotated[int, Meta(ge=100, description="Refuse a response that would need more memory")] = 500
     max_concurrency: Annotated[Positive, Meta(description="The most requests that may be in flight")] = 1
