@@ -44,12 +44,12 @@ class Shop:
         (entry,) = decode_json(self.capture.readouterr().out)["streams"]
         return entry
 
-    def sync(self, entry, meltano=None, **config):
+    def sync(self, entry, meltano=None, state=None, **config):
         self.monkeypatch.setenv("MELTANO_EXTRACT__SCHEMA", json.dumps(meltano or {}))
         self.log.clear()
         code = 0
         try:
-            self.tap(config=config, catalog={"streams": [entry]}).sync_all()
+            self.tap(config=config, catalog={"streams": [entry]}, state=state).sync_all()
         except ConnectorError:
             code = 1
         return Result(code, self.capture.readouterr().out, self.log.text)
@@ -231,3 +231,59 @@ def test_a_conversion_never_changes_a_number(value, override):
 def test_an_arrow_batch_is_converted_as_its_records_are(values, override):
     batch, overrides = pa.record_batch({"value": values}), SchemaOverrides({"value": override})
     assert as_records(overrides.apply(batch)) == overrides.apply(as_records(batch))
+
+
+def test_an_sdk_streams_own_schema_does_not_change_or_drop_overridden_values(shop):
+    row = {"id": 1, "flag": 5, "to": {"zip": "1", "floor": "2"}, "tags": {"a": 1, "b": 2}, "lines": [{"n": 1, "m": 2}]}
+    nested = {"type": "object", "properties": {"zip": TEXT, "a": INTEGER, "n": INTEGER}}
+    declared = {"id": INTEGER, "flag": {"type": "boolean"}, "to": nested, "tags": nested}
+    declared["lines"] = {"type": "array", "items": nested}
+    shop.rows, shop.base = [row | {"n_lines": "3", "other": 1}], Stream
+    shop.attributes = {"schema": {"type": "object", "properties": declared}}
+    rules = {"flag": INTEGER, "to": {"properties": {"floor": INTEGER}}, "tags": {"type": "object"}, "n_lines": INTEGER}
+    rules["lines"] = {"items": {"properties": {"m": INTEGER}}}
+    result = shop.sync(shop.discover(), {"orders": rules})
+    assert valid_records(result) == [row | {"to": {"zip": "1", "floor": 2}, "n_lines": 3}]
+    assert "left out ['other']" in result.log
+
+
+def test_overrides_overrule_the_types_that_the_state_remembers(shop):
+    shop.rows = [{"id": 1, "qty": "12", "zip": 150, "gone": "1"}]
+    entry = shop.discover()
+    state = shop.sync(entry).state
+    shop.rows = [{"id": 1, "qty": "12", "zip": 150}]
+    result = shop.sync(entry, {"orders": {"qty": {"minimum": 0}, "zip": TEXT, "gone": {"maximum": 5}}}, state=state)
+    assert valid_records(result) == [{"id": 1, "qty": 12, "zip": "150"}]
+    assert (fields(result)["qty"], fields(result)["zip"]) == (INTEGER | {"minimum": 0}, TEXT)
+    assert fields(result)["gone"] == NUMBER | {"maximum": 5}
+    assert fields(shop.sync(entry, state=result.state))["zip"] == INTEGER
+
+
+def test_the_last_match_counts_across_stream_patterns(shop):
+    shop.rows = [{"id": 1, "qty": "12"}]
+    result = shop.sync(shop.discover(), {"*": {"qty": NUMBER, "q*": TEXT}, "orders": {"qty": INTEGER}})
+    assert valid_records(result) == [{"id": 1, "qty": 12}]
+
+
+def test_edits_that_have_no_effect_are_named(shop):
+    shop.rows = [{"id": 1, "email": "a@b"}]
+    entry = shop.discover()
+    del entry["schema"]["properties"]["email"]
+    metadata(entry).update({"replication_key": "id", "primary_keys": ["email"]})
+    shop.monkeypatch.setenv("MELTANO_EXTRACT__METADATA", json.dumps({"ordrs": {}, "ord*": {}, "!other": {}}))
+    log = shop.sync(entry).ok().log
+    assert "'replication_key' has no effect. Write 'replication-key'" in log and "Write 'key-properties'" in log
+    assert "metadata has 'ordrs', which names no stream" in log and log.count("names no stream") == 1
+    assert "removing 'email' from the catalog's schema does not hide it" in log
+
+
+@pytest.mark.parametrize("asks", [False, True])
+def test_a_stream_that_never_asks_for_start_date_says_so(shop, asks):
+    def get_records(stream, context):
+        return [{"id": 1, "at": str(stream.bookmark or (asks and stream.start_time) or "2020-01-01")}]
+
+    shop.attributes = {"replication_key": "at", "get_records": get_records}
+    entry = shop.discover()
+    first = shop.sync(entry, start_date="2026-01-01").ok()
+    assert ("start_date does not apply" in first.log) is not asks
+    assert "start_date" not in shop.sync(entry, start_date="2026-01-01", state=first.state).ok().log

@@ -79,6 +79,8 @@ class LakehouseStream(Stream):
     field_schemas: Mapping[str, JsonSchema] = {}
     #: Whether an extract with no rows makes an empty table.
     lands_when_empty: bool = True
+    #: Whether it applies `start_date`, or logs why not. Reading `start_time` sets it. If it is unset, the kit warns.
+    handles_start_date: bool = False
     # A stream says this in a `Report`. An assignment must fail, or a capped read would pass for a whole one.
     partial = property()
 
@@ -179,7 +181,10 @@ class LakehouseStream(Stream):
         entry = (self.tap.input_catalog or Catalog()).get(self.name)
         schema = entry.schema.to_dict() if entry and self.infers_schema else self.schema
         types = schema.get("properties", {}).get(self.replication_key, {}).get("type", "string")
-        return start_time(self.tap.settings) if "string" in types else None
+        if "string" not in types:
+            return None
+        self.handles_start_date = True
+        return start_time(self.tap.settings)
 
     @property
     def fields(self) -> FieldPolicy:
@@ -237,6 +242,13 @@ class LakehouseStream(Stream):
     def infers_schema(self) -> bool:
         # A subclass may also declare its schema as a class attribute, as the SDK's streams do.
         return self._declared_schema is None and type(self).schema is LakehouseStream.schema
+
+    @property
+    def has_ignored_start_date(self) -> bool:
+        """After a run: whether it was a first, incremental one that `start_date` did not limit."""
+        if self.handles_start_date or self.parent or self.mode is Mode.SNAPSHOT or not self.tap.settings.start_date:
+            return False
+        return self.bookmark is None and self.saved_state == self.state_class()
 
     @property
     def state_holders(self) -> list["LakehouseStream"]:

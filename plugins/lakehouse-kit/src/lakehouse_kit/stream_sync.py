@@ -161,6 +161,7 @@ class StreamSync:
     def _declare(self, message: Schema) -> None:
         fields = self._fields.declared(message.primary_keys, message.source_fields)
         if fields.source_fields != self._fields.source_fields:
+            fields.overrides.note_fields(fields.source_fields or ())  # there may be no rows, or only in workers
             for name in fields.unknown_fields:
                 self._warn(f"it has no field {name!r} to hide. Check that the field was not renamed.")
         self._infers_schema = False

@@ -256,6 +256,8 @@ class LakehouseTap(Plugin[T], Tap):
         read = [stream.name for stream in streams if limit is None]
         for warning in catalog_edits.unused_overrides(self.run_context.catalog_edits, schema_rules(), read):
             self.logger.warning("%s", warning)
+        for stream in (one for one in streams if limit is None and one.has_ignored_start_date):
+            self.logger.warning("Stream %r: start_date does not apply, so it was read from its beginning.", stream.name)
 
     def _check_catalog_edits(self, streams: Sequence[LakehouseStream]) -> dict[str, ConnectorError]:
         """Log the edits that have no effect, and return the error of each stream that cannot run with its own."""
@@ -265,6 +267,10 @@ class LakehouseTap(Plugin[T], Tap):
         for stream in streams:
             fields = stream.fields
             for warning in (*stream.catalog_edits.warnings, *fields.override_warnings):
+                self.logger.warning("Stream %r: %s", stream.name, warning)
+            removed = () if isinstance(stream, SdkStream) else stream.catalog_edits.removed_fields
+            for name in filter(fields.selection.keeps, removed):
+                warning = f"removing {name!r} from the catalog's schema does not hide it. Deselect it in the metadata."
                 self.logger.warning("Stream %r: %s", stream.name, warning)
             try:
                 fields.overrides.check()

@@ -40,6 +40,7 @@ class HubStream(LogStream):
 
     partition_column, sequence_column = rows.PARTITION, rows.SEQUENCE
     kept_columns = (rows.PARTITION, rows.SEQUENCE, rows.ROW, rows.ENQUEUED)
+    handles_start_date = True
 
     def __init__(self, tap: LakehouseTap[TapSettings], name: str, schema: JsonSchema | None = None) -> None:
         super().__init__(tap, schema, name)

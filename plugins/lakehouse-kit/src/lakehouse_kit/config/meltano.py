@@ -53,6 +53,12 @@ def schema_rules() -> dict[str, dict[str, Any]]:
     return rules
 
 
+def metadata_streams() -> list[str]:
+    """The names and patterns of the streams in Meltano's `metadata`."""
+    keys = json.loads(os.environ.get("MELTANO_EXTRACT__METADATA", "{}"))
+    return [key.partition(".")[0] for key in keys if not key.startswith("!")]
+
+
 def unused_exclusions(streams: Collection[str]) -> list[str]:
     """The rules of `select` that exclude fields of a stream which does not exist."""
     return [

@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from lakehouse_kit.config.meltano import metadata_streams
 from lakehouse_kit.config.settings import JsonSchema, nearest
 from lakehouse_kit.fields.override_schemas import KEYWORDS, applies_to, declared_types, field_named, is_pattern
 from lakehouse_kit.fields.overrides import SchemaOverrides, paths_of
@@ -29,6 +30,7 @@ _METADATA_NAMES = {
     "replication_key": ("replication-key",),
     "key_properties": ("key-properties", "view-key-properties", "table-key-properties"),
 }
+_MEANT = {name: name for names in _METADATA_NAMES.values() for name in names} | {"primary-keys": "key-properties"}
 
 
 class CatalogEdits(Struct, frozen=True):
@@ -38,6 +40,8 @@ class CatalogEdits(Struct, frozen=True):
     replication_key: str | None = None
     key_properties: list[str] | None = None
     schema: SchemaOverrides = field(default_factory=SchemaOverrides)
+    #: The fields that discovery listed, and that the catalog's schema no longer has.
+    removed_fields: list[str] = []
     #: Each edit that can have no effect, as a sentence.
     warnings: list[str] = []
 
@@ -61,24 +65,32 @@ def read_entry(entry: Entry, rules: SchemaRules) -> tuple[Entry, CatalogEdits]:
     if "key_properties" in chosen:
         metadata["table-key-properties"] = chosen["key_properties"]
     schema, before = entry.setdefault("schema", {}), discovered["schema"]
-    named = {name: one for pattern in rules if _matches(stream, pattern) for name, one in rules[pattern].items()}
+    named: dict[str, Any] = {}
+    for fields in (rules[pattern] for pattern in rules if _matches(stream, pattern)):
+        named = {name: one for name, one in named.items() if name not in fields} | dict(fields)  # the last one counts
     _undo_meltano(schema, before, named)
     by_hand = _changed_fields(schema, before)
     given = by_hand | named
     expected = [name for name in (*by_hand, *rules.get(stream, ())) if not is_pattern(name)]
     paths = (path for name, override in given.items() for path in paths_of(name, override))
     overrides = SchemaOverrides(given, expected, {path for path in paths if not _lists(before, path)})
-    warnings = []
+    warnings = [
+        f"its metadata's {name!r} has no effect. Write {_MEANT[spelled]!r}."
+        for name in metadata
+        if _MEANT.get(spelled := name.lower().replace("_", "-"), name) != name
+    ]
     if schema.get("required") != before.get("required") and schema.get("required"):
         warnings.append("the catalog's required has no effect, since only the schemas of fields can be overridden.")
-    return entry, CatalogEdits(**chosen, schema=overrides, warnings=warnings)
+    removed = [name for name in before.get("properties", ()) if name not in schema.get("properties", [name])]
+    return entry, CatalogEdits(**chosen, schema=overrides, removed_fields=removed, warnings=warnings)
 
 
 def unused_overrides(edits: Mapping[str, CatalogEdits], rules: SchemaRules, read: Collection[str]) -> Iterator[str]:
     """A sentence for each override that names no stream, or no field of the streams that were `read`."""
-    for pattern in rules:
-        if edits and not any(_matches(stream, pattern) for stream in edits):
-            yield f"schema has {pattern!r}, which names no stream. Did you mean {nearest(pattern, edits)!r}?"
+    for extra, patterns in (("schema", rules), ("metadata", metadata_streams())):
+        for pattern in patterns:
+            if edits and not any(_matches(stream, pattern) for stream in edits):
+                yield f"{extra} has {pattern!r}, which names no stream. Did you mean {nearest(pattern, edits)!r}?"
     streams_by_path: dict[FieldPath, list[str]] = {}
     for stream, one in edits.items():
         for path in one.schema.unseen:
@@ -147,7 +159,9 @@ def _changes(edited: Any, before: JsonSchema) -> Any:
     if changed.keys() & {"precision", "scale"}:
         changed |= {key: edited[key] for key in ("precision", "scale") if key in edited}
     nested = _changed_fields(edited, before)
-    return dict(sorted(changed.items())) | ({"properties": nested} if nested else {})
+    # Without `properties`, an object's override would let in the nested fields that an SDK stream's schema lacks.
+    has_fields = nested or ("properties" in edited and "object" in str(changed.get("type")))
+    return dict(sorted(changed.items())) | ({"properties": nested} if has_fields else {})
 
 
 def _lists(schema: JsonSchema, path: FieldPath) -> bool:

@@ -13,6 +13,7 @@ from lakehouse_kit.fields.override_schemas import checked, field_named, is_patte
 from lakehouse_kit.fields.selection import FieldPath
 from lakehouse_kit.fields.stream_maps import MappedStream, field_rules
 from lakehouse_kit.protocol.blocks import Block, as_records
+from lakehouse_kit.protocol.messages import Record
 from lakehouse_kit.protocol.receipts import DELETED_AT
 
 
@@ -91,7 +92,7 @@ class SchemaOverrides:
     def apply(self, block: Block) -> Block:
         names = set[str]().union(*block) if isinstance(block, list) else set(block.schema.names)
         if self.unseen:
-            self._note_fields(block, names)
+            self.note_fields(names, block if isinstance(block, list) else None)
         converters = {name: one for name in names if (one := self._converter_of(name))}
         if not isinstance(block, list):
             batch = block
@@ -111,11 +112,12 @@ class SchemaOverrides:
     def _converters(self) -> dict[str, Converter | None]:
         return {}
 
-    def _note_fields(self, block: Block, names: set[str]) -> None:
+    def note_fields(self, names: Collection[str], records: list[Record] | None = None) -> None:
+        """Take the paths that these columns have out of `unseen`."""
         for path in list(self.unseen):
             found = [name for name in names if name == path[0] or fnmatchcase(name, path[0])]
             # A column of JSON text shows no nested fields before it is converted, so it counts as having them.
-            values = (record.get(name) for name in found for record in block) if isinstance(block, list) else found
+            values = (record.get(name) for name in found for record in records) if records else found
             if any(_has_path(value, path[1:]) for value in values):
                 self.unseen.discard(path)
 

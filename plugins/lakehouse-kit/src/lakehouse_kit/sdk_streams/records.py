@@ -10,6 +10,8 @@ from typing import Any
 import msgspec
 from singer_sdk.helpers.conform import TypeConformanceLevel
 
+from lakehouse_kit.config.settings import JsonSchema
+from lakehouse_kit.fields.override_schemas import declared_types, field_named, is_pattern
 from lakehouse_kit.protocol.messages import Record
 from lakehouse_kit.timestamps import EPOCH, assume_utc
 
@@ -25,6 +27,21 @@ def copied(value: Any) -> Any:
 def _types(schema: Any) -> list[str]:
     declared = schema.get("type", []) if isinstance(schema, dict) else []
     return [declared] if isinstance(declared, str) else list(declared)
+
+
+def with_overrides(schema: Any, override: JsonSchema) -> JsonSchema:
+    """Return the schema to conform by, so that the values which the user overrides reach the conversion unchanged."""
+    nested, items = override.get("properties"), override.get("items")
+    if (types := declared_types(override)) and nested is None and items is None:
+        return {"type": [*types, "string"]}  # with a second type, no number is forced to be a boolean
+    schema = schema if isinstance(schema, dict) else {}
+    schema = schema | {key: override[key] for key in override.keys() & {"additionalProperties"}}
+    if nested and "properties" in schema:
+        fields = {name: {} for name in nested if not is_pattern(name)} | schema["properties"]
+        schema["properties"] = {key: with_overrides(one, field_named(nested, key) or {}) for key, one in fields.items()}
+    if isinstance(items, dict) and isinstance(schema.get("items"), dict):
+        schema["items"] = with_overrides(schema["items"], items)
+    return dict(schema)
 
 
 class Conformer:

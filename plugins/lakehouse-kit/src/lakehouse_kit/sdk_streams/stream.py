@@ -21,6 +21,8 @@ from lakehouse_kit.stream import LakehouseStream, TapInterface
 class SdkStream(LakehouseStream):
     """Stands for an SDK stream in the kit's sync. It has no `get_blocks`: `SdkSync` runs the stream itself."""
 
+    handles_start_date = True
+
     def __init__(self, tap: TapInterface, stream: Stream, entry: CatalogEntry | None) -> None:
         """The SDK's SCHEMA comes from `entry`, in the tap's `catalog`. Some taps correct their schemas there."""
         schema = stream.effective_schema

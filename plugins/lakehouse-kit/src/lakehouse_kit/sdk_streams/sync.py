@@ -18,7 +18,7 @@ from lakehouse_kit.errors import ConnectorError, in_stream
 from lakehouse_kit.protocol.messages import Record
 from lakehouse_kit.protocol.receipts import Mode, Proof
 from lakehouse_kit.sdk_streams import bookmarks
-from lakehouse_kit.sdk_streams.records import Conformer, copied
+from lakehouse_kit.sdk_streams.records import Conformer, copied, with_overrides
 from lakehouse_kit.sdk_streams.stream import SdkStream
 from lakehouse_kit.secrets import add_secret
 from lakehouse_kit.state import InputState, OutputState
@@ -81,7 +81,8 @@ class _Buffer:
         self.stream = stream
         self.records: list[Record] = []
         self.dropped = set[str]()
-        self.conformer = Conformer(stream.schema, stream.sdk_stream.TYPE_CONFORMANCE_LEVEL, self.dropped)
+        schema = with_overrides(stream.schema, {"properties": stream.catalog_edits.schema.valid})
+        self.conformer = Conformer(schema, stream.sdk_stream.TYPE_CONFORMANCE_LEVEL, self.dropped)
         stream.sdk_stream.TYPE_CONFORMANCE_LEVEL = TypeConformanceLevel.NONE
         #: In a sorted stream, the last replication key that was a time before the run.
         self.latest: object = None

@@ -17,6 +17,7 @@ class RelationStream(LakehouseStream):
 
     state_class = TableState
     saved_state: TableState
+    handles_start_date = True
     source_identities = ()  # reported once the server has been reached
 
     def __init__(self, tap: Any, name: str, relation: Relation | None, entry: dict[str, Any]) -> None:
