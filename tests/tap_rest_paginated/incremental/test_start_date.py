@@ -6,6 +6,7 @@ from lakehouse_kit import ConnectorError
 from lakehouse_sandbox.server import Reply
 from tap_rest_paginated.tap import TapRestPaginated
 from tests.support.apis import scripted
+from tests.support.database import catalog_of
 from tests.support.programs import json_file
 
 ROWS = [{"id": day, "at": f"2026-01-0{day}T08:00:00Z"} for day in (1, 2, 3)]
@@ -53,6 +54,18 @@ def test_each_filter_starts_at_start_date_until_there_is_a_bookmark(tap, host, l
     asked.clear()
     tap.run(url, start_date="2026-06-01", args=["--state", json_file(tmp_path, state)], **settings).ok()
     assert asked["iso"] == "2026-01-03T07:55:00Z"
+
+    # An override makes a stream read all of its rows again. From the later start_date, it would skip changes.
+    asked.clear()
+    catalog = catalog_of("iso", "own_start")
+    for entry in catalog["streams"]:
+        entry["schema"]["properties"]["id"] = {"type": "string"}
+        entry |= {"key_properties": ["id"], "replication_key": "at"}
+    files = ["--state", json_file(tmp_path, state), "--catalog", json_file(tmp_path, catalog)]
+    streams = [FILTERED | {"name": name, "params": {"for": name}} for name in ("iso", "own_start")]
+    again = tap.run(url, start_date="2026-06-01", args=files, streams=streams).ok()
+    assert asked == {"iso": "2026-01-02T00:00:00Z", "own_start": "2020-01-01T00:00:00Z"}
+    assert [row["id"] for row in again.records] == ["1", "2", "3"] * 2
 
 
 def test_a_key_that_turns_out_to_be_a_number_fails_the_stream(tap):

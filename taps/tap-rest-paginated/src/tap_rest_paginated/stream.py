@@ -39,6 +39,7 @@ class RestStream(LakehouseStream):
 
     parent: "RestStream | None"
     state_class = RestState
+    handles_start_date = True
 
     def __init__(self, tap: Any, client: Client, settings: StreamSettings) -> None:
         super().__init__(tap, name=settings.name)
@@ -55,7 +56,10 @@ class RestStream(LakehouseStream):
         for stream in () if is_sample else self._group()[1:]:
             if self.mode is Mode.CHANGES and stream.is_active and not stream.primary_keys:
                 raise ConnectorError(f"its child {stream.name!r} is upserted, so it needs a key.", "Set primary_keys.")
-        state = GroupState(self, {stream: stream._fingerprint for stream in self._group()}, self._replayed)
+        start_date, given = self._filter_start(), self.settings.start_value
+        first = self._key.position(given) if self._key and given is not None else start_date
+        fingerprints: dict[LakehouseStream, Fingerprint] = {stream: stream._fingerprint for stream in self._group()}
+        state = GroupState(self, fingerprints, self._replayed, first if isinstance(first, datetime) else None)
         # A manifest says where a read starts, whether or not its pages are saved. A replay starts where its run did.
         start = self._replayed or Manifest(
             stream=self.name,
@@ -63,7 +67,7 @@ class RestStream(LakehouseStream):
             source_id=self._source_id,
             mode=self.mode.value,
             started=datetime.now(UTC),
-            start_date=self._filter_start(),
+            start_date=start_date,
             bookmark_before=self.bookmark if self._key else None,
             hides_nulls=state.hides_nulls,
         )
@@ -85,19 +89,27 @@ class RestStream(LakehouseStream):
     def _filter_start(self) -> datetime | None:
         """Return `start_date` if it applies: to changes that the API filters by a time, with no `start_value`."""
         settings, start = self.settings, start_time(self._api)
-        if not (start and self._key) or settings.start_value is not None:
+        if not start or settings.start_value is not None or not (self._key or self.mode is Mode.CHANGES):
             return None
         if self.mode is Mode.SNAPSHOT and not self._api.ad_hoc:  # an ad hoc read is to see the rows that loads see
             if settings.window_days:
                 raise ConnectorError("a snapshot ignores start_date, so its windows have no start.", "Set start_value.")
             return None
-        is_time = self._key.format or not self._key.is_primary_key
+        is_time = not self._key or self._key.format or not self._key.is_primary_key
         if settings.replication_param and is_time:
-            return start
+            return self._earliest_start(start)
         if self.bookmark is None:
             reason = "it has no replication_param" if is_time else "its replication key is its primary key"
             self.logger.warning("Stream %r: start_date does not apply, since %s.", self.name, reason)
         return None
+
+    def _earliest_start(self, configured: datetime) -> datetime | None:
+        """Once rows have landed, a later `start_date` does not count, or a full read would skip changes to them."""
+        states = [(one, self.tap.run_context.state.of(one.name, RestState)) for one in self._group()]
+        earlier = [state.start_date for one, state in states if state.source_id == one._source_id]
+        if None in earlier and not self.settings.window_days:
+            return None
+        return min([configured, *filter(None, earlier)])
 
     def _read_all(self, group: GroupReader) -> Iterator[Message]:
         pages = group.endpoint.pages()

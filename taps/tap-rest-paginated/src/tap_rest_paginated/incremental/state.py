@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from typing import cast
 
@@ -22,6 +23,8 @@ class RestState(StreamState, frozen=True):
     source_id: str | None = None
     #: The API has records whose replication key is null, and its filter leaves them out.
     hides_nulls: bool | None = None
+    #: The time from which the stream has been read, if older rows were left out.
+    start_date: datetime | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class GroupState:
     stream: LakehouseStream
     fingerprints: Mapping[LakehouseStream, Fingerprint]
     replayed: Manifest | None
+    start_date: datetime | None
 
     @property
     def is_saved(self) -> bool:
@@ -89,7 +93,8 @@ class GroupState:
     def _save(self, bookmark: Stored | None, hides_nulls: bool) -> Iterator[Message]:
         yield Bookmark(self.stream, bookmark)
         for stream, fingerprint in self.fingerprints.items():
-            state = RestState() if bookmark is None else RestState(fingerprint.settings_hash, fingerprint.source_id)
+            state = RestState(fingerprint.settings_hash, fingerprint.source_id, start_date=self.start_date)
+            state = RestState() if bookmark is None else state
             yield State(stream, msgspec.structs.replace(state, hides_nulls=hides_nulls or None))
 
     def _bookmark_after(self, replayed: Manifest) -> Stored | None:
