@@ -134,7 +134,7 @@ def test_bookmark_is_dropped_when_it_no_longer_describes_the_table(database, lak
     streams["public-grown"] = {"where": "id = 2"}  # a snapshot drops the bookmark
     result = database.run(streams=streams, stream_maps=maps).ok()
     lakehouse.load(result.out).failed("public-masked", "--full-refresh")
-    assert list(result.state["bookmarks"]["public-grown"]) == ["extract"]
+    assert list(result.state["bookmarks"]["public-grown"]) == ["extract", "output"]
 
 
 def test_rows_that_were_read_while_a_map_removed_their_stream_come_later(database):

@@ -52,6 +52,8 @@ def test_keys_and_values_are_those_that_tables_already_hold():
         "masks",
         "log",
         "mended",
+        "append.stamp",
+        "append.from",
     }
 
 
