@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -33,7 +34,8 @@ def test_a_large_table_is_split_a_smaller_one_is_one_shard_and_the_tap_reads_a_t
     assert shard_count(0, 0, 4, as_batches=True) == 0
 
 
-def test_workers_follow_the_size_and_the_cores_up_to_a_cap_unless_they_are_set(monkeypatch):
+def test_workers_follow_the_size_and_the_cores_up_to_a_cap_unless_they_are_set(monkeypatch, tmp_path):
+    monkeypatch.setattr("lakehouse_kit.runtime.threads._CGROUP", tmp_path)
     for cores, expected in {1: [1, 1, 1], 3: [1, 2, 3], 64: [1, 2, 4]}.items():
         monkeypatch.setattr("os.sched_getaffinity", lambda _, cores=cores: range(cores), raising=False)
         monkeypatch.setattr("os.cpu_count", lambda cores=cores: cores)
@@ -41,3 +43,22 @@ def test_workers_follow_the_size_and_the_cores_up_to_a_cap_unless_they_are_set(m
         assert worker_count(ShardSettings(), 10_000 * MB) == {1: 1, 3: 1, 64: 4}[cores]
     assert worker_count(ShardSettings(workers=12), 0) == 12
     assert worker_count(ShardSettings(dask_scheduler="tcp://127.0.0.1:1"), 10_000 * MB) == 8
+
+
+@pytest.mark.parametrize(
+    ("files", "workers"),
+    [
+        ({"cpu.max": "50000 100000"}, 1),
+        ({"cpu.max": "max 100000"}, 4),
+        ({"cpu/cpu.cfs_quota_us": "150000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 4),
+    ],
+)
+def test_workers_stay_within_a_containers_cpu_quota(monkeypatch, tmp_path, files, workers):
+    monkeypatch.setattr("lakehouse_kit.runtime.threads._CGROUP", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    assert worker_count(BATCHES, 10_000 * MB) == workers

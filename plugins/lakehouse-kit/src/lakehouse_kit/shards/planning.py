@@ -1,11 +1,10 @@
 """Decides how many workers read, and which part of a table each shard is."""
 
-import os
-import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from lakehouse_kit.config.settings import ShardSettings
+from lakehouse_kit.runtime.threads import usable_cores
 
 _MAX_LOCAL_WORKERS, _MAX_DASK_WORKERS = 4, 8  # by default, for the source's sake
 _BYTES_PER_WORKER = 16 << 20  # less would not pay for a process and a connection
@@ -31,7 +30,7 @@ class Range(NamedTuple):
 
 def worker_count(settings: ShardSettings, total_size: int) -> int:
     """Return `workers`, or else how many the size of a run's tables and the cores call for."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = usable_cores()
     if not settings.batch_config:  # RECORD lines keep the tap and the target busy too
         cores -= 2
     most = _MAX_DASK_WORKERS if settings.dask_scheduler else min(cores, _MAX_LOCAL_WORKERS)

@@ -1,6 +1,5 @@
 """Parses chunks on several threads while one stream has the input to itself."""
 
-import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,11 +8,12 @@ from itertools import compress
 from msgspec import Struct
 
 from lakehouse_kit.protocol.frequent_states import thin_states
+from lakehouse_kit.runtime.threads import usable_cores
 from target_lakehouse_delta.arrow.blocks import BlockParser, Parsed, Records
 from target_lakehouse_delta.arrow.flat import Columns, FlatReader
 from target_lakehouse_delta.singer.messages import Message, MessageReader, RecordBlock, count_lines, decode_line
 
-_WORKERS = min(4, os.cpu_count() or 1)
+_WORKERS = min(4, usable_cores())
 _SMALLEST_CHUNK = 32 << 10  # smaller ones are cheaper to collect than to parse at once
 
 
