@@ -187,3 +187,50 @@ def test_stopped_run_leaves_no_process_and_a_killed_worker_costs_no_row(database
         assert not list(tmp_path.glob("files/*"))
     if stop != signal.SIGKILL:  # then the server notices once it has a row to send
         wait_for(lambda: not backends(database), "its connections to end", 10)
+
+
+def test_grants_on_columns_only_and_a_partitions_own_generated_column_do_not_fail_the_load(database):
+    database.sql(f"""{wide("columns")} {wide("plain")}
+        REVOKE ALL ON columns FROM {database.role}; GRANT SELECT (id) ON columns TO {database.role};
+        CREATE TABLE parted (id int, twice int) PARTITION BY RANGE (id);
+        CREATE TABLE parted_1 PARTITION OF parted DEFAULT; INSERT INTO parted SELECT generate_series(1, 50000)""")
+    if int(database.sql("SHOW server_version_num")[0][0]) < 160000:  # later versions refuse such a partition
+        database.sql("""CREATE TABLE parted_2 (id int, twice int GENERATED ALWAYS AS (id * 2) STORED);
+            ALTER TABLE parted ATTACH PARTITION parted_2 FOR VALUES FROM (-9) TO (0)""")
+    result = database.run(workers=8, **BATCH).ok()
+    assert (set(shards(result)), FALLBACK in result.log) == ({"parted", "plain"}, False)
+    assert [result.receipt(f"public-{name}")["rows"] for name in ("columns", "parted")] == [1500, 50000]
+
+
+def test_child_table_or_partition_that_is_attached_during_the_run_is_not_read_in_part(database):
+    large = "CREATE VIEW a_large AS SELECT repeat('x', 1000) AS text FROM generate_series(1, 30000);"
+    database.sql(f"""{large} {"".join(map(wide, "bcde"))} {wide("parent", 9000)} {wide("parted_1", 9000)}
+        CREATE TABLE parted (LIKE parted_1) PARTITION BY RANGE (id);
+        ALTER TABLE parted ATTACH PARTITION parted_1 FOR VALUES FROM (1) TO (9001);
+        REVOKE ALL ON parted_1 FROM {database.role}; CREATE SCHEMA staging;
+        CREATE TABLE staging.child AS TABLE parent; CREATE TABLE staging.part AS SELECT -id AS id, text FROM parent""")
+    process = database.start(workers=4)
+    database.wait_until(f"{COPYING} AND query ~ 'a_large'")  # the workers have been given b to e
+    database.sql("ALTER TABLE staging.child INHERIT parent; ALTER TABLE parted ATTACH PARTITION staging.part DEFAULT")
+    result = finish(process).ok()
+    assert min(shards(result)["parent"], shards(result)["parted"]) > 1
+    assert [result.receipt(f"public-{name}")["rows"] for name in ("parent", "parted")] == [9000, 9000]
+
+
+def test_machine_without_shared_memory_gets_one_reader(database, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import multiprocessing.synchronize\n"
+        "def refuse(*_, **__): raise OSError(38, 'Function not implemented')\n"
+        "multiprocessing.synchronize.SemLock.__init__ = refuse\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    database.sql(ITEMS)
+    result = database.run(workers=2).ok()
+    assert (shards(result), len(result.records), "workers cannot be started" in result.log) == ({}, 3000, True)
+
+
+def test_shards_read_only_their_own_pages_whatever_the_roles_planner_settings(database):
+    database.sql(f"{ITEMS} ALTER ROLE {database.role} SET enable_tidscan = off")
+    assert shards(database.run(workers=3).ok()) == {"items": 3}
+    wait_for(lambda: not backends(database), "its connections to end, and report their statistics", 10)
+    assert database.sql("SELECT seq_tup_read FROM pg_stat_user_tables")[0][0] <= 3000

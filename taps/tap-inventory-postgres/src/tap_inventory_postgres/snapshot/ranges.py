@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,12 +18,15 @@ MIN_VERSION = 14
 _UNREPEATABLE = re.compile(
     r'\b(now|today|tomorrow|yesterday|current_\w+|localtime\w*)\b|(\b(?!(and|or|not|in|any|all)\b)\w+|")\s*\(', re.I
 )
-# pg_table_size includes TOAST.
+# pg_table_size includes TOAST. Grants on columns do not cover `ctid`. COPY refuses a generated column, and before
+# PostgreSQL 16 a partition can have one that its parent lacks.
 _LEAVES = """
 SELECT root::int8, c.oid::int8, n.nspname, c.relname, greatest(c.reltuples, 0)::int8,
     pg_relation_size(c.oid) / current_setting('block_size')::int, pg_table_size(c.oid),
-    a.amname IS NOT DISTINCT FROM 'heap' AND NOT row_security_active(root),
+    a.amname IS NOT DISTINCT FROM 'heap' AND has_table_privilege(root, 'SELECT') AND NOT row_security_active(root),
     has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT') AND NOT row_security_active(c.oid)
+        AND NOT EXISTS (SELECT FROM pg_attribute own JOIN pg_attribute parent USING (attname)
+            WHERE own.attrelid = c.oid AND parent.attrelid = root AND own.attgenerated <> parent.attgenerated)
 FROM unnest(ARRAY[{oids}]::oid[]) AS root
 CROSS JOIN LATERAL (SELECT root UNION SELECT relid::oid FROM pg_partition_tree(root)) AS tree(oid)
 JOIN pg_class c ON c.oid = tree.oid JOIN pg_namespace n ON n.oid = c.relnamespace LEFT JOIN pg_am a ON a.oid = c.relam
@@ -44,6 +47,7 @@ class Layout(NamedTuple):
 
     leaves: list[tuple[Relation, Partition]]
     estimated_rows: int
+    partitions: Sequence[int] = ()  # their oids, if they are read through their parent
 
     @property
     def size(self) -> int:
@@ -53,7 +57,12 @@ class Layout(NamedTuple):
         def scan(leaf: int, start: int, end: int | None) -> Scan:
             relation = self.leaves[leaf][0]
             tests = [condition and f"({condition})", start and f"ctid >= '({start},0)'", end and f"ctid < '({end},0)'"]
-            source = replace(plan, relation=relation).to_copy(" AND ".join(test for test in tests if test))
+            # No lock keeps a partition or a child table from being attached, and only the later shards would see it.
+            if self.partitions:
+                tests.append(f"tableoid = ANY('{{{','.join(map(str, self.partitions))}}}')")
+            where = " AND ".join(test for test in tests if test)
+            scanned = replace(relation, sql=f"ONLY {relation.sql}") if where and not self.partitions else relation
+            source = replace(plan, relation=scanned).to_copy(where)
             return Scan(source, relation.sql, relation.oid)
 
         return [[scan(*one) for one in shard] for shard in split([partition for _, partition in self.leaves], count)]
@@ -86,7 +95,8 @@ def layouts(session: Session, plans: Mapping[str, Plan]) -> dict[str, Layout]:
             relations = (replace(root, sql=sql, oid=oid, kind="r") for sql, oid in zip(sqls, oids, strict=True))
             found[name] = Layout(list(zip(relations, map(Partition, pages, sizes), strict=True)), sum(estimates))
         else:  # a role that may read only the parent gets the same range of each partition through it
-            found[name] = Layout([(root, Partition(max(pages), sum(sizes)))], sum(estimates))
+            whole = Partition(max(pages), sum(sizes))
+            found[name] = Layout([(root, whole)], sum(estimates), oids if root.kind == "p" else ())
     return found
 
 

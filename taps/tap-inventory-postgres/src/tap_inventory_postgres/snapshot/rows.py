@@ -16,6 +16,8 @@ from tap_inventory_postgres.snapshot.ranges import Scan
 from tap_inventory_postgres.types.columns import Converter
 
 READ_ONLY_SNAPSHOT = "ISOLATION LEVEL REPEATABLE READ READ ONLY"
+# With any other plan, such as a parallel sequential scan, each shard would read the whole table.
+_RANGE_SCANS = "SET LOCAL enable_tidscan = on; SET LOCAL max_parallel_workers_per_gather = 0"
 
 #: Each batch, and whether it has widened a column.
 Batches = Generator[tuple[pa.RecordBatch, bool], None, None]
@@ -37,6 +39,7 @@ class RowReader:
 
     def scan(self, session: Session, scans: Sequence[Scan]) -> Batches:
         """Read a shard."""
+        session.execute(_RANGE_SCANS)
         for scan in scans:
             yield from self.copy(session, scan.source)
             # No lock keeps two schemas from swapping their names.

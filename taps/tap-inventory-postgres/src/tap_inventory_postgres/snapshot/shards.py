@@ -85,7 +85,12 @@ class ShardedTables:
             return
         name = session.value("SELECT pg_export_snapshot()")
         self._snapshot = ExportedSnapshot(name, session.server_start, self._application)
-        self._pool = lakehouse_kit.ShardPool(settings, workers, has_threads=bool(settings.tunnel))
+        try:
+            self._pool = lakehouse_kit.ShardPool(settings, workers, has_threads=bool(settings.tunnel))
+        except OSError as error:  # some containers have no /dev/shm, or no temporary folder
+            logger.warning("One reader is used, since workers cannot be started: %s", error)
+            self._tables.clear()
+            return
         self._workers = workers
         for name, table in self._tables.items():
             self._schedule(wanted[name].plan, table.shards)
