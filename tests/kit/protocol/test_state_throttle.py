@@ -92,3 +92,24 @@ def test_a_closing_receipt_does_not_wait_for_a_stream_whose_source_is_slow(run_s
 
     result = run_streams([table(), slow, *[table(blocks=0)] * 60], bytes_per_second=500_000).ok()
     assert result.receipt("t1")["rows"] == 1
+
+
+def test_nothing_follows_the_lines_that_the_timer_could_not_write(monkeypatch):
+    written, throttle = [], state_throttle.StateThrottle()
+
+    def write_lines(lines):
+        if lines == b"lost":
+            raise OSError("No space left on device")
+        written.append(lines)
+
+    monkeypatch.setattr(state_throttle, "write_lines", write_lines)
+    monkeypatch.setattr(state_throttle.threading.Timer, "start", lambda _: None)
+    state = state_throttle.StateMessage(lambda: b" " * 10_000, is_checkpoint=True)
+    throttle.write_state(state)
+    throttle.write_state(state)
+    throttle.write(b"lost")
+    throttle._timer.function()
+    for write in (lambda: throttle.write_state(state), throttle.flush):
+        with pytest.raises(OSError, match="No space"):
+            write()
+    assert len(written) == 2

@@ -7,10 +7,9 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple
 
-from lakehouse_kit.protocol.messages import TargetGoneError, write_lines
+from lakehouse_kit.protocol.messages import write_lines
 
 SMALL_STATE_BYTES = 8 << 10
 STATE_SHARE = 0.25  # of the size of the other lines
@@ -37,6 +36,7 @@ class StateThrottle:
         self._lines: list[bytes | memoryview] = []  # those that follow it
         self._state_bytes = self._other_bytes = 0  # of the last STATE, and of the lines since
         self._timer: threading.Timer | None = None
+        self._error: Exception | None = None  # of a write by the timer
         self._lock = threading.RLock()
         self._guards_forks = sys.platform == "win32"
 
@@ -61,6 +61,8 @@ class StateThrottle:
     def flush(self) -> None:
         """Send everything that waits."""
         with self._lock:
+            if self._error:  # lines are missing, so no later STATE may go out
+                raise self._error
             state, lines, self._waiting, self._lines = self._waiting, self._lines, None, []
             if state:
                 lines.insert(0, state.render())
@@ -79,8 +81,11 @@ class StateThrottle:
         """The next stream may wait long for its source, and that must not keep the target from committing."""
 
         def flush() -> None:
-            with suppress(TargetGoneError):  # the tap's next write reports it
-                self.flush()
+            with self._lock:
+                try:
+                    self.flush()
+                except Exception as error:  # the tap's next write raises it
+                    self._error = error
 
         if not self._guards_forks:  # a worker that is forked in the middle of a write would repeat a part of it
             lock, self._guards_forks = self._lock, True
