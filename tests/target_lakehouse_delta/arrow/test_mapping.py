@@ -5,12 +5,15 @@ from contextlib import suppress
 from decimal import Decimal
 from random import Random
 
+import pyarrow as pa
 from msgspec.structs import replace
+from pyarrow import parquet
 
 from lakehouse_kit import ConnectorError, json_encoder
 from lakehouse_kit.config.settings import CommonSettings
 from lakehouse_kit.fields.stream_maps import map_stream, pass_deletes
 from lakehouse_kit.protocol import arrow_json
+from lakehouse_kit.protocol.blocks import as_records, rendered
 from target_lakehouse_delta.arrow.arrow_columns import ArrowRows
 from target_lakehouse_delta.arrow.blocks import Records
 from target_lakehouse_delta.commit.policy import RowLabel
@@ -57,7 +60,7 @@ def json_lines(random, batch):
 def test_mapped_columns_are_those_of_the_mapped_records(tmp_path, monkeypatch):
     random, seen, context = Random(3), Counter(), RunContext(TargetSettings(uri=str(tmp_path)))
     monkeypatch.setattr("target_lakehouse_delta.singer.parallel._SMALLEST_CHUNK", 0)
-    map_records, reader = Staging._map, ParallelRecordReader(keep_times=False)
+    map_records, reader = Staging._map, ParallelRecordReader(keep_times=False, skips_states=False)
     monkeypatch.setattr(Staging, "_map", lambda *given: seen.update(["as records"]) or map_records(*given))
     for _ in range(250):
         settings, batch = stream_maps.settings(random), stream_maps.batch(random)
@@ -123,3 +126,18 @@ def test_flattening_while_parsing_gives_the_columns_of_the_flattened_records(tmp
             assert sorted(result) == sorted(expected), (schema, records)
             seen["as columns"] += seen["as records"] == before
     assert seen["as columns"] > 150
+
+
+def test_a_second_map_sees_the_same_text_whether_the_first_sent_records_or_columns(tmp_path):
+    batch = pa.record_batch({"f": [2.0, 1e12, None], "t": pa.array([0, 120_000, None], pa.timestamp("us", "UTC"))})
+    schema, context = arrow_json.json_schema(batch.schema), RunContext(TargetSettings(uri=str(tmp_path)))
+    first, second = (
+        map_stream(CommonSettings(stream_maps={"items": rule}), "items", schema, [])[0]
+        for rule in ({"secret": None}, {"f_text": "str(f)", "t_text": "str(t)"})
+    )
+    parquet.write_table(pa.table(columns := first.apply_to_block(batch)), tmp_path / "file")
+    blocks = [ArrowRows(next(parquet.ParquetFile(tmp_path / "file").iter_batches()), 1, "file")]
+    blocks += [Records(bytes(rendered(one))[:-1], range(3)) for one in (columns, first.apply(as_records(batch)))]
+    results = [staged(context, second, lambda _, block=block: [block]) for block in blocks]
+    assert results[0] == results[1] == results[2]
+    assert [values[0] for _, _, values in results[0][2:]] == ["2.0", "1970-01-01T00:00:00.000000+00:00"]

@@ -30,6 +30,7 @@ class StreamWriter:
         self.has_schema = False
         self._records = 0
         self._output, self._holds_rows = output, holds_rows
+        self._writes_parquet = bool(batches and batches.encoding.format == "parquet")
         self._batches = BatchWriter(batches, mapped.name, output) if batches else None
 
     @property
@@ -63,7 +64,7 @@ class StreamWriter:
 
     def _as_declared(self, block: Block) -> Block:
         """A computed decimal is declared as a plain number. As a double, a target can store it with no conversion."""
-        if isinstance(block, list) or not self.mapped.computed:
+        if isinstance(block, list) or not (self._writes_parquet and self.mapped.computed):
             return block
         from lakehouse_kit.protocol import arrow_json
 

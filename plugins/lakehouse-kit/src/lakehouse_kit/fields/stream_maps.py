@@ -58,9 +58,10 @@ class MappedStream(Struct, frozen=True):
         if self.compiled and not isinstance(block, list):
             from lakehouse_kit.fields.arrow_expressions import BatchRows
             from lakehouse_kit.fields.arrow_maps import map_batch
+            from lakehouse_kit.protocol.arrow_json import marked_as_records
 
             with suppress(Exception):
-                return map_batch(self.compiled, BatchRows(block), self.computed)
+                return marked_as_records(map_batch(self.compiled, BatchRows(block), self.computed))
         return self.apply(as_records(block))
 
     def apply(self, records: list[Record]) -> list[Record]:

@@ -13,6 +13,7 @@ from lakehouse_kit.protocol.non_finite import may_hold_non_finite, spell_non_fin
 Spelling = Callable[[pa.Array], tuple[pa.Array, str] | None]
 
 _DOUBLE_DIGITS = 15
+_RECORDS_MARK = {b"lakehouse.text": b"records"}
 _ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
 
@@ -49,10 +50,31 @@ def records(batch: pa.RecordBatch) -> list[Record]:
     return [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
+def marked_as_records(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Mark a batch whose floats and timestamps have the text that `records` gives them. A Parquet file keeps the mark.
+
+    A stream map may send some blocks as records and others as columns. A later map that hashes a value's text, perhaps
+    into a key, has to get the same text from both.
+    """
+    return batch.replace_schema_metadata(_RECORDS_MARK)
+
+
+def with_marked_text(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Turn the timestamps of a batch from `marked_as_records` into their text. Leave any other batch as it is."""
+    for at, field in enumerate(batch.schema if _is_marked(batch) else ()):
+        if pa.types.is_timestamp(field.type):
+            batch = batch.set_column(at, field.name, _iso_text(batch[at]))
+    return batch
+
+
+def _is_marked(batch: pa.RecordBatch) -> bool:
+    return _RECORDS_MARK.items() <= (batch.schema.metadata or {}).items()
+
+
 def lines(batch: pa.RecordBatch, before: str = "", after: str = "\n", spell: Spelling | None = None) -> memoryview:
     """Each row as a JSON object, between `before` and `after`. `spell` may give a column's text in its own way."""
     pieces: list[pa.Array | str] = []
-    between = before + "{"
+    between, spell = before + "{", spell or (_python_floats if _is_marked(batch) else None)
     for name, array in zip(batch.schema.names, batch.columns, strict=True):
         tokens, quote = (spell and spell(array)) or _tokens(array)
         if quote and tokens.null_count:
@@ -61,6 +83,13 @@ def lines(batch: pa.RecordBatch, before: str = "", after: str = "\n", spell: Spe
         between = f"{quote},"
     end = between.removesuffix(",") + "}" + after
     return _content(pc.binary_join_element_wise(*pieces, end, "", null_handling="replace", null_replacement="null"))
+
+
+def _python_floats(array: pa.Array) -> tuple[pa.Array, str] | None:
+    """Arrow writes 2.0 as 2."""
+    if not (pa.types.is_floating(array.type) and len(array)):
+        return None
+    return pc.split_pattern(pa.array([json_text(values(array))[1:-1]]), ",").flatten(), ""
 
 
 def _tokens(array: pa.Array) -> tuple[pa.Array, str]:

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from lakehouse_kit import DELETED_AT, ConnectorError, Record
 from lakehouse_kit.fields.parent_columns import map_parents
 from lakehouse_kit.fields.stream_maps import MappedStream
+from lakehouse_kit.protocol.arrow_json import with_marked_text
 from lakehouse_kit.protocol.column_types import as_observed
 from target_lakehouse_delta.arrow import loose_json, values
 from target_lakehouse_delta.arrow.arrow_columns import ArrowRows
@@ -102,6 +103,8 @@ class Staging:
             return
         self._parse_all()
         if self._mapped.changes_records:
+            if isinstance(rows, ArrowRows):
+                rows = msgspec.structs.replace(rows, batch=with_marked_text(rows.batch))
             parsed = self._mapper.parse(rows) if self._mapper else None
         else:
             parsed = rows.parse(self._parser)
