@@ -150,6 +150,46 @@ def test_v2_checkpoint_with_sidecar_files(remote):
         writers.check()
 
 
+@pytest.mark.parametrize("state", ["lacks a part", "is empty"])
+def test_unfinished_checkpoint_hides_no_rows(remote, state):
+    writers = Writers(lakehouse := remote("onelake")[0])
+    writers.append()
+    writers.append()
+    lakehouse.delta().alter.add_constraint({"positive": "id > 0"})  # this entry alone would open as an empty table
+    name, actions = writers.take_checkpoint()
+    writers.delete([f"{LOG}/_last_checkpoint"])
+    if state == "is empty":
+        writers.files.put(f"{name}.parquet", b"")
+    else:
+        writers.put_parquet(f"{name}.{1:010}.{2:010}.parquet", actions.slice(0, 2))
+    assert writers.commit(pa.record_batch({"id": [1]}), "upsert", keys=("id",)).updated == 1
+    assert writers.check().is_copy
+
+
+@pytest.mark.parametrize("is_recreated", [False, True], ids=["dropped", "recreated"])
+def test_table_that_goes_during_the_write_gets_no_commit(remote, is_recreated):
+    writers = Writers(lakehouse := remote("onelake")[0])
+    writers.append()
+    batch = pa.record_batch({"id": [-1]})
+    request = CommitRequest(method="append-only", blocks=[writers.spool.put(batch)], declared=batch.schema)
+    _, commit = writers.table.prepare(request)
+    writers.recreate() if is_recreated else writers.delete(writers.paths("Tables/items"))
+    log = writers.paths(LOG)
+    with pytest.raises(ConnectorError, match="dropped or replaced"):
+        commit()
+    assert writers.paths(LOG) == log
+    assert not is_recreated or lakehouse.ids() == writers.ids
+
+
+def test_no_rows_or_partition_values_stay_in_the_copy_after_a_commit(remote):
+    writers = Writers(remote("onelake")[0])
+    folder = writers.table.open().log_copy.folder
+    for day in range(3):
+        batch = pa.record_batch({"id": [1], "day": [day]})
+        writers.commit(batch, "upsert", keys=("id",), settings=StreamSettings(partition_by=["day"]))
+    assert [path.name for path in folder.iterdir()] == ["_delta_log"]
+
+
 def test_commit_that_the_store_refused_is_forgotten(remote):
     lakehouse, gateway = remote("onelake")
     (writers := Writers(lakehouse)).append()

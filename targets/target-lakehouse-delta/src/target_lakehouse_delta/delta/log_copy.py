@@ -10,8 +10,9 @@ import re
 import shutil
 import tempfile
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -20,12 +21,13 @@ from urllib.parse import unquote
 import msgspec
 from deltalake import DeltaTable
 
-from lakehouse_kit import private_folder
+from lakehouse_kit import ConnectorError, private_folder
 from target_lakehouse_delta.storage.store import Store, side_by_side
 
 _LOG = "_delta_log"
 _HINT = f"{_LOG}/_last_checkpoint"
 _ENTRY_OR_CHECKPOINT = re.compile(rf"{_LOG}/(\d{{20}})\.(json|checkpoint\.[^/]*(?:parquet|json))")
+_CHECKPOINT_PART = re.compile(r"(.*\.checkpoint)\.\d{10}\.(\d{10})\.parquet")
 #: Files by their path within the table's folder, each with its ETag.
 Files = dict[str, str | None]
 
@@ -64,7 +66,7 @@ class LogCopy:
         return delta
 
     def download(self, paths: Iterable[str]) -> None:
-        """Add data files to the copy until its next refresh, so that the library can read their rows."""
+        """Add data files to the copy until its next commit or refresh, so that the library can read their rows."""
         missing = set(paths) - self._downloaded
         self._downloaded |= missing
         try:
@@ -85,7 +87,10 @@ class LogCopy:
 
     def publish(self) -> None:
         """Store those commits. Raise if another writer has committed first, or if the store does not confirm them."""
-        for name in sorted(self._unpublished(), key=lambda name: (not _is_entry(name), name == _HINT, name)):
+        names = sorted(self._unpublished(), key=lambda name: (not _is_entry(name), name == _HINT, name))
+        if names:
+            self._refuse_other_table()
+        for name in names:
             content = (self.folder / name).read_bytes()
             result = self._store.files.put(
                 f"{self._path}/{name}", content, mode="create" if _is_entry(name) else "overwrite", use_multipart=False
@@ -96,6 +101,24 @@ class LogCopy:
     def read(self, name: str) -> bytes | None:
         """Return a file of the store's log, if the copy has it."""
         return (self.folder / name).read_bytes() if name in self._log else None
+
+    def discard_data(self) -> None:
+        """Remove all but the log. The names of partition folders are the user's data too."""
+        self._downloaded = set()
+        with suppress(OSError):  # the commit may be durable already
+            for path in [path for path in self.folder.iterdir() if path.name != _LOG]:
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
+
+    def _refuse_other_table(self) -> None:
+        """The next version is also free in a log that was deleted, so check that the one before it is still there."""
+        last = max(self._log)
+        with suppress(FileNotFoundError):
+            if self._store.files.get(f"{self._path}/{last}").bytes() == self.read(last):
+                return
+        raise ConnectorError(f"{self._path} was dropped or replaced during the load.", "Run again.")
 
     def _list_from_checkpoint(self) -> Files:
         try:
@@ -110,8 +133,11 @@ class LogCopy:
     def _list_from(self, version: int) -> Files:
         log = f"{self._path}/{_LOG}"
         items = self._store.files.list(log, offset=f"{log}/{version:020}" if version else None).collect()
-        files = {f"{_LOG}/{item['path'].rpartition(f'/{_LOG}/')[2]}": _e_tag(item) for item in items}
-        return {name: e_tag for name, e_tag in files.items() if _ENTRY_OR_CHECKPOINT.fullmatch(name)}
+        files = {f"{_LOG}/{item['path'].rpartition(f'/{_LOG}/')[2]}": item for item in items}
+        checkpoints = [name for name in files if _ENTRY_OR_CHECKPOINT.fullmatch(name) and not _is_entry(name)]
+        # The library passes over an unfinished checkpoint, and would take the entries after it for the whole table.
+        finished = _with_all_parts([name for name in checkpoints if files[name]["size"]])
+        return {name: _e_tag(files[name]) for name in (*filter(_is_entry, files), *finished)}
 
     def _download(self, name: str) -> None:
         if not (file := (self.folder / name).resolve()).is_relative_to(self.folder):
@@ -122,7 +148,7 @@ class LogCopy:
             output.writelines(response)
 
     def _keep_only(self, log: Files) -> None:
-        self._downloaded = set()
+        self.discard_data()
         for name in set(self._names()) - log.keys():
             (self.folder / name).unlink()
 
@@ -148,6 +174,13 @@ def added_paths(entry: Path) -> list[str]:
     """Return the paths of the files that a local log entry adds."""
     content = entry.read_bytes()
     return [unquote(file["path"]) for kind in ("add", "cdc") for file in actions_in(content, kind)]
+
+
+def _with_all_parts(checkpoints: list[str]) -> list[str]:
+    """Leave out the files of each multi-part checkpoint that lacks a part."""
+    parts = {name: found.groups() for name in checkpoints if (found := _CHECKPOINT_PART.fullmatch(name))}
+    counts = Counter(parts.values())
+    return [name for name in checkpoints if name not in parts or counts[parts[name]] == int(parts[name][1])]
 
 
 def _from_last_checkpoint(files: Files) -> Files:

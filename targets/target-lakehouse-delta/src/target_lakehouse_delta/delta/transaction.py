@@ -42,6 +42,9 @@ def commit(load: Load, write: Callable[[Load], None]) -> tuple[Table, Outcome]:
             raise
         except Exception as error:  # a store can apply a commit and still respond with an error
             failure = write_errors.explain(error, path)
+        finally:
+            if table.log_copy:  # else a run would keep up to 16 MB of each of its tables under TMPDIR
+                table.log_copy.discard_data()
         try:
             after = open_table(store, path, table.log_copy) if failure else table.after_write()
             outcome = find_commit(after, load.id, table.version)
