@@ -62,3 +62,15 @@ def test_after_a_crash_a_log_that_cannot_commit_leaves_the_others_their_checkpoi
     pipe = [until_checkpoint("a", None), until_checkpoint("b", "0")]
     lakehouse.load(pipe, max_commit_interval=600).failed("'a'", "is null or missing")
     assert (lakehouse.has("a"), lakehouse.ids("b")) == (False, [1])
+
+
+def test_mapper_renames_a_stream_that_opens_at_the_checkpoint_of_another(lakehouse):
+    def receipts(status, child_rows):
+        parent, child = receipt(status, 1, "changes", "parent"), receipt(status, child_rows, "changes", "child")
+        return state({"bookmarks": parent["value"]["bookmarks"] | child["value"]["bookmarks"]})
+
+    parent, alias = ([schema(name, keys=["id"]), records([1], name)] for name in ("parent", "alias"))
+    opening = receipt("running", None, "changes", "parent")
+    result = lakehouse.load(opening, parent, receipts("running", None), alias, receipts("complete", 1)).ok()
+    assert b"complete" in result.out
+    assert (lakehouse.ids("parent"), lakehouse.ids("alias"), lakehouse.has("child")) == ([1], [1], False)

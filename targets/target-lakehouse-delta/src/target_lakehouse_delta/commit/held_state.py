@@ -31,7 +31,8 @@ class HeldState(Struct, frozen=True):
 
     def release(self, durable: Mapping[str, int]) -> tuple[Self, bytes | None]:
         """Return what is still held, and the STATE to print, if its rows are durable."""
-        if not self.candidate or any(durable[name] < (rows or 0) for name, rows in self.rows_before_candidate.items()):
+        before = self.rows_before_candidate  # it may list a stream under the name that it had before a mapper's alias
+        if not self.candidate or any(durable.get(name, 0) < (rows or 0) for name, rows in before.items()):
             return self, None
         latest = None if self.latest is self.candidate else self.latest
         return replace(self, candidate=None, latest=latest), self.candidate
