@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from target_lakehouse_delta.settings import TargetSettings
+from target_lakehouse_delta.sink.context import RunContext
 from tests.support.programs import Lakehouse, finish, missing, wait_for
 from tests.support.singer import records, schema, snapshot
 
@@ -38,6 +40,21 @@ def small_disk(tmp_path):
         missing("The right to mount a small disk")
     yield folder
     subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def test_audit_row_is_written_though_a_failed_load_takes_the_freed_space(small_disk, tmp_path, monkeypatch):
+    lakehouse = Lakehouse(tmp_path, str(small_disk))
+    context = RunContext(TargetSettings(uri=lakehouse.uri))
+
+    def fill_the_disk_once(_):
+        monkeypatch.undo()
+        with pytest.raises(OSError, match="No space left"):
+            (small_disk / "late").write_bytes(bytes(2 << 20))
+
+    monkeypatch.setattr(context.auditor, "save_progress", fill_the_disk_once)
+    context.auditor.finalize([context.blank_row.ended("The disk is full.")])
+    assert (small_disk / "late").stat().st_size
+    assert [row["error"] for row in lakehouse.audit()] == ["The disk is full."]
 
 
 def test_load_that_fills_the_disk(small_disk, tmp_path):

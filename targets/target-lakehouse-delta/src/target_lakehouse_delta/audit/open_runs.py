@@ -13,7 +13,7 @@ from typing import IO
 import msgspec
 from obstore.exceptions import BaseError
 
-from lakehouse_kit import describe
+from lakehouse_kit import ConnectorError, describe
 from lakehouse_kit.config.private_files import Owner
 from target_lakehouse_delta import logger
 from target_lakehouse_delta.audit.audit_log import AuditRow, append_rows
@@ -61,7 +61,7 @@ class RunAuditor:
         self._run = OpenRun(**msgspec.structs.asdict(Owner.of(os.getpid())), audit_table=audit_table)
         self._audit_log = TableCache(store, audit_table)
         self._emptied = recover_dead_runs(store)
-        self._reserve = _reserve_space(store)
+        self._reserve, self._second_reserve = _reserve_space(store), _reserve_space(store)
         self._lock, self._closed = threading.Lock(), threading.Event()
         threading.Thread(target=self._heartbeat, daemon=True).start()
 
@@ -85,13 +85,27 @@ class RunAuditor:
     def finalize(self, rows: list[AuditRow]) -> None:
         """Write the run's audit rows."""
         self._closed.set()
-        if self._reserve:
-            self._reserve.close()
-        with suppress(Exception):  # if the store is failing, the audit write says so
-            self.save_progress(rows)
-        append_rows(self._audit_log, rows)
+        try:
+            self._write_final_rows(rows, self._reserve)
+        except ConnectorError:
+            if not self._second_reserve:
+                raise
+            # The Delta library's tasks write on for a moment after their load has failed, and may take the first one.
+            self._write_final_rows(rows, self._second_reserve, unless_present=True)
+        finally:
+            if self._second_reserve:
+                self._second_reserve.close()
         with suppress(Exception):  # if the file stays, its recovery finds the rows written
             self._store.discard(self._path)
+
+    def _write_final_rows(
+        self, rows: list[AuditRow], reserve: IO[bytes] | None, *, unless_present: bool = False
+    ) -> None:
+        if reserve:
+            reserve.close()
+        with suppress(Exception):  # if the store is failing, the audit write says so
+            self.save_progress(rows)
+        append_rows(self._audit_log, rows, unless_present=unless_present)
 
     def _save(self) -> None:
         content = msgspec.json.encode(self._run)
