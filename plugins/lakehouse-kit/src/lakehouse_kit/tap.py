@@ -262,7 +262,7 @@ class LakehouseTap(Plugin[T], Tap):
     def _check_catalog_edits(self, streams: Sequence[LakehouseStream]) -> dict[str, ConnectorError]:
         """Log the edits that have no effect, and return the error of each stream that cannot run with its own."""
         if any(map(catalog_edits.is_unrecorded, self.catalog_entries or ())):
-            self.logger.info("The catalog is an older version's. To edit its schemas by hand, run discovery again.")
+            self.logger.info("The catalog has no as-discovered metadata. To edit its schemas, run discovery again.")
         errors = {}
         for stream in streams:
             fields = stream.fields

@@ -106,9 +106,10 @@ def unused_overrides(edits: Mapping[str, CatalogEdits], rules: SchemaRules, read
 
 
 def is_unrecorded(entry: Entry) -> bool:
-    """Whether a discovery wrote the entry without a copy, as release 3b73a1c and singer-sdk do."""
+    """Whether a discovery wrote the entry and it has no copy: an older one wrote none, or a script replaced it."""
     metadata = _root_metadata(entry)
-    return _DISCOVERED not in metadata and "inclusion" in metadata
+    is_discovered = "inclusion" in metadata or entry.keys() >= {"stream", "key_properties", "replication_method"}
+    return is_discovered and _DISCOVERED not in metadata
 
 
 def _as_discovered(entry: Entry, metadata: Entry) -> Entry:
