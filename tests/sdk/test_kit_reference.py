@@ -12,6 +12,7 @@ README = (PROJECT / "plugins/lakehouse-kit/README.md").read_text()
 #: These serve the kit and the SDK.
 INTERNAL = {
     "get_starting_replication_key_value",
+    "has_ignored_start_date",
     "infers_schema",
     "metadata",
     "partial",

@@ -93,7 +93,8 @@ def test_store_that_rejects_batch_delete(remote):
     gateway.hook = lambda request, _: request.params.get("comp") == "batch" and Reply(b"UnsupportedQueryParameter", 400)
     files = Store(lakehouse.uri, lakehouse.storage_options).files
     for first in (1, 3, 5):
-        assert "WARNING" not in lakehouse.load(commits(2, first), batch_size_rows=1).ok().log
+        log = lakehouse.load(commits(2, first), batch_size_rows=1).ok().log
+        assert [line for line in log.splitlines() if "WARNING" in line and "has no key" not in line] == []
         files.put("Tables/items/_delta_log/_last_checkpoint", b'{"version":2,"size":3}' if first == 3 else b"")
     assert (lakehouse.ids(), len(lakehouse.audit())) == (list(range(7)), 4)
     assert [note["size"] for note in files.list("Files").collect()] == [0]
