@@ -24,7 +24,7 @@ def run(folder, report):
         configs = {"meltanolabs": {"database": server.database, "filter_schemas": ["public"]}}
         if sys.version_info < (3, 12):  # it has no wheels for later ones
             configs["pipelinewise"] = {"dbname": server.database, "filter_schemas": "public"}
-        for rows, repeats in ((100, 11), (50_000, 3)):
+        for rows, repeats in ((100, 21), (50_000, 3)):
             server.sql(TABLE.format(rows))
             for name, config in configs.items():
                 tap = [peer(f"{name}-tap-postgres") / "tap-postgres", "--config", json_file(folder, login | config)]

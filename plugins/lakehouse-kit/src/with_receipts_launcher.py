@@ -30,6 +30,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main() -> int:
+    gc.disable()  # what the imports create lives to the end
     command = sys.argv[1:]
     if command[:1] in (["--help"], ["-h"]):
         print(USAGE)
@@ -43,7 +44,8 @@ def main() -> int:
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the tap would inherit that
             os.execvp(command[0], command)
         with ExitStack() as files:
-            return _run(command, files)
+            code = _run(command, files)
+        os._exit(code)  # all output is flushed, and Python's own shutdown would add to a small tap's time
     except OSError as error:
         if error.filename not in (None, command[0]):
             return _error(f"Cannot use {error.filename}: {error.strerror}. Check the path.", 1)
@@ -80,7 +82,6 @@ def _run(command: list[str], files: ExitStack) -> int:
     if signals:
         pass_on(signals[0])
 
-    gc.disable()  # what the imports create lives to the end
     if kit := find_spec("lakehouse_kit"):  # this skips its `__init__`, which imports all that a tap's author needs
         sys.modules.setdefault(kit.name, module_from_spec(kit))
     from lakehouse_kit.with_receipts.run import run
