@@ -1,6 +1,7 @@
 """Times whole processes, and reports their figures against the goals."""
 
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -73,8 +74,8 @@ class Report:
     def cost(self, name, cost):
         print(f"{name:<58}{cost.seconds:>8.2f} s{cost.megabytes:>7.0f} MB", flush=True)
 
-    def goal(self, name, value, unit, at_least=0, at_most=float("inf")):
+    def goal(self, name, value, unit, at_least=-math.inf, at_most=math.inf):
         met = at_least <= value <= at_most
         self.missed += not met
-        bound = f"at least {at_least}" if at_least else f"at most {at_most}"
+        bound = f"at least {at_least}" if at_least > -math.inf else f"at most {at_most}"
         print(f"  {name}: {value:.2f}{unit} ({bound}: {'met' if met else 'MISSED'})", flush=True)
