@@ -1,20 +1,15 @@
 """`lakehouse run` beside the `meltano run` that it wraps."""
 
-from lakehouse_sandbox.inventory import READER, ROWS, seed
+from lakehouse_sandbox.inventory import ROWS
 from lakehouse_sandbox.postgres import postgres
 from tests.benchmarks.measure import measure, typical
-from tests.support.meltano import Meltano
+from tests.benchmarks.reconcile import load_inventory
 from tests.support.programs import BIN, Lakehouse
 
 
 def run(folder, report):
     with postgres() as server:
-        seed(server)
-        meltano = Meltano(folder)
-        settings = {"host": server.host, "port": server.port} | READER
-        variables = [f"TAP_INVENTORY_POSTGRES_{name.upper()}={value}\n" for name, value in settings.items()]
-        (folder / ".env").write_text("".join(variables))
-        meltano.run("run", "inventory").ok()
+        load_inventory(folder, server)
         commands = {"meltano": "--cwd", "lakehouse": "--project"}
         turns = [
             [measure([BIN / name, at, folder, "run", "inventory"]) for name, at in commands.items()] for _ in range(5)

@@ -11,14 +11,19 @@ from tests.support.meltano import Meltano
 from tests.support.programs import BIN
 
 
+def load_inventory(folder, server):
+    """Make a Meltano project in `folder`, and run its inventory job once."""
+    seed(server)
+    meltano = Meltano(folder)
+    settings = {"host": server.host, "port": server.port} | READER
+    variables = [f"TAP_INVENTORY_POSTGRES_{name.upper()}={value}\n" for name, value in settings.items()]
+    (folder / ".env").write_text("".join(variables))
+    meltano.run("run", "inventory").ok()
+
+
 def run(folder, report):
     with postgres() as server:
-        seed(server)
-        meltano = Meltano(folder)
-        settings = {"host": server.host, "port": server.port} | READER
-        variables = [f"TAP_INVENTORY_POSTGRES_{name.upper()}={value}\n" for name, value in settings.items()]
-        (folder / ".env").write_text("".join(variables))
-        meltano.run("run", "inventory").ok()
+        load_inventory(folder, server)
         command = [BIN / "lakehouse", "--project", folder, "reconcile", "inventory_InventorySnapshot", "--json"]
         report.cost(f"reconcile, {ROWS:,} equal rows", typical([measure(command) for _ in range(3)]))
 
