@@ -48,26 +48,25 @@ def test_signal_fails_the_open_streams_and_exits_non_zero(command, signum):
     assert signum.name in result.receipt("b")["error"]
 
 
-def test_signal_during_a_blocked_write_tears_no_line(command):
-    process = subprocess.Popen(command(["flood"], schema={"properties": {"id": {}, "text": {}}}), **PIPES, bufsize=0)
+def stopped_while_writing(command):
+    """Send SIGTERM once the output has begun, and return the failed run."""
+    process = subprocess.Popen(command, **PIPES, bufsize=0)
     start = b""
     while len(start) < 10_000:
         start += process.stdout.read(1000)
     process.terminate()
     rest = finish(process)
-    result = Result(rest.code, start + rest.out, rest.log).failed("SIGTERM")
+    return Result(rest.code, start + rest.out, rest.log).failed("SIGTERM")
+
+
+def test_signal_during_a_blocked_write_tears_no_line(command):
+    result = stopped_while_writing(command(["flood"], schema={"properties": {"id": {}, "text": {}}}))
     assert result.receipt()["rows"] == len(result.records)
 
 
 def test_signal_while_held_rows_go_out_ends_them_after_a_line_and_moves_no_bookmark(command):
     blocks = [[{"id": number, "text": "x" * 10_000}] * 20 for number in range(100)]  # more than waits in memory
-    process = subprocess.Popen(command(blocks, replication_key="id"), **PIPES, bufsize=0)
-    start = b""
-    while len(start) < 10_000:
-        start += process.stdout.read(1000)
-    process.terminate()
-    rest = finish(process)
-    result = Result(rest.code, start + rest.out, rest.log).failed("SIGTERM")
+    result = stopped_while_writing(command(blocks, replication_key="id"))
     assert 0 < len(result.records) < 2000
     assert (statuses(result.state), list(result.state["bookmarks"]["items"])) == ({"items": "failed"}, ["extract"])
 

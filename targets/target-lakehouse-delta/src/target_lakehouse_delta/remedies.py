@@ -1,11 +1,12 @@
 """The remedies that several refusals share. Each is safe to follow, whatever the tap has really done."""
 
 import json
-import os
+
+from lakehouse_kit.config.meltano import extractor_name
 
 
 def use_receipts() -> str:
-    extractor = os.environ.get("MELTANO_EXTRACTOR_NAME")
+    extractor = extractor_name()
     how = f"`lakehouse add-receipts {extractor}`" if extractor else "with-receipts TAP --config …"
     return f"Run the tap under with-receipts ({how}; see docs/other-taps.md)"
 

@@ -13,18 +13,18 @@ Entry = dict[str, Any]
 CHILDREN_KEY = "selected_children"
 
 _VALUE = "replication_key_value"
-_OF_ONE_RUN = ("progress_markers", "replication_key_signpost", "starting_replication_value")
+_PROGRESS_KEYS = ("progress_markers", "replication_key_signpost", "starting_replication_value")
 
 
 def resumable(entry: Entry, *, is_full_table: bool, is_child: bool) -> Entry:
     """A copy of the entry with only what a later run resumes from. If it is empty, that run reads all rows.
 
-    The SDK lists a partition for each parent row, even where it has nothing to say of it.
+    The SDK lists a partition for each parent row, even where that partition has no bookmark.
     """
 
     def trimmed(part: Entry) -> Entry:
         is_left_over = is_full_table and "replication_key" in part  # from when the stream was incremental
-        unused = (*_OF_ONE_RUN, CHILDREN_KEY, "partitions", *(("replication_key", _VALUE) if is_left_over else ()))
+        unused = (*_PROGRESS_KEYS, CHILDREN_KEY, "partitions", *(("replication_key", _VALUE) if is_left_over else ()))
         return {key: value for key, value in part.items() if key not in unused}
 
     partitions = [part for part in map(trimmed, entry.get("partitions", ())) if len(part) > 1 or not is_child]

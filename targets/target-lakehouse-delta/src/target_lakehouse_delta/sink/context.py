@@ -9,6 +9,7 @@ from itertools import count
 from obstore.exceptions import BaseError
 
 from lakehouse_kit import ConnectorError
+from lakehouse_kit.config.meltano import extractor_name
 from target_lakehouse_delta import logger
 from target_lakehouse_delta.audit.audit_log import AUDIT_TABLE, KILLED, AuditRow
 from target_lakehouse_delta.audit.open_runs import FOLDER as OPEN_RUNS
@@ -42,7 +43,7 @@ class RunContext:
         self.blank_row = AuditRow(
             pipeline_run_id=os.environ.get("MELTANO_RUN_ID") or str(uuid.uuid4()),
             run_timestamp=datetime.now(UTC),
-            extractor=os.environ.get("MELTANO_EXTRACTOR_NAME"),
+            extractor=extractor_name(),
         )
         with reaching_the_lakehouse():
             audit_path = locations.table_path(AUDIT_TABLE)
