@@ -16,6 +16,8 @@ from lakehouse_kit.secrets import redact, redact_logs
 
 #: Each is a module under `commands`, imported when it is used.
 COMMANDS = (
+    "init",
+    "add-source",
     "status",
     "runs",
     "query",
@@ -24,6 +26,9 @@ COMMANDS = (
     "preview",
     "doctor",
     "run",
+    "service",
+    "alerts",
+    "refresh",
     "watch",
     "serve",
     "maintain",

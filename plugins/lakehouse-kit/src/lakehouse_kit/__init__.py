@@ -27,6 +27,7 @@ from lakehouse_kit.config.settings import rejoin_dotted as rejoin_dotted
 from lakehouse_kit.config.settings import rejoin_streams as rejoin_streams
 from lakehouse_kit.config.settings import start_time as start_time
 from lakehouse_kit.errors import ConnectorError as ConnectorError
+from lakehouse_kit.errors import ErrorKind as ErrorKind
 from lakehouse_kit.errors import SchemaChangedError as SchemaChangedError
 from lakehouse_kit.errors import SnapshotGoneError as SnapshotGoneError
 from lakehouse_kit.errors import describe as describe

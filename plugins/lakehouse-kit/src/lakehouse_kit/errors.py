@@ -5,6 +5,7 @@ import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 
 from lakehouse_kit.secrets import redact
 
@@ -14,15 +15,44 @@ _MAX_LENGTH_WITH_SQL = 1000  # leaves room for what the target adds, so that it 
 _SQL_IN_LOG = "(SQL that is too long to repeat here. The tap's log and `lakehouse doctor` print it whole.)"
 
 
+class ErrorKind(StrEnum):
+    """The class of a failure, for programs that decide whether to retry it and how to explain it."""
+
+    SOURCE_UNAVAILABLE = "source_unavailable"  # it cannot be reached, is too busy, or has stopped answering
+    STORAGE_UNAVAILABLE = "storage_unavailable"  # the lakehouse cannot be reached or written
+    INCOMPLETE = "incomplete"  # the rows that were read are not provably all of them
+    INTERRUPTED = "interrupted"  # a process of the run was stopped or killed
+    ACCESS_DENIED = "access_denied"
+    CONFIGURATION = "configuration"
+    DATA_REJECTED = "data_rejected"  # by a check, a type or a fixed schema
+    RELOAD_REQUIRED = "reload_required"  # the bookmark no longer fits, and a full refresh is the remedy
+
+    @property
+    def is_transient(self) -> bool:
+        """Whether the same run may succeed later, with nothing changed."""
+        return self in (self.SOURCE_UNAVAILABLE, self.STORAGE_UNAVAILABLE, self.INCOMPLETE, self.INTERRUPTED)
+
+
 class ConnectorError(Exception):
     """A failure that the user can act on. Its message is the stream's name, the cause and the remedy.
 
     `sql` ends the message with statements for the user to copy. They are never cut: half of one may still run.
     """
 
-    def __init__(self, cause: object = "", remedy: str = "", *, stream: str | None = None, sql: str = "") -> None:
+    kind: ErrorKind | None = None
+
+    def __init__(
+        self,
+        cause: object = "",
+        remedy: str = "",
+        *,
+        stream: str | None = None,
+        sql: str = "",
+        kind: ErrorKind | None = None,
+    ) -> None:
         super().__init__(cause)
         self.cause, self.remedy, self.stream, self.sql = str(cause), remedy, stream, sql
+        self.kind = kind or self.kind
 
     def __str__(self) -> str:
         prefix = "" if self.stream is None else f"Stream {self.stream!r}:"

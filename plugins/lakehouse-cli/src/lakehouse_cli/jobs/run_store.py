@@ -4,6 +4,7 @@ import hashlib
 import os
 import socket
 import sys
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from subprocess import DEVNULL, Popen
 from typing import Literal
@@ -31,7 +32,12 @@ class JobRun(msgspec.Struct, frozen=True, kw_only=True):
     message: str = "Starting"
     fraction: float | None = None
     error: str | None = None
+    error_kind: str | None = None
     errors: list[ErrorFields] = []
+    #: A signal asked it to stop. A follower that then ends cleanly has still succeeded.
+    was_stopped: bool = False
+    #: Why Fabric's SQL endpoint or a semantic model was not refreshed after the load.
+    refresh_errors: list[str] = []
     streams: list[AuditEntry] = []
     log: str
     pid: int
@@ -87,14 +93,21 @@ class RunStore:
         latest = self.read()
         return latest is not None and latest.state == "running"
 
-    def start(self, run_id: str) -> Popen[bytes]:
-        """Start `lakehouse run` in a process that outlives this one."""
+    def start(self, run_id: str, *, env: Mapping[str, str] | None = None) -> Popen[bytes]:
+        """Start `lakehouse run` in a process that outlives this one, with `env` added to its environment."""
         options = [f"--project={self._project.root}"]
         options += [f"--environment={self._project.environment}"] if self._project.environment else []
         # -P keeps the modules of the current folder out of it.
         command = [sys.executable, "-P", "-m", "lakehouse_cli", *options, "run", "--json", "--run-id", run_id, "--"]
         with (self._folder / f"{run_id}.err").open("wb") as err:
-            process = Popen([*command, self.job], stdin=DEVNULL, stdout=DEVNULL, stderr=err, start_new_session=True)
+            process = Popen(
+                [*command, self.job],
+                stdin=DEVNULL,
+                stdout=DEVNULL,
+                stderr=err,
+                env={**os.environ, **(env or {})},
+                start_new_session=True,
+            )
         self.save(self.new(run_id, process.pid))  # it takes a second to write its own
         return process
 

@@ -20,6 +20,7 @@ class ErrorFields(msgspec.Struct, frozen=True, kw_only=True):
     cause: str
     remedy: str = ""
     sql: str = ""
+    kind: str | None = None
 
 
 class Metric(msgspec.Struct, frozen=True):

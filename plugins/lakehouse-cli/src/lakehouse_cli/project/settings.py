@@ -3,37 +3,69 @@
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from fnmatch import fnmatchcase
-from typing import Any, Self
+from typing import Annotated, Any, Self
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import msgspec
+from msgspec import Meta
 
 from lakehouse_kit import ConnectorError, add_secret, nearest, parse_duration, rejoin_dotted
+from lakehouse_kit.config.settings import SENSITIVE, Positive
+
+RetryCount = Annotated[int, Meta(ge=0, le=100)]
+#: A list of URLs, or one text with white space between them, as an environment variable has it.
+Addresses = list[str] | str
 
 
 class UtilitySettings(msgspec.Struct, frozen=True):
-    loader: str | None = None
-    owners: dict[str, str] = {}
-    max_age: str | None = None
-    retired: list[str] = []
-    token: str | None = None
+    loader: Annotated[str | None, Meta(description="The loader whose lakehouse to use; target-lakehouse if unset")] = (
+        None
+    )
+    owners: Annotated[dict[str, str], Meta(description="Who answers for each table or extractor; * is a wildcard")] = {}
+    max_age: Annotated[str | None, Meta(description="A table loaded longer ago than this, such as 26h, is stale")] = (
+        None
+    )
+    retired: Annotated[list[str], Meta(description="Tables to leave out of the status, the page and alerts")] = []
+    token: Annotated[str | None, SENSITIVE, Meta(description="The page's token; a new one at each start if unset")] = (
+        None
+    )
+    time_zone: Annotated[str, Meta(description="The IANA time zone of the schedules, the page and alerts")] = "UTC"
+    max_retries: Annotated[RetryCount, Meta(description="How often the service retries a failed run")] = 3
+    retry_delay: Annotated[str, Meta(description="The wait before the first retry. It doubles each time")] = "1m"
+    maintain_interval: Annotated[str, Meta(description="When the service runs maintain, as cron")] = "0 3 * * 0"
+    alerts: Annotated[Addresses, SENSITIVE, Meta(description="The Apprise URLs that get every alert")] = []
+    owner_alerts: Annotated[
+        dict[str, Addresses], SENSITIVE, Meta(description="Apprise URLs by owner, for the alerts of their tables")
+    ] = {}
+    max_slot_lag_mb: Annotated[Positive, Meta(description="Alert if a replication slot retains more log")] = 5000
 
     @classmethod
     def parse(cls, config: dict[str, Any]) -> Self:
         given = {name: value for name, value in config.items() if value not in (None, "")}
         # Meltano gives each entry of an object as a setting of its own too.
-        owners = {name.removeprefix("owners."): given.pop(name) for name in list(given) if name.startswith("owners.")}
+        for group in ("owners", "owner_alerts"):
+            entries = {key.partition(".")[2]: given.pop(key) for key in list(given) if key.startswith(f"{group}.")}
+            given[group] = rejoin_dotted(given.get(group, entries))
         for name in given.keys() - cls.__struct_fields__:
             guess = nearest(name, cls.__struct_fields__)
             raise ConnectorError(f"Unknown setting {name!r} of the lakehouse utility.", f"Did you mean {guess!r}?")
         try:
-            settings = msgspec.convert(given | {"owners": rejoin_dotted(given.get("owners", owners))}, cls)
+            settings = msgspec.convert(given, cls)
         except msgspec.ValidationError as error:
             raise ConnectorError(f"Settings of the lakehouse utility: {error}.", "Correct meltano.yml.") from None
         add_secret(settings.token or "")
         return settings
 
     def __post_init__(self) -> None:
-        _ = self.stale_after
+        _ = self.stale_after, self.zone, parse_duration(self.retry_delay)
+
+    @property
+    def zone(self) -> ZoneInfo:
+        try:
+            return ZoneInfo(self.time_zone.strip())
+        except (ZoneInfoNotFoundError, ValueError, OSError):
+            remedy = "Write an IANA name, such as Europe/London or UTC."
+            raise ConnectorError(f"There is no time zone named {self.time_zone!r}.", remedy) from None
 
     @property
     def stale_after(self) -> timedelta | None:

@@ -128,7 +128,7 @@ S = TypeVar("S", bound=CommonSettings)
 T = TypeVar("T", bound=Settings)
 
 
-def settings_schema(settings_class: type[CommonSettings]) -> JsonSchema:
+def settings_schema(settings_class: type[msgspec.Struct]) -> JsonSchema:
     """The JSON Schema of a settings class, with no references, as `--about` prints it."""
     schema = msgspec.json.schema(settings_class)
     definitions = schema.pop("$defs")

@@ -46,6 +46,7 @@ class AuditRow(msgspec.Struct, frozen=True, kw_only=True):
     finished_at: datetime | None = None
     error: str | None = None
     note: str | None = None
+    error_kind: str | None = None
 
     def plus(self, outcome: Outcome) -> Self:
         return replace(
