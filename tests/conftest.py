@@ -8,6 +8,7 @@ from lakehouse_kit import secrets
 from lakehouse_sandbox.postgres import postgres
 from lakehouse_sandbox.server import serve
 from tests.support import stores
+from tests.support.dask_cluster import Cluster
 from tests.support.database import Database
 from tests.support.entra import new_certificate, serving_entra
 from tests.support.programs import Lakehouse, Tap
@@ -85,6 +86,12 @@ def database(server, tmp_path, lakehouse):
     """An empty database of its own, with the tap that reads it."""
     with Database(server, tmp_path, lakehouse) as made:
         yield made
+
+
+@pytest.fixture
+def cluster(tmp_path_factory):
+    with ExitStack() as stack:
+        yield Cluster(tmp_path_factory.mktemp("dask"), stack)
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ import os
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 
-import fastavro
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,8 +16,8 @@ from tap_eventhub import UndecodableError
 from tap_eventhub.bodies.decoder import BodyDecoder
 from tap_eventhub.rows import as_time
 from tap_eventhub.settings import TapSettings
+from tests.tap_eventhub.bodies.samples import HUB, avro
 
-HUB = {"connection_string": "Endpoint=sb://shop.example/;SharedAccessKeyName=n;SharedAccessKey=unused;EntityPath=sales"}
 TWO = [{"id": 1}, {"id": 2}]
 CSV = {"body_format": "csv"}
 AVRO = {"body_format": "avro"}
@@ -27,13 +26,6 @@ DECIMAL = {"type": "bytes", "logicalType": "decimal", "precision": 3, "scale": 2
 
 def rows(body, **settings):
     return BodyDecoder(parse_settings(TapSettings, HUB | settings)).rows(body)
-
-
-def avro(records, codec="null", **types):
-    fields = [{"name": name, "type": kind} for name, kind in (types or {"id": "long"}).items()]
-    file = io.BytesIO()
-    fastavro.writer(file, {"type": "record", "name": "Sale", "fields": fields}, records, codec, sync_interval=1)
-    return file.getvalue()
 
 
 def doubled(levels):

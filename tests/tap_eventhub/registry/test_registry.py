@@ -20,7 +20,7 @@ from tap_eventhub.bodies.decoder import BodyDecoder
 from tap_eventhub.events import Event
 from tap_eventhub.settings import TapSettings
 from tests.support.peers import peer
-from tests.tap_eventhub.bodies.test_bodies import HUB, avro
+from tests.tap_eventhub.bodies.samples import HUB, avro
 from tests.tap_eventhub.pipeline import produce
 from tests.tap_eventhub.registry.stand_in import PASSWORD, SALE, USER, Registry, bare, framed
 

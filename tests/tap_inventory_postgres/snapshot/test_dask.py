@@ -1,62 +1,15 @@
 """Shards on a real Dask scheduler with two workers, all on loopback."""
 
-import json
-import os
-import subprocess
 import threading
 from collections import Counter
-from contextlib import ExitStack
-
-import pytest
 
 from lakehouse_kit import in_background
 from tests.support.database import PASSWORD, closed_port
-from tests.support.programs import BIN, run, wait_for
+from tests.support.programs import run, wait_for
 from tests.support.stores import KEY
 
 ITEMS = "CREATE TABLE items AS SELECT n AS id, 100 AS stock, 'hidden' AS ssn FROM generate_series(1, 6000) AS n;"
 SALT = "a-salt-that-is-secret"
-# Dask finds its own address by connecting a UDP socket to a public one, unless it is told its host.
-ONLY_LOOPBACK = """
-import os, sys
-
-def refuse(event, arguments):
-    if event in ("socket.connect", "socket.bind") and arguments[1][0] not in ("127.0.0.1", "::1", "localhost"):
-        print("NOT LOOPBACK", arguments[1], file=sys.stderr, flush=True)
-        os._exit(1)
-
-sys.addaudithook(refuse)
-"""
-
-
-class Cluster:
-    def __init__(self, folder, stack):
-        self._folder, self._stack = folder, stack
-        (folder / "sitecustomize.py").write_text(ONLY_LOOPBACK)
-        self.env = {"PYTHONPATH": str(folder)}
-        self._start("scheduler", "--port", "0", "--scheduler-file", "scheduler.json")
-        options = ["--nthreads", "1", "--no-nanny", "--scheduler-file", "scheduler.json"]
-        self.workers = [self._start("worker", *options) for _ in range(2)]
-        wait_for(lambda: self.log.count("Registered to") == 2, "the workers")
-        self.address = json.loads((folder / "scheduler.json").read_text())["address"]
-
-    def _start(self, *arguments):
-        local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-        env = os.environ | self.env | {"DASK_LOGGING__DISTRIBUTED": "debug", "TMPDIR": str(self._folder)}
-        log = self._stack.enter_context((self._folder / "log").open("a"))
-        process = subprocess.Popen([BIN / "dask", *arguments, *local], cwd=self._folder, env=env, stderr=log)
-        self._stack.callback(self._stack.enter_context(process).kill)
-        return process
-
-    @property
-    def log(self):
-        return (self._folder / "log").read_text()
-
-
-@pytest.fixture
-def cluster(tmp_path_factory):
-    with ExitStack() as stack:
-        yield Cluster(tmp_path_factory.mktemp("dask"), stack)
 
 
 def test_load_is_one_snapshot_and_one_commit_while_rows_change_and_a_worker_is_killed(

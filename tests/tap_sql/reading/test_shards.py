@@ -6,7 +6,6 @@ import pytest
 
 from tests.support.database import BATCH
 from tests.support.programs import PIPES, finish
-from tests.tap_inventory_postgres.snapshot.test_dask import cluster  # noqa: F401
 
 ROWS, SHARDED = 3000, "shard(s), by up to 2 workers"
 
@@ -71,7 +70,7 @@ def test_mariadb_has_one_reader_while_a_statement_runs(mariadb):
         other._result.unbuffered_active = False
 
 
-def test_a_value_that_widens_its_column_in_one_shard_on_dask(mariadb, cluster, tmp_path):  # noqa: F811
+def test_a_value_that_widens_its_column_in_one_shard_on_dask(mariadb, cluster, tmp_path):
     fill(shardable(mariadb), "items")
     mariadb.sql("SET sql_mode = ''", "UPDATE items SET born = '0000-00-00' WHERE id = 2500", "ANALYZE TABLE items")
     batches = BATCH["batch_config"] | {"storage": {"root": str(tmp_path / "batches")}}

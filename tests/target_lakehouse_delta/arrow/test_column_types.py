@@ -14,7 +14,7 @@ from target_lakehouse_delta.arrow import column_types
 from target_lakehouse_delta.settings import TargetSettings
 from tests.support.programs import Lakehouse
 from tests.support.singer import TEXT, extract, record, schema
-from tests.target_lakehouse_delta.singer.test_whole_files import batch, is_copied, load
+from tests.target_lakehouse_delta.singer.whole_files import batch, is_copied, load
 
 MONEY, KEYED = "decimal(10,2)", schema(keys=["id"])
 

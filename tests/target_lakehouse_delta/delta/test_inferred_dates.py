@@ -17,7 +17,7 @@ from target_lakehouse_delta.storage.spool import Spool
 from tests.support.apis import Api
 from tests.support.programs import Lakehouse
 from tests.support.singer import TEXT, extract, record, schema
-from tests.target_lakehouse_delta.singer.test_whole_files import batch, is_copied, load
+from tests.target_lakehouse_delta.singer.whole_files import batch, is_copied, load
 
 INFERRED = TEXT | {"x-inferred": True}
 PLAIN, KEYED, BY_TIME = (schema(keys=keys, at=INFERRED) for keys in ([], ["id"], ["at"]))

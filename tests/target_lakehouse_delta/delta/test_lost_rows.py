@@ -4,18 +4,8 @@ import shutil
 import sys
 
 from tests.support.programs import PROJECT, json_file, run
-from tests.support.singer import extract, receipt, record, records, schema
-
-
-def changes(rows, at, after=None, chain=7, mode="changes"):
-    """One run, whose incoming state has the stamp `after`."""
-    before = {"resumes": True, "stamp": {"chain": chain, "at": after}} if after else {}
-    return [
-        receipt("running", mode=mode, **before),
-        schema(keys=["id"]),
-        rows,
-        receipt("complete", len(rows), mode, **before | {"stamp": {"chain": chain, "at": at}}),
-    ]
+from tests.support.singer import extract, receipt, record, records
+from tests.target_lakehouse_delta.delta.stamps import changes
 
 
 def test_older_copy_of_a_table_is_refused_until_the_tap_reads_all(lakehouse, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.foreign_tables import clean_log, spark_sql
 from tests.support.singer import extract, records
-from tests.target_lakehouse_delta.delta.test_lost_rows import changes
+from tests.target_lakehouse_delta.delta.stamps import changes
 
 
 def events(**partitions):

@@ -2,8 +2,6 @@
 
 import struct
 import tempfile
-import zlib
-from contextlib import contextmanager
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from functools import partial
@@ -11,7 +9,6 @@ from itertools import product
 from pathlib import Path
 from unittest import mock
 
-import msgspec
 import pyarrow as pa
 import pytest
 from deltalake import write_deltalake
@@ -22,16 +19,13 @@ from pyarrow import parquet
 from lakehouse_kit.batches.decimal_text import DecimalText, as_text
 from lakehouse_kit.errors import ReportedError
 from target_lakehouse_delta.arrow import parquet_file
-from target_lakehouse_delta.coordinator import Coordinator
 from target_lakehouse_delta.delta.maintenance.compaction import compact
 from target_lakehouse_delta.delta.table import open_table
 from target_lakehouse_delta.delta.writers import file_layout, parts
-from target_lakehouse_delta.settings import TargetSettings
-from target_lakehouse_delta.singer.messages import MessageReader
-from target_lakehouse_delta.sink.context import RunContext
 from target_lakehouse_delta.storage.store import Store
 from tests.support.programs import Lakehouse
-from tests.support.singer import TEXT, as_bytes, receipt, records, schema
+from tests.support.singer import TEXT, receipt, records, schema
+from tests.target_lakehouse_delta.singer.whole_files import batch, is_copied, load, loading, path_of
 
 NAMED, KEYED = schema(name=TEXT), schema(keys=["id"], name=TEXT)
 TIME = pa.timestamp("us", "UTC")
@@ -39,39 +33,6 @@ TIME = pa.timestamp("us", "UTC")
 
 def items(ids, **columns):
     return pa.table({"id": pa.array(ids, pa.int64()), "name": [f"name {number}" for number in ids]} | columns)
-
-
-def batch(folder, rows, *, with_checksum=False, **options):
-    path = folder / f"{len(list(folder.glob('*.parquet')))}.parquet"
-    parquet.write_table(rows, path, **options)
-    message = {"type": "BATCH", "stream": "items", "encoding": {"format": "parquet"}, "manifest": [str(path)]}
-    return message | ({"crc32": {str(path): zlib.crc32(path.read_bytes())}} if with_checksum else {})
-
-
-def path_of(message):
-    return Path(message["manifest"][0])
-
-
-@contextmanager
-def loading(lakehouse, *messages, min_rows=1, **options):
-    """The block runs between the last message and the end of the input."""
-    config = msgspec.convert({"uri": lakehouse.uri} | options, TargetSettings)
-    with mock.patch.multiple(parquet_file, MIN_WHOLE_ROWS=min_rows, _PIECE_ROWS=3):
-        coordinator = Coordinator(context := RunContext(config))
-        for message in MessageReader(keep_times=False).read(as_bytes(messages)):
-            coordinator.take(message)
-        yield context
-        coordinator.finish(None)
-
-
-def load(lakehouse, *messages, **options):
-    with loading(lakehouse, *messages, **options) as context:
-        pass
-    return context.audit_rows()[0]
-
-
-def is_copied(lakehouse, message):
-    return path_of(message).read_bytes() in [Path(file).read_bytes() for file in lakehouse.delta().file_uris()]
 
 
 # Each has a field's schema, and values that a file's statistics could get wrong or that the target changes.
