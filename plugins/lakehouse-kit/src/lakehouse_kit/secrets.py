@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import quote, quote_plus
 
 REDACTED = "***"
+REFERENCE_PREFIX = "keyvault://"
 
 # Stored formats depend on the patterns in this group, so a change to one needs an upgrade path. The REST tap hashes
 # redacted settings into its state and identities, and replay compares each request with its redacted raw page.
@@ -79,6 +80,11 @@ def _has(pattern: str, name: str) -> bool:
     return bool(re.search(pattern, name, re.IGNORECASE))
 
 
+def is_reference(text: str) -> bool:
+    """Whether `text` is meant as the address of a secret in Key Vault."""
+    return text.lstrip().lower().startswith(REFERENCE_PREFIX)
+
+
 def spellings(secret: str) -> set[str]:
     """Return `secret` as it is, and as a URL, a JSON, XML or CSV body, a page or a `repr` would spell it."""
     if not secret.strip():
@@ -98,8 +104,9 @@ def spellings(secret: str) -> set[str]:
 
 
 def add_secret(secret: str) -> None:
-    """Redact `secret` from now on, in all its spellings."""
-    _spellings.update(spellings(secret))
+    """Redact `secret` from now on, in all its spellings. A reference to a secret is none, and errors may show it."""
+    if not (is_reference(secret) and len(secret.split()) == 1):
+        _spellings.update(spellings(secret))
 
 
 def add_if_secret(name: str, value: object) -> None:

@@ -3,7 +3,7 @@
 import copy
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, redirect_stdout
 from functools import cached_property
 from pathlib import Path
@@ -19,8 +19,10 @@ from singer_sdk.plugin_base import PluginBase
 
 from lakehouse_kit import discovery
 from lakehouse_kit.batches.storage import sweep
+from lakehouse_kit.cloud.key_vault import resolve_secret
 from lakehouse_kit.config.meltano import is_under_meltano, meltano_streams, schema_rules, unused_exclusions
-from lakehouse_kit.config.settings import JsonSchema, Settings, T, nearest
+from lakehouse_kit.config.secret_references import resolve_references
+from lakehouse_kit.config.settings import JsonSchema, Settings, T, nearest, parse_settings
 from lakehouse_kit.errors import ConnectorError, describe, in_stream
 from lakehouse_kit.fields import catalog_edits
 from lakehouse_kit.fields.stream_maps import unused_maps
@@ -87,16 +89,21 @@ class LakehouseTap(Plugin[T], Tap):
         super().__init__(**kwargs)
         self.replace_state_writer(self._sdk_sync)
 
+    @classmethod
+    def read_settings(cls, config: Mapping[str, Any]) -> Settings:
+        return parse_settings(cls.settings_class, config, resolve_secret)
+
     def load_config(self, config: dict[str, Any], *, raise_errors: bool) -> dict[str, Any]:
         if self._declared_schema is None:
             if self.settings_class is Settings:
                 sdk_settings.refuse_undeclared(config)
             super().load_config(config, raise_errors=raise_errors)
         else:
+            config = resolve_references(config, self.config_jsonschema, resolve_secret)
             self.settings = cast("T", sdk_settings.kit_settings(config))
             sdk_settings.check_config(config, self._declared_schema, raise_errors=raise_errors)
         config.pop("batch_config", None)  # an SDK stream would write its own files, and skip the stream maps
-        return config
+        return resolve_references(config, {"secret": True}, resolve_secret)  # SDK streams read it, not `settings`
 
     @cached_property
     def mapper(self) -> PluginMapper:

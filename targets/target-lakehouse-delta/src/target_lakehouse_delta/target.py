@@ -11,6 +11,7 @@ from singer_sdk import Target
 from singer_sdk.helpers.capabilities import CapabilitiesEnum, PluginCapabilities, TargetCapabilities
 
 from lakehouse_kit import ConnectorError, describe
+from lakehouse_kit.cloud.key_vault import resolve_secret
 from lakehouse_kit.config.settings import parse_settings
 from lakehouse_kit.runtime.plugin import Plugin
 from target_lakehouse_delta.run import run
@@ -47,7 +48,7 @@ class TargetLakehouseDelta(Plugin[TargetSettings], Target):
     def read_settings(cls, config: Mapping[str, Any]) -> TargetSettings:
         """A run that cannot start because of its settings is still audited."""
         try:
-            settings = parse_settings(TargetSettings, config)
+            settings = parse_settings(TargetSettings, config, resolve_secret)
             if any(stream.checks and stream.checks.rows for stream in settings.streams.values()):
                 from target_lakehouse_delta.checks.checker import check_settings  # most runs have none
 
@@ -56,7 +57,7 @@ class TargetLakehouseDelta(Plugin[TargetSettings], Target):
         except ConnectorError as error:
             with suppress(Exception):  # the lakehouse cannot be reached, so the error is all that there is
                 location = {name: config[name] for name in _LOCATION_SETTINGS if name in config}
-                settings = parse_settings(TargetSettings, location)
+                settings = parse_settings(TargetSettings, location, resolve_secret)
                 if config.get("uri") or Path(settings.uri).is_dir():  # else the typo may be in `uri` itself
                     context = RunContext(settings)
                     context.auditor.finalize([context.blank_row.ended(describe(error))])

@@ -11,6 +11,7 @@ import msgspec
 from lakehouse_cli.project.meltano_project import UTILITY, Job, Project, find_root, known
 from lakehouse_cli.project.settings import UtilitySettings
 from lakehouse_kit import ConnectorError
+from lakehouse_kit.cloud.key_vault import resolve_secret, sign_in_with
 from lakehouse_kit.config.settings import parse_settings
 from target_lakehouse_delta.public import Lakehouse, TargetSettings, reaching_the_lakehouse
 
@@ -29,6 +30,12 @@ class CliContext:
         self._project = Project(root, options.get("lakehouse.environment")) if root else None
         self.has_project, self.has_uri = root is not None, uri is not None
         self._uris: dict[tuple[str, str | None], str] = {}  # by loader and environment
+        sign_in_with(self.variables)
+
+    def variables(self) -> dict[str, str]:
+        """The environment that Meltano would give the utility, or else the loader."""
+        name = UTILITY if self._project and self._project.has_utility else self.loader
+        return self.project.variables(name) if name else dict(os.environ)
 
     @property
     def project(self) -> Project:
@@ -57,6 +64,9 @@ class CliContext:
 
     def target_settings(self, loader: str | None = None) -> TargetSettings:
         """Return the settings of `loader`, or else of the command's lakehouse."""
+        return parse_settings(TargetSettings, self._target_config(loader), resolve_secret)
+
+    def _target_config(self, loader: str | None = None) -> dict[str, Any]:
         config: dict[str, Any]
         if name := loader or self.loader:
             config = self.project.config(name)
@@ -68,10 +78,11 @@ class CliContext:
                 raise ConnectorError(f"{_OPTIONS_VARIABLE} is not JSON.", "Correct it.") from None
         else:
             raise ConnectorError("No meltano.yml with a lakehouse loader is in or above this folder.", "Pass --uri.")
-        return parse_settings(TargetSettings, config | ({"uri": self._uri} if self._uri and not loader else {}))
+        return config | ({"uri": self._uri} if self._uri and not loader else {})
 
     def lakehouse(self, *, create: bool = False) -> Lakehouse:
-        settings = self.target_settings()
+        # Only loads and comparisons need the stream maps' secrets, so their vault may be down.
+        settings = parse_settings(TargetSettings, self._target_config() | {"stream_map_config": None}, resolve_secret)
         if not create and "://" not in settings.uri and not Path(settings.uri).is_dir():
             raise ConnectorError(f"There is no lakehouse at {settings.uri}.", "Run a job first, or check --uri.")
         with reaching_the_lakehouse():
@@ -109,7 +120,7 @@ class CliContext:
 
     def _loads_here(self, job: Job) -> bool:
         return not self._uri or any(
-            load.loader in self.project.loaders and self.target_settings(load.loader).uri == self._uri
+            load.loader in self.project.loaders and self._target_config(load.loader)["uri"] == self._uri
             for load in job.loads
         )
 

@@ -140,6 +140,13 @@ class Project:
             # The plugin gets them as JSON. Until then they have the YAML parser's own types, such as its float.
             return dict(json.loads(json_dumps(settings.process_config(config))))
 
+    def variables(self, name: str) -> dict[str, str]:
+        """The environment that Meltano would give the plugin, with `.env` and each `env` of meltano.yml."""
+        from meltano.core.plugin_invoker import invoker_factory
+
+        with _project_errors():
+            return invoker_factory(self._meltano, self._plugin(name)).env()
+
     def has_catalog_rules(self, name: str) -> bool:
         """Whether the project has the extractor read anything other than all that it discovers."""
         with _project_errors():

@@ -3,10 +3,11 @@
 from importlib import import_module
 from typing import Any
 
-from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.errors import ConnectorError, ErrorKind
 
 _EXTRAS = {
     "azure.identity": ("azure", "azure-identity"),
+    "azure.keyvault.secrets": ("azure", "azure-identity and azure-keyvault-secrets"),
     "distributed": ("dask", "distributed"),
     "obstore.store": ("stores", "obstore"),
 }
@@ -20,4 +21,5 @@ def import_extra(module: str, purpose: str) -> Any:
         raise ConnectorError(
             f"{purpose} needs the extra {extra!r}.",
             f"Install {package} into the connector's environment; under Meltano, add it to the plugin's pip_url.",
+            kind=ErrorKind.CONFIGURATION,
         ) from None

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import msgspec
 from msgspec import Meta
 
+from lakehouse_kit.config.secret_references import Resolver, resolve_references
 from lakehouse_kit.errors import ConnectorError
 from lakehouse_kit.secrets import add_if_secret, add_secret
 from lakehouse_kit.timestamps import assume_utc
@@ -153,9 +154,13 @@ def settings_schema(settings_class: type[msgspec.Struct]) -> JsonSchema:
     return dict(inline(schema))
 
 
-def parse_settings(settings_class: type[S], config: Mapping[str, Any]) -> S:
-    """Check `config`, register its secrets for redaction, and return it as a typed object."""
-    checked = _check(settings_class.prepare(dict(config)), settings_schema(settings_class), "")
+def parse_settings(settings_class: type[S], config: Mapping[str, Any], resolve: Resolver = str) -> S:
+    """Check `config`, register its secrets for redaction, and return it as a typed object.
+
+    `resolve` gives the secret for each Key Vault reference. Without it, references stay as they are.
+    """
+    schema = settings_schema(settings_class)
+    checked = check_settings(resolve_references(settings_class.prepare(dict(config)), schema, resolve), schema)
     try:
         settings = msgspec.convert(checked, settings_class, strict=False)
     except msgspec.ValidationError as error:
@@ -166,6 +171,11 @@ def parse_settings(settings_class: type[S], config: Mapping[str, Any]) -> S:
     if isinstance(settings, ShardSettings):
         settings.check_shared_storage()
     return settings.for_ad_hoc_read() if isinstance(settings, Settings) and settings.ad_hoc else settings
+
+
+def check_settings(config: dict[str, Any], schema: JsonSchema) -> Any:
+    """Refuse unknown settings, register the secrets for redaction, and return the settings that are set."""
+    return _check(config, schema, "")
 
 
 def start_time(settings: Settings) -> datetime | None:
