@@ -100,10 +100,11 @@ def test_audit_log_keeps_its_rows_and_gains_those_of_the_open_run(pipelines, lak
 
     old_runs = {row["pipeline_run_id"] for row in before}
     assert [row for row in lakehouse.audit() if row["pipeline_run_id"] in old_runs] == [
-        row | {"proof": None} for row in before
+        row | {"proof": None, "error_kind": None} for row in before
     ]
     added = {row["stream"]: row for row in lakehouse.audit() if row["pipeline_run_id"] not in old_runs}
     results = {stream: (row["execution_status"], row["rows_inserted"]) for stream, row in added.items()}
     assert results == {"returns": ("Failed", 2), "notes": ("Succeeded", 1)}
     assert "killed" in added["returns"]["error"]
+    assert (added["returns"]["error_kind"], added["notes"]["error_kind"]) == ("interrupted", None)
     assert not open_run.exists()

@@ -69,7 +69,7 @@ def test_a_structured_log_has_the_errors_fields_and_no_secret(tmp_path):
     records = list(map(SingerSDKLogParser().parse, result.log.splitlines()))
     [error] = [record.extra["error"] for record in records if record.level == logging.ERROR]
     sql = "ALTER ROLE x PASSWORD '***';"
-    assert error == {"stream": "items", "cause": "*** was refused.", "remedy": "Correct it.", "sql": sql}
+    assert error == {"stream": "items", "cause": "*** was refused.", "remedy": "Correct it.", "sql": sql, "kind": None}
     assert [record.extra["request"] for record in records if "request" in record.extra] == [{"passwords": ["***"]}]
     assert [record.extra["users"] for record in records if "users" in record.extra] == [{"***": "me"}]
     assert "hunter2" not in result.log

@@ -1,6 +1,7 @@
 """LOG_BASED. After each load, the Delta table must equal the source."""
 
 import contextlib
+import json
 import random
 import re
 import struct
@@ -122,6 +123,27 @@ def test_slot_is_confirmed_only_as_far_as_the_stored_state(owner):
     owner.sql("SELECT pg_drop_replication_slot(%s)", owner.name)
     owner.state = latest
     owner.run(**LOG).failed("is gone", "--full-refresh")
+
+
+def test_log_that_the_slot_retains_is_a_metric_of_each_run_and_test_even_if_it_fails(owner):
+    def lag(result):
+        points = [json.loads(text) for text in re.findall("METRIC: (.*replication_slot.*)", result.log)]
+        values = [point.pop("value") for point in points]
+        gauge = {"type": "gauge", "metric": "replication_slot_lag_bytes", "tags": {"slot": owner.name}}
+        assert all(point == gauge for point in points)
+        return values
+
+    owner.sql("CREATE TABLE items (id int PRIMARY KEY)")
+    owner.sql(f"ALTER TABLE items OWNER TO {owner.role}")
+    assert lag(owner.run("--test", **LOG).ok()) == []
+    [_] = lag(owner.load(**LOG))
+    owner.sql("INSERT INTO items SELECT generate_series(1, 10000)")
+    wrong = LOG | {"streams": {"public-items": {"where": "id > 0"}}}
+    for arguments, settings in (["--test"], LOG), (["--test"], wrong), ([], wrong):
+        result = owner.run(*arguments, **settings)
+        [retained] = lag(result)
+        assert 500_000 < retained <= slot(owner, "pg_current_wal_lsn() - restart_lsn")
+        assert result.code == (settings is wrong)
 
 
 def test_refusals_publish_nothing_and_print_the_sql(database):

@@ -19,23 +19,26 @@ def test_snapshot_replaces_the_table_in_one_commit(lakehouse):
 
 
 @pytest.mark.parametrize(
-    ("ending", "words"),
+    ("ending", "words", "kind"),
     [
-        ([], ["still open after 2 rows", "crashed or was killed"]),
-        ([b'{"type":"RECORD","stream":"items","rec'], ["still open after 2 rows"]),
-        ([receipt("failed", 2, error="the API is on fire")], ["the API is on fire"]),
-        ([receipt("complete", 3)], ["sent 3 rows but 2 arrived", "allow_filtered"]),
-        ([receipt("complete", 2, id="another")], ["still open"]),
-        ([receipt("running", id="another"), receipt("complete", 0, id="another")], ["opened another"]),
-        (["Traceback (most", receipt("complete", 2)], ["Line 5 is not a Singer message"]),
+        ([], ["still open after 2 rows", "crashed or was killed"], "interrupted"),
+        ([b'{"type":"RECORD","stream":"items","rec'], ["still open after 2 rows"], "interrupted"),
+        ([receipt("failed", 2, error="the API is on fire")], ["the API is on fire"], None),
+        ([receipt("failed", 2, error="it is down", error_kind="source_unavailable")], ["down"], "source_unavailable"),
+        ([receipt("failed", 2, error="it is odd", error_kind="of_a_later_release")], ["it is odd"], None),
+        ([receipt("complete", 3)], ["sent 3 rows but 2 arrived", "allow_filtered"], "incomplete"),
+        ([receipt("complete", 2, id="another")], ["still open"], "interrupted"),
+        ([receipt("running", id="another"), receipt("complete", 0, id="another")], ["opened another"], None),
+        (["Traceback (most", receipt("complete", 2)], ["Line 5 is not a Singer message"], None),
     ],
 )
-def test_snapshot_that_is_not_proven_leaves_the_table_and_prints_no_state(lakehouse, ending, words):
+def test_snapshot_that_is_not_proven_leaves_the_table_and_prints_no_state(lakehouse, ending, words, kind):
     lakehouse.load(snapshot([1])).ok()
     result = lakehouse.load(receipt("running"), schema(), records([8, 9]), ending).failed(*words)
     assert (lakehouse.ids(), lakehouse.delta().version(), result.out) == ([1], 0, b"")
     assert lakehouse.last_audit("execution_status", "rows_transferred", "verified") == ("Failed", 0, False)
     assert words[0] in lakehouse.last_audit("error")
+    assert lakehouse.last_audit("error_kind") == kind
 
 
 def test_crash_between_streams_is_seen(lakehouse):

@@ -30,6 +30,7 @@ from lakehouse_kit.errors import ConnectorError as ConnectorError
 from lakehouse_kit.errors import ErrorKind as ErrorKind
 from lakehouse_kit.errors import SchemaChangedError as SchemaChangedError
 from lakehouse_kit.errors import SnapshotGoneError as SnapshotGoneError
+from lakehouse_kit.errors import classified_as as classified_as
 from lakehouse_kit.errors import describe as describe
 from lakehouse_kit.errors import excerpt as excerpt
 from lakehouse_kit.errors import naming_stream as naming_stream
@@ -86,6 +87,7 @@ if TYPE_CHECKING:
     from lakehouse_kit.cloud.object_store import StoredFile as StoredFile
     from lakehouse_kit.cloud.storage_options import CLOUDS as CLOUDS
     from lakehouse_kit.cloud.token_cache import TokenCache as TokenCache
+    from lakehouse_kit.runtime.metrics import log_gauge as log_gauge
     from lakehouse_kit.shards.pool import ShardPool as ShardPool
     from lakehouse_kit.stream import LakehouseStream as LakehouseStream
     from lakehouse_kit.stream import LogStream as LogStream
@@ -93,6 +95,7 @@ if TYPE_CHECKING:
 
 # These import singer-sdk, which is slow, so they load on first use.
 _LAZY = {"LakehouseStream": "stream", "LogStream": "stream", "LakehouseTap": "tap", "ShardPool": "shards.pool"}
+_LAZY |= {"log_gauge": "runtime.metrics"}
 _LAZY |= {"FixedToken": "cloud.entra"}
 _LAZY |= {"EntraAuth": "cloud.entra", "TransientSignInError": "cloud.entra", "TokenCache": "cloud.token_cache"}
 _LAZY |= {"ObjectStore": "cloud.object_store", "StoredFile": "cloud.object_store", "CLOUDS": "cloud.storage_options"}

@@ -7,7 +7,7 @@ from contextlib import closing
 from singer_sdk.singerlib import Catalog
 
 from lakehouse_kit.config.settings import JsonSchema
-from lakehouse_kit.errors import ConnectorError, RelayedError, error_fields
+from lakehouse_kit.errors import ConnectorError, RelayedError, error_fields, error_from_fields
 from lakehouse_kit.protocol.blocks import Block
 from lakehouse_kit.protocol.schema_inference import nested_schema
 from lakehouse_kit.stream import LakehouseStream
@@ -62,7 +62,7 @@ def errors_in(catalog: Catalog | None, age_seconds: float) -> dict[str, Connecto
         if (description := entry.schema.description or "").startswith(_FAILED):
             text = description.removeprefix(_FAILED)
             # A catalog that release 3b73a1c left in Meltano's cache has the error as plain text.
-            errors[name] = error = ConnectorError(**json.loads(text)) if text.startswith("{") else RelayedError(text)
+            errors[name] = error = error_from_fields(json.loads(text)) if text.startswith("{") else RelayedError(text)
             if age_seconds > _FRESH_SECONDS:
                 error.remedy += _CACHED
     return errors

@@ -3,9 +3,10 @@
 import logging
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import StrEnum
+from typing import Any
 
 from lakehouse_kit.secrets import redact
 
@@ -32,11 +33,17 @@ class ErrorKind(StrEnum):
         """Whether the same run may succeed later, with nothing changed."""
         return self in (self.SOURCE_UNAVAILABLE, self.STORAGE_UNAVAILABLE, self.INCOMPLETE, self.INTERRUPTED)
 
+    @classmethod
+    def parse(cls, value: object) -> "ErrorKind | None":
+        """Return the kind that another process has named, or None if this release does not know it."""
+        return next((kind for kind in cls if kind == value), None)
+
 
 class ConnectorError(Exception):
     """A failure that the user can act on. Its message is the stream's name, the cause and the remedy.
 
     `sql` ends the message with statements for the user to copy. They are never cut: half of one may still run.
+    `kind` is None if it is not known. A subclass may set it for all of its errors.
     """
 
     kind: ErrorKind | None = None
@@ -85,6 +92,27 @@ def naming_stream(name: str) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def classified_as(kind: ErrorKind) -> Iterator[None]:
+    """Give `kind` to a `ConnectorError` that has none. It also works as a decorator, but not on a generator."""
+    try:
+        yield
+    except ConnectorError as error:
+        error.kind = error.kind or kind
+        raise
+
+
+def kind_of(error: BaseException) -> ErrorKind | None:
+    return error.kind if isinstance(error, ConnectorError) else None
+
+
+def common_kind(errors: Iterable[BaseException]) -> ErrorKind | None:
+    """Return the kind of an error that stands for all of these. One that a retry cannot mend goes first."""
+    kinds = list(map(kind_of, errors))
+    lasting = (kind for kind in kinds if kind and not kind.is_transient)
+    return next(lasting, kinds[0] if kinds and all(kinds) else None)
+
+
 def one_line(text: str) -> str:
     """Return all of `text` on one line, redacted."""
     return " ".join(_CONTROLS.sub(" ", redact(text)).split())
@@ -103,7 +131,7 @@ def in_stream(error: BaseException, stream: str | None) -> ConnectorError:
     # After a failed discovery, a pattern of Meltano's `select` stands in for the streams' names.
     if error.stream is not None or isinstance(error, RelayedError) or stream is None or "*" in stream:
         return error
-    return ConnectorError(error.cause, error.remedy, stream=stream, sql=error.sql)
+    return ConnectorError(error.cause, error.remedy, stream=stream, sql=error.sql, kind=error.kind)
 
 
 def describe(error: BaseException) -> str:
@@ -116,9 +144,15 @@ def describe(error: BaseException) -> str:
 
 
 def error_fields(error: ConnectorError) -> dict[str, str | None]:
-    """Return the redacted arguments that make the same error again."""
+    """Return the error as redacted JSON values, for a structured log or a catalog."""
     texts = {"cause": excerpt(error.cause, _MAX_LENGTH), "remedy": one_line(error.remedy), "sql": one_line(error.sql)}
-    return {"stream": error.stream, **texts}
+    return {"stream": error.stream, **texts, "kind": error.kind and error.kind.value}
+
+
+def error_from_fields(fields: Mapping[str, Any]) -> ConnectorError:
+    """Return the error that `error_fields` was given, perhaps in another release."""
+    cause, remedy, kind = fields["cause"], fields["remedy"], ErrorKind.parse(fields.get("kind"))
+    return ConnectorError(cause, remedy, stream=fields["stream"], sql=fields["sql"], kind=kind)
 
 
 def report(logger: logging.Logger, error: BaseException, stream: str | None = None) -> str:

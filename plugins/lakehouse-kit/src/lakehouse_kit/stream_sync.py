@@ -10,7 +10,7 @@ from msgspec import UNSET, structs
 
 from lakehouse_kit.bookmarks import HighWatermark, stored
 from lakehouse_kit.config.settings import JsonSchema
-from lakehouse_kit.errors import naming_stream
+from lakehouse_kit.errors import ErrorKind, naming_stream
 from lakehouse_kit.fields.stream_maps import MappedStream
 from lakehouse_kit.protocol.blocks import Block, column_values
 from lakehouse_kit.protocol.messages import Record, json_text
@@ -238,11 +238,11 @@ class StreamSync:
         line = f"Stream {self.stream.name!r}: read {self.rows_read:,} records."
         self.stream.logger.info("%s", line, extra={"progress": line})  # it repeats the last `record_count`
 
-    def fail(self, reason: str) -> None:
+    def fail(self, reason: str, kind: ErrorKind | None) -> None:
         if self.is_open:
             for writer in self._writers:
                 self._state.output.abandon(writer.mapped.name)
-            self._close(Status.FAILED, reason)
+            self._close(Status.FAILED, reason, kind)
 
     def _save_state(self, *, closing: bool) -> None:
         name = self.stream.name
@@ -297,13 +297,20 @@ class StreamSync:
 
     # Receipts
 
-    def _close(self, status: Status, error: str | None = None) -> None:
-        self._save_receipts(status, error=error)
+    def _close(self, status: Status, error: str | None = None, kind: ErrorKind | None = None) -> None:
+        self._save_receipts(status, error=error, error_kind=kind)
         self.is_open = False
         if self._metrics:
             self._metrics.close(succeeded=status is not Status.FAILED)
 
-    def _save_receipts(self, status: Status, *, error: str | None = None, parents: Sequence[Record] = ()) -> None:
+    def _save_receipts(
+        self,
+        status: Status,
+        *,
+        error: str | None = None,
+        error_kind: ErrorKind | None = None,
+        parents: Sequence[Record] = (),
+    ) -> None:
         """A receipt is kept under the name that the stream maps give, and counts the rows after their filters."""
         stream, fields, facts, given = self.stream, self._fields, self._facts, self._context.state
         has_state = given.is_from_a_run and bool(given.streams.get(stream.name))
@@ -331,6 +338,7 @@ class StreamSync:
                 nested_masks=fields.nested_masks,
                 separator=stream.tap.settings.separator,
                 error=error,
+                error_kind=error_kind and error_kind.value,
                 note=redact(facts.note) if isinstance(facts.note, str) else None,
                 replication_key=stream.replication_key if self.mode is Mode.CHANGES else None,
                 parents=fields.mapped_parents(mapped, parents) if parents else [],

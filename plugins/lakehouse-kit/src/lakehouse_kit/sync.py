@@ -6,7 +6,7 @@ from contextlib import closing
 from singer_sdk import Stream
 
 from lakehouse_kit.bookmarks import UnsortedError
-from lakehouse_kit.errors import ConnectorError, ReportedError, in_stream, report
+from lakehouse_kit.errors import ConnectorError, ReportedError, in_stream, kind_of, report
 from lakehouse_kit.protocol.blocks import Block
 from lakehouse_kit.protocol.messages import TargetGoneError
 from lakehouse_kit.protocol.output import Output
@@ -36,15 +36,14 @@ def sync(
             state.output.throttle.flush()
     except (Interrupted, SystemExit) as stop:
         # An exit with 0 in the middle of a stream would pass for a whole read.
-        error = (
-            stop if isinstance(stop, Interrupted) else ConnectorError("The tap exited before the end.", "See its log.")
-        )
+        exited = ConnectorError("The tap exited before the end.", "See its log.")
+        error = stop.as_error() if isinstance(stop, Interrupted) else exited
         with context.interrupts.held():
             for group in groups:
                 for member in group.members.values():
-                    member.fail(str(error))
+                    member.fail(str(error), error.kind)
             state.write()
-        raise error from None
+        raise (stop if isinstance(stop, Interrupted) else error) from None
     if any(not stream.is_active for stream in streams):
         raise ReportedError("A stream failed.")
 
@@ -140,6 +139,6 @@ class GroupSync:
         with self._context.interrupts.held():
             for member in self.members.values():
                 if any(one in streams for one in (member.stream, *member.stream.ancestors)):
-                    member.fail(reason)
+                    member.fail(reason, kind_of(error))
                     self._context.active.discard(member.stream)
             self._state.write(is_final=True)

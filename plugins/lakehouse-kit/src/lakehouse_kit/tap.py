@@ -133,7 +133,8 @@ class LakehouseTap(Plugin[T], Tap):
         except ConnectorError as error:
             if not is_under_meltano() or click.get_current_context().meta.get(_TEST) in ("all", "schema"):
                 raise
-            problem = ConnectorError(f"{cls.name} could not start: {error.cause}", error.remedy, stream=error.stream)
+            cause = f"{cls.name} could not start: {error.cause}"
+            problem = ConnectorError(cause, error.remedy, stream=error.stream, kind=error.kind)
             stand_in = type(cls.__name__, (_MisconfiguredTap,), {"name": cls.name, "problem": problem})
             return cast("LakehouseTap[Any]", stand_in(config={}, **documents))
 

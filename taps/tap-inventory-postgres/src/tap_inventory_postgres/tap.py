@@ -6,6 +6,7 @@ from lakehouse_kit import ConnectorError
 from lakehouse_kit.sql.errors import ConnectError
 from lakehouse_kit.sql.tap import DatabaseTap
 from tap_inventory_postgres.catalog import discovery
+from tap_inventory_postgres.change_log.lag import report_lag
 from tap_inventory_postgres.connection.factory import SessionFactory
 from tap_inventory_postgres.settings import TapSettings
 from tap_inventory_postgres.snapshot.shared import SharedSnapshot
@@ -38,6 +39,7 @@ class TapInventoryPostgres(DatabaseTap[TapSettings]):
     def check_prerequisites(self) -> tuple[list[ConnectorError], list[str] | None]:
         try:
             session, settings = self._sessions.session(), self.settings
+            report_lag(session, settings.replication_slot_name)
             return discovery.missing_schemas(session, settings) + discovery.missing_grants(session, settings), None
         except ConnectError as error:
             return self._sessions.diagnose(error)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, decode_json
-from lakehouse_kit.errors import ReportedError
+from lakehouse_kit.errors import ErrorKind, ReportedError
 from lakehouse_kit.protocol.messages import write_lines
 from lakehouse_kit.protocol.receipts import RECEIPT_KEY, Receipt, receipts_in
 from target_lakehouse_delta.background_commits import BackgroundCommits
@@ -76,7 +76,7 @@ class Coordinator:
         """Act on the commits that have ended in the background: print their STATE, or fail their stream."""
         self._background.collect()
 
-    def fail_run(self, error: str) -> None:
+    def fail_run(self, error: ReportedError) -> None:
         """Let the running commits end, so that their audit rows are right, and fail the streams that are open."""
         while self._background:
             with suppress(Exception):  # the run has failed already, and each stream keeps its own error
@@ -112,7 +112,8 @@ class Coordinator:
             self._print_state()
             return
         if stopped_by:  # SDK taps exit cleanly on a signal, so the end of the input proves nothing
-            raise ConnectorError(f"The run was stopped by {stopped_by} before the tap had finished.", "Run it again.")
+            cause = f"The run was stopped by {stopped_by} before the tap had finished."
+            raise ConnectorError(cause, "Run it again.", kind=ErrorKind.INTERRUPTED)
         for stream, policy in self._plain():
             self._attempt(stream, policy.on_end_of_input())
         self._commit_each(self.open_streams(), PlainPolicy.on_all_checked)
@@ -299,7 +300,9 @@ class Coordinator:
 
     def _stop_if_fatal(self, stream: StreamLoader) -> None:
         if stream.policy.phase is Phase.FATAL:
-            raise ReportedError(f"The run ended early. {stream.error}")
+            raise ReportedError(
+                f"The run ended early. {stream.error}", kind=stream.error.kind if stream.error else None
+            )
 
     def _plain(self) -> list[tuple[StreamLoader, PlainPolicy]]:
         return [(stream, stream.policy) for stream in self.open_streams() if isinstance(stream.policy, PlainPolicy)]

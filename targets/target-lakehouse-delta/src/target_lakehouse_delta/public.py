@@ -10,6 +10,7 @@ import msgspec
 import pyarrow as pa
 from deltalake import DeltaTable, write_deltalake
 
+from lakehouse_kit import ErrorKind
 from target_lakehouse_delta.arrow import widening
 from target_lakehouse_delta.audit import open_runs
 from target_lakehouse_delta.audit.audit_log import AUDIT_SCHEMA, AUDIT_TABLE, KILLED, AuditRow, append_rows
@@ -128,8 +129,12 @@ class Lakehouse(Locations):
     def auditor(self) -> RunAuditor:
         return RunAuditor(self.store, self.table_path(AUDIT_TABLE))
 
-    def audit_failure(self, run_id: str, started: datetime, extractor: str, error: str) -> None:
-        row = AuditRow(pipeline_run_id=run_id, run_timestamp=started, extractor=extractor).ended(error)
+    def audit_failure(
+        self, run_id: str, started: datetime, extractor: str, error: str, kind: str | None = None
+    ) -> None:
+        """Add a row for a run that failed before its target could write one. `kind` is an `ErrorKind`."""
+        row = AuditRow(pipeline_run_id=run_id, run_timestamp=started, extractor=extractor)
+        row = row.ended(error, kind=ErrorKind.parse(kind))
         append_rows(TableCache(self.store, self.table_path(AUDIT_TABLE)), [row])
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from itertools import chain
 from math import inf
 
-from lakehouse_kit.errors import ConnectorError, ReportedError, describe, report
+from lakehouse_kit.errors import ConnectorError, ReportedError, describe, kind_of, report
 from lakehouse_kit.fields.stream_maps import unused_maps
 from target_lakehouse_delta import logger
+from target_lakehouse_delta.audit.audit_log import AuditRow
 from target_lakehouse_delta.coordinator import Coordinator
 from target_lakehouse_delta.singer.chunks import ChunkReader
 from target_lakehouse_delta.singer.config_test import unless_config_test
@@ -38,15 +39,18 @@ def run(context: RunContext, chunks: ChunkReader) -> None:
     except Exception as error:
         if is_test:  # it is no run, so it gets no audit row
             raise
-        failure = str(error) if isinstance(error, ReportedError) else report(logger, error)
+        failure = (
+            error if isinstance(error, ReportedError) else ReportedError(report(logger, error), kind=kind_of(error))
+        )
         coordinator.fail_run(failure)
     coordinator.report_uncounted()
     failure = failure or next((stream.error for stream in coordinator.streams.values() if stream.error), None)
-    rows = context.audit_rows() or [context.blank_row.ended(failure)]
+    rows = context.audit_rows() or [_row_of_run(context, failure)]
     try:
         context.auditor.finalize(rows)
     except Exception as error:
-        raise ConnectorError(f"The audit rows are left for the next run to write: {describe(error)}") from error
+        cause = f"The audit rows are left for the next run to write: {describe(error)}"
+        raise ConnectorError(cause, kind=kind_of(error)) from error
     names = [*coordinator.streams, *(row.stream or "" for row in rows)]
     for name in (*context.settings.unused_streams(names), *unused_maps(context.settings, names)):
         logger.warning("No stream is named %r, so the settings for it had no effect.", name)
@@ -58,6 +62,11 @@ def run(context: RunContext, chunks: ChunkReader) -> None:
             logger.info("Stream %r: %s rows into %s (%s).", row.stream, count, row.target_table, row.load_method)
     if failure:
         raise ReportedError("The run failed.")
+
+
+def _row_of_run(context: RunContext, failure: ReportedError | None) -> AuditRow:
+    """Return the audit row of a run that has no stream."""
+    return context.blank_row.ended(str(failure), kind=failure.kind) if failure else context.blank_row.ended(None)
 
 
 def _read(context: RunContext, chunks: ChunkReader, lines: Iterator[bytes], coordinator: Coordinator) -> None:

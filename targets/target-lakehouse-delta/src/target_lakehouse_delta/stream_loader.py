@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, Record
-from lakehouse_kit.errors import describe, excerpt, report
+from lakehouse_kit.errors import ReportedError, describe, excerpt, kind_of, report
 from lakehouse_kit.fields.stream_maps import map_stream, pass_deletes
 from lakehouse_kit.protocol.receipts import COMMIT_COLUMNS, Mode, Receipt
 from lakehouse_kit.protocol.schema_inference import Inference, decode_json
@@ -30,7 +30,7 @@ class StreamLoader:
 
     def __init__(self, context: RunContext, name: str, policy: CommitPolicy) -> None:
         self._context, self.name, self.policy = context, name, policy
-        self.error: str | None = None
+        self.error: ReportedError | None = None
         # Stream maps can turn the stream into several, or none. Its first SCHEMA shows which.
         self.sinks = [_new_sink(context, name, context.blank_row)]
         self._receipt: Receipt | None = None  # the one that opened the current extract
@@ -146,11 +146,12 @@ class StreamLoader:
                 for sink in self.sinks:
                     self._add_note(sink.check_log_positions(receipt))
             case do.Fail(error):
-                self._carry_out(do.End(report(logger, error, self.name)))
+                self._carry_out(do.End(ReportedError(report(logger, error, self.name), kind=kind_of(error))))
             case do.End(error, proof):
                 self.error = self.error or error
+                text, kind = (str(self.error), self.error.kind) if self.error else (None, None)
                 for sink in self.all_sinks:
-                    sink.set_row(sink.row.ended(self.error, proof))
+                    sink.set_row(sink.row.ended(text, proof, kind=kind))
                 if self._metrics:
                     self._metrics.close(succeeded=self.error is None)
                 self._metrics = None

@@ -60,7 +60,7 @@ class TargetLakehouseDelta(Plugin[TargetSettings], Target):
                 settings = parse_settings(TargetSettings, location, resolve_secret)
                 if config.get("uri") or Path(settings.uri).is_dir():  # else the typo may be in `uri` itself
                     context = RunContext(settings)
-                    context.auditor.finalize([context.blank_row.ended(describe(error))])
+                    context.auditor.finalize([context.blank_row.ended(describe(error), kind=error.kind)])
             raise
 
     @classmethod

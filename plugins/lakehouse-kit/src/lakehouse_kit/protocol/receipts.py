@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.errors import ConnectorError, ErrorKind
 
 RECEIPT_KEY = "extract"
 WRAPPER_KEY = "with_receipts"  # at the top of a state. Its `extracts` has receipts by stream
@@ -82,6 +82,7 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     nested_masks: dict[str, str] = {}  # the same for the deselected fields inside objects
     separator: str | None = None  # if the tap flattens objects: what joins the names
     error: str | None = None
+    error_kind: str | None = None  # an `ErrorKind`. It is text, since a newer tap may know more of them
     note: str | None = None  # for the audit row of a run that succeeds
     # `changes` only: the column that the tap's bookmark is a value of. The tap may send rows from the bookmark again.
     replication_key: str | None = None
@@ -114,6 +115,7 @@ def refuse_miscount(source_rows: int | None, rows: int) -> None:
         raise ConnectorError(
             f"the source counted {source_rows:,} rows, but the snapshot has {rows:,}.",
             "Run again; if they still differ, correct how the tap reads or counts the rows.",
+            kind=ErrorKind.INCOMPLETE,
         )
 
 
@@ -142,6 +144,7 @@ def receipts_in(state: object) -> list[tuple[str, Receipt]]:
                     f"its receipt cannot be read ({error}).",
                     "Use a tap and a target of the same release.",
                     stream=stream,
+                    kind=ErrorKind.CONFIGURATION,
                 ) from None
     return [(stream, receipt) for stream, receipt in receipts if receipt.parents] or receipts
 

@@ -24,7 +24,7 @@ def one_line_errors(logger: logging.Logger) -> Iterator[None]:
     try:
         yield
     except Interrupted as stop:
-        logger.error("%s", stop)
+        report(logger, stop.as_error())
         sys.exit(stop.exit_code)
     except Exception as error:
         if not isinstance(error, ReportedError):

@@ -4,7 +4,8 @@ import logging
 import os
 import time
 from datetime import timedelta
-from typing import Any
+from enum import StrEnum
+from typing import Any, cast
 
 from singer_sdk.metrics import Metric, Point, Status, get_metrics_logger
 
@@ -48,6 +49,11 @@ class StreamMetrics:
     def _log(self, kind: str, metric: Metric, value: float, tags: dict[str, Any], **extra: str) -> None:
         point = Point(kind, metric, value, {"stream": self._stream, "pid": os.getpid(), **tags})
         get_metrics_logger().info("METRIC: %s", point, extra=extra)
+
+
+def log_gauge(metric: StrEnum, value: float, **tags: str) -> None:
+    """Log a Singer metric whose latest value is the current one."""
+    get_metrics_logger().info("METRIC: %s", Point("gauge", cast("Metric", metric), value, tags))
 
 
 def progress_line(rows: int, total: int | None, seconds: float) -> str:

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from lakehouse_kit.errors import ConnectorError, ErrorKind
+
 GRACE_SECONDS = 5.0
 
 
@@ -15,6 +17,9 @@ class Interrupted(BaseException):
     def __init__(self, signum: int) -> None:
         super().__init__(f"The tap was stopped by {signal.Signals(signum).name} before the end. Run it again.")
         self.exit_code = 128 + signum
+
+    def as_error(self) -> ConnectorError:
+        return ConnectorError(self, kind=ErrorKind.INTERRUPTED)
 
 
 class Interrupts:

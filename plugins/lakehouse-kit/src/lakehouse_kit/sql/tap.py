@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from lakehouse_kit.config.meltano import meltano_streams
 from lakehouse_kit.config.settings import nearest
-from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.errors import ConnectorError, ErrorKind, common_kind, error_fields
 from lakehouse_kit.sql.settings import DatabaseSettings
 from lakehouse_kit.sql.stream import DatabaseStream, stream_metadata
 from lakehouse_kit.tap import LakehouseTap
@@ -31,7 +31,8 @@ class DatabaseTap(LakehouseTap[D]):
         for name in self.settings.named_streams:
             if is_discovered and name not in names:  # a filter with a typo in that name would filter nothing
                 remedy = f"Did you mean {nearest(name, names)!r}? If it is new, refresh the catalog."
-                raise ConnectorError(f"The settings name the stream {name!r}, which the catalog lacks.", remedy)
+                cause = f"The settings name the stream {name!r}, which the catalog lacks."
+                raise ConnectorError(cause, remedy, kind=ErrorKind.CONFIGURATION)
 
     @property
     def catalog_dict(self) -> dict[str, Any]:
@@ -53,12 +54,12 @@ class DatabaseTap(LakehouseTap[D]):
         except ConnectorError as error:
             problems.append(error)
         for problem in problems:
-            self.logger.error("%s", problem)
+            self.logger.error("%s", problem, extra={"error": error_fields(problem)})
         if unchecked is None:
             super().run_connection_test()
         if problems:
             rest = f" Not checked yet: {', '.join(unchecked)}." if unchecked else ""
-            raise ConnectorError(f"{len(problems)} prerequisite(s) failed.{rest}")
+            raise ConnectorError(f"{len(problems)} prerequisite(s) failed.{rest}", kind=common_kind(problems))
         return True
 
 

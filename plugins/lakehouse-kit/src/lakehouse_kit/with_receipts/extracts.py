@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from lakehouse_kit.errors import ConnectorError, describe
 from lakehouse_kit.protocol.receipts import WRAPPER_KEY, Mode, Proof, Receipt, Stamp, Status, next_stamp, receipts_in
 from lakehouse_kit.with_receipts.catalog import Catalog
 from lakehouse_kit.with_receipts.messages import Lines
@@ -86,10 +87,11 @@ class Extracts:
             return b""
         return self._state_message({name: extract.receipt for name, extract in self._extracts.items()})
 
-    def fail(self, error: str) -> bytes:
+    def fail(self, error: ConnectorError) -> bytes:
         """Return the STATE that fails every extract. With none, a STATE would look like a run that had no rows."""
+        reason = {"error": describe(error), "error_kind": error.kind and error.kind.value}
         failed = {
-            name: replace(extract.receipt, status=Status.FAILED, proof=None, rows=extract.rows, error=error)
+            name: replace(extract.receipt, status=Status.FAILED, proof=None, rows=extract.rows, **reason)
             for name, extract in self._extracts.items()
         }
         return self._state_message(failed) if failed else b""

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from lakehouse_kit.config.meltano import extractor_name
-from lakehouse_kit.errors import ConnectorError, describe
+from lakehouse_kit.errors import ConnectorError, ErrorKind, classified_as, describe
 from lakehouse_kit.protocol.frequent_states import thin_states
 from lakehouse_kit.protocol.lines import whole_lines, widen_pipe
 from lakehouse_kit.protocol.messages import TargetGoneError, write_lines
@@ -52,7 +52,7 @@ def run(tap: Tap, command: list[str], catalog: str | None, state: str, own_state
         print(f"with-receipts | ERROR | {describe(error)}", file=sys.stderr)
         if extracts:
             with suppress(TargetGoneError):
-                write_lines(extracts.fail(describe(error)))
+                write_lines(extracts.fail(error))
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would report a closed pipe again as it exits
         _stop(tap)
         log.join(_LOG_SECONDS)
@@ -93,15 +93,19 @@ def _relay(tap: Tap, extracts: Extracts) -> bool:
 
 def _check_exit(code: int, signals: list[int], *, is_cut_off: bool, last_sync_failed: bool) -> None:
     if signals:  # singer-sdk's taps exit with 0 on a signal
-        raise ConnectorError(Interrupted(signals[0]))
+        raise Interrupted(signals[0]).as_error()
     if code < 0:
-        raise ConnectorError(f"The tap was killed by signal {-code} ({signal.strsignal(-code)}).", "Run it again.")
+        cause = f"The tap was killed by signal {-code} ({signal.strsignal(-code)})."
+        raise ConnectorError(cause, "Run it again.", kind=ErrorKind.INTERRUPTED)
     if code:
         raise ConnectorError(f"The tap failed with exit code {code}.", "See its log.")
     if last_sync_failed:
-        raise ConnectorError("The tap exited with 0, but reported that its last stream did not finish.", "See its log.")
+        cause = "The tap exited with 0, but reported that its last stream did not finish."
+        raise ConnectorError(cause, "See its log.", kind=ErrorKind.INCOMPLETE)
     if is_cut_off:
-        raise ConnectorError("The tap's output ends in the middle of a message.", "See its log.")
+        raise ConnectorError(
+            "The tap's output ends in the middle of a message.", "See its log.", kind=ErrorKind.INCOMPLETE
+        )
 
 
 def _shell_code(code: int) -> int:
@@ -117,6 +121,7 @@ def _stop(tap: Tap) -> None:
     tap.kill()
 
 
+@classified_as(ErrorKind.CONFIGURATION)
 def _read_catalog(path: str | None) -> Catalog:
     if path is None:
         return {}
@@ -129,6 +134,7 @@ def _read_catalog(path: str | None) -> Catalog:
         raise ConnectorError(f"{path} cannot be read as a Singer catalog.", remedy) from None
 
 
+@classified_as(ErrorKind.CONFIGURATION)
 def _read_own_state(text: str) -> WrapperState:
     try:
         return msgspec.json.decode(text, type=WrapperState)

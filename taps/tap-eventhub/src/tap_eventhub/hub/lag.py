@@ -3,11 +3,8 @@
 from collections.abc import Mapping
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, cast
 
-from singer_sdk import metrics
-
-from lakehouse_kit import LogStream
+from lakehouse_kit import LogStream, log_gauge
 from tap_eventhub.events import HubProperties
 from tap_eventhub.hub.positions import Positions
 
@@ -29,9 +26,8 @@ def report_lag(stream: LogStream, hub: HubProperties, positions: Positions, read
         elif partition in read_until:  # else its time is not known yet
             gauges[Lag.SECONDS] = seconds = max(0.0, (held.last_enqueued - read_until[partition]).total_seconds())
             parts[-1] += f" ({seconds:,.0f} s)"
-        tags = {"stream": stream.name, "partition": partition}
         for name, value in gauges.items():
-            metrics.log(metrics.get_metrics_logger(), metrics.Point("gauge", cast("Any", name), value, tags))
+            log_gauge(name, value, stream=stream.name, partition=partition)
     if others := [partition for partition in hub.partition_ids if partition not in hub.ranges]:
         parts.append(f"left to other runs: {', '.join(others)}")
     if parts:

@@ -14,6 +14,7 @@ from tap_inventory_postgres.catalog.relations import SystemCatalog
 from tap_inventory_postgres.catalog.stream import RelationStream
 from tap_inventory_postgres.change_log import publication, resume
 from tap_inventory_postgres.change_log.buffer import ChangeBuffer
+from tap_inventory_postgres.change_log.lag import report_lag
 from tap_inventory_postgres.change_log.pgoutput import Begin, Change, Commit, Layout, Truncate
 from tap_inventory_postgres.change_log.publication import LoggedTable
 from tap_inventory_postgres.change_log.slot import Slot, format_lsn, parse_lsn
@@ -59,6 +60,8 @@ class ChangeLogReader:
                 yield Failure(error, [stream])
         if logged := [stream for stream in streams if stream not in unlogged]:
             yield from _isolated(logged, self._replicate(tables))
+        if all(stream.limit is None for stream in streams):  # `--test` has reported it already
+            report_lag(session, self._sessions.settings.replication_slot_name)
         session.close()
         # They come last: the target holds back the others' checkpoints while a snapshot is open.
         shared = SharedSnapshot(self._sessions)

@@ -17,8 +17,8 @@ from tap_inventory_postgres.connection.session import APPLICATION, Session, Stal
 RESNAPSHOT = "To take new snapshots, run the tap without its state (meltano run --full-refresh)."
 _BUSY_SECONDS = 10
 _STATUS = """
-SELECT pg_size_pretty(pg_current_wal_lsn() - restart_lsn), confirmed_flush_lsn::text,
-    plugin = 'pgoutput' AND database = current_database(), restart_lsn IS NULL OR to_jsonb(s) ->> 'wal_status' = 'lost'
+SELECT confirmed_flush_lsn::text, plugin = 'pgoutput' AND database = current_database(),
+    restart_lsn IS NULL OR to_jsonb(s) ->> 'wal_status' = 'lost'
 FROM pg_replication_slots s WHERE slot_name = {slot}
 """
 
@@ -47,7 +47,7 @@ class Slot:
     def _confirmed_position(self) -> int | None:
         deadline, slot = time.monotonic() + _BUSY_SECONDS, f"the slot {self.name!r}"
         while rows := self._session.rows(self._status_sql):
-            ((_, confirmed, is_ours, is_lost),) = rows
+            ((confirmed, is_ours, is_lost),) = rows
             if not is_ours:
                 remedy = "Set another replication_slot_name."
                 raise ConnectorError(f"{slot} belongs to another database or plugin.", remedy)
@@ -71,7 +71,6 @@ class Slot:
         if stored > self.confirmed:
             sql = f"SELECT pg_replication_slot_advance({literal(self.name)}, '{format_lsn(stored)}')"
             self._retry_if_busy(self._session, sql)
-        logger.info("The slot %r retains %s of log.", self.name, self._session.value(self._status_sql))
 
     def export_snapshot(self) -> tuple[int, str]:
         """Return a position and the snapshot that the log continues from there. The first one creates the slot."""

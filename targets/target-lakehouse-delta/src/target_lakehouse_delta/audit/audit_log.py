@@ -8,6 +8,7 @@ import msgspec
 import pyarrow as pa
 from msgspec.structs import asdict, fields, replace
 
+from lakehouse_kit import ErrorKind
 from lakehouse_kit.protocol.receipts import Proof
 from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
 from target_lakehouse_delta.delta import transaction
@@ -46,7 +47,7 @@ class AuditRow(msgspec.Struct, frozen=True, kw_only=True):
     finished_at: datetime | None = None
     error: str | None = None
     note: str | None = None
-    error_kind: str | None = None
+    error_kind: str | None = None  # an `ErrorKind`. It is text, since a newer release may know more of them
 
     def plus(self, outcome: Outcome) -> Self:
         return replace(
@@ -58,12 +59,13 @@ class AuditRow(msgspec.Struct, frozen=True, kw_only=True):
             schema_changes="; ".join(filter(None, (self.schema_changes, *outcome.changes))) or None,
         )
 
-    def ended(self, error: str | None, proof: Proof = Proof.NONE) -> Self:
+    def ended(self, error: str | None, proof: Proof = Proof.NONE, *, kind: ErrorKind | None = None) -> Self:
         """A failed load has no proof."""
         return replace(
             self,
             execution_status="Succeeded" if error is None else "Failed",
             error=error,
+            error_kind=kind and kind.value,
             proof=proof if error is None else None,
             verified=error is None and proof.verifies,
             finished_at=datetime.now(UTC),

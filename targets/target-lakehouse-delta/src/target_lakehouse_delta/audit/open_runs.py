@@ -11,12 +11,13 @@ from datetime import UTC, datetime, timedelta
 from typing import IO
 
 import msgspec
+from msgspec.structs import asdict, replace
 from obstore.exceptions import BaseError
 
-from lakehouse_kit import ConnectorError, describe
+from lakehouse_kit import ConnectorError, ErrorKind, describe
 from lakehouse_kit.config.private_files import Owner
 from target_lakehouse_delta import logger
-from target_lakehouse_delta.audit.audit_log import AuditRow, append_rows
+from target_lakehouse_delta.audit.audit_log import KILLED, AuditRow, append_rows
 from target_lakehouse_delta.delta import write_errors
 from target_lakehouse_delta.delta.destination import TableWrite
 from target_lakehouse_delta.delta.table_cache import TableCache
@@ -49,7 +50,9 @@ class OpenRun(Owner, frozen=True, kw_only=True):
         """Return a dead run's audit rows. They count each of its last commits that was made."""
         commits = filter(None, (self.pending, *self.more_pending))
         done = {one.row.stream: one.row.plus(outcome) for one in commits if (outcome := one.write.outcome(store))}
-        return [done.get(row.stream, row) for row in self.rows]
+        rows = [done.get(row.stream, row) for row in self.rows]
+        # The file has no kind for these, since such a row means a running stream while the run is alive.
+        return [replace(row, error_kind=ErrorKind.INTERRUPTED.value) if row.error == KILLED else row for row in rows]
 
 
 class RunAuditor:
@@ -58,7 +61,7 @@ class RunAuditor:
     def __init__(self, store: Store, audit_table: str) -> None:
         self._store = store
         self._path = f"{FOLDER}/{uuid.uuid4().hex}.json"
-        self._run = OpenRun(**msgspec.structs.asdict(Owner.of(os.getpid())), audit_table=audit_table)
+        self._run = OpenRun(**asdict(Owner.of(os.getpid())), audit_table=audit_table)
         self._audit_log = TableCache(store, audit_table)
         self._emptied = recover_dead_runs(store)
         self._reserve, self._second_reserve = _reserve_space(store), _reserve_space(store)
@@ -69,7 +72,7 @@ class RunAuditor:
         """Save the rows to write if the run dies now."""
         with self._lock:
             first, more = next(iter(pending), None), list(pending[1:])
-            self._run = msgspec.structs.replace(self._run, rows=rows, pending=first, more_pending=more)
+            self._run = replace(self._run, rows=rows, pending=first, more_pending=more)
             try:
                 self._save()
             except (BaseError, OSError) as error:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError, describe
+from lakehouse_kit.errors import ConnectorError, ErrorKind, describe, kind_of
 from target_lakehouse_delta.audit.audit_log import AuditRow
 from target_lakehouse_delta.audit.open_runs import RunAuditor
 from target_lakehouse_delta.delta.maintenance.restore import restore
@@ -28,7 +28,8 @@ def restore_tables(
 ) -> list[AuditRow]:
     """Restore the tables in order. Then call `reset_state` with the restore's run id, for a note on what comes next."""
     blank = AuditRow(pipeline_run_id=str(uuid.uuid4()), run_timestamp=datetime.now(UTC), load_method="restore")
-    rows = [replace(blank, stream=one.name, target_table=one.name).ended(_INTERRUPTED) for one in restores]
+    rows = [replace(blank, stream=one.name, target_table=one.name) for one in restores]
+    rows = [row.ended(_INTERRUPTED, kind=ErrorKind.INTERRUPTED) for row in rows]
     auditor.save_progress(rows)
     try:
         for at, (_, now, earlier, changes) in enumerate(restores):
@@ -46,8 +47,8 @@ def restore_tables(
         done = {"execution_status": "Restored", "proof": None}
         rows = [replace(row.ended(None), note=f"{row.note} {next_step}", **done) for row in rows]
     except Exception as error:
-        failure = ConnectorError(describe(error), _INTERRUPTED)
-        rows = [row.ended(str(failure)) for row in rows]
+        failure = ConnectorError(describe(error), _INTERRUPTED, kind=kind_of(error))
+        rows = [row.ended(str(failure), kind=failure.kind) for row in rows]
         raise failure from error
     finally:
         auditor.finalize(rows)

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from lakehouse_kit import ConnectorError, Record
+from lakehouse_kit.errors import ReportedError
 from lakehouse_kit.protocol.receipts import Proof, Receipt, Stamp
 
 
@@ -65,5 +66,5 @@ class Fail(Action, frozen=True):
 
 
 class End(Action, frozen=True):
-    error: str | None = None  # a failure that is in the log already
+    error: ReportedError | None = None
     proof: Proof = Proof.NONE

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError
+from lakehouse_kit.errors import ErrorKind, ReportedError
 from target_lakehouse_delta.commit import actions as do
 from target_lakehouse_delta.commit.policy import CommitPolicy, Decision, Phase, RowLabel
 from target_lakehouse_delta.remedies import use_receipts
@@ -80,7 +81,7 @@ class PlainPolicy(CommitPolicy, frozen=True, kw_only=True):
                 f"{use_receipts()}. Or, if the stream has a key, set load_method: upsert for it under streams, which "
                 "keeps the rows that a run does not send."
             )
-            return self.on_error(ConnectorError(cause, remedy))
+            return self.on_error(ConnectorError(cause, remedy, kind=ErrorKind.CONFIGURATION))
         return self._then(do.Checkpoint(), do.DryRun(self._last_commit()))
 
     def on_all_checked(self) -> Decision:
@@ -93,7 +94,7 @@ class PlainPolicy(CommitPolicy, frozen=True, kw_only=True):
         # A stream that was refused for having no receipt must not end the run of those that have one.
         return super().on_error(error, self.phase if self.phase is Phase.FAILED else phase)
 
-    def on_run_failed(self, error: str) -> Decision:
+    def on_run_failed(self, error: ReportedError) -> Decision:
         is_whole = self.has_replaced and self.opened is None and not self._waiting_rows()
         return self._then(do.End(), phase=Phase.SUCCEEDED) if is_whole else super().on_run_failed(error)
 

@@ -6,6 +6,7 @@ from typing import Self
 from msgspec import Struct
 from msgspec.structs import replace
 
+from lakehouse_kit.errors import ReportedError
 from target_lakehouse_delta.commit.actions import Action, Checkpoint, Commit, Discard, End, Fail
 from target_lakehouse_delta.settings import StreamSettings
 
@@ -95,7 +96,7 @@ class CommitPolicy(Struct, frozen=True, kw_only=True):
         """A message was invalid, or an action failed."""
         return self._then(Fail(error), Discard(), phase=phase or Phase.FATAL)
 
-    def on_run_failed(self, error: str) -> "Decision":
+    def on_run_failed(self, error: ReportedError) -> "Decision":
         """The run has failed, through no fault of this stream."""
         return self._then(Discard(), End(error), phase=Phase.FAILED)
 

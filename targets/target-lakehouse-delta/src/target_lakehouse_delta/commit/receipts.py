@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from lakehouse_kit.errors import ConnectorError, RelayedError, excerpt
+from lakehouse_kit.errors import ConnectorError, ErrorKind, RelayedError, excerpt
 from lakehouse_kit.protocol.receipts import Mode, Proof, Receipt, Stamp, Status, digest, refuse_miscount
 from target_lakehouse_delta.commit import actions as do
 from target_lakehouse_delta.commit.policy import CommitPolicy, Decision, Phase, RowLabel
@@ -77,9 +77,8 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
     def on_commit_due(self) -> "_Decision":
         return self._commit(final=False) if self.counts.checkpointed else self._then()
 
-    def on_end_of_input(self, cause: str, remedy: str, phase: Phase = Phase.ABORTED) -> Decision:
-        error = ConnectorError(f"the extract was still open after {self._arrived():,} rows: {cause}", remedy)
-        return self._abort(error, phase)
+    def on_end_of_input(self, cause: str, remedy: str) -> Decision:
+        return self._abort(self._still_open(cause, remedy, ErrorKind.INTERRUPTED))
 
     def on_error(self, error: Exception, phase: Phase | None = None) -> Decision:
         # The other streams go on, but a log may never end, and its failure would stay unseen.
@@ -88,9 +87,12 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
     def _arrived(self) -> int:
         return self.counts.received - self.uncounted
 
+    def _still_open(self, cause: str, remedy: str, kind: ErrorKind | None = None) -> ConnectorError:
+        return ConnectorError(f"the extract was still open after {self._arrived():,} rows: {cause}", remedy, kind=kind)
+
     def _open(self, receipt: Receipt) -> Decision:
         if self.extract_ids and self.is_open:
-            return self.on_end_of_input("the tap opened another.", "Check the tap.", Phase.FAILED)
+            return self._abort(self._still_open("the tap opened another.", "Check the tap."), Phase.FAILED)
         return self._then(
             do.OpenExtract(receipt),
             phase=Phase.OPEN,
@@ -122,10 +124,12 @@ class ReceiptPolicy(CommitPolicy, frozen=True, kw_only=True):
     def _close(self, receipt: Receipt) -> Decision:
         arrived, sent = self._arrived(), receipt.rows or 0
         if receipt.status is Status.FAILED:
-            unexplained = ConnectorError("the tap failed and gave no reason.", "See its log.")
-            return self._abort(RelayedError(excerpt(receipt.error, 1500)) if receipt.error else unexplained)
+            kind = ErrorKind.parse(receipt.error_kind)
+            unexplained = ConnectorError("the tap failed and gave no reason.", "See its log.", kind=kind)
+            return self._abort(RelayedError(excerpt(receipt.error, 1500), kind=kind) if receipt.error else unexplained)
         if not self.in_step:
-            error = ConnectorError(f"the tap sent {sent:,} rows but {arrived:,} arrived.", self._miscount_remedy(sent))
+            cause = f"the tap sent {sent:,} rows but {arrived:,} arrived."
+            error = ConnectorError(cause, self._miscount_remedy(sent), kind=ErrorKind.INCOMPLETE)
             return self._abort(error, Phase.FAILED)
         lacks_schema = not self.has_schema and not sent
         if receipt.status is Status.PARTIAL and lacks_schema:  # the tap has skipped the stream, and its note says why
