@@ -42,6 +42,7 @@ def audit_row(table, at, status="Succeeded", rows=0, **fields):
         "stream": table,
         "target_table": table,
         "rows_transferred": rows,
+        "rows_inserted": rows,
         "verified": status == "Succeeded",
         "table_version": 0 if table and status != "Failed" else None,
     } | fields

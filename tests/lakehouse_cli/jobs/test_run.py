@@ -3,11 +3,20 @@
 import json
 import sqlite3
 import sys
+import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from tests.lakehouse_cli.fixtures import Gate
-from tests.support.programs import finish
+import psutil
+import pytest
+
+from lakehouse_cli.jobs import process_group
+from lakehouse_cli.jobs.run_store import RunStore
+from lakehouse_cli.project.meltano_project import Project
+from lakehouse_cli.project.system_database import read_runs
+from tests.lakehouse_cli.fixtures import PATIENCE, Gate
+from tests.support.programs import finish, wait_for
 from tests.support.singer import record, schema
 
 
@@ -51,17 +60,89 @@ def test_a_killed_target_gets_its_one_failed_row_and_a_second_start_is_refused(p
     assert outcomes(project) == [("tap-items", "Failed")]
 
 
-def test_a_killed_meltano_is_named_and_leaves_no_tap_waiting_for_its_source(project):
+def add_script(project, script):
     tap = project.folder / "tap"
-    tap.write_text("#!/bin/sh\nkill -9 $PPID\nexec sleep 600\n")
+    tap.write_text(f"#!/bin/sh\n{script}\n")
     tap.chmod(0o755)
-    project.extractors.append({"name": "tap-other", "namespace": "tap_other", "executable": "./tap"})
-    project.jobs.append({"name": "other", "tasks": ["tap-other target-lakehouse"]})
-    project.save()
+    if not project.jobs:
+        project.extractors.append({"name": "tap-other", "namespace": "tap_other", "executable": "./tap"})
+        project.jobs.append({"name": "other", "tasks": ["tap-other target-lakehouse"]})
+        project.save()
+    return RunStore(Project(project.folder, None), "other")
+
+
+ONE_ROW = "\n".join(f"echo '{json.dumps(message)}'" for message in (schema(), record({"id": 1})))
+DEAF = "trap '' TERM\ntouch started\nexec sleep 600"
+
+
+def test_a_killed_meltano_is_named_leaves_no_tap_waiting_for_its_source_and_holds_up_no_run(project):
+    add_script(project, "kill -9 $PPID\nexec sleep 600")
     project.call("run", "other").refused("Meltano was killed")
     assert not project.processes() and outcomes(project) == [("tap-other", "Failed")]
-    refused = project.call("run", "other", "--json").json
-    assert refused["state"] == "busy" and "five minutes" in refused["error"] and len(outcomes(project)) == 1
+    assert [record.result for record in read_runs("sqlite:///.meltano/meltano.db", project.folder)] == ["killed"]
+
+
+def test_a_run_killed_with_its_meltano_has_failed_and_starts_again_at_once_but_never_beside_a_live_one(project):
+    store = add_script(project, DEAF)
+    first = project.start("run", "other")
+    wait_for((project.folder / "started").exists, "the tap", PATIENCE)
+    run = store.read()
+    first.kill()
+    first.wait()
+    assert project.call("run", "other", "--json").json["state"] == "busy"
+    assert (store.read().run_id, store.read().state) == (run.run_id, "running")
+
+    for process in (psutil.Process(run.meltano.pid), *project.processes("target-lakehouse-delta")):
+        process.kill()
+    wait_for(lambda: not store.is_running, "Meltano's end")
+    killed = store.read()
+    assert (killed.state, killed.was_stopped, killed.error_kind) == ("stopped", False, "interrupted")
+    project.lakehouse.path.mkdir(exist_ok=True)
+    assert [(one["state"], one["last_error_kind"]) for one in project.status().values()] == [("failed", "interrupted")]
+    assert project.processes("sleep 600")
+
+    add_script(project, ONE_ROW)
+    project.call("run", "other").ok()
+    assert not project.processes() and project.lakehouse.ids() == [1]
+    good, failed = project.call("runs", "--table", "items", "--json").json
+    assert (failed["pipeline_run_id"], failed["execution_status"]) == (run.run_id, "Failed")
+    assert failed["duration_seconds"] == pytest.approx((killed.finished_at - run.started_at).total_seconds())
+    whole = store.read()
+    assert good["duration_seconds"] == pytest.approx((whole.finished_at - whole.started_at).total_seconds())
+    assert sorted(outcomes(project)) == [("tap-other", "Failed"), ("tap-other", "Succeeded")]
+
+
+def test_stop_ends_a_tap_that_ignores_sigterm(project, monkeypatch):
+    monkeypatch.setattr(process_group, "STOP_SECONDS", 1)
+    store = add_script(project, DEAF)
+    assert not store.stop()
+
+    def stop():
+        wait_for((project.folder / "started").exists, "the tap", PATIENCE)
+        store.stop()
+
+    threading.Thread(target=stop).start()
+    run = project.call("run", "other", "--json").json
+    assert (run["state"], run["was_stopped"], run["error_kind"]) == ("stopped", True, "interrupted")
+    assert not project.processes() and outcomes(project) == [("tap-other", "Failed")]
+    assert "running" not in {one.result for one in read_runs("sqlite:///.meltano/meltano.db", project.folder)}
+
+
+def test_of_starts_at_the_same_time_one_runs_and_keeps_its_record(project):
+    store = add_script(project, f"echo run >> started\nuntil [ -e go ]; do sleep 0.1; done\n{ONE_ROW}")
+    ids = [str(uuid.uuid4()) for _ in range(2)]
+    with ThreadPoolExecutor() as pool:
+        processes = list(pool.map(store.start, ids))
+    try:
+        wait_for(lambda: any(one.poll() for one in processes) and (project.folder / "started").exists(), "a loser")
+        winner = store.read()
+        assert project.call("run", "other", "--run-id", winner.run_id, "--json").json["state"] == "busy"
+        assert store.read().state == "running"
+    finally:
+        (project.folder / "go").touch()
+    assert sorted(one.wait(PATIENCE) for one in processes) == [0, 1]
+    assert sorted(store.read(run_id).state for run_id in ids) == ["busy", "succeeded"]
+    assert store.read().state == "succeeded" and (project.folder / "started").read_text() == "run\n"
 
 
 def test_another_projects_tap_that_dies_between_two_lines_is_a_failure_in_its_own_words(project):

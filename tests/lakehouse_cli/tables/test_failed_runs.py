@@ -230,3 +230,16 @@ def test_every_load_of_a_failed_run_fails_and_no_other_unless_the_runs_overlap(p
             assert entry["execution_status"] == "Failed"
         elif shares_ids or not rivals:
             assert entry["execution_status"] == "Succeeded"
+
+
+def test_a_plain_meltano_runs_time_is_the_whole_runs(shop):
+    run(shop, SHOP, ago(minutes=5), "SUCCESS", "orders")
+    load(shop, ago(minutes=2), "orders")
+    assert [entry["duration_seconds"] for entry in shop.call("runs", "--json").json] == [3, 10]
+
+
+def test_a_failure_that_was_mended_does_not_come_back_when_the_lakehouse_is_emptied(shop):
+    run(shop, SHOP, ago(minutes=9), "FAIL")
+    run(shop, SHOP, ago(minutes=5), "SUCCESS")
+    shop.lakehouse.path.mkdir()
+    assert states(shop) == {}

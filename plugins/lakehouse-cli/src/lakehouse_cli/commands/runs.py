@@ -5,12 +5,13 @@ from functools import partial
 import click
 
 from lakehouse_cli.commands.options import report_options
-from lakehouse_cli.output import echo, print_json, print_table, state_cell
+from lakehouse_cli.output import echo, print_json, print_table, span, state_cell
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.meltano_runs import meltano_runs
 from lakehouse_cli.project.settings import matches
-from lakehouse_cli.tables.audit_entries import FAILED, AuditEntry, label_of
+from lakehouse_cli.tables.audit_entries import FAILED, AuditEntry
 from lakehouse_cli.tables.history import History
+from lakehouse_cli.tables.run_list import RunList
 from lakehouse_kit import ConnectorError, excerpt
 
 _ERROR_WIDTH = 80
@@ -31,21 +32,25 @@ def command(run_id: str | None, table: str | None, failed: bool, limit: int, as_
     history = History(context.lakehouse(), partial(meltano_runs, context))
     if history.warning:
         echo(f"Warning: {history.warning}", err=True)
-    wanted: dict[str, str | list[str]] = {"execution_status": FAILED} if failed else {}
-    if table:
-        wanted["target_table"] = [name for name in history.values("target_table") if matches(name, table)]
-        if not wanted["target_table"]:
-            raise ConnectorError(f"No run went into {table!r}.", "`lakehouse status` lists the tables.")
+    runs, tables, status = RunList(history), None, FAILED if failed else None
+    if table and not (tables := [name for name in (*runs.tables, *history.data_tables) if matches(name, table)]):
+        raise ConnectorError(f"No run went into {table!r}.", "`lakehouse status` lists the tables.")
     if run_id:
-        wanted["pipeline_run_id"] = history.whole_id(run_id)
-    entries = history.entries(None if run_id else limit, **wanted)
+        entries = [
+            entry
+            for entry in runs.run(history.whole_id(run_id))
+            if status in (None, entry["execution_status"]) and (not tables or set(tables) & set(entry["tables"]))
+        ]
+    else:
+        entries = runs.entries(limit, tables=tables, status=status)
     if as_json:
         print_json(entries)
     elif not entries:
         echo("No such run is on record.")
     elif run_id:
         for entry in entries:
-            details = [(name, value) for name, value in entry.items() if value is not None and name != "stream"]
+            shown = entry | {"tables": ", ".join(entry["tables"])}
+            details = [(name, value) for name, value in shown.items() if value is not None and name != "stream"]
             print_table([entry["stream"] or "(no stream)", ""], details)
             echo()
     else:
@@ -58,11 +63,11 @@ def command(run_id: str | None, table: str | None, failed: bool, limit: int, as_
 def _line(entry: AuditEntry) -> list[object]:
     return [
         entry["pipeline_run_id"][:13],
-        entry["run_timestamp"],
-        entry["finished_at"] and entry["finished_at"] - entry["run_timestamp"],
-        label_of(entry),
+        entry["started_at"],
+        None if entry["duration_seconds"] is None else span(entry["duration_seconds"]),
+        excerpt(", ".join(entry["tables"]), _ERROR_WIDTH),
         state_cell(entry["execution_status"]),
-        entry["rows_transferred"],
+        entry["rows_written"],
         entry["verified"],
         entry["proof"],
         entry["error"] and excerpt(entry["error"], _ERROR_WIDTH),

@@ -11,9 +11,11 @@ from lakehouse_cli.output import ago, echo, print_json, print_table, span, state
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.meltano_runs import meltano_runs
 from lakehouse_cli.project.settings import select_tables
+from lakehouse_cli.tables.audit_entries import rows_written
 from lakehouse_cli.tables.health import Health, is_well, table_health
 from lakehouse_cli.tables.history import History
 from lakehouse_cli.tables.lateness import Lateness
+from lakehouse_cli.tables.plain_words import plain_effect
 
 
 @click.command("status")
@@ -53,7 +55,7 @@ def _print(found: list[Health]) -> None:
             health.rows,
             health.last_run and ago(health.loaded_at) + (", loading" if health.is_loading else ""),
             health.last_run and health.last_run["run_timestamp"],
-            health.last_run and health.last_run["rows_transferred"],
+            health.last_run and rows_written(health.last_run),
             health.verified,
             health.proof,
             health.owner,
@@ -72,6 +74,8 @@ def _print(found: list[Health]) -> None:
         if health.last_error:
             label = "failed" if health.state in ("failed", "unreadable") else "has recovered; it last failed"
             remarks.append(f"{health.table} {label} {ago(health.last_error_at)}: {health.last_error}")
+        if health.state == "failed" and health.rows is not None:
+            remarks.append(f"{health.table}: {plain_effect(health)}")
         if health.state == "failed" and health.rows is None and not health.loaded_at:
             remarks.append(f"{health.table} was never loaded. To hide it, list it under retired in meltano.yml.")
     for line in ["", *remarks] if remarks else []:

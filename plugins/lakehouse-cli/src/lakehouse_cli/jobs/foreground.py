@@ -11,7 +11,7 @@ from lakehouse_cli.jobs.run_store import JobRun
 from lakehouse_cli.jobs.runner import Runner
 from lakehouse_cli.output import echo, plain, print_json, print_table, span, state_cell
 from lakehouse_cli.project.context import CliContext
-from lakehouse_cli.tables.audit_entries import label_of
+from lakehouse_cli.tables.audit_entries import is_empty_dead_letter, label_of, rows_written
 
 
 def run_and_show(job: str, run_id: str, options: list[str], meltano: Process, *, as_json: bool) -> JobRun:
@@ -31,7 +31,7 @@ def run_and_show(job: str, run_id: str, options: list[str], meltano: Process, *,
             progress.update(task, description=plain(status), total=total, completed=fraction or 0)
     run = runner.job_run
     if as_json:
-        internal = ("pid", "process_started", "message", "fraction")
+        internal = ("process", "meltano", "message", "fraction")
         print_json({key: value for key, value in msgspec.structs.asdict(run).items() if key not in internal})
     else:
         _print(run)
@@ -39,11 +39,11 @@ def run_and_show(job: str, run_id: str, options: list[str], meltano: Process, *,
 
 
 def _print(run: JobRun) -> None:
-    if run.streams:
+    if entries := [entry for entry in run.streams if not is_empty_dead_letter(entry)]:
         figures = itemgetter("rows_transferred", "source_rows", "verified", "proof", "schema_changes")
-        rows = [[label_of(entry), state_cell(entry["execution_status"]), *figures(entry)] for entry in run.streams]
-        headers = ["Table", "Status", "Rows", "At the source", "Verified", "Proof", "Schema changes"]
-        print_table(headers, rows, right=headers[2:4])
+        rows = [[label_of(one), state_cell(one["execution_status"]), rows_written(one), *figures(one)] for one in entries]
+        headers = ["Table", "Status", "Rows written", "Received", "At the source", "Verified", "Proof", "Schema changes"]
+        print_table(headers, rows, right=headers[2:5])
     if run.finished_at and run.state != "busy":
         took = span((run.finished_at - run.started_at).total_seconds())
         echo(f"Job {run.job!r} {run.state} after {took}. Run id: {run.run_id}")

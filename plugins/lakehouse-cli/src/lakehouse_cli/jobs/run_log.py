@@ -5,10 +5,11 @@ from typing import Any
 
 import msgspec
 
-from lakehouse_cli.project.log_parsing import ErrorFields, LogLine, Metric, discovery_error, parse_record
-from lakehouse_kit import excerpt
+from lakehouse_cli.project.log_parsing import ErrorFields, LogLine, Metric, discovery_error, discovery_error_kind, parse_record
+from lakehouse_kit import ErrorKind, excerpt
 
 _MAX_ERRORS = 3
+_KILLED = (-9, -15)  # the exit codes after SIGKILL and SIGTERM
 
 
 class RunLog(msgspec.Struct):
@@ -24,6 +25,7 @@ class RunLog(msgspec.Struct):
     errors: dict[str, ErrorFields] = {}
     _rows: Counter[str] = msgspec.field(default_factory=Counter)
     _reason: str | None = None
+    _kind: str | None = None
     _failed_program: str = "meltano"
     _last_lines: dict[str, str] = {}  # of "meltano", and of each type of plugin
 
@@ -78,14 +80,24 @@ class RunLog(msgspec.Struct):
         self.failed_to_start = not codes and event["block_type"] == "ExtractLoadBlocks"
         if failed:
             reason += f" (exit code {', '.join(map(str, failed.values()))})"
+            self._kind = ErrorKind.INTERRUPTED if all(code in _KILLED for code in failed.values()) else None
         elif "\n" in reason:
+            self._kind = discovery_error_kind(reason)
             reason = f"Discovery failed: {discovery_error(reason)}"
         self._reason, self._failed_program = self._reason or reason, next(iter(failed), "")
+
+    def failure_kind(self, exit_code: int) -> str | None:
+        """Return the `ErrorKind` of the failure, if it is known."""
+        if exit_code < 0 or self.timed_out:
+            return ErrorKind.INTERRUPTED
+        if self.errors:
+            return next((error.kind for error in self.errors.values() if error.kind), None)
+        return self._kind
 
     def failure(self, exit_code: int) -> str:
         """Return why the run failed, in one line."""
         if exit_code < 0:
-            return f"Meltano was killed by signal {-exit_code}. Run the job again once five minutes have passed."
+            return f"Meltano was killed by signal {-exit_code}. Run it again."
         if self.errors:
             return " ".join(self.errors)
         reason = excerpt(self._reason or f"Meltano ended with exit code {exit_code}", 1000).rstrip(".")

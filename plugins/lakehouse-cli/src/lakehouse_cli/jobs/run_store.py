@@ -1,124 +1,117 @@
-"""Keeps a job's runs in files under `.meltano/lakehouse/`, so that any process can follow them."""
+"""Starts and stops a job's runs, and saves their records, so that any process can follow them."""
 
-import hashlib
 import os
-import socket
 import sys
+import threading
+import uuid
+from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
 from subprocess import DEVNULL, Popen
-from typing import Literal
 
 import msgspec
 from filelock import BaseFileLock, FileLock
-from msgspec.structs import replace
 
-from lakehouse_cli.project.log_parsing import ErrorFields
+from lakehouse_cli.jobs.process_group import STOP_SECONDS, stop_group
+from lakehouse_cli.project.job_runs import JobRun, ProcessId, RunRecords
 from lakehouse_cli.project.meltano_project import Project
-from lakehouse_cli.tables.audit_entries import AuditEntry
-from lakehouse_kit.config.private_files import Owner
-from target_lakehouse_delta.public import table_name
 
-#: `busy`: it never began, because another run of the job was under way.
-State = Literal["running", "succeeded", "failed", "stopped", "busy"]
+__all__ = ["JobRun", "RunStore"]
 
-
-class JobRun(msgspec.Struct, frozen=True, kw_only=True):
-    job: str
-    run_id: str
-    state: State = "running"
-    started_at: datetime
-    finished_at: datetime | None = None
-    message: str = "Starting"
-    fraction: float | None = None
-    error: str | None = None
-    error_kind: str | None = None
-    errors: list[ErrorFields] = []
-    #: A signal asked it to stop. A follower that then ends cleanly has still succeeded.
-    was_stopped: bool = False
-    #: Why Fabric's SQL endpoint or a semantic model was not refreshed after the load.
-    refresh_errors: list[str] = []
-    streams: list[AuditEntry] = []
-    log: str
-    pid: int
-    process_started: float
-
-    @property
-    def was_killed(self) -> bool:
-        """Whether its process has ended without saving an outcome."""
-        owner = Owner(host=socket.gethostname(), pid=self.pid, process_started=self.process_started)
-        return self.state == "running" and owner.has_ended
+KEPT_RUNS = 200
+#: Of the runs before those, so that a night's failure is still there in the morning.
+KEPT_FAILURES = 50
 
 
-class RunStore:
-    """The runs of one job in one environment."""
+class RunStore(RunRecords):
+    """The runs of one job in one environment. Of those that start together, the one that gets the `run` lock runs."""
 
     def __init__(self, project: Project, job: str) -> None:
+        super().__init__(project, job)
         self._project = project
-        self.job = job
-        digest = hashlib.sha256(repr((project.environment, job)).encode()).hexdigest()[:8]
-        self._folder = project.folder / "jobs" / f"{table_name(job[:50])}-{digest}"
         self._folder.mkdir(parents=True, exist_ok=True)
 
     def lock(self, purpose: str) -> BaseFileLock:
         """Return a lock that the system frees when its holder dies."""
         return FileLock(self._folder / f"{purpose}.lock")
 
-    def save(self, run: JobRun, *, is_latest: bool = True) -> None:
-        for name in (run.run_id, "latest") if is_latest else (run.run_id,):
-            draft = self._folder / f"{run.run_id}.{os.getpid()}.draft"
-            draft.write_bytes(msgspec.json.encode(run))
-            draft.replace(self._folder / f"{name}.json")
-
     def new(self, run_id: str, pid: int) -> JobRun:
-        return JobRun(
-            job=self.job,
-            run_id=run_id,
-            started_at=datetime.now(UTC),
-            log=str(self._folder / f"{run_id}.log"),
-            pid=pid,
-            process_started=Owner.of(pid).process_started,
-        )
+        log = str(self._path(run_id, "log"))
+        return JobRun(job=self.job, run_id=run_id, started_at=datetime.now(UTC), log=log, process=ProcessId.of(pid))
 
-    def read(self, run_id: str = "latest") -> JobRun | None:
-        run = self._read(run_id)
-        if run and run.was_killed:
-            run = self._read(run_id)  # it may have ended in good order just now
-            if run and run.was_killed:
-                return replace(run, state="stopped", error=self._exit_error(run.run_id))
-        return run
+    def save(self, run: JobRun, *, is_latest: bool = True) -> None:
+        if run.state == "running":
+            self.heartbeat(run.run_id)
+        self._write(run.run_id, run)
+        if is_latest:
+            self._write("latest", {"run_id": run.run_id})
+        if run.state != "running":
+            for suffix in ("open", "stop"):
+                self._path(run.run_id, suffix).unlink(missing_ok=True)
 
-    @property
-    def is_running(self) -> bool:
-        latest = self.read()
-        return latest is not None and latest.state == "running"
+    def heartbeat(self, run_id: str) -> None:
+        self._path(run_id, "open").touch()
 
-    def start(self, run_id: str, *, env: Mapping[str, str] | None = None) -> Popen[bytes]:
-        """Start `lakehouse run` in a process that outlives this one, with `env` added to its environment."""
+    def start(self, run_id: str, *, env: Mapping[str, str] | None = None, full_refresh: bool = False) -> Popen[bytes]:
+        """Start `lakehouse run` in a process that outlives this one, with `env` added to its environment.
+
+        If the job is already running, the new run ends as `busy`.
+        """
         options = [f"--project={self._project.root}"]
         options += [f"--environment={self._project.environment}"] if self._project.environment else []
         # -P keeps the modules of the current folder out of it.
-        command = [sys.executable, "-P", "-m", "lakehouse_cli", *options, "run", "--json", "--run-id", run_id, "--"]
-        with (self._folder / f"{run_id}.err").open("wb") as err:
+        command = [sys.executable, "-P", "-m", "lakehouse_cli", *options, "run", "--json", "--run-id", run_id]
+        # The run waits for this lock before it saves a record of its own, which takes it a second.
+        with self.lock("start"), self._path(run_id, "err").open("wb") as err:
             process = Popen(
-                [*command, self.job],
+                [*command, *["--full-refresh"] * full_refresh, "--", self.job],
                 stdin=DEVNULL,
                 stdout=DEVNULL,
                 stderr=err,
                 env={**os.environ, **(env or {})},
                 start_new_session=True,
             )
-        self.save(self.new(run_id, process.pid))  # it takes a second to write its own
+            self.save(self.new(run_id, process.pid), is_latest=not self.is_running)
+        self.prune()
         return process
 
-    def _exit_error(self, run_id: str) -> str:
-        """Return the error with which the process exited before it could save one."""
-        path = self._folder / f"{run_id}.err"
-        _, found, error = (path.read_text(errors="replace") if path.exists() else "").rpartition("Error: ")
-        return error.strip() if found else "The run was killed. Run it again."
+    def stop(self, run_id: str | None = None) -> bool:
+        """Ask the job's run to stop, or only the run with this id, and return at once whether there was one.
 
-    def _read(self, name: str) -> JobRun | None:
-        try:
-            return msgspec.json.decode((self._folder / f"{name}.json").read_bytes(), type=JobRun)
-        except (FileNotFoundError, msgspec.DecodeError):  # a power cut can leave it empty
-            return None
+        Its programs get SIGTERM, and those that still run after `STOP_SECONDS` get SIGKILL.
+        """
+        runs = [run for run in self.running() if run_id in (None, run.run_id)]
+        for run in runs:
+            self._path(run.run_id, "stop").touch()
+            if not run.process.is_alive:  # only its Meltano is left, which does not look for that file
+                threading.Thread(target=stop_group, args=(run, STOP_SECONDS)).start()
+        return bool(runs)
+
+    def prune(self) -> None:
+        """Delete the files of old runs. Those of a run that is open stay."""
+        files: dict[str, list[Path]] = defaultdict(list)
+        saved_at: dict[str, float] = {}
+        for path in self._folder.iterdir():
+            with suppress(FileNotFoundError):
+                if path.suffix != ".lock" and (run_id := path.name.partition(".")[0]) != "latest":
+                    saved_at[run_id] = max(saved_at.get(run_id, 0), path.stat().st_mtime)
+                    files[run_id].append(path)
+        failures = 0
+        for run_id in sorted(saved_at, key=saved_at.__getitem__, reverse=True)[KEPT_RUNS:]:
+            run = self.read(run_id)
+            has_failed = run is not None and run.state in ("failed", "stopped")
+            failures += has_failed
+            is_open = run is not None and run.meltano is not None and self._path(run_id, "open").exists()
+            if not is_open and not (has_failed and failures <= KEPT_FAILURES):
+                for path in files[run_id]:
+                    path.unlink(missing_ok=True)
+
+    def _write(self, name: str, content: object) -> None:
+        draft = self._folder / f"{uuid.uuid4().hex}.draft"
+        with draft.open("wb") as file:
+            file.write(msgspec.json.encode(content))
+            file.flush()
+            os.fsync(file.fileno())  # after a power cut, the record tells the next run what to recover
+        draft.replace(self._path(name, "json"))

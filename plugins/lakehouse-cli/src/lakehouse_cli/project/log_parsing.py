@@ -68,6 +68,12 @@ def discovery_error(message: str) -> str:
     return " ".join(errors_in(message.partition("\n")[2].strip() or message)[:4])
 
 
+def discovery_error_kind(message: str) -> str | None:
+    """Return the `ErrorKind` in the tap's log, if that is structured."""
+    errors = (line.error for line in map(_parse_line, message.split("\n")))
+    return next((error.kind for error in errors if error and error.kind), None)
+
+
 def _parse_line(text: str) -> LogLine:
     try:
         record = msgspec.json.decode(text)

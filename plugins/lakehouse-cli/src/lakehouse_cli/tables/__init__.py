@@ -1,4 +1,5 @@
-"""Reads the lakehouse. Start with `history`, which `failed_runs` corrects, then `health` and `lateness`.
+"""Reads the lakehouse. Start with `history`, which `failed_runs` corrects, then `health`, `run_list` and `lateness`.
 
-`audit_entries` has the helpers for one entry of the history. `comparison` and `sql` stand alone.
+`audit_entries` has the helpers for one entry of the history. `plain_words` explains failures.
+`comparison` and `sql` stand alone.
 """

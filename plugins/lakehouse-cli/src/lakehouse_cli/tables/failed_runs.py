@@ -42,7 +42,8 @@ class TargetRun(msgspec.Struct, eq=False):
 
 def relevant_runs(runs: Sequence[Run]) -> list[Run]:
     """Leave out the successes that explain nothing: all but a failing pipeline's last, and those beside a failure."""
-    unsuccessful = [run for run in runs if run[1].result != "succeeded"]
+    if not (unsuccessful := [run for run in runs if run[1].result != "succeeded"]):
+        return []
     periods = periods_of(unsuccessful)
     ends = [end for _, end in periods]
     failing = {pipeline for pipeline, _ in unsuccessful}
@@ -72,7 +73,7 @@ def apply_failures(entries: Sequence[AuditEntry], meltano: MeltanoRuns, now: dat
     """Return the entries with the failures applied and added. `meltano.runs` are in the order of their ends."""
     matched = _match(meltano.runs, _target_runs(entries), now)
     last_success = {pipeline: own[0] for pipeline, record, own in matched if record.result == "succeeded" and own}
-    last_run = {pipeline: record for pipeline, record, _ in matched}
+    last_run = {pipeline: (record, own) for pipeline, record, own in matched}
     corrected: dict[int, AuditEntry] = {}  # by the identity of the original
     added: list[AuditEntry] = []
     for pipeline, record, own in matched:
@@ -80,14 +81,18 @@ def apply_failures(entries: Sequence[AuditEntry], meltano: MeltanoRuns, now: dat
             continue
         written = [entry for target_run in own for entry in target_run.entries]
         reported = [entry["error"] for entry in written if entry["execution_status"] == FAILED and not has_table(entry)]
-        error = reported[0] if reported else _error_of(record)
+        error = _error_of(record) if record.result != "failed" or not reported else reported[0]
         for entry in written:
-            if entry["extractor"] not in meltano.kit_taps:
-                corrected[id(entry)] = failed_unless_proven(entry, error)
+            shown = entry if entry["extractor"] in meltano.kit_taps else failed_unless_proven(entry, error)
+            if record.result != "failed" and shown["execution_status"] == FAILED and not shown["error_kind"]:
+                shown = shown | {"error": error, "error_kind": record.error_kind}  # the target blames the tap
+            corrected[id(entry)] = shown
+        if not own and _has_recovered_elsewhere(record, *last_run[pipeline]):
+            continue
         usual = last_success.get(pipeline)
         if not reported and (own or pipeline in meltano.local or (usual and not pipeline.loader)):
             # Only the newest failure names the streams that it did not reach. A later run may select others.
-            expected = usual.entries if usual and last_run[pipeline] is record else []
+            expected = usual.entries if usual and last_run[pipeline][0] is record else []
             extractor = pipeline.extractor or (usual.extractor if usual else None)
             added += _not_loaded(record, extractor, written, expected, error)
     return [corrected.get(id(entry), entry) for entry in entries] + added
@@ -99,6 +104,11 @@ def failed_unless_proven(entry: AuditEntry, error: str) -> AuditEntry:
         return entry
     note = "The rows that arrived before the failure were loaded. See `lakehouse add-receipts --help`."
     return entry | {"execution_status": FAILED, "proof": None, "error": error, "note": note}
+
+
+def _has_recovered_elsewhere(record: RunRecord, last: RunRecord, own: list[TargetRun]) -> bool:
+    """Whether a later run succeeded and is not in this audit log, as after the lakehouse was moved or emptied."""
+    return last is not record and last.result == "succeeded" and not own
 
 
 def _target_runs(entries: Iterable[AuditEntry]) -> list[TargetRun]:
@@ -174,13 +184,14 @@ def _not_loaded(
             stream=stream,
             target_table=table,
             error=error,
+            error_kind=record.error_kind,
         )
         yield msgspec.structs.asdict(row)
 
 
 def _error_of(record: RunRecord) -> str:
     if record.result != "failed":
-        return "Meltano was killed before the run ended. Run it again."
+        return record.error or "Meltano was killed before the run ended. Run it again."
     reason = excerpt(record.error, 500).rstrip(".:")
     remedy = "See Meltano's output, or run `lakehouse doctor`."
     return f"Meltano's run {record.run_id} failed: {reason}. {remedy}"

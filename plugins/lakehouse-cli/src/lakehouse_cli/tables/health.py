@@ -45,7 +45,10 @@ class Health(msgspec.Struct, frozen=True):
     extractor: str | None = None
     last_run: AuditEntry | None = None
     last_error: str | None = None
+    last_error_kind: str | None = None
     last_error_at: datetime | None = None
+    #: A failed load that has changed the table since its last good one, as one does that has passed a checkpoint.
+    partial_load: AuditEntry | None = None
     lateness: Lateness | None = None
 
     @property
@@ -58,19 +61,22 @@ def table_health(
 ) -> list[Health]:
     now, by_table = datetime.now(UTC), entries_by_table(history.latest_by_outcome())
     loading = {(entry["pipeline_run_id"], entry["stream"]) for entry in history.loading}
+    partial_loads = history.partial_loads()
 
     def examine(name: str) -> Health:
         entries = by_table.get(name, [])
         health = assess(name, entries, now, max_age)
         is_loading = any((entry["pipeline_run_id"], entry["stream"]) in loading for entry in entries)
         health = replace(health, owner=settings.owner_of(name, health.extractor), is_loading=is_loading)
+        if (partial := partial_loads.get(name)) and (not health.loaded_at or time_of(partial) > health.loaded_at):
+            health = replace(health, partial_load=partial)
         try:
             if name in history.tables and (table := lakehouse.read(name)).delta:
                 if damage := find_damage(table):
                     raise damage
                 return replace(health, rows=table.rows, lateness=lateness_of(table))
         except Exception as error:
-            return replace(health, state="unreadable", last_error=describe(error), last_error_at=now)
+            return replace(health, state="unreadable", last_error=describe(error), last_error_kind=None, last_error_at=now)
         if any(entry["table_version"] is not None for entry in entries):
             return replace(health, state="missing")
         return health
@@ -176,4 +182,7 @@ def assess(table: str, entries: Sequence[AuditEntry], now: datetime, max_age: ti
     if success:
         health = replace(health, loaded_at=time_of(success), age_seconds=round(age.total_seconds(), 3))
         health = replace(health, verified=success["verified"], proof=success["proof"])
-    return replace(health, last_error=failure["error"], last_error_at=time_of(failure)) if failure else health
+    if failure:
+        health = replace(health, last_error=failure["error"], last_error_at=time_of(failure))
+        health = replace(health, last_error_kind=failure["error_kind"])
+    return health

@@ -3,7 +3,9 @@
 from bisect import bisect_right
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import reduce
 from itertools import chain
+from operator import or_
 
 import msgspec
 import pyarrow as pa
@@ -11,7 +13,7 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from lakehouse_cli.project.meltano_runs import MeltanoRuns
-from lakehouse_cli.tables.audit_entries import RUNNING, AuditEntry, is_restore, time_of
+from lakehouse_cli.tables.audit_entries import FAILED, RUNNING, AuditEntry, is_restore, time_of
 from lakehouse_cli.tables.failed_runs import apply_failures, periods_of, relevant_runs
 from lakehouse_cli.tables.sql import schema_of
 from lakehouse_kit import ConnectorError, nearest
@@ -48,9 +50,14 @@ class History:
         self._rows = _newest_first(_first_of_each(rows.take(ended_first), _IDENTITY))
         meltano = read_meltano()  # after the audit log, so that every load that was read has its run
         self._rows = _with_failures(self._rows, meltano)
+        self.meltano = meltano
         #: Why Meltano's runs could not be read.
         self.warning = meltano.warning
         self._loaded = set(self.values("target_table"))
+
+    @property
+    def rows(self) -> pa.Table:
+        return self._rows
 
     def entries(self, limit: int | None = None, **wanted: str | list[str]) -> list[AuditEntry]:
         """Return the entries with one of the `wanted` values in each named column."""
@@ -113,6 +120,13 @@ class History:
         """Return the newest entry of each status, for each stream and target table."""
         keys = ["extractor", "stream", "target_table", "execution_status"]
         return list(_first_of_each(self._rows, keys).to_pylist())
+
+    def partial_loads(self) -> dict[str, AuditEntry]:
+        """Return each table's newest failed load that had changed it."""
+        failed = self._rows.filter(pc.equal(self._rows["execution_status"], FAILED))
+        changes = (pc.field(name) > 0 for name in ("rows_inserted", "rows_updated", "rows_deleted"))
+        newest = _first_of_each(failed.filter(reduce(or_, changes)), ["target_table"])
+        return {entry["target_table"]: entry for entry in newest.to_pylist()}
 
 
 def _is_audit_log(table: str) -> bool:
