@@ -11,7 +11,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lakehouse_cli.receipts.yaml_edit import set_executable
+from lakehouse_cli.project.yaml_edit import set_executable
 from lakehouse_kit import ConnectorError
 from tests.lakehouse_cli.conftest import Project
 from tests.support.database import PASSWORD

@@ -8,7 +8,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lakehouse_cli.fabric.secrets import Secrets, for_meltano
+from lakehouse_cli.fabric.secrets import Secrets
+from lakehouse_cli.project.variables import for_meltano
 from lakehouse_kit.config.settings import parse_settings
 from tap_rest_paginated.settings import TapSettings
 from tests.lakehouse_cli.fabric import pipelines as p

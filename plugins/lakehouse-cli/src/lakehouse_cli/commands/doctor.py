@@ -11,6 +11,7 @@ import click
 import msgspec
 
 from lakehouse_cli.commands.options import report_options, timeout_option
+from lakehouse_cli.new_project.connectors import TAPS
 from lakehouse_cli.output import count, print_checks, print_json
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.meltano_project import Project, known
@@ -18,6 +19,7 @@ from lakehouse_cli.receipts import launcher
 from lakehouse_cli.sources.ad_hoc import AdHocTap
 from lakehouse_cli.tables.history import History
 from lakehouse_kit import ConnectorError, describe, private_folder
+from lakehouse_kit.config.credentials import texts
 from target_lakehouse_delta.public import Lakehouse, TargetSettings, find_damage, reaching_the_lakehouse, table_name
 
 PROBES = "Files/_lakehouse/doctor"
@@ -47,19 +49,21 @@ T = TypeVar("T")
 def command(extractors: tuple[str, ...], timeout: float, as_json: bool) -> None:
     """Check the project, every source and the lakehouse, and report all that is wrong.
 
-    EXTRACTORS default to all in meltano.yml.
+    EXTRACTORS default to all in meltano.yml, except for connectors that have no settings and no job.
     """
     context = CliContext()
     with private_folder() as scratch, ThreadPoolExecutor(8) as pool:
         subjects: dict[str, Subject] = {}
         if context.has_project:
-            subjects["meltano.yml"] = _attempt("meltano.yml", _check_project, context)
-            for name in extractors or context.project.extractors:
-                known(name, context.project.extractors, "extractor")
-                subjects[name] = _attempt(name, _prepare_tap, context.project, name, scratch, timeout)
+            project = context.project
+            sources = extractors or [name for name in project.extractors if not _is_unused(project, name)]
+            subjects["meltano.yml"] = _attempt("meltano.yml", _check_project, context, bool(sources))
+            for name in sources:
+                known(name, project.extractors, "extractor")
+                subjects[name] = _attempt(name, _prepare_tap, project, name, scratch, timeout)
         loaders = context.project.loaders if context.has_project and not context.has_uri else []
         lakehouses = {name: _attempt(name, context.target_settings, name) for name in loaders}
-        subjects |= lakehouses or {"lakehouse": _attempt("lakehouse", context.target_settings)}
+        subjects |= _each_once(lakehouses) or {"lakehouse": _attempt("lakehouse", context.target_settings)}
         # Meltano's code has run in one thread. Only the waiting for sources and stores is concurrent.
         findings = list(pool.map(lambda name: _attempt(name, _check, name, subjects[name]), subjects))
     problems = sum(len(finding.problems) for finding in findings)
@@ -91,7 +95,27 @@ def _check(name: str, subject: Subject) -> Finding:
     return subject if isinstance(subject, Finding) else _check_lakehouse(name, subject)
 
 
-def _check_project(context: CliContext) -> Finding:
+def _is_unused(project: Project, name: str) -> bool:
+    """Whether the extractor is still as `lakehouse init` wrote it."""
+    if name not in TAPS or any(load.extractor == name for job in project.job_names for load in project.job(job).loads):
+        return False
+    config = _attempt(name, project.config, name)
+    return not isinstance(config, Finding) and not any(texts(config))
+
+
+def _each_once(loaders: dict[str, TargetSettings | Finding]) -> dict[str, TargetSettings | Finding]:
+    """A project may have a loader for each source, and to check a lakehouse is to open all its tables."""
+    first: dict[bytes, str] = {}
+    subjects = dict(loaders)
+    for name, settings in loaders.items():
+        if isinstance(settings, TargetSettings):
+            other = first.setdefault(msgspec.json.encode([settings.uri, settings.storage_options]), name)
+            if other != name:
+                subjects[name] = Finding(name, [], f"its lakehouse is that of {other}")
+    return subjects
+
+
+def _check_project(context: CliContext, has_sources: bool) -> Finding:
     project = context.project
     problems = [
         f"Job {job!r} names {step!r}, which is no plugin. Correct its tasks."
@@ -100,7 +124,8 @@ def _check_project(context: CliContext) -> Finding:
     ]
     if isinstance(failure := _attempt("", lambda: context.loader), Finding):
         problems += failure.problems
-    return Finding("meltano.yml", problems, count(len(project.job_names), "job"))
+    hint = ", and no source yet. Add one with `lakehouse add-source URL`" * (not has_sources)
+    return Finding("meltano.yml", problems, count(len(project.job_names), "job") + hint)
 
 
 def _prepare_tap(project: Project, name: str, scratch: Path, seconds: float) -> Extractor | Finding:

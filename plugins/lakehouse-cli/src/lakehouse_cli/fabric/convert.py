@@ -12,10 +12,11 @@ from msgspec import Struct
 from lakehouse_cli.fabric import copy_activities, eventstreams
 from lakehouse_cli.fabric.exports import Export
 from lakehouse_cli.fabric.json_values import Json, only_set
-from lakehouse_cli.fabric.loads import Load, UnsupportedError, slug
+from lakehouse_cli.fabric.loads import Load, UnsupportedError
 from lakehouse_cli.fabric.pipelines.activities import Pipeline
 from lakehouse_cli.fabric.pipelines.copies import Copy
-from lakehouse_cli.fabric.secrets import Secrets, for_meltano, variable_name
+from lakehouse_cli.fabric.secrets import Secrets
+from lakehouse_cli.project.variables import for_meltano, slug, variable_name
 from lakehouse_kit import ConnectorError
 
 MAX_COPIES, MAX_EXTRACTORS = 5000, 1000

@@ -6,13 +6,14 @@ from itertools import count
 from msgspec.structs import replace
 
 from lakehouse_cli.fabric import sinks
-from lakehouse_cli.fabric.loads import Load, UnsupportedError, slug
+from lakehouse_cli.fabric.loads import Load, UnsupportedError
 from lakehouse_cli.fabric.pipelines.activities import Pipeline, Step
 from lakehouse_cli.fabric.pipelines.copies import Copy
 from lakehouse_cli.fabric.pipelines.sql import dialect_of
 from lakehouse_cli.fabric.secrets import Secrets
 from lakehouse_cli.fabric.sources import rest
 from lakehouse_cli.fabric.sources.databases import Database
+from lakehouse_cli.project.variables import slug
 
 _CHOOSES_ROWS = re.compile(r"query|filter|procedure|where|paginat|body", re.IGNORECASE)
 

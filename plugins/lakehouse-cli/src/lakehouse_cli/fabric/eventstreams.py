@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from lakehouse_cli.fabric import sinks
 from lakehouse_cli.fabric.json_values import Json, only_set, part, parts
-from lakehouse_cli.fabric.loads import Load, Source, Tap, UnsupportedError, slug
+from lakehouse_cli.fabric.loads import Load, Source, Tap, UnsupportedError
+from lakehouse_cli.project.variables import slug
 
 TAP = Tap("tap-eventhub", ("eventhub_name", "consumer_group", "follow"), ("connection_string",))
 MAX_ROUTES = 1000

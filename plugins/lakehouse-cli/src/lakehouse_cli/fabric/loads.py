@@ -2,7 +2,6 @@
 
 import json
 import re
-import unicodedata
 
 from msgspec import Struct
 
@@ -66,9 +65,3 @@ class Load(Struct, frozen=True):
             raise UnsupportedError("it has a value that a Lookup finds in a run", "Put a fixed value there.")
         if set(CONTROL_PICTURES) & set(text):
             raise UnsupportedError("one of its settings has a control character", "Remove that, and import it again.")
-
-
-def slug(name: str) -> str:
-    """Meltano makes variables of names, so they are ASCII, and one is not another with `_` for `-`."""
-    letters = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
-    return re.sub(r"[^a-z0-9]+", "-", letters.lower())[:60].strip("-") or "copy"

@@ -2,11 +2,10 @@
 
 import json
 import re
-from functools import partial
 from itertools import chain, count
 from typing import Any
 
-from lakehouse_cli.project.settings import map_strings
+from lakehouse_cli.project.variables import DELIMITER, OPAQUE_KEY, placeholder, variable_name
 from lakehouse_kit.secrets import may_be_secret
 
 _HARMLESS_HEADER = re.compile(
@@ -16,13 +15,10 @@ _PAIR = re.compile(
     r"""(?<![\w.-])([\w.-]{1,80})(["']?\s{0,9}[:=]\s{0,9}|>)"""
     r"""("[^"]*"|'[^']*'|(?<=>)[^<>]+(?=</)|(?:Bearer |Basic )?[^\s&<,;"'{}()]+)"""
 )
-# A long run of letters and digits is a key under any name. A GUID's runs are too short.
-_OPAQUE = re.compile(r"(?<![\w\0.-])(?=[\w.-]*?[A-Za-z0-9]{16})(?=[\w.-]*?\d)(?=[\w.-]*?[A-Za-z])[\w.-]{20,}")
 _USER = re.compile(r"^(\w+://)(?:[^/?]*@|[^/?:]*:(?!\d+[/?])[^@]*@)")  # a password may hold a bare /
 # Text in quotes, with the name that it is compared to, or a comment.
 _LITERAL = re.compile(r"""(?:(?<![\w.])[\w.]{1,80}"?\s{0,9}=\s{0,9})?'[^']*'|\$\w*\$[^$]*|--.*|/\*[^*]*""")
 _PAGING_VARIABLE = re.compile(r"\{\w+\}")
-DELIMITER = "\0"
 
 
 class Secrets:
@@ -43,7 +39,7 @@ class Secrets:
             numbered = (f"{name}_{number}" for number in count(len(self._known) + 1))
             self._known[key] = next(one for one in chain([name], numbered) if one not in self.variables)
             self.variables[self._known[key]] = meaning
-        return f"{DELIMITER}{self._known[key]}{DELIMITER}"
+        return placeholder(self._known[key])
 
     def header(self, name: str, value: str) -> str:
         if _HARMLESS_HEADER.search(name) or _needs_no_placeholder(value):
@@ -108,19 +104,9 @@ class Secrets:
         return self._opaque(value, where)
 
     def _opaque(self, text: str, where: str) -> str:
-        return _OPAQUE.sub(lambda found: self.placeholder("key", f"the long key in {where}", found[0]), text)
+        return OPAQUE_KEY.sub(lambda found: self.placeholder("key", f"the long key in {where}", found[0]), text)
 
 
 def _needs_no_placeholder(value: str) -> bool:
     """Empty, a paging variable, or already a placeholder."""
     return bool(not value or _PAGING_VARIABLE.fullmatch(value) or re.fullmatch(r"(Bearer |Basic )?\0\w+\0", value))
-
-
-def for_meltano(value: Any) -> Any:
-    """Placeholders become `${NAME}`, and any other `$NAME` is kept from being expanded."""
-    escaped = map_strings(value, partial(re.sub, r"\$(?=[A-Z]|\{\w+\})", r"\\$"))
-    return map_strings(escaped, partial(re.sub, r"\0(\w+)\0", r"${\1}"))
-
-
-def variable_name(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_").upper()

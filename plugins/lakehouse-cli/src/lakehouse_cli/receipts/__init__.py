@@ -1,1 +1,1 @@
-"""Puts a project's extractor under `with-receipts`. `launcher` does it, and `yaml_edit` changes the one line."""
+"""Puts a project's extractor under `with-receipts`."""

@@ -13,8 +13,9 @@ from urllib.parse import quote
 
 import msgspec
 
+from lakehouse_cli.project import yaml_edit
+from lakehouse_cli.project.files import replace_files
 from lakehouse_cli.project.meltano_project import Project
-from lakehouse_cli.receipts import yaml_edit
 from lakehouse_kit import ConnectorError
 
 FOLDER = PurePosixPath("plugins/with-receipts")
@@ -66,7 +67,7 @@ def add(project: Project, extractor: str) -> list[Path]:
             cause = f"{heir} inherits its executable from {extractor}, but only one of them has a pip_url."
             raise ConnectorError(cause, f"Add `executable: {original.executable}` to {heir} first.")
     edits = {launcher: _script(original, is_installed=environment is not None)}
-    changed = _write(edits | _set_executable(project, extractor, executable))
+    changed = replace_files(edits | _set_executable(project, extractor, executable))
     if not os.access(launcher, os.X_OK):
         launcher.chmod(0o755)
         changed.append(launcher)
@@ -81,7 +82,7 @@ def remove(project: Project, extractor: str) -> list[Path]:
         remedy = f"Run `{command_for(parent, '--remove')}`, which also affects the others that inherit from it."
         raise ConnectorError(f"{extractor} inherits with-receipts from {parent}.", remedy)
     original = _original_in(launcher)
-    changed = _write(_set_executable(project, extractor, original.executable if original.is_set else None))
+    changed = replace_files(_set_executable(project, extractor, original.executable if original.is_set else None))
     if all(extractor in project.executable_sources(user) for user in _users_of(project, launcher)):
         launcher.unlink()
         changed.append(launcher)
@@ -124,17 +125,3 @@ def _set_executable(project: Project, extractor: str, executable: str | None) ->
         if (text := yaml_edit.set_executable(path.read_bytes().decode(), extractor, executable)) is not None:
             return {path: text.encode()}
     raise ConnectorError(f"No project file has an entry with `name: {extractor}`.", "Write the name in its entry.")
-
-
-def _write(contents: dict[Path, bytes]) -> list[Path]:
-    """Replace each file that differs in one step, since a run may be reading it."""
-    changed = [path for path, content in contents.items() if not path.exists() or path.read_bytes() != content]
-    for path in changed:
-        real = path.resolve()
-        real.parent.mkdir(parents=True, exist_ok=True)
-        draft = real.with_name(f".{real.name}.draft")
-        draft.write_bytes(contents[path])
-        if real.exists():
-            draft.chmod(real.stat().st_mode)
-        draft.replace(real)
-    return changed

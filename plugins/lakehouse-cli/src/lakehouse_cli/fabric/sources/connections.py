@@ -6,7 +6,8 @@ from lakehouse_cli.fabric.json_values import Json, only_set
 from lakehouse_cli.fabric.pipelines.copies import Copy
 from lakehouse_cli.fabric.pipelines.expressions import has_placeholder
 from lakehouse_cli.fabric.pipelines.sql import MYSQL, ORACLE, POSTGRES, SQL_SERVER, Dialect
-from lakehouse_cli.fabric.secrets import Secrets, variable_name
+from lakehouse_cli.fabric.secrets import Secrets
+from lakehouse_cli.project.variables import variable_name
 
 _NAMES = {
     "host": ("server", "host", "data source"),
