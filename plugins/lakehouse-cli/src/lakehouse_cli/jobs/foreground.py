@@ -41,8 +41,19 @@ def run_and_show(job: str, run_id: str, options: list[str], meltano: Process, *,
 def _print(run: JobRun) -> None:
     if entries := [entry for entry in run.streams if not is_empty_dead_letter(entry)]:
         figures = itemgetter("rows_transferred", "source_rows", "verified", "proof", "schema_changes")
-        rows = [[label_of(one), state_cell(one["execution_status"]), rows_written(one), *figures(one)] for one in entries]
-        headers = ["Table", "Status", "Rows written", "Received", "At the source", "Verified", "Proof", "Schema changes"]
+        rows = [
+            [label_of(one), state_cell(one["execution_status"]), rows_written(one), *figures(one)] for one in entries
+        ]
+        headers = [
+            "Table",
+            "Status",
+            "Rows written",
+            "Received",
+            "At the source",
+            "Verified",
+            "Proof",
+            "Schema changes",
+        ]
         print_table(headers, rows, right=headers[2:5])
     if run.finished_at and run.state != "busy":
         took = span((run.finished_at - run.started_at).total_seconds())

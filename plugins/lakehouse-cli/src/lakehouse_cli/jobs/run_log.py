@@ -5,7 +5,14 @@ from typing import Any
 
 import msgspec
 
-from lakehouse_cli.project.log_parsing import ErrorFields, LogLine, Metric, discovery_error, discovery_error_kind, parse_record
+from lakehouse_cli.project.log_parsing import (
+    ErrorFields,
+    LogLine,
+    Metric,
+    discovery_error,
+    discovery_error_kind,
+    parse_record,
+)
 from lakehouse_kit import ErrorKind, excerpt
 
 _MAX_ERRORS = 3

@@ -212,7 +212,9 @@ class Runner:
             # A target that has outlived Meltano and is still working will write its own rows.
             if is_unfinished and not statuses & {FAILED, RUNNING} and not ended_well:
                 prefix = "Not started, because an earlier step failed: " if number > loads_done else ""
-                lakehouse.audit_failure(run.run_id, run.started_at, load.extractor, f"{prefix}{run.error}", run.error_kind)
+                lakehouse.audit_failure(
+                    run.run_id, run.started_at, load.extractor, f"{prefix}{run.error}", run.error_kind
+                )
                 entries = entries_of(lakehouse, run, load.extractor)
             yield entries[::-1], is_unfinished
 

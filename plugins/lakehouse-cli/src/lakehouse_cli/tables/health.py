@@ -76,7 +76,9 @@ def table_health(
                     raise damage
                 return replace(health, rows=table.rows, lateness=lateness_of(table))
         except Exception as error:
-            return replace(health, state="unreadable", last_error=describe(error), last_error_kind=None, last_error_at=now)
+            return replace(
+                health, state="unreadable", last_error=describe(error), last_error_kind=None, last_error_at=now
+            )
         if any(entry["table_version"] is not None for entry in entries):
             return replace(health, state="missing")
         return health

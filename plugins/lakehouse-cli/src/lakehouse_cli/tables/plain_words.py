@@ -15,11 +15,22 @@ _CAUSES: dict[str | None, str] = {
     ErrorKind.DATA_REJECTED: "The data failed a check, or does not fit the table.",
     ErrorKind.RELOAD_REQUIRED: "The load cannot continue from where it left off, so everything must be loaded again.",
 }
+_STATES = {
+    "stale": "The table has not been loaded for longer than it should.",
+    "restored": "The table was put back to an earlier version, and has had no load since.",
+    "missing": "The table was loaded, and is now gone from the lakehouse.",
+    "unreadable": "The table cannot be read.",
+}
 
 
 def plain_cause(kind: str | None) -> str:
     """Return what went wrong, given an `ErrorKind`, which may be missing or from a later release."""
     return _CAUSES.get(kind, "The load ended with an error.")
+
+
+def plain_state(health: Health) -> str:
+    """Return why a table needs attention."""
+    return _STATES.get(health.state) or plain_cause(health.last_error_kind)
 
 
 def plain_effect(health: Health) -> str:

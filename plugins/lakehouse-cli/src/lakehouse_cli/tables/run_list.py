@@ -116,7 +116,9 @@ class RunList:
     def _entries(self, positions: list[int]) -> list[AuditEntry]:
         entries = self._take(positions).to_pylist()
         for at, entry in zip(positions, entries, strict=True):
-            period = self._history.meltano.period_of(entry["pipeline_run_id"], entry["extractor"], entry["run_timestamp"])
+            period = self._history.meltano.period_of(
+                entry["pipeline_run_id"], entry["extractor"], entry["run_timestamp"]
+            )
             start, end = period or (entry["run_timestamp"], None)
             entry["tables"] = self._affected.get(at) or [label_of(entry)]
             entry["rows_written"] = rows_written(entry)
