@@ -127,8 +127,8 @@ class Runner:
         """Read the plugins' settings, so that the log can be redacted. That is slow, so Meltano starts meanwhile."""
         try:
             for load in self._job.loads:
-                self._project.config(load.extractor)
-                self._project.config(load.loader)
+                self._project.redact_secrets(load.extractor)
+                self._project.redact_secrets(load.loader)
         except ConnectorError as error:
             stop_group(self.job_run, process_group.STOP_SECONDS)  # it would fail on the same settings
             self._meltano.wait()

@@ -19,6 +19,7 @@ from meltano.core.setting_definition import json_dumps
 
 from lakehouse_cli.project.log_parsing import TIMED_OUT, discovery_error
 from lakehouse_kit import ConnectorError, add_if_secret, add_secret, describe, nearest
+from lakehouse_kit.cloud.key_vault import redact_referenced
 
 TARGET = "target-lakehouse-delta"
 UTILITY = "lakehouse"
@@ -140,6 +141,10 @@ class Project:
             # The plugin gets them as JSON. Until then they have the YAML parser's own types, such as its float.
             return dict(json.loads(json_dumps(settings.process_config(config))))
 
+    def redact_secrets(self, name: str) -> None:
+        """Redact the plugin's secrets from now on, also those in Key Vault. Call it before showing the plugin's log."""
+        redact_referenced(self.config(name), lambda: self.variables(name))
+
     def variables(self, name: str) -> dict[str, str]:
         """The environment that Meltano would give the plugin, with `.env` and each `env` of meltano.yml."""
         from meltano.core.plugin_invoker import invoker_factory
@@ -199,7 +204,7 @@ class Project:
         """Prepare a tap's start, with `discover` also its catalog. Only `scratch` is written to."""
         from meltano.core.plugin_invoker import invoker_factory
 
-        self.config(name)  # so that its secrets are redacted
+        self.redact_secrets(name)
         plugin = self._plugin(name)
         discover = discover and not {"catalog", "properties"}.isdisjoint(self.capabilities(name))
 

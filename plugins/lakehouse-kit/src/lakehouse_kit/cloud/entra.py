@@ -15,12 +15,14 @@ from msgspec import Meta
 
 from lakehouse_kit.cloud.extras import import_extra
 from lakehouse_kit.config.settings import SENSITIVE, Secret
-from lakehouse_kit.errors import ConnectorError, excerpt
+from lakehouse_kit.errors import ConnectorError, ErrorKind, excerpt
 from lakehouse_kit.secrets import add_secret, redact
 
 TenantId = Annotated[str, Meta(description="The Entra tenant")]
 ClientId = Annotated[str, Meta(description="The id of the application, or of a user-assigned identity")]
 AuthorityHost = Annotated[str, Meta(description="The sign-in host of a national cloud")]
+
+STORAGE_SCOPE = "https://storage.azure.com/.default"
 
 # azure-identity raises one type for all of these, and `az` gives only text.
 _TRANSIENT = re.compile(
@@ -38,8 +40,9 @@ class Token(NamedTuple):
 class TransientSignInError(ConnectorError):
     """Entra ID was unreachable or busy, so a retry may succeed."""
 
-    def __init__(self, cause: str) -> None:
-        super().__init__(cause, "Check that this machine can reach Entra ID, and run again.")
+    def __init__(self, cause: str, scope: str = "") -> None:
+        kind = ErrorKind.STORAGE_UNAVAILABLE if scope == STORAGE_SCOPE else ErrorKind.SOURCE_UNAVAILABLE
+        super().__init__(cause, "Check that this machine can reach Entra ID, and run again.", kind=kind)
 
 
 class EntraSignIn(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
@@ -62,8 +65,8 @@ class EntraSignIn(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
         except Exception as error:
             cause = f"Entra ID gave no token: {excerpt(redact(str(error), also=secrets), 400).rstrip('.')}."
             if _TRANSIENT.search(f"{error} {type(error).__name__} {type(error.__cause__).__name__}"):
-                raise TransientSignInError(cause) from None
-            raise ConnectorError(cause, f"Check {setting}.") from None
+                raise TransientSignInError(cause, scope) from None
+            raise ConnectorError(cause, f"Check {setting}.", kind=ErrorKind.ACCESS_DENIED) from None
         add_secret(token.token)
         return Token(token.token, token.expires_on)
 
@@ -104,11 +107,12 @@ class ServicePrincipal(_Application, frozen=True, kw_only=True, tag="service_pri
             return identity.CertificateCredential(certificate_data=data, password=self.certificate_password, **options)
         except OSError as error:
             cause = f"cannot read {setting}.certificate_path: {error.strerror}."
-            raise ConnectorError(cause, "Check the path.") from None
+            raise ConnectorError(cause, "Check the path.", kind=ErrorKind.CONFIGURATION) from None
         except (ValueError, TypeError) as error:
             raise ConnectorError(
                 f"cannot sign in with {setting}.certificate_path: {excerpt(str(error), 400).rstrip('.')}.",
                 f"Check {setting}.certificate_password, and that the file is PEM or PFX and has its private key.",
+                kind=ErrorKind.CONFIGURATION,
             ) from None
 
 

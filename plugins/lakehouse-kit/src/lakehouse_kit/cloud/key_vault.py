@@ -3,11 +3,15 @@
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import NamedTuple, Self
 
-from lakehouse_kit.config.credentials import credential_spans
+from lakehouse_kit.config.credentials import credential_spans, texts
 from lakehouse_kit.errors import ConnectorError, ErrorKind
-from lakehouse_kit.secrets import add_secret, is_reference
+from lakehouse_kit.secrets import REFERENCE_PREFIX, add_secret, is_reference
+
+#: Returns the environment variables that choose the sign-in.
+Variables = Callable[[], Mapping[str, str]]
 
 #: The domains of Key Vault in Azure's public cloud, in China, and in Azure Government.
 _DOMAINS = ("vault.azure.net", "vault.azure.cn", "vault.usgovcloudapi.net")
@@ -42,10 +46,10 @@ class Reference(NamedTuple):
 
 
 _fetched: dict[Reference, str] = {}
-_variables: Callable[[], Mapping[str, str]] = os.environ.copy
+_variables: Variables = os.environ.copy
 
 
-def sign_in_with(variables: Callable[[], Mapping[str, str]]) -> None:
+def sign_in_with(variables: Variables) -> None:
     """Take the sign-in from these variables, for a program that Meltano has not given the project's environment."""
     global _variables
     _variables = variables
@@ -56,14 +60,23 @@ def resolve_secret(value: str) -> str:
 
     A process fetches each secret once. A failure raises `ConnectorError`, and the next call tries again.
     """
-    if not is_reference(value):
-        return value
-    reference = Reference.parse(value)
+    return _secret(Reference.parse(value), _variables) if is_reference(value) else value
+
+
+def redact_referenced(config: object, variables: Variables) -> None:
+    """Redact the secrets that another program's config refers to. If one cannot be read, that program says why."""
+    with suppress(ConnectorError):
+        for _, text in texts(config):
+            for written in re.findall(rf"(?i){REFERENCE_PREFIX}\S+", text):
+                _secret(Reference.parse(written), variables)
+
+
+def _secret(reference: Reference, variables: Variables) -> str:
     if reference not in _fetched:
         from lakehouse_kit.cloud.key_vault_client import fetch_secret
 
         _fetched[reference] = fetch_secret(
-            reference.host, reference.scope, reference.name, reference.version, _variables()
+            reference.host, reference.scope, reference.name, reference.version, variables()
         )
     secret = _fetched[reference]
     for part in (secret, *(secret[start:end] for start, end in credential_spans("", secret))):

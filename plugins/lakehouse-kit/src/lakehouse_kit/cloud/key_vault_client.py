@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from lakehouse_kit.cloud.entra import EntraAuth, EntraSignIn, TransientSignInError
+from lakehouse_kit.cloud.entra import EntraAuth, EntraSignIn
 from lakehouse_kit.cloud.extras import import_extra
 from lakehouse_kit.cloud.token_cache import TokenCache
 from lakehouse_kit.config.settings import check_settings, settings_schema
@@ -77,8 +77,7 @@ def _explain(error: Any) -> tuple[str, str, ErrorKind]:
     """Return the cause, the remedy and the kind of a failed request."""
     unavailable, denied = ErrorKind.SOURCE_UNAVAILABLE, ErrorKind.ACCESS_DENIED
     if isinstance(error, ConnectorError):
-        kind = unavailable if isinstance(error, TransientSignInError) else error.kind or denied
-        return error.cause, error.remedy, kind
+        return error.cause, error.remedy, error.kind or denied
     reach = "Check the vault's name, and that this machine can reach it."
     if isinstance(error, TimeoutError):
         return f"there was no answer in {_DEADLINE_SECONDS} seconds", reach, unavailable

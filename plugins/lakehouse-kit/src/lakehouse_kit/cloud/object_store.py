@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     import obstore.store
 
 _RETRIES = 5
-_SCOPE = "https://storage.azure.com/.default"
 _ADDRESS_OPTIONS = ("account_name", "storage_endpoint", "use_emulator", "use_fabric_endpoint")
 _KEY_VARIABLES = {"AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_ACCESS_KEY", "AZURE_STORAGE_MASTER_KEY"}
 
@@ -58,7 +57,9 @@ class ObjectStore:
         checked = CLOUDS[parts.scheme].check(options, setting)
         if checked.sign_in:
             self.sign_in = checked.sign_in
-            self.tokens = _token_cache(self.sign_in, _SCOPE, setting=setting, proxy=checked.client.get("proxy_url"))
+            self.tokens = _token_cache(
+                self.sign_in, entra.STORAGE_SCOPE, setting=setting, proxy=checked.client.get("proxy_url")
+            )
             self.serves_tokens = _needs_our_tokens(checked)
             if self.serves_tokens:
                 checked = _with_our_tokens(checked, self.tokens)

@@ -26,6 +26,7 @@ class TokenCache:
 
     def __init__(self, sign_in: EntraSignIn, scope: str, **options: Any) -> None:
         self._request_token = partial(sign_in.request_token, scope, **options)
+        self._scope = scope
         self._lock = threading.Lock()
         self._token: Token | None = None
         self._renewal: Future[Token] | None = None
@@ -51,7 +52,7 @@ class TokenCache:
                 )
             # Settings that have given a token are right, so after that an unknown failure counts as transient.
             if self._token and not _REFUSED.search(error.cause):
-                raise TransientSignInError(error.cause) from None
+                raise TransientSignInError(error.cause, self._scope) from None
             raise
         finally:
             left = self._seconds_left()

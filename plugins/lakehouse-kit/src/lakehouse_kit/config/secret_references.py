@@ -35,6 +35,8 @@ def _resolved(value: Any, schemas: list[Any], setting: str, resolve: Resolver, *
             inner = declared or [schema.get("additionalProperties") for schema in schemas]
             # Only its name tells whether a query parameter is secret, and many taps leave their `api_key` unmarked.
             has_secret_name = is_credential(str(name)) if declared else may_be_secret(str(name))
+            # Some APIs take their key as the user name, with no password or an X.
+            has_secret_name |= name == "username" and len(str(value.get("password") or "")) < 2
             is_inner_secret = is_secret or name == "headers" or (has_secret_name and not isinstance(item, dict))
             resolved[name] = _resolved(item, inner, dotted(setting, name), resolve, is_secret=is_inner_secret)
         return resolved
