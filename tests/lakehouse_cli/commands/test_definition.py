@@ -8,7 +8,8 @@ from tests.support.programs import BIN, PROJECT, run
 
 def test_meltanos_definition_and_the_manual_name_every_setting_and_command():
     definition = json.loads((PROJECT / "plugins/utilities/lakehouse--lakehouse.lock").read_text())
-    assert tuple(setting["name"] for setting in definition["settings"]) == UtilitySettings.__struct_fields__
+    names = (setting["name"].partition(".")[0] for setting in definition["settings"])
+    assert tuple(dict.fromkeys(names)) == UtilitySettings.__struct_fields__
     manual = (PROJECT / "docs/lakehouse-command.md").read_text(encoding="utf-8")
     assert [name for name in (*COMMANDS, *UtilitySettings.__struct_fields__) if f"`{name}" not in manual] == []
 

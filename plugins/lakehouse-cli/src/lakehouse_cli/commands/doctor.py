@@ -15,11 +15,13 @@ from lakehouse_cli.new_project.connectors import TAPS
 from lakehouse_cli.output import count, print_checks, print_json
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.meltano_project import Project, known
+from lakehouse_cli.project.refresh_settings import RefreshSettings
 from lakehouse_cli.receipts import launcher
 from lakehouse_cli.sources.ad_hoc import AdHocTap
 from lakehouse_cli.tables.history import History
 from lakehouse_kit import ConnectorError, describe, private_folder
 from lakehouse_kit.config.credentials import texts
+from lakehouse_kit.config.secret_references import has_references
 from target_lakehouse_delta.public import Lakehouse, TargetSettings, find_damage, reaching_the_lakehouse, table_name
 
 PROBES = "Files/_lakehouse/doctor"
@@ -122,10 +124,16 @@ def _check_project(context: CliContext, has_sources: bool) -> Finding:
         for job in project.job_names
         for step in project.unknown_steps(job)
     ]
-    if isinstance(failure := _attempt("", lambda: context.loader), Finding):
+    if isinstance(failure := _attempt("", _check_utility, context), Finding):
         problems += failure.problems
     hint = ", and no source yet. Add one with `lakehouse add-source URL`" * (not has_sources)
     return Finding("meltano.yml", problems, count(len(project.job_names), "job") + hint)
+
+
+def _check_utility(context: CliContext) -> None:
+    _ = context.loader
+    if context.settings.refresh:
+        RefreshSettings.parse(context.settings.refresh)
 
 
 def _prepare_tap(project: Project, name: str, scratch: Path, seconds: float) -> Extractor | Finding:
@@ -139,6 +147,8 @@ def _prepare_tap(project: Project, name: str, scratch: Path, seconds: float) -> 
         tap, problems = AdHocTap(project, name, scratch, seconds, discover=discover), []
     except ConnectorError as error:  # without a catalog, the tap can still say what it is
         tap, problems = AdHocTap(project, name, scratch, seconds, discover=False), [describe(error)]
+    if has_references(project.config(name)) and not tap.sends_receipts():
+        problems = ["It is not built on the kit, so it would send a keyvault:// reference as text. Use .env instead."]
     return Extractor(tap, problems, is_wrapped=launcher.launcher_of(project, name) is not None)
 
 

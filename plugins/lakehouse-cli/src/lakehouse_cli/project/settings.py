@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from fnmatch import fnmatchcase
+from functools import reduce
 from typing import Annotated, Any, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -10,11 +11,14 @@ import msgspec
 from msgspec import Meta
 
 from lakehouse_kit import ConnectorError, add_secret, nearest, parse_duration, rejoin_dotted
+from lakehouse_kit.config.secret_references import resolve_references
 from lakehouse_kit.config.settings import SENSITIVE, Positive
 
 RetryCount = Annotated[int, Meta(ge=0, le=100)]
 #: A list of URLs, or one text with white space between them, as an environment variable has it.
 Addresses = list[str] | str
+#: Whatever uses one of these resolves its Key Vault references, so a vault that is down breaks nothing else.
+_WITH_SECRETS = ("token", "alerts", "owner_alerts", "refresh")
 
 
 class UtilitySettings(msgspec.Struct, frozen=True):
@@ -38,6 +42,8 @@ class UtilitySettings(msgspec.Struct, frozen=True):
         dict[str, Addresses], SENSITIVE, Meta(description="Apprise URLs by owner, for the alerts of their tables")
     ] = {}
     max_slot_lag_mb: Annotated[Positive, Meta(description="Alert if a replication slot retains more log")] = 5000
+    #: As written. `RefreshSettings` parses it.
+    refresh: dict[str, Any] = {}
 
     @classmethod
     def parse(cls, config: dict[str, Any]) -> Self:
@@ -46,9 +52,12 @@ class UtilitySettings(msgspec.Struct, frozen=True):
         for group in ("owners", "owner_alerts"):
             entries = {key.partition(".")[2]: given.pop(key) for key in list(given) if key.startswith(f"{group}.")}
             given[group] = rejoin_dotted(given.get(group, entries))
+        given["refresh"] = _take_refresh(given)
         for name in given.keys() - cls.__struct_fields__:
             guess = nearest(name, cls.__struct_fields__)
             raise ConnectorError(f"Unknown setting {name!r} of the lakehouse utility.", f"Did you mean {guess!r}?")
+        plain = {name: value for name, value in given.items() if name not in _WITH_SECRETS}
+        resolve_references(plain, {}, str)  # it refuses each one
         try:
             settings = msgspec.convert(given, cls)
         except msgspec.ValidationError as error:
@@ -80,6 +89,15 @@ class UtilitySettings(msgspec.Struct, frozen=True):
 
         found = [key for key in self.owners if matches(table, key) or (extractor and matches(extractor, key))]
         return self.owners[max(found, key=rank)] if found else None
+
+
+def _take_refresh(given: dict[str, Any]) -> Any:
+    """Nest the dotted names that Meltano gives. A sign-in alone turns nothing on: `.env` serves every environment."""
+    refresh = given.get("refresh", {})
+    for key in [key for key in given if key.startswith("refresh.")]:
+        *groups, name = key.split(".")[1:]
+        reduce(lambda group, inner: group.setdefault(inner, {}), groups, refresh)[name] = given.pop(key)
+    return {} if refresh is False or (isinstance(refresh, dict) and refresh.keys() == {"auth"}) else refresh
 
 
 def map_strings(value: Any, change: Callable[[str], Any]) -> Any:
