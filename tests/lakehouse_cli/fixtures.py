@@ -1,11 +1,15 @@
 """Sources and histories for the command's tests."""
 
 import threading
+from contextlib import chdir
 from datetime import UTC, datetime, timedelta
 
+import click
 import pyarrow as pa
 from deltalake import write_deltalake
 
+from lakehouse_cli.page.app import create_app
+from lakehouse_cli.project.context import CliContext
 from target_lakehouse_delta.public import AUDIT_SCHEMA
 from tests.support.apis import Api, items
 
@@ -26,6 +30,16 @@ class Gate(Api):
         if "offset" in request.params:
             self.runs += 1
             self.opened.wait(PATIENCE)
+
+
+def page_app(project, token="token"):
+    with chdir(project.folder), click.Context(click.Command("serve")):
+        return create_app(CliContext(), token)
+
+
+def board(project):
+    """The page's markup."""
+    return page_app(project).test_client().get("/", headers={"Authorization": "Bearer token"}).text
 
 
 def ago(**length):

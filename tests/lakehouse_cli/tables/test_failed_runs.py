@@ -3,10 +3,9 @@
 import sqlite3
 import subprocess
 import uuid
-from contextlib import chdir, closing
+from contextlib import closing
 from datetime import timedelta
 
-import click
 import pytest
 import sqlalchemy as sa
 from hypothesis import given
@@ -15,13 +14,11 @@ from meltano.core.job import Job, State
 from msgspec.structs import asdict
 from sqlalchemy.orm import Session
 
-from lakehouse_cli.page.app import create_app
-from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.meltano_runs import MeltanoRuns, Pipeline
 from lakehouse_cli.project.system_database import RunRecord
 from lakehouse_cli.tables.failed_runs import apply_failures, relevant_runs
 from target_lakehouse_delta.public import AuditRow
-from tests.lakehouse_cli.fixtures import ago, audit_row, write_audit, write_table
+from tests.lakehouse_cli.fixtures import ago, audit_row, board, write_audit, write_table
 from tests.support.database import PASSWORD, closed_port
 from tests.support.programs import BIN, PIPES, finish, wait_for
 from tests.support.singer import as_bytes, records, schema
@@ -69,11 +66,6 @@ def run(project, state_id, at, state, *tables, **fields):
 
 def states(project, *args):
     return {name: table["state"] for name, table in project.status(*args).items()}
-
-
-def board(project):
-    with chdir(project.folder), click.Context(click.Command("serve")):
-        return create_app(CliContext(), "token").test_client().get("/", headers={"Authorization": "Bearer token"}).text
 
 
 def test_real_meltano_runs_that_crash_or_are_killed_show_as_failed_until_a_good_one(shop):

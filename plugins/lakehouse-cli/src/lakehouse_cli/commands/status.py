@@ -54,7 +54,7 @@ def _print(found: list[Health]) -> None:
             state_cell(health.state),
             health.rows,
             health.last_run and ago(health.loaded_at) + (", loading" if health.is_loading else ""),
-            health.last_run and health.last_run["run_timestamp"],
+            health.last_run_started_at,
             health.last_run and rows_written(health.last_run),
             health.verified,
             health.proof,

@@ -1,1 +1,1 @@
-"""The page that `lakehouse serve` shows. `app` has its routes, and `board` its data."""
+"""The status page. `app` has its routes, `board` its data, and `cards` what it says of each job."""

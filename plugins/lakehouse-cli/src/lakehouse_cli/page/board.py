@@ -1,57 +1,94 @@
-"""Reads the tables' health and recent runs for the page."""
+"""Reads all that the page shows at one moment, so that its headline, cards and tables agree."""
 
 import threading
 import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
 from functools import partial
 
 from msgspec import Struct, field
 
+from lakehouse_cli.jobs.run_store import JobRun, RunStore
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.meltano_runs import meltano_runs
 from lakehouse_cli.tables.audit_entries import AuditEntry
 from lakehouse_cli.tables.health import Health, is_well, table_health
 from lakehouse_cli.tables.history import History
-from target_lakehouse_delta.public import Lakehouse
+from lakehouse_cli.tables.run_list import RunList
+from lakehouse_kit import describe
 
 PLOTTED_RUNS = 20
-LISTED_RUNS = 30
+#: How long a request that accepts an older board waits for a new one. Progress and Stop must outlast a slow store.
+_PATIENCE_SECONDS = 2
 
 
-class Board(Struct, frozen=True):
-    tables: list[Health]
-    plots: dict[str, list[AuditEntry]]  # oldest first
-    history: list[AuditEntry]
-    is_well: bool
-    warning: str | None
-    plotted_runs: int = PLOTTED_RUNS
+class Board(Struct, frozen=True, kw_only=True):
+    #: Each job's latest run, as it was before the lakehouse was read.
+    job_runs: dict[str, JobRun | None]
+    read_at: datetime = field(default_factory=lambda: datetime.now(UTC))
+    tables: list[Health] = []
+    plots: dict[str, list[AuditEntry]] = {}  # oldest first
+    runs: RunList | None = None
+    #: The start of each extractor's run that Meltano has under way.
+    running: dict[str, datetime] = {}
+    is_well: bool = False
+    warning: str | None = None
+    #: Why the lakehouse could not be read.
+    error: str | None = None
 
 
-class BoardReader(Struct):
+class BoardReader:
     """Reads the lakehouse once for all requests that come at the same time."""
 
-    _lakehouse: Lakehouse
-    _context: CliContext
-    _lock: threading.Lock = field(default_factory=threading.Lock)
-    _last: tuple[float, Board] | None = None
+    def __init__(self, context: CliContext, stores: Mapping[str, RunStore]) -> None:
+        self._context, self._stores = context, stores
+        self._lakehouse = context.lakehouse(create=True)
+        self._changed = threading.Condition()
+        self._is_reading = False
+        self._board: Board | None = None
+        self._started = float("-inf")  # when the read of `_board` began
 
-    def current(self) -> Board:
+    def current(self, max_age: float = 0) -> Board:
+        """Return a board of at most this age in seconds. One is also outdated once a job has started or ended."""
         asked = time.monotonic()
-        with self._lock:
-            if self._last is None or self._last[0] < asked:
-                self._last = time.monotonic(), self._read()
-            return self._last[1]
+        with self._changed:
+            is_outdated = self._board is None or _states(self._board.job_runs) != _states(self._job_runs())
+            oldest = asked if is_outdated else asked - max_age
+            while self._board is None or self._started < oldest:
+                if not self._is_reading:
+                    self._is_reading = True
+                    threading.Thread(target=self._refresh, daemon=True).start()
+                if not self._changed.wait(_PATIENCE_SECONDS) and max_age and self._board:
+                    break
+            return self._board
 
-    def _read(self) -> Board:
+    def _job_runs(self) -> dict[str, JobRun | None]:
+        return {name: store.read() for name, store in self._stores.items()}
+
+    def _refresh(self) -> None:
+        started, job_runs = time.monotonic(), {}
+        try:
+            board = self._read(job_runs := self._job_runs())
+        except Exception as error:
+            board = Board(job_runs=job_runs, error=describe(error))
+        with self._changed:
+            self._board, self._started, self._is_reading = board, started, False
+            self._changed.notify_all()
+
+    def _read(self, job_runs: dict[str, JobRun | None]) -> Board:
         history = History(self._lakehouse, partial(meltano_runs, self._context))
-        settings = self._context.settings
+        settings, runs = self._context.settings, RunList(history)
         tables = table_health(self._lakehouse, history, settings, settings.stale_after)
-        plots = {health.table: _runs_of(health, history)[::-1] for health in tables}
-        tables.sort(key=lambda health: not health.needs_attention)
-        is_ok = is_well(tables, has_meltano_runs=not history.warning)
-        return Board(tables, plots, history.entries(LISTED_RUNS), is_ok, history.warning)
+        return Board(
+            job_runs=job_runs,
+            tables=sorted(tables, key=lambda health: not health.needs_attention),
+            plots={health.table: runs.entries(PLOTTED_RUNS, tables=[health.table])[::-1] for health in tables},
+            runs=runs,
+            running={name: at for name in history.meltano.jobs if (at := history.meltano.running_since(name))},
+            is_well=is_well(tables, has_meltano_runs=not history.warning),
+            warning=history.warning,
+        )
 
 
-def _runs_of(health: Health, history: History) -> list[AuditEntry]:
-    if health.table.startswith("Files/") and health.last_run and health.last_run["stream"]:
-        return history.entries(PLOTTED_RUNS, stream=health.last_run["stream"])  # its path may change with each run
-    return history.entries(PLOTTED_RUNS, target_table=health.table)
+def _states(job_runs: dict[str, JobRun | None]) -> list[tuple[str, str]]:
+    return [(run.run_id, run.state) for run in job_runs.values() if run]

@@ -76,6 +76,10 @@ class JobRun(msgspec.Struct, frozen=True, kw_only=True):
     meltano: ProcessId | None = None
 
     @property
+    def pid(self) -> int:
+        return self.process.pid
+
+    @property
     def was_killed(self) -> bool:
         """Whether `lakehouse run` and its Meltano have both ended without a saved outcome."""
         return self.state == "running" and not (self.process.is_alive or (self.meltano and self.meltano.is_alive))

@@ -44,6 +44,8 @@ class Health(msgspec.Struct, frozen=True):
     owner: str | None = None
     extractor: str | None = None
     last_run: AuditEntry | None = None
+    #: When the whole of that run started, which is before its target did.
+    last_run_started_at: datetime | None = None
     last_error: str | None = None
     last_error_kind: str | None = None
     last_error_at: datetime | None = None
@@ -68,6 +70,8 @@ def table_health(
         health = assess(name, entries, now, max_age)
         is_loading = any((entry["pipeline_run_id"], entry["stream"]) in loading for entry in entries)
         health = replace(health, owner=settings.owner_of(name, health.extractor), is_loading=is_loading)
+        if health.last_run:
+            health = replace(health, last_run_started_at=history.whole_period(health.last_run)[0])
         if (partial := partial_loads.get(name)) and (not health.loaded_at or time_of(partial) > health.loaded_at):
             health = replace(health, partial_load=partial)
         try:

@@ -84,6 +84,12 @@ class History:
         start = min(entry["run_timestamp"] for entry in entries)
         return time_travel.RunPeriod(run_id, start, max(map(time_of, entries)))
 
+    def whole_period(self, entry: AuditEntry) -> tuple[datetime, datetime]:
+        """Return when the entry's whole run started and ended. The entry's own times are only the target's."""
+        began = entry["run_timestamp"]
+        start, end = self.meltano.period_of(entry["pipeline_run_id"], entry["extractor"], began) or (began, None)
+        return start, max(end or start, time_of(entry))
+
     def last_writes(self) -> dict[str, AuditEntry]:
         """Return the last load that wrote each table."""
         writes = (one for one in self.latest_by_outcome() if one["table_version"] is not None and not is_restore(one))

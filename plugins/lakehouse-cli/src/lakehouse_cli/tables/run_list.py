@@ -16,7 +16,6 @@ from lakehouse_cli.tables.audit_entries import (
     has_table,
     label_of,
     rows_written,
-    time_of,
 )
 from lakehouse_cli.tables.history import History
 
@@ -116,15 +115,12 @@ class RunList:
     def _entries(self, positions: list[int]) -> list[AuditEntry]:
         entries = self._take(positions).to_pylist()
         for at, entry in zip(positions, entries, strict=True):
-            period = self._history.meltano.period_of(
-                entry["pipeline_run_id"], entry["extractor"], entry["run_timestamp"]
-            )
-            start, end = period or (entry["run_timestamp"], None)
+            start, end = self._history.whole_period(entry)
             entry["tables"] = self._affected.get(at) or [label_of(entry)]
             entry["rows_written"] = rows_written(entry)
             entry["started_at"] = start
             is_over = entry["finished_at"] and entry["execution_status"] != RUNNING
-            entry["duration_seconds"] = (max(end or start, time_of(entry)) - start).total_seconds() if is_over else None
+            entry["duration_seconds"] = (end - start).total_seconds() if is_over else None
         return list(entries)
 
     def _take(self, positions: list[int], *columns: str) -> pa.Table:
