@@ -178,7 +178,7 @@ def test_a_failure_is_one_redacted_line(project, fabric, state, words):
 
 
 def test_a_model_is_not_asked_twice_when_the_first_request_may_have_counted(project, fabric):
-    configure(project, fabric.settings(sql_endpoint_id=None))
+    configure(project, fabric.settings(sql_endpoint_id=None, semantic_model_ids=MODEL))
     fabric.failures = [Reply({}, 429), Reply({}, 500)]
     assert "500" in load(project, "orders")[0] and len(fabric.requests) == 2
 
@@ -199,7 +199,7 @@ def test_an_api_that_is_down_or_silent_is_reported(project, fabric):
         ({"workspace_id": "Sales"}, "'refresh.workspace_id' has 'Sales', which is no GUID"),
         ({"semantic_models": [MODEL]}, "Did you mean 'semantic_model_ids'?"),
         ({"sql_endpoint_id": None, "semantic_model_ids": []}, "names nothing to refresh"),
-        ({"timeout": "soon"}, "not a length of time"),
+        ({"timeout": 30}, "not a length of time"),
         ({"fabric_url": "ftp://127.0.0.1"}, "https://"),
         ({"auth": None}, "Set refresh.auth"),
         ({"sql_endpoint_id": WORKSPACE}, "404 (ItemNotFound"),

@@ -26,9 +26,9 @@ class RefreshSettings(msgspec.Struct, frozen=True, kw_only=True):
     workspace_id: Annotated[str, Meta(description="The Fabric workspace in which to refresh after a load")]
     sql_endpoint_id: Annotated[str | None, Meta(description="The lakehouse's SQL analytics endpoint")] = None
     semantic_model_ids: Annotated[
-        list[str], Meta(description="The semantic models; WORKSPACE_ID/ID for one in another workspace")
+        list[str] | str, Meta(description="The semantic models; WORKSPACE_ID/ID for one in another workspace")
     ] = []
-    timeout: Annotated[str, Meta(description="How long to wait for the whole refresh")] = "30m"
+    timeout: Annotated[str | int, Meta(description="How long to wait for the whole refresh")] = "30m"
     auth: EntraAuth | None = None
     fabric_url: Annotated[str, Meta(description="The root of Fabric's API")] = "https://api.fabric.microsoft.com"
     power_bi_url: Annotated[str, Meta(description="The root of Power BI's API")] = "https://api.powerbi.com"
@@ -54,11 +54,13 @@ class RefreshSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def timeout_seconds(self) -> float:
-        return parse_duration(self.timeout).total_seconds()
+        return parse_duration(str(self.timeout)).total_seconds()
 
     @property
     def semantic_models(self) -> list[SemanticModel]:
-        pairs = (written.rpartition("/")[::2] for written in self.semantic_model_ids)
+        given = self.semantic_model_ids
+        listed = given.replace(",", " ").split() if isinstance(given, str) else given
+        pairs = (written.rpartition("/")[::2] for written in listed)
         ids = ((_guid(one, "semantic_model_ids") for one in (own or self.workspace_id, model)) for own, model in pairs)
         return list(dict.fromkeys(map(SemanticModel._make, ids)))
 

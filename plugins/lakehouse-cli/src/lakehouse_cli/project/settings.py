@@ -1,6 +1,8 @@
 """The settings of the `lakehouse` utility in `meltano.yml`."""
 
+import ast
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import timedelta
 from fnmatch import fnmatchcase
 from functools import reduce
@@ -17,6 +19,8 @@ from lakehouse_kit.config.settings import SENSITIVE, Positive
 RetryCount = Annotated[int, Meta(ge=0, le=100)]
 #: A list of URLs, or one text with white space between them, as an environment variable has it.
 Addresses = list[str] | str
+#: When Meltano starts the utility, it passes these lists on as the text of a Python list.
+_LISTS_OR_TEXT = {"alerts", "refresh.semantic_model_ids"}
 #: Whatever uses one of these resolves its Key Vault references, so a vault that is down breaks nothing else.
 _WITH_SECRETS = ("token", "alerts", "owner_alerts", "refresh")
 
@@ -48,6 +52,10 @@ class UtilitySettings(msgspec.Struct, frozen=True):
     @classmethod
     def parse(cls, config: dict[str, Any]) -> Self:
         given = {name: value for name, value in config.items() if value not in (None, "")}
+        for name in given.keys() & _LISTS_OR_TEXT:
+            if isinstance(text := given[name], str) and text.startswith("["):
+                with suppress(ValueError, SyntaxError):
+                    given[name] = ast.literal_eval(text)
         # Meltano gives each entry of an object as a setting of its own too.
         for group in ("owners", "owner_alerts"):
             entries = {key.partition(".")[2]: given.pop(key) for key in list(given) if key.startswith(f"{group}.")}
