@@ -13,7 +13,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from lakehouse_sandbox.api import ORDERS
+from lakehouse_sandbox.api import ORDERS, PRODUCTS
 from lakehouse_sandbox.cli import PORTS
 from lakehouse_sandbox.sales import SALES
 from tests.support.programs import BIN, PROJECT, Lakehouse, missing, run
@@ -81,6 +81,13 @@ def test_mirror_a_database(follow):
     lakehouse = follow("mirror-a-database.md", needs="psql")
     cities = [(row["id"], row["city"]) for row in lakehouse.rows("public_customers")]
     assert cities == [(1, "York"), (3, "Lyon"), (4, "Turin"), (5, "Utrecht")]
+
+
+def test_start_a_project(follow):
+    lakehouse = follow("../new-project.md")
+    assert len(lakehouse.ids("shop/products")) == PRODUCTS
+    assert len(lakehouse.column("sale_id", "sales/sales", by=None)) >= SALES
+    assert "sandbox-" not in (lakehouse.path.parent / "meltano.yml").read_text()
 
 
 def test_load_an_api(follow):

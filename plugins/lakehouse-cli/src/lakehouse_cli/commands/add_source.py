@@ -57,7 +57,8 @@ def command(
     context = CliContext()
     if not context.has_project:
         raise ConnectorError("There is no meltano.yml in or above this folder.", "Make one with `lakehouse init DIR`.")
-    source = urls.parse(words[0] if words and words != ("-",) else _ask("URL"), context.project.root)
+    has_auth = any(re.match(r"auth\b", setting) for setting in (*settings, *secrets))
+    source = urls.parse(words[0] if words else _ask("URL"), context.project.root, has_auth=has_auth)
     connector = Connector(context.project, source.taps)
     for setting in settings:
         source.set(*_setting(setting, connector), connector.definition)
@@ -71,10 +72,12 @@ def command(
     entries.save(patterns, interval)
     _report(context, entries, streams)
     own = connectors.own_command()
+    if source.config.get("follow"):
+        echo(f"To follow it, keep this running: {own} service")
+        return
     echo(f"To load it now, run: {own} run {entries.name}")
-    if interval or source.config.get("follow"):
-        when = f"on its schedule ({interval}, {context.settings.time_zone})" if interval else "continuously"
-        echo(f"To load it {when}, keep this running: {own} service")
+    if interval:
+        echo(f"To load it on its schedule ({interval}, {context.settings.time_zone}), keep this running: {own} service")
 
 
 def _ask(what: str) -> str:

@@ -95,6 +95,8 @@ class NewEntries:
 
     def _check_name(self) -> None:
         """The files are read afresh. Meltano makes variables of names, so `_` and `-` count as one, and so do cases."""
+        if self.extractor in connectors.TAPS:
+            raise ConnectorError(f"{self.extractor} is the name of a connector.", _OTHER_NAME)
         for path in self._project.files:
             content = yaml.safe_load(path.read_bytes()) or {}
             lists = [*(content.get("plugins") or {}).values(), content.get("jobs"), content.get("schedules")]

@@ -21,7 +21,7 @@ _IGNORED = (".env", ".meltano/", ".venv/", "/lakehouse/")
 _DOTENV = """\
 # This machine's paths and secrets. Keep this file out of version control.
 
-# Where alerts go: Apprise URLs, with spaces between them. `lakehouse alerts --help` shows how to test them.
+# Where alerts go: Apprise URLs, with spaces between them. Try them with `lakehouse alerts test`.
 # LAKEHOUSE_ALERTS='slack://TOKEN/#data mailto://USER:PASSWORD@example.com'
 
 # The Python environment that has the connectors. If it is missing, as in a container, they are found on the PATH.

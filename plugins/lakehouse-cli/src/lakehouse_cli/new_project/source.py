@@ -1,7 +1,7 @@
 """A source that is about to be added: its tap, its settings and its secrets."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from lakehouse_cli.new_project.connectors import REST
 from lakehouse_cli.project.settings import map_strings
 from lakehouse_cli.project.variables import for_meltano, placeholder, variable_name
 from lakehouse_kit import ConnectorError, add_secret
-from lakehouse_kit.secrets import may_be_secret
+from lakehouse_kit.secrets import is_reference, may_be_secret
 
 #: Stands for the project's folder in a setting.
 PROJECT_ROOT = placeholder("MELTANO_PROJECT_ROOT")
@@ -40,8 +40,10 @@ class Source(msgspec.Struct):
         for group in groups:
             if not isinstance(config := config.setdefault(group, {}), dict):
                 raise ConnectorError(f"{setting} cannot be set, since {group} holds no settings.", "Correct its name.")
-        is_secret |= any(declared.get(".".join(path[:at]), {}).get("sensitive", False) for at in (1, len(path)))
-        config[last] = _with_secrets(last, value, is_secret=is_secret, is_declared=setting in declared)
+        sensitive = {name for name, one in declared.items() if one.get("sensitive")}
+        config[last] = _with_secrets(path, value, sensitive | {setting} if is_secret else sensitive)
+        if setting == "connection_string":  # it names the namespace itself
+            config.pop("namespace", None)
 
     def resolved(self, root: str) -> dict[str, Any]:
         """Return the settings as the tap gets them."""
@@ -77,15 +79,16 @@ def secret_unless_reference(value: str) -> str:
     """A Key Vault reference is no secret, so it stays in `meltano.yml`."""
     if re.search(r"[\0\r]", value):
         raise ConnectorError("A secret has a NUL or a carriage return, which .env cannot hold.", "Remove it.")
-    return value if not value or value.startswith("keyvault://") else Secret(value)
+    return value if not value or is_reference(value) else Secret(value)
 
 
-def _with_secrets(name: str, value: Any, *, is_secret: bool, is_declared: bool = False) -> Any:
-    """Mark the secrets in a value. Where the definition does not tell, their names do."""
+def _with_secrets(path: list[str], value: Any, sensitive: Container[str]) -> Any:
+    """Mark the secrets in a value. In what a request sends, only their names tell."""
     if isinstance(value, dict):
-        is_header = name == "headers"
-        return {key: _with_secrets(key, item, is_secret=is_secret or is_header) for key, item in value.items()}
+        return {key: _with_secrets([*path, key], item, sensitive) for key, item in value.items()}
     if isinstance(value, list):
-        return [_with_secrets(name, item, is_secret=is_secret, is_declared=is_declared) for item in value]
-    is_secret = is_secret or (isinstance(value, str) and not is_declared and may_be_secret(name, value))
+        return [_with_secrets(path, item, sensitive) for item in value]
+    is_sent = not {"params", "body"}.isdisjoint(path)
+    is_declared = any(".".join(path[: at + 1]) in sensitive for at in range(len(path)))
+    is_secret = is_declared or "headers" in path or (is_sent and may_be_secret(path[-1], str(value)))
     return secret_unless_reference(str(value)) if is_secret else value

@@ -37,7 +37,8 @@ class _Url(NamedTuple):
         return parse_qsl(self.query, keep_blank_values=True, errors="strict")
 
 
-def parse(text: str, root: Path) -> Source:
+def parse(text: str, root: Path, *, has_auth: bool = False) -> Source:
+    """`has_auth` says that the user will set an API's `auth`."""
     text = text.strip().lstrip("\ufeff")
     if len(text) > MAX_LENGTH or not text.isprintable():
         raise ConnectorError(f"The URL has a control character, or over {MAX_LENGTH:,} characters.", _FORMS)
@@ -48,7 +49,9 @@ def parse(text: str, root: Path) -> Source:
     scheme, rest = found[1].lower(), found[2]
     try:
         if scheme in ("http", "https"):
-            return _api(scheme, _split(rest, _ENDPOINT))
+            return _api(scheme, _split(rest, _ENDPOINT), has_auth=has_auth)
+        if scheme == "sb":
+            return _event_hub_by_name(rest)
         if scheme.partition("+")[0] in _FILE_DATABASES:
             return _database_file(scheme, rest, root)
         return _database(scheme, _split(rest, _DATABASE))
@@ -112,35 +115,43 @@ def _secrets_in(url: _Url) -> list[str]:
     return inner + [value for name, value in url.params if may_be_secret(name, value)]
 
 
-def _api(scheme: str, url: _Url) -> Source:
-    """The first secret becomes the tap's `auth`, which keeps it out of messages, state and raw pages."""
+def _api(scheme: str, url: _Url, *, has_auth: bool) -> Source:
+    """One secret becomes the tap's `auth`, unless it has one. That keeps it out of messages, state and raw pages."""
     if not url.host:
         raise ConnectorError("The URL names no host.", f"Write it as {scheme}://host/path.")
-    path, params = url.path, dict[str, Any]()
+    path, params = url.path, _params(url)
+    keys = OPAQUE_KEY.findall(path)
+    secrets = [name for name, value in params.items() if isinstance(value, str) and may_be_secret(name, value)]
     auth: dict[str, str] = {}
     if url.user or url.password:  # with no password, or an X, the user name is the key
         user = url.user if len(url.password) > 1 else secret_unless_reference(url.user)
         auth = {"type": "basic", "username": user, "password": secret_unless_reference(url.password)}
-    if keys := set(OPAQUE_KEY.findall(path)):
-        if auth or len(keys) > 1:
-            remedy = "Add the source without it, and write ${VARIABLE} into its path in meltano.yml."
-            raise ConnectorError("The URL's path seems to hold a key, beside another secret.", remedy)
-        path = path.replace(key := keys.pop(), "{api_key}")
-        auth = {"type": "api_key", "location": "path", "key": Secret(key)}
-    names = [name for name, _ in url.params]
-    for name, value in url.params:
-        if value and (may_be_secret(name, value) or OPAQUE_KEY.search(value)):
-            value = secret_unless_reference(value)
-            if not auth and names.count(name) == 1:
-                auth = {"type": "api_key", "location": "query", "name": name, "key": value}
-                continue
-        params[name] = [*params.get(name, []), value] if names.count(name) > 1 else value
+    elif not has_auth and (name := next(filter(params.get, secrets), None)):
+        auth = {"type": "api_key", "location": "query", "name": name, "key": params.pop(name)}
+    elif not has_auth and len(keys) == 1:
+        path = path.replace(keys[0], "{api_key}")
+        auth = {"type": "api_key", "location": "path", "key": Secret(keys[0])}
+
+    def hidden(text: str) -> str:
+        """Beside another way to sign in, what looks like a key in the path is the id of a resource."""
+        return Secret(text) if not (auth or has_auth) and any(key in text for key in keys) else text
+
     folder, _, last = path.rstrip("/").rpartition("/")
     words = [re.sub(r"\.(json|jsonl|ndjson|csv|tsv|xml)$", "", unquote(part)) for part in path.split("/")]
-    name = next((word for word in reversed(words) if re.search(r"[^\W\d]", word) and "{" not in word), "records")
-    stream = {"name": name, "path": last + "/" * path.endswith("/")} | ({"params": params} if params else {})
-    config = {"base_url": f"{scheme}://{url.host}{folder}"} | ({"auth": auth} if auth else {}) | {"streams": [stream]}
-    return Source((REST,), _site(url.host) or name, config)
+    words = [word for word in words if re.search(r"[^\W\d]", word) and not ("{" in word or OPAQUE_KEY.search(word))]
+    name = words[-1] if words else "records"
+    stream = {"name": name, "path": hidden(last + "/" * path.endswith("/"))} | ({"params": params} if params else {})
+    config = {"base_url": hidden(f"{scheme}://{url.host}{folder}")} | ({"auth": auth} if auth else {})
+    return Source((REST,), _site(url.host) or name, config | {"streams": [stream]})
+
+
+def _params(url: _Url) -> dict[str, Any]:
+    """Return the query's parameters, with a list for one that repeats."""
+    params: dict[str, list[str]] = {}
+    for name, value in url.params:
+        is_secret = may_be_secret(name, value) or OPAQUE_KEY.search(value)
+        params.setdefault(name, []).append(secret_unless_reference(value) if is_secret else value)
+    return {name: values if len(values) > 1 else values[0] for name, values in params.items()}
 
 
 def _event_hub(text: str) -> Source:
@@ -148,6 +159,13 @@ def _event_hub(text: str) -> Source:
         add_secret(secret)
     found = re.search(r"EntityPath\s*=([^;]+)", text, re.IGNORECASE) or re.search(r"sb://([a-z][\w-]*)", text)
     return Source((EVENTHUB,), found[1] if found else "events", {"connection_string": Secret(text)})
+
+
+def _event_hub_by_name(rest: str) -> Source:
+    """For a sign-in with Entra ID, or with a connection string that is in Key Vault."""
+    if not (found := re.fullmatch(r"([\w.:-]+)/([\w.-]+)/?", rest)):
+        raise ConnectorError("The URL names no event hub.", "Write sb://NAMESPACE_HOST/HUB, or its connection string.")
+    return Source((EVENTHUB,), found[2], {"namespace": found[1], "eventhub_name": found[2]})
 
 
 def _site(host: str) -> str:
