@@ -99,11 +99,8 @@ def test_a_source_takes_nothing_from_its_connectors_own_entry(project):
 
     made = Project(project.folder, None)
     config = made.config("tap-shop")
-    assert (config["sqlalchemy_url"], config["streams"], config["password"]) == (
-        f"sqlite:///{project.folder}/shop.db",
-        None,
-        None,
-    )
+    assert config["sqlalchemy_url"] == f"sqlite:///{project.folder}/shop.db"
+    assert made.config("tap-sql")["password"] and not (config.get("streams") or config.get("password"))
     assert not made.has_catalog_rules("tap-shop") and made.executable("tap-shop") == str(BIN / "tap-sql")
     assert config["batch_config"]["encoding"]["format"] == "parquet"
     assert made.config("target-shop")["delete_batch_files"]
