@@ -15,7 +15,7 @@ from msgspec.structs import asdict
 from sqlalchemy.orm import Session
 
 from lakehouse_cli.project.meltano_runs import MeltanoRuns, Pipeline
-from lakehouse_cli.project.system_database import RunRecord
+from lakehouse_cli.project.system_database import RunRecord, fail_killed_run, read_runs
 from lakehouse_cli.tables.failed_runs import apply_failures, relevant_runs
 from target_lakehouse_delta.public import AuditRow
 from tests.lakehouse_cli.fixtures import ago, audit_row, board, write_audit, write_table
@@ -182,6 +182,13 @@ def test_a_postgres_system_database_is_read_and_one_that_is_down_is_never_all_we
     shop.more = {"database_uri": uri}
     shop.save()
     assert states(shop) == {"orders": "failed", "proven": "ok"}
+
+    killed = uuid.uuid4()
+    for run_id, seconds in ((killed, 90), (uuid.uuid4(), 80), (killed, 20)):  # the last is an orchestrator's retry
+        record_run(shop, "my-own", ago(seconds=seconds), "RUNNING", uri=uri, run_id=run_id)
+    fail_killed_run(uri, shop.folder, str(killed), ago(seconds=60))
+    records = sorted(read_runs(uri, shop.folder), key=lambda record: record.started_at)
+    assert [record.result for record in records] == ["failed", "killed", "running", "running"]
 
     shop.more = {"database_uri": uri.replace(f":{server.port}/", f":{closed_port()}/")}
     shop.save()

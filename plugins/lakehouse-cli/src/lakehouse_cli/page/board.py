@@ -90,5 +90,5 @@ class BoardReader:
         )
 
 
-def _states(job_runs: dict[str, JobRun | None]) -> list[tuple[str, str]]:
-    return [(run.run_id, run.state) for run in job_runs.values() if run]
+def _states(job_runs: dict[str, JobRun | None]) -> list[tuple[str, str, list[str]]]:
+    return [(run.run_id, run.state, run.refresh_errors) for run in job_runs.values() if run]
