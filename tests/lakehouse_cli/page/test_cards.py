@@ -57,6 +57,16 @@ def test_a_later_run_by_any_other_program_decides(shop, state, status, later, ex
     assert shown(board(shop)) == expected
 
 
+def test_a_job_that_never_had_a_table_shows_its_newest_failure(project):
+    project.add_api("items", "http://127.0.0.1:1")
+    earlier = audit_row("items", ago(hours=2), "Failed", error="404")
+    write_audit(
+        project.lakehouse, earlier, audit_row(None, ago(hours=1), "Failed", extractor="tap-items", error="no route")
+    )
+    card, _, tables = board(project).partition("</article>")
+    assert "no route" in card and "404" not in card and tables.count('class="bar bad"') == 3
+
+
 def test_a_step_that_fails_after_the_load_counts_in_the_headline(shop):
     shop.jobs[0]["tasks"].append("lakehouse:status")
     shop.save()

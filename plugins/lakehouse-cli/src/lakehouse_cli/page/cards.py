@@ -65,7 +65,7 @@ def _from_tables(card: Card, tables: list[Health]) -> Card:
         is_counted = all(entry["verified"] and entry["source_rows"] is not None for entry in entries)
         sentence = f"{plain_changes(entries)}{', checked against the source' * is_counted}."
         return replace(card, state="ok", at=max(map(time_of, entries)), sentences=[sentence])
-    first = troubled[0]
+    first = max(troubled, key=lambda one: one.last_error_at.timestamp() if one.last_error_at else 0)
     has_failed = first.state == "failed"
     sentences = [plain_state(first), plain_effect(first)] if has_failed else [plain_state(first)]
     if len(tables) > 1:

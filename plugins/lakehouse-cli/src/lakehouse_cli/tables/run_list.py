@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+from functools import cached_property
 from itertools import islice
 
 import pyarrow as pa
@@ -53,10 +54,14 @@ class RunList:
                 self._attribute(group)
         self._hidden = self._empty_dead_letters()
 
-    @property
+    @cached_property
     def tables(self) -> list[str]:
         """The tables that have a run to show."""
-        return [table for table, positions in self._positions.items() if not self._hidden.issuperset(positions)]
+        return [
+            table
+            for table, positions in self._positions.items()
+            if any(at not in self._hidden and table in self._affected.get(at, (table,)) for at in positions)
+        ]
 
     def tables_of(self, extractor: str) -> set[str]:
         return {table for table, sources in self._sources.items() if any(one == extractor for one, _ in sources)}
@@ -98,10 +103,9 @@ class RunList:
         for at, run_id, status in zip(positions, *own.to_pydict().values(), strict=True):
             affected = [table for table in candidates if status == FAILED and (run_id, table) not in reached]
             self._affected[at] = affected or [label_of(group)]
-            for table in self._affected[at]:
+            for table in {*affected, label_of(group)}:  # `status` uses the label while no table has been loaded
                 self._positions[table].append(at)
-        if any(self._affected[at] == [label_of(group)] for at in positions):
-            self._sources[label_of(group)].add((extractor, None))
+        self._sources[label_of(group)].add((extractor, None))
 
     def _empty_dead_letters(self) -> set[int]:
         """Return the rows for which `is_empty_dead_letter` holds, but for failures that no other stream shares."""
