@@ -53,7 +53,7 @@ class Runner:
         with ExitStack() as held:
             for signum in _STOPS:
                 if signal.getsignal(signum) is not signal.SIG_IGN:  # as under nohup
-                    signal.signal(signum, self._stop)
+                    held.callback(signal.signal, signum, signal.signal(signum, self._stop))
             if not self._claim(held):
                 return
             code = yield from self._follow(options)

@@ -3,14 +3,17 @@
 import hashlib
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 import msgspec
 
 from lakehouse_cli.project.meltano_project import Project
 from lakehouse_kit.config.private_files import Owner
 
-Reason = Literal["schedule", "retry", "restart"]
+STATUS_FILE = "status.json"
+
+T = TypeVar("T")
+Reason = Literal["schedule", "trigger", "retry", "restart"]
 
 
 class NextRun(msgspec.Struct, frozen=True):
@@ -21,8 +24,8 @@ class NextRun(msgspec.Struct, frozen=True):
 
 class JobPlan(msgspec.Struct, frozen=True):
     next_run: NextRun | None = None
-    #: If the job's run fails, or has failed, the service may still retry it.
-    may_retry: bool = False
+    #: The runs, past or under way, that the service would still retry. Their failure is not yet worth an alert.
+    attempts: list[str] = []
 
 
 class ServiceStatus(msgspec.Struct, frozen=True):
@@ -39,8 +42,19 @@ def service_folder(project: Project) -> Path:
 
 def job_plans(project: Project) -> dict[str, JobPlan] | None:
     """Return the running service's plan for each job, or None if no service is running."""
+    status = read_json(service_folder(project) / STATUS_FILE, ServiceStatus)
+    return status.jobs if status and not status.process.has_ended else None
+
+
+def read_json(path: Path, kind: type[T]) -> T | None:
     try:
-        status = msgspec.json.decode((service_folder(project) / "status.json").read_bytes(), type=ServiceStatus)
-    except (FileNotFoundError, msgspec.DecodeError):
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (FileNotFoundError, msgspec.DecodeError):  # a power cut can leave it empty
         return None
-    return None if status.process.has_ended else status.jobs
+
+
+def save_json(path: Path, value: object) -> None:
+    """Replace the file at once. Only one process may write it at a time."""
+    draft = path.with_suffix(".draft")
+    draft.write_bytes(msgspec.json.encode(value))
+    draft.replace(path)

@@ -63,6 +63,10 @@ def errors_in(log: str, *, or_last_line: bool = True) -> list[str]:
     return errors or [line.text for line in lines[-1:] if or_last_line or line.level == "warning"]
 
 
+def metrics_in(log: str) -> list[Metric]:
+    return [line.metric_info for line in map(_parse_line, log.split("\n")) if line.metric_info]
+
+
 def discovery_error(message: str) -> str:
     """Return the tap's own errors from Meltano's message, in which its log follows the first line."""
     return " ".join(errors_in(message.partition("\n")[2].strip() or message)[:4])

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+import sys
 from collections.abc import Coroutine, Iterator
 from contextlib import ExitStack, chdir, contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from meltano.core.plugin.base import PluginType
 from meltano.core.plugin.project_plugin import ProjectPlugin
 from meltano.core.plugin.settings_service import PluginSettingsService
 from meltano.core.project import Project as MeltanoProject
+from meltano.core.schedule import CRON_INTERVALS
 from meltano.core.setting_definition import json_dumps
 
 from lakehouse_cli.project.log_parsing import TIMED_OUT, discovery_error
@@ -35,6 +37,13 @@ class Job(NamedTuple):
     name: str
     loads: list[Load]
     only_loads: bool  # it has no other step, such as a mapper or dbt
+
+
+class ScheduleEntry(NamedTuple):
+    name: str
+    job: str | None  # None if it names an extractor and a loader
+    interval: object
+    env: dict[str, str]
 
 
 class Launch(NamedTuple):
@@ -83,6 +92,25 @@ class Project:
     def database_uri(self) -> str:
         """The address of Meltano's system database."""
         return str(self._meltano.settings.get("database_uri"))
+
+    @property
+    def command(self) -> list[str]:
+        """Starts `lakehouse` for this project and environment. -P keeps the modules of the current folder out of it."""
+        options = [f"--project={self.root}", *([f"--environment={self.environment}"] if self.environment else [])]
+        return [sys.executable, "-P", "-m", "lakehouse_cli", *options]
+
+    @property
+    def schedules(self) -> list[ScheduleEntry]:
+        with _project_errors():
+            return [
+                ScheduleEntry(
+                    str(one.name),
+                    getattr(one, "job", None),
+                    one.interval,
+                    {str(name): str(value) for name, value in one.env.items()},
+                )
+                for one in self._meltano.meltano.schedules
+            ]
 
     def job(self, name: str) -> Job:
         steps = self._tasks[known(name, self.job_names, "job")]
@@ -157,6 +185,12 @@ class Project:
         with _project_errors():
             extras = PluginSettingsService(self._meltano, self._plugin(name)).as_dict(extras=True)
         return extras["_select"] != ["*.*"] or any(extras[key] for key in ("_select_filter", "_metadata", "_catalog"))
+
+    def uses_change_log(self, name: str) -> bool:
+        """Whether the extractor's settings or its `metadata` ask for LOG_BASED replication."""
+        with _project_errors():
+            metadata = PluginSettingsService(self._meltano, self._plugin(name)).get("_metadata")
+        return "LOG_BASED" in str([self.config(name), metadata])
 
     def has_state_file(self, name: str) -> bool:
         """Whether the extractor's `state` names a file, which Meltano then gives it in place of its saved state."""
@@ -239,6 +273,11 @@ def find_root(folder: str | None) -> Path | None:
             raise ConnectorError(f"There is no meltano.yml in {folder}.", "Give the project's folder as --project.")
         return Path(folder).resolve()
     return next((path for path in (Path.cwd(), *Path.cwd().parents) if (path / "meltano.yml").is_file()), None)
+
+
+def cron_expression(interval: str) -> str | None:
+    """Expand Meltano's aliases, such as @daily. Return None for a schedule that never fires."""
+    return CRON_INTERVALS.get(interval, interval) or None
 
 
 def known(name: str, names: list[str], kind: str) -> str:

@@ -85,6 +85,10 @@ class UtilitySettings(msgspec.Struct, frozen=True):
             raise ConnectorError(f"There is no time zone named {self.time_zone!r}.", remedy) from None
 
     @property
+    def has_alerts(self) -> bool:
+        return bool(self.alerts or any(self.owner_alerts.values()))
+
+    @property
     def stale_after(self) -> timedelta | None:
         return parse_duration(self.max_age) if self.max_age else None
 

@@ -14,7 +14,7 @@ from typing import IO, Any, cast
 
 import psutil
 
-from lakehouse_cli.project.log_parsing import TIMED_OUT, errors_in
+from lakehouse_cli.project.log_parsing import TIMED_OUT, Metric, errors_in, metrics_in
 from lakehouse_cli.project.meltano_project import Launch, Project
 from lakehouse_cli.project.settings import map_strings
 from lakehouse_kit import ConnectorError, Settings, nearest, start_time
@@ -75,12 +75,19 @@ class AdHocTap:
 
     def test(self) -> list[str]:
         """Test the connection, and return the tap's errors."""
+        return self._test()[0]
+
+    def test_metrics(self) -> list[Metric]:
+        """Return the metrics that a test logs, even if it fails."""
+        return self._test()[1]
+
+    def _test(self) -> tuple[list[str], list[Metric]]:
         # Taps on the SDK have --test. Discovery is the nearest thing that the others have.
         option = "--test" if {"about", "test"} & set(self._capabilities) else "--discover"
         with self._start(self._config, self._catalog if self.is_kit_tap else None, option) as process:
             for _ in process.output:
                 pass
-            return process.errors()
+            return process.errors(), metrics_in(process.log())
 
     def sends_receipts(self) -> bool:
         """Whether the tap is built on the kit. If neither its definition nor a catalog tells, its --about does."""
@@ -139,9 +146,12 @@ class TapProcess:
             self._tap.wait(wait_seconds)
         if not (code := self._tap.returncode):
             return []
-        self._log.seek(0)
-        errors = errors_in(self._log.read().decode(errors="replace"), or_last_line=not self._timed_out)
+        errors = errors_in(self.log(), or_last_line=not self._timed_out)
         return errors + [TIMED_OUT] * self._timed_out or [f"The tap ended with exit code {code}, and logged nothing."]
+
+    def log(self) -> str:
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace")
 
     def close(self) -> None:
         self._timer.cancel()

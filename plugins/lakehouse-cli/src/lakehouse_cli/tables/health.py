@@ -48,6 +48,7 @@ class Health(msgspec.Struct, frozen=True):
     last_run_started_at: datetime | None = None
     last_error: str | None = None
     last_error_kind: str | None = None
+    last_error_run_id: str | None = None
     last_error_at: datetime | None = None
     #: A failed load that has changed the table since its last good one, as one does that has passed a checkpoint.
     partial_load: AuditEntry | None = None
@@ -190,5 +191,5 @@ def assess(table: str, entries: Sequence[AuditEntry], now: datetime, max_age: ti
         health = replace(health, verified=success["verified"], proof=success["proof"])
     if failure:
         health = replace(health, last_error=failure["error"], last_error_at=time_of(failure))
-        health = replace(health, last_error_kind=failure["error_kind"])
+        health = replace(health, last_error_kind=failure["error_kind"], last_error_run_id=failure["pipeline_run_id"])
     return health
