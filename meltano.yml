@@ -84,7 +84,7 @@ jobs:
   - name: sales-events
     tasks: [tap-eventhub target-lakehouse]
 
-# For an orchestrator: see docs/orchestration.md.
+# `lakehouse service` runs these, in UTC unless the utility has a time_zone.
 schedules:
   - {name: nightly-products, job: products, interval: 0 2 * * *}
   - {name: evening-inventory, job: inventory, interval: 30 18 * * *}

@@ -42,7 +42,7 @@ class Watcher:
         return self.runs.get(run_id)
 
     def start(self, run_id):
-        run = self.last = self.runs[run_id] = SimpleNamespace(state="running", error=None)
+        run = self.last = self.runs[run_id] = SimpleNamespace(state="running", error=None, was_stopped=False)
         return SimpleNamespace(poll=lambda: None if run.state == "running" else 0)
 
 
@@ -83,6 +83,16 @@ def test_a_run_that_was_not_made_is_owed_though_its_trigger_is_deleted(watcher, 
     watcher.restart()
     assert watcher.look() == [["go"]]
     watcher.end("succeeded")
+    assert watcher.look() == []
+
+
+def test_a_run_that_a_person_stopped_is_not_made_again(watcher, folder):
+    (folder / "go").touch()
+    assert watcher.look() == [["go"]]
+    watcher.last.was_stopped = True
+    watcher.end("stopped")
+    assert watcher.look() == []
+    watcher.restart()
     assert watcher.look() == []
 
 

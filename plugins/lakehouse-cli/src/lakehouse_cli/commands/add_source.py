@@ -4,12 +4,11 @@ import json
 import os
 import re
 import sys
-from datetime import UTC, datetime
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import click
 import yaml
-from cronsim import CronSim, CronSimError
 
 from lakehouse_cli.commands.options import context_options, timeout_option
 from lakehouse_cli.new_project import connectors, urls
@@ -18,13 +17,13 @@ from lakehouse_cli.new_project.probe import Stream, probe
 from lakehouse_cli.new_project.source import Source
 from lakehouse_cli.output import count, echo, print_table
 from lakehouse_cli.project.context import CliContext
+from lakehouse_cli.project.cron import Cron
 from lakehouse_cli.project.files import DOTENV
 from lakehouse_cli.project.variables import slug
 from lakehouse_kit import ConnectorError
 from target_lakehouse_delta.public import table_name
 
 MAX_SHOWN = 30
-_ALIASES = ("@hourly", "@daily", "@weekly", "@monthly", "@yearly")
 _EVENTS_INTERVAL = "*/5 * * * *"  # a hub may keep its events for as little as an hour
 
 
@@ -119,16 +118,9 @@ def _interval(schedule: str | None, source: Source) -> str | None:
         return None
     if schedule is None:
         return _EVENTS_INTERVAL if connectors.EVENTHUB in source.taps else "@daily"
-    fields = schedule.lower().split()
-    if (alias := "@" + " ".join(fields).removeprefix("@")) in (*_ALIASES, "@none"):
-        return None if alias == "@none" else alias
-    try:
-        if len(fields) == 5 and next(CronSim(" ".join(fields), datetime.now(UTC)), None):
-            return " ".join(fields)
-    except CronSimError:
-        pass
-    remedy = f"Write cron's five fields in quotes, as in '30 2 * * *', or one of {', '.join(_ALIASES)} and none."
-    raise ConnectorError(f"{schedule!r} is no schedule.", remedy)
+    words = schedule.lower().split()
+    interval = "@" + words[0].removeprefix("@") if len(words) == 1 else " ".join(words)
+    return interval if Cron.parse(interval, ZoneInfo("UTC"), "--schedule") else None
 
 
 def _report(context: CliContext, entries: NewEntries, streams: list[Stream]) -> None:

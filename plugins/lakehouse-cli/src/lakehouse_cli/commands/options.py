@@ -40,3 +40,9 @@ def context_options(command: F) -> F:
 def report_options(command: F) -> F:
     """Add --json and the context's options."""
     return json_option(context_options(command))
+
+
+def listen_options(command: F) -> F:
+    """Add the page's --host and --port."""
+    command = click.option("--port", type=click.IntRange(0, 65535), default=8750, help="0 takes a free one.")(command)
+    return click.option("--host", default="127.0.0.1", help="The address to listen on.")(command)

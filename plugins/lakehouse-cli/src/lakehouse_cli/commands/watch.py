@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from datetime import UTC, datetime
-from pathlib import Path
 
 import click
 import msgspec
@@ -14,7 +13,7 @@ from filelock import Timeout
 
 from lakehouse_cli.commands.options import report_options
 from lakehouse_cli.jobs.run_store import RunStore
-from lakehouse_cli.jobs.triggers import FOLDER, Event, Trigger
+from lakehouse_cli.jobs.triggers import FOLDER, WATCHED, Event, Trigger
 from lakehouse_cli.output import echo, to_json
 from lakehouse_cli.project.context import CliContext
 from lakehouse_kit import ConnectorError, describe
@@ -44,10 +43,8 @@ def command(jobs: tuple[str, ...], interval: float, once: bool, as_json: bool) -
             try:
                 locks.enter_context(runs.lock("watch").acquire(timeout=0))
             except Timeout:
-                raise ConnectorError(f"Another `lakehouse watch` is watching {name!r}.", "Stop it first.") from None
+                raise ConnectorError(WATCHED.format(name), "Stop it first.") from None
             triggers.append(Trigger(lakehouse, runs))
-            if lakehouse.store.is_local:
-                Path(lakehouse.uri, FOLDER, name).mkdir(parents=True, exist_ok=True)
         for signum in (signal.SIGINT, signal.SIGTERM):
             signal.signal(signum, lambda received, _: signals.append(received))
         echo(f"Watching {lakehouse.uri}/{FOLDER}/ for: {', '.join(names)}", err=True)

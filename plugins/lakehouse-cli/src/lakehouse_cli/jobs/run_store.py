@@ -1,7 +1,6 @@
 """Starts and stops a job's runs, and saves their records, so that any process can follow them."""
 
 import os
-import sys
 import threading
 import uuid
 from collections import defaultdict
@@ -59,10 +58,7 @@ class RunStore(RunRecords):
 
         If the job is already running, the new run ends as `busy`.
         """
-        options = [f"--project={self._project.root}"]
-        options += [f"--environment={self._project.environment}"] if self._project.environment else []
-        # -P keeps the modules of the current folder out of it.
-        command = [sys.executable, "-P", "-m", "lakehouse_cli", *options, "run", "--json", "--run-id", run_id]
+        command = [*self._project.command, "run", "--json", "--run-id", run_id]
         # The run waits for this lock before it saves a record of its own, which takes it a second.
         with self.lock("start"), self._path(run_id, "err").open("wb") as err:
             process = Popen(
