@@ -36,6 +36,7 @@ def test_store_that_refuses_the_commit(remote):
     gateway.hook = lambda request, _: is_commit(request) and Reply(b"", 403)
     assert lakehouse.load(snapshot([2])).failed("cannot write Tables/items", "permissions").out == b""
     assert (lakehouse.ids(), lakehouse.last_audit("execution_status")) == ([1], "Failed")
+    assert lakehouse.last_audit("error_kind") == "access_denied"
 
 
 def test_audit_row_that_cannot_be_written_fails_the_run_and_is_written_by_the_next(remote):
@@ -64,6 +65,7 @@ def test_full_disk(lakehouse, megabytes):
 
     result = run(lakehouse.command(), as_bytes(extract(rows)), preexec_fn=no_room).failed("space")
     assert (result.out, lakehouse.ids(), lakehouse.last_audit("execution_status")) == (b"", [1], "Failed")
+    assert lakehouse.last_audit("error_kind") == "storage_unavailable"
     lakehouse.load(extract(rows)).ok()
     assert lakehouse.column("noise") == [rows[0]["record"]["noise"]] * megabytes
 

@@ -46,6 +46,7 @@ def test_signal_fails_the_open_streams_and_exits_non_zero(command, signum):
     assert result.code == 128 + signum
     assert statuses(result.state) == {"a": "complete", "b": "failed", "c": "failed"}
     assert signum.name in result.receipt("b")["error"]
+    assert result.receipt("b")["error_kind"] == "interrupted"
 
 
 def stopped_while_writing(command):

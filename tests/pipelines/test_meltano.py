@@ -70,6 +70,7 @@ def test_second_run_replaces_the_table_and_adds_an_audit_row(meltano, lakehouse,
         "schema_changes": None,
         "error": None,
         "note": None,
+        "error_kind": None,
     }
 
 
@@ -80,8 +81,8 @@ def test_broken_api_leaves_the_table_and_says_why(meltano, tap, lakehouse, host,
     api.rows, api.requests, api.before = items(50), [], from_request(on_request, Reply({"detail": "on fire"}, 500))
     assert meltano.run(url=url).code != 0
     assert (lakehouse.rows(), lakehouse.delta().version()) == (items(3), 0)
-    status, error = lakehouse.last_audit("execution_status", "error")
-    assert status == "Failed"
+    status, kind, error = lakehouse.last_audit("execution_status", "error_kind", "error")
+    assert (status, kind) == ("Failed", "source_unavailable")
     assert "500" in error
     assert "on fire" in error
 
@@ -111,7 +112,7 @@ def test_stopped_run_leaves_yesterdays_snapshot(meltano, tap, lakehouse, host, r
     assert finish(process).code != 0
     psutil.wait_procs(children, timeout=60)
     assert (lakehouse.rows(), lakehouse.delta().version()) == (items(3), 0)
-    assert lakehouse.last_audit("execution_status") == "Failed"
+    assert lakehouse.last_audit("execution_status", "error_kind") == ("Failed", "interrupted")
     assert reason in lakehouse.last_audit("error")
 
 
@@ -134,6 +135,7 @@ def test_mistyped_setting_of_the_tap_is_audited(meltano, lakehouse):
     assert meltano.run(url="http://127.0.0.1:9", stream={"primary_key": ["id"]}).code
     assert lakehouse.last_audit("execution_status", "extractor") == ("Failed", "tap-rest-paginated")
     assert "Did you mean 'primary_keys'" in lakehouse.last_audit("error")
+    assert lakehouse.last_audit("error_kind") == "configuration"
 
 
 def test_configs_that_a_killed_meltano_leaves_are_private_and_go_with_the_next_run(meltano, lakehouse, host):

@@ -17,6 +17,7 @@ KEYED = "Endpoint=sb://shop.example/;SharedAccessKeyName=listen;SharedAccessKey=
 def test_wrong_key_ends_the_run_and_is_not_told(hub, pipeline):
     tap = pipeline.fail("refused the credentials", connection_string=hub.connection_string.replace(hub.key, "wr0ng"))
     assert "wr0ng" not in tap.log + pipeline.audit("error")
+    assert pipeline.audit("error_kind") == "access_denied"
 
 
 def test_what_is_missing_is_named_even_on_an_empty_hub(hub, pipeline):

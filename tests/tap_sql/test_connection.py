@@ -4,11 +4,12 @@ import socket
 import sys
 
 import pytest
+from sqlalchemy import make_url
 
 from lakehouse_kit import ConnectorError
 from tap_sql.connection import SessionFactory
 from tap_sql.settings import TapSettings
-from tests.support.database import PASSWORD, closed_port
+from tests.support.database import PASSWORD, catalog_of, closed_port
 from tests.support.programs import json_file, run
 
 
@@ -37,6 +38,18 @@ def test_a_bad_url_gets_its_remedy_and_is_not_repeated(url, words):
     with closed_port() as port, pytest.raises(ConnectorError, match=words) as raised:
         connect(sqlalchemy_url=url.format(port=port))
     assert "hunter2" not in str(raised.value)
+    assert raised.value.kind == ("source_unavailable" if "refused" in words else "configuration")
+
+
+@pytest.mark.parametrize("dialect", ["postgresql", "mariadb"])
+def test_audit_log_has_the_kind_of_each_failure(request, dialect, lakehouse):
+    source = request.getfixturevalue(dialect)
+    url, catalog = make_url(source.config["sqlalchemy_url"]), catalog_of("typo")
+    with closed_port() as port:
+        for given in url.set(port=port), url.set(password="wr0ng-one"), url:
+            settings = {"sqlalchemy_url": given.render_as_string(hide_password=False)}
+            source.load(fails=True, catalog=catalog, streams={"typo": {"query": "SELECT no_such_column"}}, **settings)
+    assert [row["error_kind"] for row in lakehouse.audit()] == ["source_unavailable", "access_denied", "configuration"]
 
 
 def test_a_missing_driver_gives_the_install_line(monkeypatch):

@@ -92,6 +92,7 @@ while True: signal.pause()"""
     send(process.pid, signum)
     result = finish(process).failed(f"stopped by {signum.name}")
     assert (result.code, receipts(result)["items"]["status"]) == (128 + signum, "failed")
+    assert receipts(result)["items"]["error_kind"] == "interrupted"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the tap ends at its next write")

@@ -13,6 +13,7 @@ def test_expired_events_fail_until_the_gap_is_accepted(hub, pipeline):
     hub.expire(1, before=2)  # and so it is empty again
     spans = "7 events expired unread (partition 0, 3 to 7, partition 1, 0 to 1)"
     pipeline.fail(spans, "accept_gaps")
+    assert pipeline.audit("error_kind") == "incomplete"  # a full refresh would pass over them
     assert pipeline.ids() == [0, 1, 2]
     pipeline.load(accept_gaps=True)
     assert pipeline.ids() == [0, 1, 2, 8, 9]
@@ -97,6 +98,10 @@ def test_lost_state_or_table_hides_no_missing_events(hub, pipeline):
     assert "partition 0, 3 to 5" in pipeline.audit("note")
     shutil.rmtree(pipeline.lakehouse.delta("sales").table_uri.removeprefix("file://"))
     pipeline.start().wait()[1].failed("there is no", "without its state")
+    assert pipeline.audit("error_kind") == "reload_required"
+    pipeline.state = {}
+    pipeline.load()
+    assert pipeline.ids() == [6, 7]
 
 
 def test_dropped_and_silent_connections_repeat_and_lose_nothing(hub, pipeline):

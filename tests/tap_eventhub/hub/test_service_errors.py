@@ -118,6 +118,7 @@ def test_run_outlasts_errors_at_sign_in_but_not_a_service_that_stays_busy(hub, p
     assert (pipeline.ids(), pipeline.audit("proof")) == ([0, 1, 2], "end_signal")
     hub.fail("$cbs", repeat(errors.SERVER_BUSY))
     tap = pipeline.fail("after 2 tries", "503", "The service is busy", max_retries=1)
+    assert pipeline.audit("error_kind") == "source_unavailable"
     assert "credentials" not in tap.log
 
 

@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 
 from lakehouse_cli.project.log_parsing import errors_in
 from lakehouse_kit import DELETED_AT, ConnectorError
+from lakehouse_sandbox.postgres import postgres
 from tap_inventory_postgres.change_log import pgoutput
-from tests.support.database import BATCH, BLOCKED, COPYING, LOG, catalog_of
+from tests.support.database import BATCH, BLOCKED, COPYING, LOG, Database, catalog_of
 from tests.support.programs import PIPES, finish
 
 TOASTED = "(SELECT string_agg(md5(n::text), '') FROM generate_series(1, 400) AS n)"
@@ -122,7 +123,25 @@ def test_slot_is_confirmed_only_as_far_as_the_stored_state(owner):
     owner.run(**LOG).failed("the state is an old one", "--full-refresh")
     owner.sql("SELECT pg_drop_replication_slot(%s)", owner.name)
     owner.state = latest
-    owner.run(**LOG).failed("is gone", "--full-refresh")
+    owner.load(fails=True, **LOG).failed("is gone", "--full-refresh")
+    assert owner.lakehouse.last_audit("error_kind") == "reload_required"
+
+
+def test_full_refresh_alone_replaces_a_slot_that_the_server_has_invalidated(tmp_path, lakehouse):
+    settings = {"wal_level": "logical", "max_slot_wal_keep_size": "0"}
+    with postgres(settings=settings) as server, Database(server, tmp_path, lakehouse) as database:
+        database.sql(f"ALTER ROLE {database.role} SUPERUSER; CREATE TABLE items (id int PRIMARY KEY)")
+        database.load(**LOG)
+        for number in range(3):
+            database.sql(f"INSERT INTO items VALUES ({number}); SELECT pg_switch_wal()")
+        database.sql("CHECKPOINT")
+        assert '"value":0,' in database.load(fails=True, **LOG).failed("has removed log", "--full-refresh").log
+        assert (lakehouse.last_audit("error_kind"), slot(database, "wal_status")) == ("reload_required", "lost")
+        database.state = None
+        database.load(**LOG)
+        database.sql("INSERT INTO items VALUES (3)")
+        assert modes(database.load(**LOG)) == {"items": "changes"}
+        assert_mirrored(database, "items")
 
 
 def test_log_that_the_slot_retains_is_a_metric_of_each_run_and_test_even_if_it_fails(owner):

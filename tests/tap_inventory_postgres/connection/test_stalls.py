@@ -50,8 +50,9 @@ def test_silent_link_is_given_up_but_a_slow_query_is_not(database, sessions, mon
     monkeypatch.setattr("tap_inventory_postgres.connection.session.STALL_SECONDS", 0)
     waiting = in_background(lambda: slow.value("SELECT 'done' FROM pg_advisory_lock(1)"))
     database.wait_until(BLOCKED)
-    with pytest.raises(ConnectorError, match="went silent"):
+    with pytest.raises(ConnectorError, match="went silent") as raised:
         list(copy(silent, "(SELECT 'hush')", lambda: [pa.string()]))
+    assert raised.value.kind == "source_unavailable"
     wait_for(lambda: not database.sql("SELECT FROM pg_stat_activity WHERE pid = %s", backend), "its locks to go")
     assert slow.may_be_working()
     database.sql("SELECT pg_advisory_unlock(1)")

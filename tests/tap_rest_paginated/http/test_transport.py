@@ -8,7 +8,7 @@ from time import time
 import pytest
 
 from lakehouse_sandbox.server import Reply
-from tests.support.apis import Api, items, outcomes, says, scripted
+from tests.support.apis import Api, items, outcomes, run_streams, says, scripted
 
 
 @pytest.mark.parametrize(
@@ -76,6 +76,26 @@ def test_retry_after_is_honoured(tap, form, seconds):
     )
     tap.run(api).ok()
     assert moments[1] - moments[0] >= seconds
+
+
+def test_audit_log_has_the_kind_of_each_failure(tap, lakehouse):
+    done = threading.Event()
+    cases = {
+        "busy": (scripted(Reply(status=429)), "source_unavailable"),
+        "broken": (scripted(Reply(status=503)), "source_unavailable"),
+        "cut": (scripted(Reply(items(3), cut_after=20)), "source_unavailable"),
+        "hangs": (lambda _: done.wait(120) and Reply([]), "source_unavailable"),
+        "unknown_user": (scripted(Reply(status=401)), "access_denied"),
+        "no_right": (scripted(Reply(status=403)), "access_denied"),
+        "typo": (scripted(Reply(status=404)), "configuration"),
+        "short": (scripted({"count": 5, "next": None, "results": items(3)}), "incomplete"),
+        "odd": (scripted({"error": "no"}), None),
+    }
+    sent = run_streams(tap, {name: (api, {}) for name, (api, _) in cases.items()}, max_retries=0, timeout_seconds=2)
+    done.set()
+    lakehouse.load(sent.out).failed()
+    found = {row["stream"]: (row["execution_status"], row["error_kind"]) for row in lakehouse.audit()}
+    assert found == {name: ("Failed", kind) for name, (_, kind) in cases.items()}
 
 
 def test_wait_past_the_limit_is_refused(tap):

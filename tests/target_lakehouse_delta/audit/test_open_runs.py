@@ -55,7 +55,7 @@ def test_another_hosts_run_fails_only_after_fifteen_minutes_without_a_heartbeat(
     assert are_alive(lakehouse) == [False]
     RunAuditor(lakehouse.store, AUDIT)  # as each run begins
     assert (audited(lakehouse), file.exists()) == ([("theirs", "Failed", 0)], False)
-    assert lakehouse.last_audit("error") == KILLED
+    assert lakehouse.last_audit("error", "error_kind") == (KILLED, "interrupted")
 
 
 def test_this_hosts_run_is_judged_by_its_process_and_not_by_its_heartbeat(lakehouse):

@@ -47,6 +47,7 @@ def test_a_bad_load_is_not_visible_prints_no_state_and_is_audited(lakehouse):
     )
     assert (result.out, lakehouse.delta().version()) == (b"", 0)
     assert lakehouse.last_audit("execution_status", "rows_transferred", "proof") == ("Failed", 0, None)
+    assert lakehouse.last_audit("error_kind") == "data_rejected"
 
     assert lakehouse.load(bad, streams=streams, on_invalid="quarantine").ok().out
     assert lakehouse.last_audit("rows_transferred", "rows_rejected", "source_rows", "proof") == (

@@ -22,7 +22,10 @@ def test_older_copy_of_a_table_is_refused_until_the_tap_reads_all(lakehouse, tmp
     shutil.rmtree(table)
     copy.rename(table)
     assert load([3], state).failed("Tables/items", "older copy", "--full-refresh", "allow_gap").out == b""
-    assert (lakehouse.ids(), lakehouse.last_audit("execution_status")) == ([1], "Failed")
+    assert (lakehouse.ids(), lakehouse.last_audit("execution_status", "error_kind")) == (
+        [1],
+        ("Failed", "reload_required"),
+    )
     load([4], load([1, 2, 3]).ok().messages[-1]).ok()
     assert lakehouse.ids() == [1, 2, 3, 4]
 
@@ -73,4 +76,13 @@ def test_events_that_are_all_repeats_still_leave_their_stamp(lakehouse):
     lakehouse.load(changes(records([0], part="0"), at=1, mode="log")).ok()
     lakehouse.load(changes(records([1], part="0"), at=2, after=1, mode="log")).ok()
     lakehouse.load(changes(records([3], part="0"), at=4, after=3, mode="log")).failed("lacks rows")
-    assert lakehouse.ids() == [0, 1]
+    assert (lakehouse.ids(), lakehouse.last_audit("error_kind")) == ([0, 1], "reload_required")
+
+
+def test_full_refresh_is_not_the_remedy_for_events_that_another_engine_has_restored(lakehouse):
+    lakehouse.load(changes(records([0], part="0"), at=1, mode="log")).ok()
+    lakehouse.load(changes(records([1], part="0"), at=2, after=1, mode="log")).ok()
+    lakehouse.delta().restore(0)
+    lakehouse.load(changes(records([2], part="0"), at=3, after=2, mode="log")).failed("restored", "a new table")
+    lakehouse.load(extract(records([0, 1, 2], part="0"), "log")).failed("restored", "a new table")
+    assert [row["error_kind"] for row in lakehouse.audit()] == [None, None, "configuration", "configuration"]

@@ -38,7 +38,7 @@ def test_pattern_serves_many_streams_and_the_more_exact_entry_wins(lakehouse):
 def test_failed_run_is_audited_as_failed_though_the_maps_leave_no_stream(lakehouse):
     cut_off = b'{"type":"REC'
     lakehouse.load(receipt("running"), schema(), cut_off, stream_maps={"items": None}).failed("still open")
-    assert lakehouse.last_audit("stream", "execution_status") == (None, "Failed")
+    assert lakehouse.last_audit("stream", "execution_status", "error_kind") == (None, "Failed", "interrupted")
 
 
 def test_skipped_stream_keeps_its_result_when_a_later_schema_renames_it(lakehouse):

@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
-from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.errors import ConnectorError, ErrorKind
 from lakehouse_kit.protocol.messages import Record
 from lakehouse_kit.protocol.schema_inference import MAX_FIELDS
 
@@ -28,6 +28,8 @@ _OTHER_COMMA = re.compile(r"(?<!\d),|,(?!\d)")  # than a decimal comma
 
 class CsvError(ConnectorError):
     """Why a text gives no table. It quotes nothing from the text, which may hold hidden fields."""
+
+    kind = ErrorKind.DATA_REJECTED
 
 
 class TruncatedCsvError(CsvError):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from lakehouse_kit.bookmarks import Stored, stored
-from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.errors import ConnectorError, ErrorKind
 from lakehouse_kit.protocol.messages import message_line
 from lakehouse_kit.protocol.output import Output
 from lakehouse_kit.protocol.output_history import HISTORY_KEY, OutputHistory, history_in
@@ -65,7 +65,10 @@ class InputState(msgspec.Struct, frozen=True):
             return msgspec.convert(entry, state_class)
         except msgspec.ValidationError as error:
             raise ConnectorError(
-                f"its bookmark cannot be read ({error}).", "Correct the state, or clear it.", stream=stream
+                f"its bookmark cannot be read ({error}).",
+                "Correct the state, or clear it.",
+                stream=stream,
+                kind=ErrorKind.RELOAD_REQUIRED,
             ) from None
 
 

@@ -23,7 +23,7 @@ from lakehouse_kit.cloud.key_vault import resolve_secret
 from lakehouse_kit.config.meltano import is_under_meltano, meltano_streams, schema_rules, unused_exclusions
 from lakehouse_kit.config.secret_references import resolve_references
 from lakehouse_kit.config.settings import JsonSchema, Settings, T, nearest, parse_settings
-from lakehouse_kit.errors import ConnectorError, describe, in_stream
+from lakehouse_kit.errors import ConnectorError, ErrorKind, classified_as, describe, in_stream
 from lakehouse_kit.fields import catalog_edits
 from lakehouse_kit.fields.stream_maps import unused_maps
 from lakehouse_kit.protocol.blocks import Block
@@ -73,6 +73,7 @@ class LakehouseTap(Plugin[T], Tap):
             super(Plugin, cls).append_builtin_config(cls._declared_schema)
             cls.config_jsonschema = sdk_settings.with_kit_settings(cls._declared_schema)
 
+    @classified_as(ErrorKind.CONFIGURATION)
     def __init__(self, **kwargs: Any) -> None:
         refuse_lost_sql_base(type(self))
         self.run_context = RunContext()
@@ -217,7 +218,11 @@ class LakehouseTap(Plugin[T], Tap):
     def sync_all(self) -> None:  # type: ignore[misc]
         selected = [stream for stream in self.streams.values() if stream.selected]
         if not selected:
-            raise ConnectorError("No stream is selected.", "Select one in the catalog, or refresh the catalog.")
+            raise ConnectorError(
+                "No stream is selected.",
+                "Select one in the catalog, or refresh the catalog.",
+                kind=ErrorKind.CONFIGURATION,
+            )
         self._sync(selected, limit=None)
 
     def run_connection_test(self) -> bool:  # type: ignore[misc]
@@ -251,7 +256,9 @@ class LakehouseTap(Plugin[T], Tap):
         if not any(stream.name in errors for stream in streams):
             for name in unused_maps(self.settings, list(self.streams)):  # a map with a typo would mask nothing
                 raise ConnectorError(
-                    f"stream_maps names no stream: {name!r}.", f"Did you mean {nearest(name, self.streams)!r}?"
+                    f"stream_maps names no stream: {name!r}.",
+                    f"Did you mean {nearest(name, self.streams)!r}?",
+                    kind=ErrorKind.CONFIGURATION,
                 )
         for rule in unused_exclusions(self.streams):
             self.logger.warning("select has %r, which names no stream, and so hides nothing.", rule)
@@ -281,9 +288,10 @@ class LakehouseTap(Plugin[T], Tap):
                 warning = f"removing {name!r} from the catalog's schema does not hide it. Deselect it in the metadata."
                 self.logger.warning("Stream %r: %s", stream.name, warning)
             try:
-                fields.overrides.check()
-                if not self.settings.ad_hoc:  # such a read asks every stream for FULL_TABLE
-                    stream.check_catalog_edits()
+                with classified_as(ErrorKind.CONFIGURATION):
+                    fields.overrides.check()
+                    if not self.settings.ad_hoc:  # such a read asks every stream for FULL_TABLE
+                        stream.check_catalog_edits()
             except ConnectorError as error:
                 errors[stream.name] = in_stream(error, stream.name)
         return errors

@@ -9,6 +9,7 @@ from lakehouse_kit import (
     Block,
     Checkpoint,
     ConnectorError,
+    ErrorKind,
     JsonSchema,
     LakehouseTap,
     LogPositions,
@@ -71,7 +72,11 @@ class UndecodableStream(HubStream):
     def row_for(self, partition: str, event: Event, reason: str) -> Record:
         problem = f"event {event.sequence:,} of partition {partition} cannot be decoded: {reason}"
         if not self.is_active:
-            raise ConnectorError(problem, f"Select the stream {self.name!r}, so that the event is kept there.")
+            raise ConnectorError(
+                problem,
+                f"Select the stream {self.name!r}, so that the event is kept there.",
+                kind=ErrorKind.DATA_REJECTED,
+            )
         self._count += 1
         if self._count <= _MAX_WARNINGS:
             self.logger.warning("Stream %r: %s", self.name, problem)

@@ -6,7 +6,7 @@ all the pages that follow from one first request. A stream has one, or one for e
 
 from functools import partial
 
-from lakehouse_kit import ConnectorError, Record, excerpt, json_encoder
+from lakehouse_kit import ConnectorError, ErrorKind, Record, excerpt, json_encoder
 from lakehouse_kit.copy_activity.pagination_rules import parse_rules
 from lakehouse_kit.fields.conversions import convert_fields, converter
 from lakehouse_kit.jsonpath import ABSENT, field_getter
@@ -126,6 +126,7 @@ class Endpoint:
                     raise ConnectorError(
                         f"a record lacks the required field {field!r}; it has {excerpt(', '.join(record))}.",
                         "If the API has changed for good, change required_fields.",
+                        kind=ErrorKind.DATA_REJECTED,
                     )
         return records
 

@@ -14,6 +14,7 @@ from lakehouse_kit import (
     Bookmark,
     Checkpoint,
     ConnectorError,
+    ErrorKind,
     LakehouseStream,
     Message,
     Mode,
@@ -58,7 +59,11 @@ class RestStream(LakehouseStream):
         is_sample = self.limit is not None and not self.tap.input_catalog  # a catalog may yet give a child its key
         for stream in () if is_sample else self._group()[1:]:
             if self.mode is Mode.CHANGES and stream.is_active and not stream.primary_keys:
-                raise ConnectorError(f"its child {stream.name!r} is upserted, so it needs a key.", "Set primary_keys.")
+                raise ConnectorError(
+                    f"its child {stream.name!r} is upserted, so it needs a key.",
+                    "Set primary_keys.",
+                    kind=ErrorKind.CONFIGURATION,
+                )
         start_date, given = self._filter_start(), self.settings.start_value
         first = self._key.position(given) if self._key and given is not None else start_date
         fingerprints: dict[LakehouseStream, Fingerprint] = {stream: stream._fingerprint for stream in self._group()}
@@ -75,7 +80,11 @@ class RestStream(LakehouseStream):
             hides_nulls=state.hides_nulls,
         )
         if self._replayed and self.mode is Mode.SNAPSHOT and (start.bookmark_before is not None or start.start_date):
-            raise ConnectorError("the saved run holds only changes, so it is no snapshot.", "Replay it as incremental.")
+            raise ConnectorError(
+                "the saved run holds only changes, so it is no snapshot.",
+                "Replay it as incremental.",
+                kind=ErrorKind.CONFIGURATION,
+            )
         reads_all = start.bookmark_before is None or not self.settings.replication_param
         for stream in self._group():
             yield Report(stream, resumes=not reads_all, source_identities=[stream._source_id])
@@ -96,7 +105,11 @@ class RestStream(LakehouseStream):
             return None
         if self.mode is Mode.SNAPSHOT and not self._api.ad_hoc:  # an ad hoc read is to see the rows that loads see
             if settings.window_days:
-                raise ConnectorError("a snapshot ignores start_date, so its windows have no start.", "Set start_value.")
+                raise ConnectorError(
+                    "a snapshot ignores start_date, so its windows have no start.",
+                    "Set start_value.",
+                    kind=ErrorKind.CONFIGURATION,
+                )
             return None
         is_time = not self._key or self._key.format or not self._key.is_primary_key
         if settings.replication_param and is_time:

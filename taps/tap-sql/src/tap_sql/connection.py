@@ -6,7 +6,15 @@ from functools import cached_property
 from sqlalchemy import URL, Connection, make_url
 from sqlalchemy.exc import ArgumentError, NoSuchModuleError
 
-from lakehouse_kit import ConnectorError, add_if_secret, add_secret, canonical_host, in_background
+from lakehouse_kit import (
+    ConnectorError,
+    ErrorKind,
+    add_if_secret,
+    add_secret,
+    canonical_host,
+    classified_as,
+    in_background,
+)
 from lakehouse_kit.sql import connection
 from lakehouse_kit.sql.errors import ConnectError
 from tap_sql.dialects import dialect_class
@@ -23,6 +31,7 @@ _GRACE_SECONDS = 5  # lets a driver that has a timeout of its own say why
 class SessionFactory(connection.BaseSessionFactory[TapSettings]):
     """Connects to the server, directly or through the SSH server in front of it. Closing it closes its sessions."""
 
+    @classified_as(ErrorKind.CONFIGURATION)
     def __init__(self, settings: TapSettings) -> None:
         url = _url(settings)
         backend = url.get_backend_name()
@@ -62,11 +71,18 @@ class SessionFactory(connection.BaseSessionFactory[TapSettings]):
             raise
         except NoSuchModuleError:
             remedy = "Use mssql, mysql, mariadb or sqlite, or install the package that adds this one."
-            raise ConnectError("Network", f"SQLAlchemy knows no dialect {url.drivername!r}.", remedy) from None
+            raise ConnectError(
+                "Network", f"SQLAlchemy knows no dialect {url.drivername!r}.", remedy, kind=ErrorKind.CONFIGURATION
+            ) from None
         except ImportError as error:
             is_default = dialect.extra and url.get_driver_name() == dialect.default_driver
             remedy = _BY_EXTRA.format(dialect.extra) if is_default else "Install it beside the tap."
-            raise ConnectError("Network", f"the driver for {url.drivername} is missing ({error}).", remedy) from None
+            raise ConnectError(
+                "Network",
+                f"the driver for {url.drivername} is missing ({error}).",
+                remedy,
+                kind=ErrorKind.CONFIGURATION,
+            ) from None
         except Exception as error:  # a driver may raise anything over an option in the URL
             raise dialect.connect_error(driver_error(error)) from error
 
@@ -78,7 +94,9 @@ class SessionFactory(connection.BaseSessionFactory[TapSettings]):
         mode = connection.ssl_mode(settings, None, is_remote=canonical_host(host or "") != "localhost")
         if ssh := settings.tunnel:
             if not self._port:
-                raise ConnectError("Network", "ssh_tunnel needs the database's port.", "Set port.")
+                raise ConnectError(
+                    "Network", "ssh_tunnel needs the database's port.", "Set port.", kind=ErrorKind.CONFIGURATION
+                )
             host, port = "127.0.0.1", self._open_tunnel(ssh, host or "localhost", self._port)
         files = connection.tls_files(settings, self._stack)
         authority, certificate, key = map(files.get, connection.TLS_SETTINGS)

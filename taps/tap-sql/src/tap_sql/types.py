@@ -12,7 +12,7 @@ from typing import Any, Literal
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_kit import ConnectorError, JsonSchema, json_text
+from lakehouse_kit import ConnectorError, ErrorKind, JsonSchema, json_text
 from lakehouse_kit.sql import timestamps
 
 MAX_DIGITS = 38
@@ -225,5 +225,7 @@ class Converter:
             except _MISFITS as error:
                 if not (widened := self.types[name].widened):  # the error's own text would quote the value
                     cause = f"a value of {name!r} cannot be read ({type(error).__name__})."
-                    raise ConnectorError(cause, "Cast that column in a query, or deselect it.") from None
+                    raise ConnectorError(
+                        cause, "Cast that column in a query, or deselect it.", kind=ErrorKind.DATA_REJECTED
+                    ) from None
                 self.types[name] = widened

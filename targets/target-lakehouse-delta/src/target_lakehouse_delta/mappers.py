@@ -9,7 +9,7 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind
 from lakehouse_kit.config.settings import CommonSettings
 from lakehouse_kit.fields.stream_maps import map_stream
 from lakehouse_kit.protocol.receipts import Receipt
@@ -84,4 +84,5 @@ def no_receipt_error(name: str, rows: int, receipts: Mapping[str, Receipt], arri
     return ConnectorError(
         f"it has no receipt, though others in the pipe have, so a mapper has renamed or copied it.{doubt}",
         f"If it comes from {source!r}, add this to the target's config: {line}",
+        kind=ErrorKind.CONFIGURATION,
     )

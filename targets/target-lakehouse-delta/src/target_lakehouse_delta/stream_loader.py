@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from lakehouse_kit import ConnectorError, Record
-from lakehouse_kit.errors import ReportedError, describe, excerpt, kind_of, report
+from lakehouse_kit.errors import ErrorKind, ReportedError, classified_as, describe, excerpt, kind_of, report
 from lakehouse_kit.fields.stream_maps import map_stream, pass_deletes
 from lakehouse_kit.protocol.receipts import COMMIT_COLUMNS, Mode, Receipt
 from lakehouse_kit.protocol.schema_inference import Inference, decode_json
@@ -166,6 +166,7 @@ class StreamLoader:
         elif not self._context.settings.stream_maps:  # its table is known already, and a refusal need not wait
             self.sinks[0].prepare(None, receipt, knows_keys=False)
 
+    @classified_as(ErrorKind.CONFIGURATION)
     def _set_schema(self, schema: Any, sent_keys: list[str] | None) -> None:
         if not isinstance(schema, dict) or not isinstance(schema.get("properties"), dict):
             raise ConnectorError("its SCHEMA has no properties.", "Correct the tap.")

@@ -10,7 +10,7 @@ import click
 from singer_sdk import Target
 from singer_sdk.helpers.capabilities import CapabilitiesEnum, PluginCapabilities, TargetCapabilities
 
-from lakehouse_kit import ConnectorError, describe
+from lakehouse_kit import ConnectorError, ErrorKind, classified_as, describe
 from lakehouse_kit.cloud.key_vault import resolve_secret
 from lakehouse_kit.config.settings import parse_settings
 from lakehouse_kit.runtime.plugin import Plugin
@@ -20,6 +20,16 @@ from target_lakehouse_delta.singer.chunks import ChunkReader
 from target_lakehouse_delta.sink.context import RunContext
 
 _LOCATION_SETTINGS = ("uri", "storage_options", "default_target_schema")
+
+
+@classified_as(ErrorKind.CONFIGURATION)
+def _checked_settings(config: Mapping[str, Any]) -> TargetSettings:
+    settings = parse_settings(TargetSettings, config, resolve_secret)
+    if any(stream.checks and stream.checks.rows for stream in settings.streams.values()):
+        from target_lakehouse_delta.checks.checker import check_settings  # most runs have none
+
+        check_settings(settings.streams)
+    return settings
 
 
 class TargetLakehouseDelta(Plugin[TargetSettings], Target):
@@ -48,12 +58,7 @@ class TargetLakehouseDelta(Plugin[TargetSettings], Target):
     def read_settings(cls, config: Mapping[str, Any]) -> TargetSettings:
         """A run that cannot start because of its settings is still audited."""
         try:
-            settings = parse_settings(TargetSettings, config, resolve_secret)
-            if any(stream.checks and stream.checks.rows for stream in settings.streams.values()):
-                from target_lakehouse_delta.checks.checker import check_settings  # most runs have none
-
-                check_settings(settings.streams)
-            return settings
+            return _checked_settings(config)
         except ConnectorError as error:
             with suppress(Exception):  # the lakehouse cannot be reached, so the error is all that there is
                 location = {name: config[name] for name in _LOCATION_SETTINGS if name in config}

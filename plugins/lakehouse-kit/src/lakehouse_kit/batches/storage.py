@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from lakehouse_kit.config.private_files import is_ours
 from lakehouse_kit.config.settings import BatchStorage
-from lakehouse_kit.errors import ConnectorError, describe
+from lakehouse_kit.errors import ConnectorError, ErrorKind, describe
 
 if TYPE_CHECKING:
     from lakehouse_kit.cloud.object_store import ObjectStore
@@ -62,7 +62,9 @@ class BatchFolder:
             store.files.put(name, draft.path)
         except Exception as error:
             cause = f"cannot upload a BATCH file to {store.uri} ({describe(error)})."
-            raise ConnectorError(cause, "Check batch_config.storage.root and params.") from None
+            raise ConnectorError(
+                cause, "Check batch_config.storage.root and params.", kind=ErrorKind.STORAGE_UNAVAILABLE
+            ) from None
         return store.address(name)
 
     def remove(self, is_unwanted: Callable[[str], bool]) -> None:
@@ -83,7 +85,7 @@ class BatchFolder:
         except OSError as error:
             remedy = "Check batch_config.storage.root." if not self._storage.is_remote else "Check TMPDIR."
             cause = f"cannot write a BATCH file in {self._folder}: {error.strerror or error}."
-            raise ConnectorError(cause, remedy) from None
+            raise ConnectorError(cause, remedy, kind=ErrorKind.STORAGE_UNAVAILABLE) from None
 
     @cached_property
     def _store(self) -> "ObjectStore":

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from lakehouse_kit.config.meltano import SelectRules
 from lakehouse_kit.config.settings import CommonSettings, JsonSchema
-from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.errors import ConnectorError, ErrorKind
 from lakehouse_kit.fields import masks, stream_maps
 from lakehouse_kit.fields.overrides import SchemaOverrides
 from lakehouse_kit.fields.parent_columns import map_parents
@@ -42,7 +42,9 @@ class FieldPolicy:
         for name in policy.unknown_fields:
             if meant := spellings.get(name.casefold()):
                 raise ConnectorError(
-                    f"select or stream_maps hides {name!r}, but the field is {meant!r}.", "Match its case."
+                    f"select or stream_maps hides {name!r}, but the field is {meant!r}.",
+                    "Match its case.",
+                    kind=ErrorKind.CONFIGURATION,
                 )
         return list(filter(policy.selection.keeps, source_fields))
 
@@ -149,6 +151,7 @@ class FieldPolicy:
                     f"{column!r} names a row's parent, so without it deleted children would stay in the table.",
                     "Select it, or hash it with a stream map.",
                     stream=self.stream,
+                    kind=ErrorKind.CONFIGURATION,
                 )
         return map_parents(self.settings, mapped, as_records(self.overrides.apply(list(parents))))
 

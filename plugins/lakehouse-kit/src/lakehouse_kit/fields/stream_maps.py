@@ -18,7 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from lakehouse_kit.config.settings import CommonSettings, JsonSchema
-from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.errors import ConnectorError, ErrorKind, classified_as
 from lakehouse_kit.protocol.blocks import Block, as_records
 from lakehouse_kit.protocol.messages import Record
 from lakehouse_kit.protocol.receipts import COMMIT_COLUMNS, DELETED_AT, METADATA_PREFIX
@@ -86,9 +86,11 @@ class MappedStream(Struct, frozen=True):
             raise ConnectorError(
                 f"a stream map failed on a record ({cause}).",
                 "Check its expressions in stream_maps, also for fields that are null or absent.",
+                kind=ErrorKind.DATA_REJECTED,
             ) from None
 
 
+@classified_as(ErrorKind.CONFIGURATION)
 def map_stream(
     settings: CommonSettings, name: str, schema: JsonSchema, keys: Sequence[str], kept: Sequence[str] = ()
 ) -> list[MappedStream]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from lakehouse_kit.errors import ConnectorError, ReportedError, report
+from lakehouse_kit.errors import ConnectorError, ErrorKind, ReportedError, classified_as, report
 from lakehouse_kit.protocol.messages import TargetGoneError
 from lakehouse_kit.protocol.schema_inference import decode_json
 from lakehouse_kit.runtime.signals import Interrupted
@@ -53,6 +53,7 @@ class _Entry(msgspec.Struct):
     metadata: list[_Metadata] = []
 
 
+@classified_as(ErrorKind.CONFIGURATION)
 def check_catalog(catalog: dict[str, Any]) -> None:
     try:
         msgspec.convert(catalog.get("streams"), list[_Entry])
@@ -62,6 +63,7 @@ def check_catalog(catalog: dict[str, Any]) -> None:
         ) from None
 
 
+@classified_as(ErrorKind.CONFIGURATION)
 def read_json_object(path: str) -> dict[str, Any]:
     """A config, state or catalog file."""
     try:

@@ -6,7 +6,7 @@ form, and if a run sends all rows that share a value of the replication key, or 
 
 from typing import Any
 
-from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.errors import ConnectorError, ErrorKind
 from lakehouse_kit.sql.columns import ChosenColumns, shape
 from lakehouse_kit.sql.stream import DatabaseStream
 
@@ -21,6 +21,7 @@ def row_format(stream: DatabaseStream, chosen: ChosenColumns[Any]) -> str | None
             f"it has no primary key, and stream_maps changes or removes its replication key {key!r}, by which the "
             "target finds the rows that it already has.",
             "Leave that column as it is, or name a key in primary_keys, under streams.",
+            kind=ErrorKind.CONFIGURATION,
         )
     facts = (stream.options.query, sorted((column.name, column.type.family) for column in chosen.columns))
     found = shape(stream, chosen.columns, facts, stream.tap.settings.source_timezone)
@@ -30,5 +31,6 @@ def row_format(stream: DatabaseStream, chosen: ChosenColumns[Any]) -> str | None
             "changed, so rows that the table already has would be appended again.",
             "Undo the change, as by deselecting a new column. Or run it once as FULL_TABLE, which replaces all rows "
             "of the table with those that the source has now.",
+            kind=ErrorKind.CONFIGURATION,
         )
     return found

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Generic
 
-from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.errors import ConnectorError, ErrorKind, classified_as
 from lakehouse_kit.fields.selection import withhold_renamed
 from lakehouse_kit.protocol.receipts import COMMIT_COLUMNS, DELETED_AT
 from lakehouse_kit.sql.relation import BaseRelation, C, Column
@@ -23,6 +23,7 @@ class ChosenColumns(Generic[C]):
     limit: int | None  # the most rows to read
 
 
+@classified_as(ErrorKind.CONFIGURATION)
 def choose_columns(
     stream: DatabaseStream, relation: BaseRelation[C], ids: Mapping[str, str], grant: str, *, is_upserted: bool
 ) -> ChosenColumns[C]:
@@ -55,10 +56,14 @@ def _select(
     """Return the columns that the field policy selects apart from any key, and the next `DatabaseState.withheld`."""
     policy = replace(stream.fields, primary_keys=(), replication_key=None, kept_columns=())
     if relation.is_hidden:
-        raise ConnectorError("the role may not read it.", "Ask the administrator for:", sql=grant)
+        raise ConnectorError(
+            "the role may not read it.", "Ask the administrator for:", sql=grant, kind=ErrorKind.ACCESS_DENIED
+        )
     for name in relation.forbidden:
         if policy.catalog.get((name,)):  # it was readable when the catalog was made
-            raise ConnectorError(f"the role may not read {name!r}.", "Deselect it, or ask for:", sql=grant)
+            raise ConnectorError(
+                f"the role may not read {name!r}.", "Deselect it, or ask for:", sql=grant, kind=ErrorKind.ACCESS_DENIED
+            )
     selected = policy.select(relation.column_names)
     _refuse_nested_exclusions(policy.rules.excluded, relation.column_names, selected)
     withheld = withhold_renamed(selected, names, stream.saved_state.withheld or {})

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from lakehouse_kit.cloud.entra import FixedToken
 from lakehouse_kit.cloud.token_cache import TokenCache
 from lakehouse_kit.config.private_files import private_folder
-from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.errors import ConnectorError, ErrorKind
 from lakehouse_kit.hosts import canonical_host
 from lakehouse_kit.sql.errors import STEPS, ConnectError
 from lakehouse_kit.sql.settings import DatabaseSettings, SshTunnel
@@ -67,7 +67,9 @@ def ssl_mode(settings: DatabaseSettings, in_url: str | None, *, is_remote: bool)
     verifies = settings.ssl_enable or settings.ssl_certificate_authority or needs_tls
     mode = settings.ssl_mode or in_url or ("verify-full" if verifies else None)
     if needs_tls and mode not in ("require", "verify-ca", "verify-full"):
-        raise ConnectorError(f"ssl_mode {mode} could send auth's token without TLS.", "Use verify-full.")
+        raise ConnectorError(
+            f"ssl_mode {mode} could send auth's token without TLS.", "Use verify-full.", kind=ErrorKind.CONFIGURATION
+        )
     return mode
 
 

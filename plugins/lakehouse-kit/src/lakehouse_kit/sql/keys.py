@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.errors import ConnectorError, ErrorKind
 from lakehouse_kit.sql.columns import ChosenColumns
 from lakehouse_kit.sql.relation import BaseRelation
 from lakehouse_kit.sql.stream import DatabaseStream
@@ -24,6 +24,7 @@ def bad_key_error(chosen: ChosenColumns[Any], *, has_null: bool) -> ConnectorErr
     return ConnectorError(
         f"{fault} its key {list(chosen.key)}, which therefore does not identify a row.",
         f"Name a key that is unique and never null in primary_keys, under streams, or {otherwise}.",
+        kind=ErrorKind.DATA_REJECTED,
     )
 
 
@@ -47,4 +48,5 @@ def refuse_respelled_maps(stream: DatabaseStream, key: Sequence[str], column: st
                     f"stream_maps computes its key from the {kind} column {column!r}, so a change of {change} would "
                     "store one row twice.",
                     f"Compute it from {normalized}, and load once with FULL_TABLE.",
+                    kind=ErrorKind.CONFIGURATION,
                 )

@@ -1,5 +1,6 @@
-"""What any tap must ask of PostgreSQL to read exact values from a whole snapshot. It does no I/O."""
+"""What any tap must know of PostgreSQL to read exact values from a whole snapshot. It does no I/O."""
 
+from lakehouse_kit.errors import ErrorKind
 from lakehouse_kit.sql.settings import DatabaseSettings
 
 ENTRA_SCOPE = "https://ossrdbms-aad.database.windows.net/.default"
@@ -20,6 +21,17 @@ WHERE l.pid = pg_backend_pid() AND l.locktype = 'relation' AND l.relation >= 163
 
 # The taps' parsers rely on them.
 _OUTPUT_FORMATS = {"DateStyle": "ISO", "IntervalStyle": "iso_8601", "extra_float_digits": "3", "bytea_output": "hex"}
+# By SQLSTATE, or by its class.
+_ERROR_KINDS = {
+    **dict.fromkeys(("08", "40", "53", "57", "58", "55P03", "55006"), ErrorKind.SOURCE_UNAVAILABLE),
+    **dict.fromkeys(("28", "42501"), ErrorKind.ACCESS_DENIED),
+    **dict.fromkeys(("0A", "3D", "3F", "42", "25006", "53400"), ErrorKind.CONFIGURATION),
+    "22": ErrorKind.DATA_REJECTED,
+}
+
+
+def error_kind(sqlstate: str) -> ErrorKind | None:
+    return _ERROR_KINDS.get(sqlstate) or _ERROR_KINDS.get(sqlstate[:2])
 
 
 def session_settings(settings: DatabaseSettings, version: int) -> dict[str, str]:

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from lakehouse_kit.config.settings import JsonSchema, nearest
-from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.errors import ConnectorError, ErrorKind
 from lakehouse_kit.sql.settings import DatabaseSettings
 
 
@@ -47,7 +47,11 @@ class BaseRelation(Generic[C]):
     def __post_init__(self) -> None:
         for name, count in Counter(column.name for column in self.columns).items():
             if count > 1:
-                raise ConnectorError(f"its query has {count} columns named {name!r}.", "Rename them with AS.")
+                raise ConnectorError(
+                    f"its query has {count} columns named {name!r}.",
+                    "Rename them with AS.",
+                    kind=ErrorKind.CONFIGURATION,
+                )
 
     @property
     def column_names(self) -> list[str]:
@@ -66,7 +70,11 @@ class BaseRelation(Generic[C]):
     def column(self, name: str, setting: str) -> C:
         known = {column.name: column for column in self.columns}
         if name not in known:
-            raise ConnectorError(f"{setting} names no column: {name!r}.", f"Did you mean {nearest(name, known)!r}?")
+            raise ConnectorError(
+                f"{setting} names no column: {name!r}.",
+                f"Did you mean {nearest(name, known)!r}?",
+                kind=ErrorKind.CONFIGURATION,
+            )
         return known[name]
 
     def unique_key_among(self, names: Collection[str]) -> tuple[str, ...]:
@@ -79,11 +87,13 @@ class BaseRelation(Generic[C]):
 def refuse_unless_one(stream: str, found: Sequence[str], known: Callable[[], list[str]]) -> None:
     """`found` has the SQL name of each relation that is called `stream`. `known` is only called if there is none."""
     if len(found) > 1:
-        raise ConnectorError(f"it names both {found[0]} and {found[1]}.", "Read each with a named query.")
+        raise ConnectorError(
+            f"it names both {found[0]} and {found[1]}.", "Read each with a named query.", kind=ErrorKind.CONFIGURATION
+        )
     if not found:
         names = known()
         remedy = f"Did you mean {nearest(stream, names)!r}?" if names else "Check database."
-        raise ConnectorError("the database has no such table or view.", remedy)
+        raise ConnectorError("the database has no such table or view.", remedy, kind=ErrorKind.CONFIGURATION)
 
 
 def unknown_schemas(wanted: Iterable[str], known: Collection[str]) -> list[ConnectorError]:
@@ -91,6 +101,7 @@ def unknown_schemas(wanted: Iterable[str], known: Collection[str]) -> list[Conne
         ConnectorError(
             f"filter_schemas names no schema: {schema!r}.",
             f"Did you mean {nearest(schema, known)!r}?" if known else "Check the role's grants.",
+            kind=ErrorKind.CONFIGURATION,
         )
         for schema in wanted
         if schema not in known
@@ -111,7 +122,12 @@ def grants_to_ask_for(
     if not (settings.filter_schemas or all(one.is_hidden for one in relations)):
         return []  # a role is rarely meant to read everything
     return [
-        ConnectorError(f"Grants: the role may not read {one.sql}.", "Ask the administrator for:", sql=grant(one))
+        ConnectorError(
+            f"Grants: the role may not read {one.sql}.",
+            "Ask the administrator for:",
+            sql=grant(one),
+            kind=ErrorKind.ACCESS_DENIED,
+        )
         for one in relations
         if one.is_hidden and one.stream not in settings.named_streams
     ]

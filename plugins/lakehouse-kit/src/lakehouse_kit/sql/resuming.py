@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from lakehouse_kit.bookmarks import Stored
 from lakehouse_kit.config.settings import start_time
-from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.errors import ConnectorError, ErrorKind, classified_as
 from lakehouse_kit.sql.columns import ChosenColumns
 from lakehouse_kit.sql.relation import BaseRelation, C, Column
 from lakehouse_kit.sql.state import BaseServer, DatabaseState
@@ -19,6 +19,7 @@ READS_ALL = (
 )
 
 
+@classified_as(ErrorKind.CONFIGURATION)
 def replication_column(stream: DatabaseStream, relation: BaseRelation[C], chosen: ChosenColumns[C]) -> C:
     if not stream.replication_key:
         raise ConnectorError("INCREMENTAL needs a replication key.", "Set replication_key for it, under streams.")
@@ -30,7 +31,7 @@ def replication_column(stream: DatabaseStream, relation: BaseRelation[C], chosen
 
 def unordered_key_error(column: Column) -> ConnectorError:
     cause = f"its replication key {column.name!r} is {column.sql_type}, which does not rise as rows change."
-    return ConnectorError(cause, "Choose a timestamp, a date or a number.")
+    return ConnectorError(cause, "Choose a timestamp, a date or a number.", kind=ErrorKind.CONFIGURATION)
 
 
 def last_position(stream: DatabaseStream, saved: S, server: BaseServer, shape: str) -> tuple[S, Stored | None]:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from lakehouse_kit.config.durations import parse_duration
 from lakehouse_kit.config.settings import JsonSchema
-from lakehouse_kit.errors import ConnectorError
+from lakehouse_kit.errors import ConnectorError, ErrorKind
 from lakehouse_kit.sql.relation import BaseRelation, Column
 from lakehouse_kit.sql.settings import DatabaseSettings, Method, StreamSettings
 from lakehouse_kit.sql.state import DatabaseState
@@ -112,7 +112,9 @@ def _resolve_options(stream: str, settings: DatabaseSettings, entry: dict[str, A
         or ("INCREMENTAL" if key else settings.default_replication_method)
     )
     if method not in get_args(Method):
-        raise ConnectorError(f"its replication-method must be one of {get_args(Method)}.", stream=stream)
+        raise ConnectorError(
+            f"its replication-method must be one of {get_args(Method)}.", stream=stream, kind=ErrorKind.CONFIGURATION
+        )
     key, cap = key if method == "INCREMENTAL" else None, own.max_record_count or settings.max_record_count
     return replace(own, replication_method=method, replication_key=key, max_record_count=cap)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import paramiko
 from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
 
-from lakehouse_kit.errors import describe
+from lakehouse_kit.errors import ErrorKind, describe
 from lakehouse_kit.runtime.threads import in_background
 from lakehouse_kit.sql.errors import ConnectError
 from lakehouse_kit.sql.settings import SshTunnel
@@ -111,7 +111,9 @@ def _sign_in(client: paramiko.SSHClient, ssh: SshTunnel, timeout: int) -> parami
         raise ConnectError("SSH", cause, remedy) from None
     except paramiko.AuthenticationException:
         cause = f"{ssh.host} refused the key of {ssh.username!r}."
-        raise ConnectError("SSH", cause, "Check ssh_tunnel.username and its authorized_keys.") from None
+        raise ConnectError(
+            "SSH", cause, "Check ssh_tunnel.username and its authorized_keys.", kind=ErrorKind.ACCESS_DENIED
+        ) from None
     except (OSError, EOFError, paramiko.SSHException) as error:
         cause = f"cannot reach the SSH server {ssh.host}:{ssh.port} ({describe(error)})."
         raise ConnectError("Network", cause, "Check ssh_tunnel.host.") from None

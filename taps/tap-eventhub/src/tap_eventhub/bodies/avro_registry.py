@@ -10,7 +10,7 @@ from collections import Counter
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from lakehouse_kit import ConnectorError, LogStream, Record, excerpt
+from lakehouse_kit import ConnectorError, ErrorKind, LogStream, Record, excerpt
 from tap_eventhub.bodies.avro_schemas import VALUE_COLUMN, AvroSchema
 from tap_eventhub.bodies.formats import UndecodableError
 from tap_eventhub.events import Event, json_safe
@@ -90,7 +90,7 @@ class RegistryAvro:
         problem, remedy = f"has {_FRAMING[frame.registry]}.", f"Set schema_registry, with type: {frame.registry}."
         is_sure = frame.registry == "azure" or self._misfits[frame.registry] >= MAX_MISFITS
         if is_sure and not (self._has_fitted or frame.schema_id in self._accepted):
-            raise ConnectorError(f"an event {problem}", remedy)
+            raise ConnectorError(f"an event {problem}", remedy, kind=ErrorKind.CONFIGURATION)
         raise UndecodableError(f"it {problem} {remedy}")
 
     @cached_property
@@ -117,14 +117,18 @@ class RegistryAvro:
         except Exception as error:
             problem, detail = f"has no valid Avro schema under the id {schema_id}", f" ({excerpt(repr(error))})"
         if schema_id not in self._accepted:
-            raise ConnectorError(f"the schema registry {self._client.http.url} {problem}{detail}.", _remedy(schema_id))
+            raise ConnectorError(
+                f"the schema registry {self._client.http.url} {problem}{detail}.",
+                _remedy(schema_id),
+                kind=ErrorKind.CONFIGURATION,
+            )
         return f"the schema registry {problem}."
 
     def _misfit(self, schema_id: str, why: str) -> Exception:
         self._misfits[schema_id] += 1
         if self._misfits[schema_id] >= MAX_MISFITS and schema_id not in self._has_fitted | self._accepted:
             cause = f"{MAX_MISFITS} events do not fit the schema {schema_id} of {self._client.http.url}, and none does."
-            return ConnectorError(cause, _remedy(schema_id))
+            return ConnectorError(cause, _remedy(schema_id), kind=ErrorKind.CONFIGURATION)
         return UndecodableError(f"it does not fit the Avro schema {schema_id} ({why}).")
 
 

@@ -4,7 +4,7 @@ from importlib.metadata import EntryPoint, entry_points
 from itertools import islice
 from typing import Any
 
-from lakehouse_kit import ConnectorError, LogStream, Record, describe, json_text, nearest
+from lakehouse_kit import ConnectorError, ErrorKind, LogStream, Record, describe, json_text, nearest
 from tap_eventhub.bodies.formats import MAX_ROWS, BodyFormat, Decompressor, UndecodableError, check_nesting
 from tap_eventhub.events import Event, json_safe
 from tap_eventhub.settings import TapSettings
@@ -28,7 +28,9 @@ class BodyDecoder:
         """`stream` is needed for Avro events whose schemas are in a registry."""
         name = settings.body_format.strip().lower()
         if settings.records_path and name != "json" and name in FORMATS:
-            raise ConnectorError(f"Setting 'records_path' is for json bodies, not {name}.", "Remove it.")
+            raise ConnectorError(
+                f"Setting 'records_path' is for json bodies, not {name}.", "Remove it.", kind=ErrorKind.CONFIGURATION
+            )
         self._format = _format_named(name)(settings)
         self._megabytes = settings.max_body_mb
         self._bytes = 0
@@ -88,12 +90,18 @@ def _format_named(name: str) -> type[BodyFormat]:
         known = {point.name.lower(): point for point in entry_points(group=ENTRY_POINTS)} | known
     if name not in known:
         remedy = f"Did you mean {nearest(name, known)!r}?"
-        raise ConnectorError(f"Setting 'body_format' must be one of: {', '.join(known)}.", remedy)
+        raise ConnectorError(
+            f"Setting 'body_format' must be one of: {', '.join(known)}.", remedy, kind=ErrorKind.CONFIGURATION
+        )
     try:
         loaded = known[name].load()
     except Exception as error:
         cause = f"The body format {name!r} cannot be loaded ({describe(error)})."
-        raise ConnectorError(cause, "Reinstall it.") from None
+        raise ConnectorError(cause, "Reinstall it.", kind=ErrorKind.CONFIGURATION) from None
     if not (isinstance(loaded, type) and issubclass(loaded, BodyFormat)):
-        raise ConnectorError(f"The body format {name!r} is not a tap_eventhub.BodyFormat.", "Correct its package.")
+        raise ConnectorError(
+            f"The body format {name!r} is not a tap_eventhub.BodyFormat.",
+            "Correct its package.",
+            kind=ErrorKind.CONFIGURATION,
+        )
     return loaded

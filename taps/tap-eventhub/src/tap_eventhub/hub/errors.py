@@ -2,7 +2,7 @@
 
 import re
 
-from lakehouse_kit import ConnectorError, excerpt
+from lakehouse_kit import ConnectorError, ErrorKind, excerpt
 from tap_eventhub.settings import TapSettings
 
 _UNAUTHORIZED = re.compile(r"Status code: 40[13]|amqp:unauthorized-access|com\.microsoft:auth-failed")
@@ -38,6 +38,7 @@ def hub_error(
         return ConnectorError(
             f"another reader has taken a partition of consumer group {settings.group!r} for itself ({cause}).",
             "Give this tap its own consumer_group.",
+            kind=ErrorKind.CONFIGURATION,
         )
     if "amqp:resource-limit-exceeded" in text:
         if "receivers" in text:  # a reader that has crashed still counts until its connection times out
@@ -45,14 +46,22 @@ def hub_error(
         return TransientError(cause, "Close other connections to the namespace, or raise its quota.")
     if token_has_expired or "ExpiredToken" in text:
         if settings.connection_parts.get("sharedaccesssignature"):  # a ready-made one, which cannot be renewed
-            return ConnectorError("the SharedAccessSignature in connection_string has expired.", "Generate a new one.")
+            return ConnectorError(
+                "the SharedAccessSignature in connection_string has expired.",
+                "Generate a new one.",
+                kind=ErrorKind.ACCESS_DENIED,
+            )
         return TransientError(cause, "Check this machine's clock.")
     if opening and _NOT_FOUND.search(text):
-        return ConnectorError(f"{host} does not have {opening[0]}.", f"Check {opening[1]}.")
+        return ConnectorError(
+            f"{host} does not have {opening[0]}.", f"Check {opening[1]}.", kind=ErrorKind.CONFIGURATION
+        )
     if opening and _UNAUTHORIZED.search(text):
         needed = "auth has the Data Receiver role" if settings.auth else "connection_string has a key that may Listen"
         remedy = next((one for words, one in _REFUSALS.items() if words in text), f"Check the name, and that {needed}.")
-        return ConnectorError(f"{host} refused the credentials for {opening[0]} ({cause}).", remedy)
+        return ConnectorError(
+            f"{host} refused the credentials for {opening[0]} ({cause}).", remedy, kind=ErrorKind.ACCESS_DENIED
+        )
     if _THROTTLED.search(text):
         return TransientError(cause, "The service is busy. Run again later, or add throughput units.")
     if _SERVICE_FAULT.search(text):

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from lakehouse_kit import ConnectorError, StreamState, excerpt
+from lakehouse_kit import ConnectorError, ErrorKind, StreamState, excerpt
 from tap_eventhub.events import HubProperties, PartitionRange
 from tap_eventhub.settings import Start
 
@@ -70,6 +70,7 @@ class Positions:
                 for name, held in past_end.items()
             ],
             f"Check that the state is this hub's, or {_ACCEPT} to read it again from its start.",
+            ErrorKind.CONFIGURATION,
         )
         self.ends |= {name: held.last for name, held in past_end.items()}
         last_read |= {name: held.first - 1 for name, held in past_end.items()}
@@ -103,7 +104,8 @@ class Positions:
             f"the hub was created at {hub.created_at}, but the bookmark is of one created at "
             f"{self.hub_created_at}, so it was recreated or is another hub (read by partition: {read})"
         )
-        self._accept_or_fail([gap], f"Check the hub's name, or {_ACCEPT} to read this hub from its start.")
+        remedy = f"Check the hub's name, or {_ACCEPT} to read this hub from its start."
+        self._accept_or_fail([gap], remedy, ErrorKind.CONFIGURATION)
         self._known_partitions, self.last_read, self.starts, self.ends = [], {}, {}, {}
 
     def _starts_after(self, held: PartitionRange) -> bool:
@@ -117,9 +119,10 @@ class Positions:
             self._accept_or_fail(
                 [f"{sum(map(len, missing.values())):,} events expired unread ({spans})"],
                 f"Run more often or raise the hub's retention, and {_ACCEPT} to go on without them.",
+                ErrorKind.INCOMPLETE,
             )
 
-    def _accept_or_fail(self, gaps: list[str], remedy: str) -> None:
+    def _accept_or_fail(self, gaps: list[str], remedy: str, kind: ErrorKind) -> None:
         if gaps and not self._accept_gaps:
-            raise ConnectorError(f"{excerpt('; '.join(gaps), 1000)}.", remedy)
+            raise ConnectorError(f"{excerpt('; '.join(gaps), 1000)}.", remedy, kind=kind)
         self.gaps += gaps

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import groupby
 from typing import TypeVar
 
-from lakehouse_kit import ConnectorError, LogStream, Proof
+from lakehouse_kit import ConnectorError, ErrorKind, LogStream, Proof
 from tap_eventhub.events import Event, EventBatch, HubProperties
 from tap_eventhub.hub.client import Client
 from tap_eventhub.hub.errors import TransientError
@@ -186,7 +186,9 @@ class Receiver:
         assigned = list(dict.fromkeys(str(one).strip() for one in self._settings.partitions)) or partition_ids
         if unknown := [partition for partition in assigned if partition not in partition_ids]:
             raise ConnectorError(
-                f"the hub has no partition {unknown[0]!r}, only {', '.join(partition_ids)}.", "Correct partitions."
+                f"the hub has no partition {unknown[0]!r}, only {', '.join(partition_ids)}.",
+                "Correct partitions.",
+                kind=ErrorKind.CONFIGURATION,
             )
         ranges = self._call([partial(self._client.partition_range, partition) for partition in assigned])
         return HubProperties(created, partition_ids, dict(zip(assigned, ranges, strict=True)))
@@ -211,6 +213,8 @@ class Receiver:
         if retries is None:  # until the hub has responded once, a wrong address is as likely as an outage
             retries = FOLLOWER_RETRIES if self._ends is None and self._hub.created_at else RETRIES
         if failures > retries or (self._is_preview and failures > PREVIEW_RETRIES):
-            raise ConnectorError(f"cannot read {what}, after {failures} tries: {error}.", error.remedy)
+            raise ConnectorError(
+                f"cannot read {what}, after {failures} tries: {error}.", error.remedy, kind=ErrorKind.SOURCE_UNAVAILABLE
+            )
         self._stream.logger.warning("Lost %s: %s. Connecting again.", what, error)
         return time.monotonic() + backoff_seconds(failures)

@@ -9,7 +9,7 @@ from typing import Any
 import requests
 import urllib3
 
-from lakehouse_kit import ConnectorError, LogStream, TransientSignInError, excerpt
+from lakehouse_kit import ConnectorError, ErrorKind, LogStream, TransientSignInError, excerpt
 from tap_eventhub.retries import FOLLOWER_RETRIES, MAX_WAIT_SECONDS, PREVIEW_RETRIES, RETRIES, backoff_seconds
 from tap_eventhub.settings import TapSettings
 
@@ -55,7 +55,11 @@ class RegistryHttp:
                 wait = max(backoff_seconds(failures), error.wait if isinstance(error, _TransientError) else 0)
             if failures > self._retries or self._stream.stopping:
                 problem = f"cannot reach the schema registry {self.url}, after {failures} tries: {cause}."
-                raise ConnectorError(problem, "Run again when it is well, or check schema_registry.url.")
+                raise ConnectorError(
+                    problem,
+                    "Run again when it is well, or check schema_registry.url.",
+                    kind=ErrorKind.SOURCE_UNAVAILABLE,
+                )
             self._stream.logger.warning("The schema registry failed: %s. Trying again in %.1f s.", cause, wait)
             until = time.monotonic() + wait
             while time.monotonic() < until and not self._stream.stopping:
@@ -88,10 +92,14 @@ class RegistryHttp:
             cause = excerpt(str(root) or type(root).__name__)
             if "CERTIFICATE" in cause:
                 remedy = "For a private certificate authority, set schema_registry.ca_bundle."
-                raise ConnectorError(f"cannot trust the schema registry {self.url}: {cause}.", remedy) from None
+                raise ConnectorError(
+                    f"cannot trust the schema registry {self.url}: {cause}.", remedy, kind=ErrorKind.CONFIGURATION
+                ) from None
             raise _TransientError(cause) from None
         except OSError as error:
-            raise ConnectorError(f"{excerpt(str(error))}.", "Check schema_registry.ca_bundle.") from None
+            raise ConnectorError(
+                f"{excerpt(str(error))}.", "Check schema_registry.ca_bundle.", kind=ErrorKind.CONFIGURATION
+            ) from None
         return self._parse(response, content)
 
     def _content(self, response: requests.Response, deadline: float) -> bytes:
@@ -113,8 +121,10 @@ class RegistryHttp:
         if status == 404:
             raise NotFoundError(answer)
         if status != 200:
-            remedy = self._refusal_remedy if status in (401, 403) else _CHECK_URL
-            raise ConnectorError(f"the schema registry {self.url} {answer}.", remedy)
+            cause = f"the schema registry {self.url} {answer}."
+            if status in (401, 403):
+                raise ConnectorError(cause, self._refusal_remedy, kind=ErrorKind.ACCESS_DENIED)
+            raise ConnectorError(cause, _CHECK_URL)
         try:
             document = json.loads(content)
         except (ValueError, RecursionError):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind
 from lakehouse_kit.sql.keys import OTHER_KEY, bad_key_error, needs_check, refuse_respelled_maps
 from tap_inventory_postgres.catalog.plan import Plan
 from tap_inventory_postgres.connection.session import Session, identifier
@@ -48,6 +48,7 @@ def check_block(numeric_keys: Sequence[str], block: pa.RecordBatch) -> None:
                     f"its numeric key {name!r} has fractions, and also NaN, an infinity or over "
                     f"{MAX_DIGITS} digits, so an upsert cannot match equal keys.",
                     OTHER_KEY,
+                    kind=ErrorKind.DATA_REJECTED,
                 )
 
 
@@ -70,6 +71,7 @@ def check_canonical(session: Session, plan: Plan) -> None:
             f"its key column {column.name!r} {cause}, so equal keys can be spelled differently, and INCREMENTAL would "
             "store one row twice.",
             "Name another key in primary_keys, under streams, or use LOG_BASED or FULL_TABLE.",
+            kind=ErrorKind.CONFIGURATION,
         )
 
 
@@ -118,4 +120,5 @@ def _refuse_case_clashes(session: Session, plan: Plan) -> None:
             f"two values of its citext key {list(plan.key)} differ only in the case of a letter outside ASCII. The "
             "database's locale keeps them apart, but an upsert would keep only one.",
             OTHER_KEY,
+            kind=ErrorKind.DATA_REJECTED,
         )

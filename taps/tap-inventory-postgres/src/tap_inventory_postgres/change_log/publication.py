@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lakehouse_kit import ConnectorError, Failure
+from lakehouse_kit import ConnectorError, ErrorKind, Failure, classified_as
 from tap_inventory_postgres.catalog.plan import Plan
 from tap_inventory_postgres.catalog.relations import Relation
 from tap_inventory_postgres.connection.factory import SessionFactory
@@ -95,22 +95,30 @@ def server_problems(sessions: SessionFactory, session: Session) -> list[Connecto
         (session.version < 13, "LOG_BASED needs PostgreSQL 13 or later.", "Use FULL_TABLE."),
         (is_standby, "LOG_BASED cannot read a standby.", "Connect to the primary."),
         (level != "logical", "The server does not log rows.", f"{ask} SYSTEM SET wal_level = logical; and a restart."),
-        (not may_replicate, "The role may not read the log.", f"{ask} ROLE {identifier(session.role)} REPLICATION;"),
     ]
     try:
         if session.is_pooled:  # some proxies pass replication connections on, so only an attempt can tell
             sessions.replication_session().close()
     except ConnectorError:
         problems.insert(0, (True, _POOLED, "Set host and port to the server's own, or use FULL_TABLE or INCREMENTAL."))
-    return [ConnectorError(cause, remedy) for applies, cause, remedy in problems if applies]
+    errors = [ConnectorError(cause, fix, kind=ErrorKind.CONFIGURATION) for applies, cause, fix in problems if applies]
+    if not may_replicate:
+        remedy = f"{ask} ROLE {identifier(session.role)} REPLICATION;"
+        errors.append(ConnectorError("The role may not read the log.", remedy, kind=ErrorKind.ACCESS_DENIED))
+    return errors
 
 
+@classified_as(ErrorKind.CONFIGURATION)
 def check_table(table: LoggedTable, version: int) -> None:
     """Once it is published, a table with no replica identity refuses the application's updates and deletes."""
     if table.relation.is_partition:
         raise ConnectorError("LOG_BASED takes a partitioned table only as a whole.", "Select its parent instead.")
     if table.root.hides_rows:
-        raise ConnectorError("the log ignores its row-level security.", "Give the role BYPASSRLS, or use FULL_TABLE.")
+        raise ConnectorError(
+            "the log ignores its row-level security.",
+            "Give the role BYPASSRLS, or use FULL_TABLE.",
+            kind=ErrorKind.ACCESS_DENIED,
+        )
     if table.stream.where:
         raise ConnectorError("LOG_BASED replicates whole tables.", "Remove its where, or use FULL_TABLE.")
     if any(part.is_partitioned and not part.identity for part in table.parts):
@@ -152,25 +160,31 @@ def publish(session: Session, publication: str, tables: Sequence[LoggedTable], *
             cause = f"the publication {publication!r} leaves changes out."
             remedy = "Set another publication_name, or ask the administrator for:"
             sql = f"ALTER PUBLICATION {identifier(publication)} SET {_SETTINGS};"
-            yield Failure(ConnectorError(cause, remedy, sql=sql), [table.stream])
+            yield Failure(ConnectorError(cause, remedy, sql=sql, kind=ErrorKind.CONFIGURATION), [table.stream])
         elif row_filter or (listed and any(one.name not in listed and not one.is_generated for one in needed)):
             cause = f"the publication {publication!r} filters {table.relation.sql}."
-            yield Failure(ConnectorError(cause, "Publish it with no filter or list."), [table.stream])
+            yield Failure(
+                ConnectorError(cause, "Publish it with no filter or list.", kind=ErrorKind.CONFIGURATION),
+                [table.stream],
+            )
         elif table.relation.oid not in members:
             new.append(table)
     refused, why = [table for table in new if not table.root.is_owned], "only its owner may publish a table"
+    kind: ErrorKind | None = ErrorKind.ACCESS_DENIED
     if owned := [table for table in new if table.root.is_owned]:
         try:
             with session.transaction("READ WRITE"):
                 session.execute(_adding(publication, owned, exists) + (" COMMIT" if for_real else ""))
             exists |= for_real
         except ConnectorError as error:
-            refused, why = new, error.cause.rstrip(".")
+            refused, why, kind = new, error.cause.rstrip("."), error.kind
     if refused:
         # The role cannot extend a publication that the administrator has made, so that one needs all the tables.
         sql = _adding(publication, refused if exists else new, exists)
         what = "it" if len(refused) == 1 else f"{len(refused):,} tables"
-        failure = ConnectorError(f"the role cannot publish {what} ({why}).", "Ask the administrator for:", sql=sql)
+        failure = ConnectorError(
+            f"the role cannot publish {what} ({why}).", "Ask the administrator for:", sql=sql, kind=kind
+        )
         yield Failure(failure, [table.stream for table in refused])
 
 

@@ -6,7 +6,18 @@ A problem with one table fails that table alone. A problem with the server or th
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 
-from lakehouse_kit import Checkpoint, ConnectorError, EncodedRows, Failure, Mode, Report, Restart, Rows, State
+from lakehouse_kit import (
+    Checkpoint,
+    ConnectorError,
+    EncodedRows,
+    ErrorKind,
+    Failure,
+    Mode,
+    Report,
+    Restart,
+    Rows,
+    State,
+)
 from tap_inventory_postgres.catalog import keys
 from tap_inventory_postgres.catalog.identity import Server
 from tap_inventory_postgres.catalog.plan import Messages, make_plan
@@ -17,7 +28,7 @@ from tap_inventory_postgres.change_log.buffer import ChangeBuffer
 from tap_inventory_postgres.change_log.lag import report_lag
 from tap_inventory_postgres.change_log.pgoutput import Begin, Change, Commit, Layout, Truncate
 from tap_inventory_postgres.change_log.publication import LoggedTable
-from tap_inventory_postgres.change_log.slot import Slot, format_lsn, parse_lsn
+from tap_inventory_postgres.change_log.slot import RESNAPSHOT, Slot, format_lsn, parse_lsn
 from tap_inventory_postgres.connection.factory import SessionFactory
 from tap_inventory_postgres.snapshot.reader import Snapshot, read_table
 from tap_inventory_postgres.snapshot.shards import FullRead
@@ -73,10 +84,14 @@ class ChangeLogReader:
         if tables and session.version >= 13:
             yield from publication.publish(session, self._publication, tables, for_real=not (problems or is_test))
         if problems:
-            raise ConnectorError(" ".join([*map(str, problems[:-1]), problems[-1].cause]), problems[-1].remedy)
+            cause = " ".join([*map(str, problems[:-1]), problems[-1].cause])
+            raise ConnectorError(cause, problems[-1].remedy, kind=problems[0].kind)
         if not (tables := [table for table in tables if table.stream.is_active]):
             return
         slot = Slot(self._sessions, session)
+        if slot.is_invalidated and (is_test or self._states):
+            cause = f"the server has removed log that the slot {slot.name!r} needed."
+            raise ConnectorError(cause, RESNAPSHOT, kind=ErrorKind.RELOAD_REQUIRED)
         if is_test:
             for table in tables:
                 yield from _isolated([table.stream], read_table(session, table))

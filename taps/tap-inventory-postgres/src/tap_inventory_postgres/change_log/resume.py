@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind
 from tap_inventory_postgres.catalog.identity import Server
 from tap_inventory_postgres.change_log.slot import RESNAPSHOT, format_lsn, parse_lsn
 from tap_inventory_postgres.state import TableState
@@ -25,16 +25,22 @@ def decide(
     ours = {name: _position(state) for name, state in states.items() if server.owns(state)}
     if not ours and any(name in states for name in shapes):
         remedy = f"Check host, port and database. {RESNAPSHOT}"
-        raise ConnectorError("the state's position is in the log of another server.", remedy)
+        raise ConnectorError(
+            "the state's position is in the log of another server.", remedy, kind=ErrorKind.CONFIGURATION
+        )
     if not (positions := {name: ours[name] for name in shapes if name in ours}):
         return Resumption({}, 0)
     if log is None:
-        raise ConnectorError(f"the slot {slot!r} is gone, and the changes that it held with it.", RESNAPSHOT)
+        raise ConnectorError(
+            f"the slot {slot!r} is gone, and the changes that it held with it.",
+            RESNAPSHOT,
+            kind=ErrorKind.RELOAD_REQUIRED,
+        )
     confirmed, end = log
     if not confirmed <= (newest := max(ours.values())) <= end:
         cause = f"the state is at {format_lsn(newest)}, but the slot {slot!r} holds only {format_lsn(confirmed)} to "
         cause += f"{format_lsn(end)}: another pipeline shares it, or the state is an old one."
-        raise ConnectorError(cause, RESNAPSHOT)
+        raise ConnectorError(cause, RESNAPSHOT, kind=ErrorKind.RELOAD_REQUIRED)
     # One that is behind the slot was left out of some runs, or failed in them.
     current = {name: at for name, at in positions.items() if at >= confirmed and states[name].shape == shapes[name]}
     return Resumption(current, max(positions.values()))
@@ -44,4 +50,4 @@ def _position(state: TableState) -> int:
     try:
         return parse_lsn(str(state.lsn))
     except ValueError:
-        raise ConnectorError("the state's lsn is not this tap's.", RESNAPSHOT) from None
+        raise ConnectorError("the state's lsn is not this tap's.", RESNAPSHOT, kind=ErrorKind.RELOAD_REQUIRED) from None

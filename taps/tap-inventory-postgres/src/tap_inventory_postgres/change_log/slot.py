@@ -8,7 +8,7 @@ from typing import Any
 
 from psycopg2 import errorcodes
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind
 from tap_inventory_postgres.change_log import pgoutput
 from tap_inventory_postgres.connection.errors import sqlstate
 from tap_inventory_postgres.connection.factory import SessionFactory
@@ -41,7 +41,9 @@ class Slot:
         self._sessions, self._session, self.name = sessions, session, sessions.settings.replication_slot_name
         self._temporary, self._status_sql = f"{self.name}_run", _STATUS.format(slot=literal(self.name))
         self._drop_sql = f"SELECT pg_drop_replication_slot('{self.name}');"
-        #: The position from which the slot held the log when the run started, or None if there was no slot.
+        #: The server has removed log that the slot needed, so nobody can read from it again.
+        self.is_invalidated = False
+        #: The position from which the slot held the log when the run started, or None if there was no usable slot.
         self.confirmed = self._confirmed_position()
 
     def _confirmed_position(self) -> int | None:
@@ -50,14 +52,20 @@ class Slot:
             ((confirmed, is_ours, is_lost),) = rows
             if not is_ours:
                 remedy = "Set another replication_slot_name."
-                raise ConnectorError(f"{slot} belongs to another database or plugin.", remedy)
+                raise ConnectorError(
+                    f"{slot} belongs to another database or plugin.", remedy, kind=ErrorKind.CONFIGURATION
+                )
             if confirmed and is_lost:
-                remedy = RESNAPSHOT.replace("run the", f"run {self._drop_sql} and then the")
-                raise ConnectorError(f"the server has removed log that {slot} needed.", remedy)
+                self.is_invalidated = True
+                return None
             if confirmed:
                 return parse_lsn(confirmed)
             if time.monotonic() > deadline:  # a run that was killed may have left its server process at it
-                raise ConnectorError(f"{slot} is still being created by another run.", "Run again later.")
+                raise ConnectorError(
+                    f"{slot} is still being created by another run.",
+                    "Run again later.",
+                    kind=ErrorKind.SOURCE_UNAVAILABLE,
+                )
             time.sleep(0.1)
         return None
 
@@ -77,6 +85,9 @@ class Slot:
         logger.info("Taking a snapshot. It waits for the transactions that are writing now.")
         slot = identifier(self.name) if self.confirmed is None else f"{identifier(self._temporary)} TEMPORARY"
         session = self._sessions.replication_session()
+        if self.is_invalidated:
+            self._retry_if_busy(self._session, self._drop_sql)
+            logger.info("Dropped the slot %r, which the server had invalidated.", self.name)
         rows = self._retry_if_busy(session, f"CREATE_REPLICATION_SLOT {slot} LOGICAL pgoutput EXPORT_SNAPSHOT")
         if self.confirmed is None:
             logger.info("Created the slot %r. It retains log until it is dropped: %s", self.name, self._drop_sql)
@@ -109,7 +120,9 @@ class Slot:
                     raise
                 if time.monotonic() > deadline:
                     remedy = "Wait for it, or give each pipeline its own replication_slot_name."
-                    raise ConnectorError(f"another run is using the slot {self.name!r}.", remedy) from error
+                    raise ConnectorError(
+                        f"another run is using the slot {self.name!r}.", remedy, kind=ErrorKind.SOURCE_UNAVAILABLE
+                    ) from error
             time.sleep(0.1)
 
 

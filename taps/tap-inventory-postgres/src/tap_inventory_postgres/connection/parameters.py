@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote
 import psycopg2
 from psycopg2.extensions import parse_dsn
 
-from lakehouse_kit import ConnectorError, add_if_secret, add_secret, canonical_host
+from lakehouse_kit import ConnectorError, ErrorKind, add_if_secret, add_secret, canonical_host
 from lakehouse_kit.sql import connection
 from tap_inventory_postgres.settings import TapSettings
 
@@ -49,7 +49,9 @@ def _from_url(url: str) -> dict[str, object]:
         found = parse_dsn(f"postgresql://{quote(user, safe='')}:{quote(password, safe='')}@{rest}")
     except psycopg2.Error:  # its text would quote the URL
         form = "postgresql://user:password@host:port/database"
-        raise ConnectorError(f"sqlalchemy_url is not of the form {form}.", "Correct it.") from None
+        raise ConnectorError(
+            f"sqlalchemy_url is not of the form {form}.", "Correct it.", kind=ErrorKind.CONFIGURATION
+        ) from None
     for name, value in found.items():
         add_if_secret(name, value)
     return dict(found)

@@ -12,7 +12,7 @@ import psycopg2
 from psycopg2.extensions import TRANSACTION_STATUS_IDLE, encodings
 from psycopg2.extensions import connection as Connection
 
-from lakehouse_kit import ConnectorError, in_background
+from lakehouse_kit import ConnectorError, ErrorKind, in_background
 from tap_inventory_postgres.connection import errors
 
 R = TypeVar("R")
@@ -127,7 +127,11 @@ class Session:
 
     def start(self, call: Callable[[], R]) -> Future[R]:
         if self._is_busy:
-            raise ConnectorError("the server did not respond when a query was cancelled.", "Run again.")
+            raise ConnectorError(
+                "the server did not respond when a query was cancelled.",
+                "Run again.",
+                kind=ErrorKind.SOURCE_UNAVAILABLE,
+            )
         self._query = future = in_background(call)
         return future
 
@@ -152,10 +156,14 @@ class Session:
         except psycopg2.Error as error:
             if self._has_stalled:
                 remedy = "Check the network, and run again."
-                raise ConnectorError("the link to the server went silent.", remedy) from error
+                raise ConnectorError(
+                    "the link to the server went silent.", remedy, kind=ErrorKind.SOURCE_UNAVAILABLE
+                ) from error
             raise errors.query_error(error, is_lost=bool(self.connection.closed), is_pooled=self.is_pooled) from error
         except UnicodeError as error:  # its own text would quote the value
-            raise ConnectorError(f"some text is not valid {self.connection.encoding}.", errors.ENCODING) from error
+            raise ConnectorError(
+                f"some text is not valid {self.connection.encoding}.", errors.ENCODING, kind=ErrorKind.DATA_REJECTED
+            ) from error
 
     def cancel(self) -> None:
         # psycopg2's own `cancel` waits with the GIL held, which stops the tunnel that it has to go through.

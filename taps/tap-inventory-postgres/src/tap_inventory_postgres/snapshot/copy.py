@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind
 from tap_inventory_postgres.connection.session import Session, StallDetector
 
 CHUNK_BYTES = 2 << 20
@@ -91,7 +91,11 @@ def copy(session: Session, source: str, types: Callable[[], list[pa.DataType]]) 
             wait([sent], 2)
     with session.translating_errors():
         if sent.result() != rows:
-            raise ConnectorError(f"the server sent {sent.result():,} rows, but {rows:,} were read.", "Run again.")
+            raise ConnectorError(
+                f"the server sent {sent.result():,} rows, but {rows:,} were read.",
+                "Run again.",
+                kind=ErrorKind.INCOMPLETE,
+            )
     return sent.result()
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from lakehouse_kit import ConnectorError, Report
+from lakehouse_kit import ConnectorError, ErrorKind, Report
 from lakehouse_kit.sql.errors import SNAPSHOT_ATTEMPTS, replaced_error
 from lakehouse_kit.sql.postgresql import REPLACED_TABLE
 from tap_inventory_postgres.catalog import keys
@@ -105,4 +105,6 @@ def read_table(
         rows = reader.server_count
     if count not in (None, rows):
         remedy = "Its query, filter or foreign table must give the same rows twice."
-        raise ConnectorError(f"the source counted {count:,} rows, but gave {rows:,}.", remedy)
+        raise ConnectorError(
+            f"the source counted {count:,} rows, but gave {rows:,}.", remedy, kind=ErrorKind.INCOMPLETE
+        )

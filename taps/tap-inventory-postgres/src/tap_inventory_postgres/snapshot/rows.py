@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from lakehouse_kit import ConnectorError, SchemaChangedError
+from lakehouse_kit import ConnectorError, ErrorKind, SchemaChangedError
 from tap_inventory_postgres.catalog import keys
 from tap_inventory_postgres.connection.factory import SessionFactory
 from tap_inventory_postgres.connection.session import Session, literal
@@ -44,7 +44,9 @@ class RowReader:
             yield from self.copy(session, scan.source)
             # No lock keeps two schemas from swapping their names.
             if session.value(f"SELECT to_regclass({literal(scan.table)})::oid") != scan.oid:
-                raise ConnectorError(f"{scan.table} was replaced while it was read.", "Run again.")
+                raise ConnectorError(
+                    f"{scan.table} was replaced while it was read.", "Run again.", kind=ErrorKind.SOURCE_UNAVAILABLE
+                )
 
     def _counting(self, blocks: Generator[list[pa.Array], None, int]) -> Generator[list[pa.Array], None, None]:
         self.server_count += yield from blocks

@@ -11,7 +11,7 @@ from urllib.parse import quote_plus, urlencode
 
 from msgspec import Meta
 
-from lakehouse_kit import SENSITIVE, ConnectorError, Secret, add_secret, decode_json
+from lakehouse_kit import SENSITIVE, ConnectorError, ErrorKind, Secret, add_secret, decode_json
 from tap_rest_paginated.auth.authenticators import basic, bearer
 from tap_rest_paginated.http import http_errors, urls
 from tap_rest_paginated.http.calls import Call
@@ -55,7 +55,10 @@ class _Grant(Authenticator, frozen=True, kw_only=True):
         if response.status in http_errors.TRANSIENT:
             raise http_errors.TransientError(cause)
         suspects = "auth.refresh_token, " if "refresh_token" in grant else ""
-        raise ConnectorError(f"{cause}.", f"Check {suspects}auth.client_id, client_secret, client_auth and token_url.")
+        remedy = f"Check {suspects}auth.client_id, client_secret, client_auth and token_url."
+        # OAuth 2 refuses a grant with 400, and some servers do so with 200.
+        kind = ErrorKind.ACCESS_DENIED if response.status <= 400 else http_errors.kind_of_status(response.status)
+        raise ConnectorError(f"{cause}.", remedy, kind=kind)
 
 
 def _credentials(payload: dict[str, Any]) -> Credentials:

@@ -147,7 +147,7 @@ class ChildReader:
                 raise
             if not self.endpoint.settings.skip_missing:
                 remedy = f"{error.remedy} If a 404 means that there are none, set skip_missing."
-                raise ConnectorError(error.cause, remedy) from None
+                raise ConnectorError(error.cause, remedy, kind=error.kind) from None
             return _Prefetched(None, first, blocks, 0)
         return _Prefetched(pages, first, blocks, held_by_task())
 

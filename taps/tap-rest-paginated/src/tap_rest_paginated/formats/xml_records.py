@@ -64,7 +64,7 @@ class XmlDecoder:
             try:
                 return self._shaped(response, document)
             except ConnectorError as error:
-                raise ConnectorError(f"{response.call}: {error.cause}", error.remedy) from None
+                raise ConnectorError(f"{response.call}: {error.cause}", error.remedy, kind=error.kind) from None
 
     def _shaped(self, response: Response, document: dict[str, Any]) -> Response:
         path = self._path if self._shape or self._rest is not None else _guess_path(document, response)

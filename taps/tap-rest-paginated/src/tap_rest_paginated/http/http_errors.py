@@ -5,7 +5,7 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from http.client import responses as reasons
 
-from lakehouse_kit import ConnectorError, assume_utc
+from lakehouse_kit import ConnectorError, ErrorKind, assume_utc
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Response
 
@@ -31,17 +31,36 @@ class HttpError(ConnectorError):
 class TransientError(HttpError):
     """A retry may succeed."""
 
+    kind = ErrorKind.SOURCE_UNAVAILABLE
+
 
 class DeadlineError(HttpError):
     """The response was still arriving at its deadline. It is never retried, since each try could take as long."""
+
+    kind = ErrorKind.SOURCE_UNAVAILABLE
 
 
 class RefusedError(HttpError):
     """The API returned an error status that a retry would not change."""
 
+    def __init__(self, cause: str, remedy: str, response: Response) -> None:
+        super().__init__(cause, remedy, response)
+        self.kind = kind_of_status(response.status)
+
 
 class NotSavedError(ConnectorError):
     """The run that is being replayed never made this request."""
+
+    kind = ErrorKind.CONFIGURATION
+
+
+def kind_of_status(status: int) -> ErrorKind | None:
+    if status in (401, 403, 407):
+        return ErrorKind.ACCESS_DENIED
+    if status >= 500:
+        return ErrorKind.SOURCE_UNAVAILABLE
+    # A 409, a 410 or a 423 may come from a passing state, such as a cursor that has expired.
+    return ErrorKind.CONFIGURATION if status in (400, 404, 405, 406, 415, 422) else None
 
 
 def status_error(response: Response, base_url: str) -> HttpError:
@@ -57,7 +76,7 @@ def status_error(response: Response, base_url: str) -> HttpError:
 
 def check_size(call: Call, size: int, max_mb: int, remedy: str = _SMALLER_PAGES) -> None:
     if size > max_mb << 20:
-        raise ConnectorError(f"{call} answered with more than {max_mb} MB.", remedy)
+        raise ConnectorError(f"{call} answered with more than {max_mb} MB.", remedy, kind=ErrorKind.CONFIGURATION)
 
 
 def is_rate_limit(response: Response) -> bool:

@@ -10,7 +10,7 @@ from functools import cache
 from itertools import islice
 from typing import Any, TypeVar
 
-from lakehouse_kit import ConnectorError, Record, current_task, json_encoder
+from lakehouse_kit import ConnectorError, ErrorKind, Record, current_task, json_encoder
 
 T = TypeVar("T")
 
@@ -97,6 +97,7 @@ class Reservation:
                 f"{self._call} answered with a body that needs {needed >> 20:,} MB of memory or more, which{others} "
                 f"takes the tap past {self._budget.max_memory_mb:,} MB.",
                 "Ask for smaller pages, or raise max_memory_mb.",
+                kind=ErrorKind.CONFIGURATION,
             )
         self.size += size
 

@@ -12,7 +12,7 @@ import requests
 from requests.adapters import HTTPAdapter
 from requests.structures import CaseInsensitiveDict
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind
 from tap_rest_paginated.http.calls import Call
 
 _HEADERS = {**requests.utils.default_headers(), "Accept": "application/json", "User-Agent": "tap-rest-paginated"}
@@ -35,7 +35,11 @@ class Session(requests.Session):
         headers.update(call.headers)
         for name, value in headers.items():
             if not (value.isascii() and value.isprintable()) or value != value.lstrip():
-                raise ConnectorError(f"header {name} may hold printable ASCII only.", "Check headers and auth.")
+                raise ConnectorError(
+                    f"header {name} may hold printable ASCII only.",
+                    "Check headers and auth.",
+                    kind=ErrorKind.CONFIGURATION,
+                )
         request, data = requests.PreparedRequest(), None if call.body is None else call.body.encode()
         request.prepare(call.method, call.url, headers, data=data, auth=lambda same: same, cookies=self.cookies)
         if call.url.isascii() and " " not in call.url:  # requests re-encodes a URL, which breaks signed links

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind
 from tap_rest_paginated.http.calls import Response
 from tap_rest_paginated.http.http_errors import is_rate_limit, retry_after
 
@@ -45,7 +45,9 @@ class Throttle:
         now = time.monotonic()
         if (pause := self._paused_until - now) > self._max_wait:
             remedy = "Run again later, or raise max_wait_seconds."
-            raise ConnectorError(f"the API's rate limit asks for a wait of {pause:,.0f} s.", remedy)
+            raise ConnectorError(
+                f"the API's rate limit asks for a wait of {pause:,.0f} s.", remedy, kind=ErrorKind.SOURCE_UNAVAILABLE
+            )
         return max(self._paused_until, self._next_start) - now
 
     def observe(self, response: Response) -> None:

@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 import requests
 from msgspec import Struct
 
-from lakehouse_kit import ConnectorError, ThreadPool, excerpt, redact
+from lakehouse_kit import ConnectorError, ErrorKind, ThreadPool, excerpt, redact
 from tap_rest_paginated.http import urls
 from tap_rest_paginated.http.calls import Call, Decoder, Download, Response
 from tap_rest_paginated.http.http_errors import DeadlineError, TransientError, check_size, is_rate_limit, retry_after
@@ -87,7 +87,9 @@ class Transport:
             hop = hop.at(urls.resolve(hop.url, response.headers["Location"]))
             if response.status == 303:  # any other redirect keeps the body, which may say which page is meant
                 hop = replace(hop, method="GET", body=None)
-        raise ConnectorError(f"{call} redirects more than {MAX_REDIRECTS} times.", "Check base_url.")
+        raise ConnectorError(
+            f"{call} redirects more than {MAX_REDIRECTS} times.", "Check base_url.", kind=ErrorKind.CONFIGURATION
+        )
 
     def _send_signed(self, call: Call, refused: Credentials | None = None) -> Download:
         """After a 401, send the call once more, with new credentials in place of the `refused` ones."""
@@ -104,9 +106,17 @@ class Transport:
 
     def _send_cross_origin(self, call: Call) -> Download:
         if call.body and redact(call.body) != call.body:
-            raise ConnectorError(f"{call} is on another origin, and the body holds a secret.", "Check base_url.")
+            raise ConnectorError(
+                f"{call} is on another origin, and the body holds a secret.",
+                "Check base_url.",
+                kind=ErrorKind.CONFIGURATION,
+            )
         if self._path_key and self._path_key in unquote(urlsplit(call.url).path):
-            raise ConnectorError(f"{call} is on another origin, and its path holds the API key.", "Check base_url.")
+            raise ConnectorError(
+                f"{call} is on another origin, and its path holds the API key.",
+                "Check base_url.",
+                kind=ErrorKind.CONFIGURATION,
+            )
         url = urls.without_params(call.url, lambda _, value: redact(value) != value)  # the link may echo our key
         with self._throttle.slot(), self._new_session() as session:  # a new session has none of the API's cookies
             return self._send(session, replace(call, url=url, headers=()))
@@ -179,5 +189,7 @@ def _connection_error(call: Call, error: BaseException, secrets: set[str]) -> Co
         root = inner
     cause = f"{call} failed: {excerpt(redact(str(root) or type(root).__name__, also=secrets))}"
     if isinstance(error, requests.exceptions.SSLError) and "CERTIFICATE" in str(error):
-        return ConnectorError(f"{cause}.", "For a private certificate authority, set ca_bundle.")
+        return ConnectorError(
+            f"{cause}.", "For a private certificate authority, set ca_bundle.", kind=ErrorKind.CONFIGURATION
+        )
     return TransientError(cause + (" (at the proxy)" if isinstance(error, requests.exceptions.ProxyError) else ""))

@@ -7,7 +7,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from lakehouse_kit import Checkpoint, ConnectorError, HighWatermark, Record, Stored
+from lakehouse_kit import Checkpoint, ConnectorError, ErrorKind, HighWatermark, Record, Stored
 from tap_rest_paginated.endpoint import Endpoint
 from tap_rest_paginated.http.calls import Call
 from tap_rest_paginated.http.http_errors import RefusedError
@@ -85,7 +85,7 @@ class IncrementalReader:
             except ShortReadError as error:
                 if end - start <= 2 * unit:
                     cause = f"the window from {start:%F %T} can be no smaller, and {error.cause}"
-                    raise ConnectorError(cause, error.remedy) from None
+                    raise ConnectorError(cause, error.remedy, kind=ErrorKind.INCOMPLETE) from None
                 size = max((end - start) // unit // 2, 2) * unit
             except _FilterRefusedError:
                 # The bookmark stays behind the last window's end, so the next run gets what an earlier end leaves out.
@@ -137,9 +137,12 @@ class IncrementalReader:
                 raise ConnectorError(
                     f"{number} passes over the pages found {len(found):,} records, and some may still be missing.",
                     "Check primary_keys, and ask in params for an order that updates do not change.",
+                    kind=ErrorKind.INCOMPLETE,
                 )
         if state.counts.rows and not self._has_seen_key:
-            raise ConnectorError(f"no record has a value for {self._key.name!r}.", "Check replication_key.")
+            raise ConnectorError(
+                f"no record has a value for {self._key.name!r}.", "Check replication_key.", kind=ErrorKind.CONFIGURATION
+            )
         # The API's count describes the rows that were sent only if they came from one pass over one list, each once.
         is_counted = not (end or number > 1 or result.updates)
         self.result = replace(self.result, source_rows=result.source_rows if is_counted else None)
@@ -178,7 +181,7 @@ class IncrementalReader:
             if is_bad_request and pages.state.counts.is_short:  # many APIs refuse this way to page past their limit
                 raise ShortReadError(error.cause, error.remedy) from None
             if not pages.state.pages and (is_bad_request or isinstance(error, FailureError)):
-                raise _FilterRefusedError(error.cause, error.remedy) from None
+                raise _FilterRefusedError(error.cause, error.remedy, kind=error.kind) from None
             raise
         finally:
             self._sent = _merged(self._sent, seen.versions)

@@ -2,7 +2,7 @@
 
 from functools import cached_property, partial
 
-from lakehouse_kit import ConnectorError, Proof
+from lakehouse_kit import ConnectorError, ErrorKind, Proof, classified_as
 from tap_rest_paginated.http.http_errors import DeadlineError, TransientError, is_rate_limit
 from tap_rest_paginated.pagination.decision import retried_scroll_error
 from tap_rest_paginated.pagination.fetcher import PageFetcher
@@ -22,6 +22,8 @@ USUAL_PAGE_SIZES = frozenset((10, 15, 20, 25, 30, 40, 50, 100, 150, 200, 250, 30
 class ShortReadError(ConnectorError):
     """Fewer records came than the API counts."""
 
+    kind = ErrorKind.INCOMPLETE
+
 
 class CompletenessCheck:
     """Judges the final state of a read. Where that leaves a doubt, it probes pages outside the read."""
@@ -31,6 +33,7 @@ class CompletenessCheck:
         self._paginator, self._counts, self._page = state.paginator, state.counts, state.latest.page
         self._is_unpaged = state.paginator.is_default or isinstance(state.paginator, SinglePage)
 
+    @classified_as(ErrorKind.INCOMPLETE)
     def verdict(self) -> Verdict:
         """Raise unless the API's total and its last page agree that nothing is left."""
         state, counts, paginator = self._state, self._counts, self._paginator
@@ -101,7 +104,7 @@ class CompletenessCheck:
             raise ShortReadError(cause, f"{remedy} If that count is no total, set total_path or check_total.")
         if counts.exceeds_total and counts.identical:
             cause = f"{reported} but {counts.rows:,} came, some of them equal."
-            raise ConnectorError(cause, "Set primary_keys, so that repeats are dropped.")
+            raise ConnectorError(cause, "Set primary_keys, so that repeats are dropped.", kind=ErrorKind.CONFIGURATION)
 
     def _sign_of_more(self) -> str | None:
         """Return the field or header in which the last page says outright that more records follow."""

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind, classified_as
 from tap_rest_paginated.http.calls import Call
 from tap_rest_paginated.pagination.paginators import Request
 from tap_rest_paginated.pagination.state import FetchedPage, PagingState, RowCounts, Stop
@@ -153,6 +153,7 @@ def _pages_left(state: PagingState, request: Request) -> float:
     return state.page_count - state.pages if state.page_count else float("inf")
 
 
+@classified_as(ErrorKind.CONFIGURATION)
 def _refuse_endless_paging(state: PagingState) -> None:
     counts = state.counts
     if state.stale_pages >= MAX_STALE_PAGES:

@@ -7,7 +7,7 @@ from itertools import chain, zip_longest
 
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError, Proof, Record
+from lakehouse_kit import ConnectorError, ErrorKind, Proof, Record
 from tap_rest_paginated.http.http_errors import RefusedError
 from tap_rest_paginated.pagination import decision, shifts
 from tap_rest_paginated.pagination.completeness import CompletenessCheck
@@ -20,7 +20,6 @@ from tap_rest_paginated.response.conventions import adds_token
 from tap_rest_paginated.response.records import NoRecordsError
 
 MAX_RECOVERY_PASSES = 12
-_UNSTABLE_ROWS = "the same page holds other rows each time that it is read.", "Set primary_keys."
 
 _logger = logging.getLogger("tap-rest-paginated")
 
@@ -161,7 +160,7 @@ class PageIterator:
         def admit(page: FetchedPage, *, was_read: bool) -> list[Record]:
             new = self._unseen(page)
             if was_read and not self._seen.keys and len(new) == len(page.rows) > 1:
-                raise ConnectorError(*_UNSTABLE_ROWS)  # they may be the old ones, with a later time in each
+                raise _unstable_rows_error()  # they may be the old ones, with a later time in each
             suspects.update(new)
             return self._admit(page)
 
@@ -177,6 +176,7 @@ class PageIterator:
         raise ConnectorError(
             f"rows keep moving between pages after {self.state.counts.rows:,} records, so some may be missed.",
             "Use pagination type offset or cursor, or ask in params for an order that changes less.",
+            kind=ErrorKind.INCOMPLETE,
         )
 
     def _look_back(self, suspects: set[Identity]) -> list[FetchedPage]:
@@ -189,7 +189,7 @@ class PageIterator:
                 break
         identities = [identity for page in pages for identity in page.identities]
         if identities and not self._seen.keys and not any(identity in self._seen for identity in identities):
-            raise ConnectorError(*_UNSTABLE_ROWS)
+            raise _unstable_rows_error()
         return pages
 
     def _reread(self, request: Request) -> FetchedPage:
@@ -212,3 +212,8 @@ class PageIterator:
             self._guesses = guesses
             upcoming = [*rereads, *guesses[1:]] if rereads else guesses  # the first guess has been read by then
             self._fetcher.source.prefetch([request.call for request in upcoming])
+
+
+def _unstable_rows_error() -> ConnectorError:
+    cause = "the same page holds other rows each time that it is read."
+    return ConnectorError(cause, "Set primary_keys.", kind=ErrorKind.CONFIGURATION)

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError, Record, excerpt
+from lakehouse_kit import ConnectorError, ErrorKind, Record, excerpt
 from tap_rest_paginated.http.calls import Call
 from tap_rest_paginated.pagination.state import FetchedPage, PagingState, RowCounts
 
@@ -85,6 +85,7 @@ class SeenRows:
                 raise ConnectorError(
                     "rows moved between pages, and a row fetched twice cannot be told from two identical rows.",
                     "Set primary_keys, or run again when the API is quiet.",
+                    kind=ErrorKind.INCOMPLETE,
                 )
         seen.update(identities)
         duplicates = counts.duplicates + (0 if overlap is None else len(rows[overlap:]) - len(new))
@@ -96,7 +97,9 @@ class SeenRows:
         for identity, row in zip(identities, rows, strict=True) if len(unique) < len(rows) else ():
             if unique[identity] != row:
                 cause = f"two different records on one page have {self._key_of(row)}."
-                raise ConnectorError(cause, "Set primary_keys to fields that are unique, or remove it.")
+                raise ConnectorError(
+                    cause, "Set primary_keys to fields that are unique, or remove it.", kind=ErrorKind.DATA_REJECTED
+                )
         return unique
 
     def _refuse_reused_keys(self, rows: dict[Identity, Record], unchecked: list[Identity]) -> None:
@@ -107,6 +110,7 @@ class SeenRows:
                     f"two different records have {self._key_of(row)}.",
                     "Set primary_keys to fields that are unique, or ask in params for an order that updates do not "
                     "change.",
+                    kind=ErrorKind.DATA_REJECTED,
                 )
 
     def _key_of(self, row: Record) -> str:
@@ -158,7 +162,11 @@ def key_identities(rows: list[Record], keys: Sequence[str]) -> list[Identity]:
     for key, column in zip(keys, columns, strict=True):
         if None in column:
             fields = excerpt(", ".join(rows[column.index(None)]))
-            raise ConnectorError(f"a record has no value for the key {key!r}; it has {fields}.", "Check primary_keys.")
+            raise ConnectorError(
+                f"a record has no value for the key {key!r}; it has {fields}.",
+                "Check primary_keys.",
+                kind=ErrorKind.DATA_REJECTED,
+            )
     values = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
     # A short text takes hardly more memory than its hash would.
     return [one if type(one) is int or (type(one) is str and len(one) <= 14) else digest(one) for one in values]

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError, Record
+from lakehouse_kit import ConnectorError, ErrorKind, Record
 from tap_rest_paginated.http.calls import Call
 from tap_rest_paginated.http.http_errors import RefusedError
 from tap_rest_paginated.pagination.paginators import Paginator, Request
@@ -163,4 +163,5 @@ class PagingState(Struct, frozen=True, kw_only=True):
         return ConnectorError(
             f"the API repeats a page after {self.counts.rows:,} records, so it loops or ignores the paging parameter.",
             f"Check {self.paginator.setting}.",
+            kind=ErrorKind.CONFIGURATION,
         )

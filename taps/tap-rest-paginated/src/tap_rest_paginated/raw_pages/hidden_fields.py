@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import NoReturn
 
-from lakehouse_kit import ConnectorError, LakehouseStream, json_encoder
+from lakehouse_kit import ConnectorError, ErrorKind, LakehouseStream, json_encoder
 from tap_rest_paginated.http.calls import Response
 
 
@@ -36,4 +36,6 @@ class HiddenFields:
 
     def _refuse(self, what: str) -> NoReturn:
         remedy = "Remove raw_uri, or set allow_unmasked_raw_pages: true if all who can read that folder may see it."
-        raise ConnectorError(f"its raw pages would hold {what}.", remedy, stream=self._stream)
+        raise ConnectorError(
+            f"its raw pages would hold {what}.", remedy, stream=self._stream, kind=ErrorKind.CONFIGURATION
+        )

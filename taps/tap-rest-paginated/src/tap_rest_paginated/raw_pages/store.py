@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from lakehouse_kit import ConnectorError, ObjectStore, StoredFile, excerpt
+from lakehouse_kit import ConnectorError, ErrorKind, ObjectStore, StoredFile, excerpt
 
 VERSION = 1
 _RUN_ID = re.compile(r"\d{8}T\d{12}Z-[0-9a-f]{6}")
@@ -69,7 +69,11 @@ def _naming_the_setting() -> Iterator[None]:
     except ConnectorError:
         raise
     except Exception as error:
-        raise ConnectorError(f"cannot use raw_uri: {excerpt(str(error), 300)}.", "Check it, and its sign-in.") from None
+        raise ConnectorError(
+            f"cannot use raw_uri: {excerpt(str(error), 300)}.",
+            "Check it, and its sign-in.",
+            kind=ErrorKind.STORAGE_UNAVAILABLE,
+        ) from None
 
 
 class RawStore(ObjectStore):

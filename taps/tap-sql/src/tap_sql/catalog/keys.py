@@ -5,7 +5,7 @@ from functools import reduce
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind
 from lakehouse_kit.sql.keys import OTHER_KEY, bad_key_error, needs_check, refuse_respelled_maps
 from tap_sql.catalog.plan import Plan
 from tap_sql.session import Session
@@ -46,6 +46,7 @@ def check_distinct(session: Session, plan: Plan) -> None:
             f"two values of its key {list(plan.key)} differ only in their type, in how a time is written, or in the "
             "case of a letter outside ASCII. The database keeps them apart, but an upsert would keep only one.",
             OTHER_KEY,
+            kind=ErrorKind.DATA_REJECTED,
         )
 
 

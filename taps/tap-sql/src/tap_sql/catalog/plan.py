@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from lakehouse_kit import ConnectorError, JsonSchema, Schema
+from lakehouse_kit import ConnectorError, ErrorKind, JsonSchema, Schema
 from lakehouse_kit.sql.columns import ChosenColumns, choose_columns, shape
 from tap_sql.catalog.user_sql import one_expression
 from tap_sql.dialects.base import Dialect
@@ -62,7 +62,9 @@ class Plan(ChosenColumns[Column]):
 def make_plan(dialect: Dialect, session: Session, stream: RelationStream, relation: Relation) -> Plan:
     if stream.options.replication_method == "LOG_BASED":
         remedy = "Use INCREMENTAL with a replication_key, and resync_every for deleted rows, or use FULL_TABLE."
-        raise ConnectorError("tap-sql reads no change log, so it has no LOG_BASED.", remedy)
+        raise ConnectorError(
+            "tap-sql reads no change log, so it has no LOG_BASED.", remedy, kind=ErrorKind.CONFIGURATION
+        )
     is_upserted = stream.options.replication_method == "INCREMENTAL"
     ids = {column.id: column.name for column in relation.columns if column.id}
     grant = dialect.grant(session, relation) if relation.table else ""  # a query has no forbidden columns

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
-from lakehouse_kit import ConnectorError, describe
+from lakehouse_kit import ConnectorError, ErrorKind, describe
 from lakehouse_kit.sql.relation import grants_to_ask_for, refuse_unless_one, unknown_schemas, warn_of_unreadable
 from lakehouse_kit.sql.settings import StreamSettings
 from lakehouse_kit.sql.tap import named_streams
@@ -47,7 +47,7 @@ class Catalog:
         problems, relations = dialect.missing_grants(session), self._describe(self._discoverable)
         if not (relations or problems or settings.named_streams or self.missing_schemas()):
             remedy = "Check database and filter_schemas, and that the role has SELECT on the tables."
-            return [ConnectorError("Grants: the role sees no table or view.", remedy)]
+            return [ConnectorError("Grants: the role sees no table or view.", remedy, kind=ErrorKind.ACCESS_DENIED)]
         return problems + grants_to_ask_for(relations, settings, lambda relation: dialect.grant(session, relation))
 
     def discover(self, logger: logging.Logger) -> dict[str, Relation | None]:

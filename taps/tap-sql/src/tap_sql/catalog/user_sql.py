@@ -3,9 +3,10 @@
 import re
 from itertools import accumulate
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind, classified_as
 
 
+@classified_as(ErrorKind.CONFIGURATION)
 def one_expression(sql: str, setting: str, quoted_text: str) -> str:
     """Return it without a last semicolon. A second statement could end the read-only transaction, and then write."""
     bare = re.sub(quoted_text, _blank, sql, flags=re.DOTALL)

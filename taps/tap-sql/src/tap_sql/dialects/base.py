@@ -19,8 +19,8 @@ import sqlalchemy
 from sqlalchemy import URL, Engine, literal_column, text
 from sqlalchemy.pool import NullPool
 
-from lakehouse_kit import ConnectorError, Proof, excerpt
-from lakehouse_kit.sql.errors import ConnectError
+from lakehouse_kit import ConnectorError, ErrorKind, Proof, excerpt
+from lakehouse_kit.sql.errors import BROKEN_TLS, ConnectError
 from tap_sql import types
 from tap_sql.dialects import reflection
 from tap_sql.dialects.facts import Consistency, Extent, KeyComparison, ReplicationKey, Route, SharedView
@@ -32,17 +32,27 @@ from tap_sql.types import ColumnType, Converter
 FIRST_BLOCK_ROWS, _MAX_BLOCK_ROWS, _BLOCK_BYTES = 100, 20_000, 2 << 20
 # Each pair of letters. Turkish tells I from i, and Czech cH from ch, even where they ignore case.
 _MIXED_CASE = "".join(map("".join, product(ascii_lowercase, ascii_uppercase)))
+_NO_DATABASE = "database .* does not exist|unknown database"
 _CONNECTING = (
+    ("Network", BROKEN_TLS, "Check the network, and run again."),
     ("Password", "password|authentication|log[io]n (failed|denied)|access denied", "Check user and password."),
     ("TLS", "SSL|TLS|certificate", "Check ssl_mode, ssl_certificate_authority, and host against its names."),
     ("Grants", "permission denied|privilege", "Ask the administrator for the right to connect."),
-    ("Grants", "database .* does not exist|unknown database", "Check database."),
+    ("Grants", _NO_DATABASE, "Check database."),
 )
 _QUERYING = (
-    ("permission denied|privilege|not authorized", "Ask the administrator to grant SELECT on it."),
-    ("read.?only", "The tap only reads: correct the stream's query or where."),
-    ("lock timeout|is locked", "Run again when the table is free, or raise lock_timeout_seconds."),
-    ("connection|server closed", "Run again."),
+    (
+        "permission denied|privilege|not authorized",
+        "Ask the administrator to grant SELECT on it.",
+        ErrorKind.ACCESS_DENIED,
+    ),
+    ("read.?only", "The tap only reads: correct the stream's query or where.", ErrorKind.CONFIGURATION),
+    (
+        "lock timeout|is locked",
+        "Run again when the table is free, or raise lock_timeout_seconds.",
+        ErrorKind.SOURCE_UNAVAILABLE,
+    ),
+    ("connection|server closed", "Run again.", ErrorKind.SOURCE_UNAVAILABLE),
 )
 
 _logger = logging.getLogger("tap-sql")
@@ -128,15 +138,22 @@ class Dialect:
         cause = excerpt(str(error), 500).partition(" Is the server running")[0].rstrip(".?") + "."
         for step, pattern, remedy in _CONNECTING:
             if re.search(pattern, cause, re.IGNORECASE):
-                return ConnectError(step, cause, remedy)
+                return ConnectError(
+                    step, cause, remedy, kind=ErrorKind.CONFIGURATION if pattern == _NO_DATABASE else None
+                )
         return ConnectError("Network", cause, "Check host, port and the firewall, or set ssh_tunnel.")
 
     def query_error(self, error: BaseException) -> ConnectorError:
         if isinstance(error, UnicodeError):  # its own text would quote the value
-            return ConnectorError("some text is not valid in its encoding.", "Cast that column to binary in a query.")
+            return ConnectorError(
+                "some text is not valid in its encoding.",
+                "Cast that column to binary in a query.",
+                kind=ErrorKind.DATA_REJECTED,
+            )
         cause = excerpt(str(error).strip().partition("\n")[0], 500).rstrip(".")
-        remedies = (remedy for pattern, remedy in _QUERYING if re.search(pattern, cause, re.IGNORECASE))
-        return ConnectorError(f"the database says: {cause}.", next(remedies, "Check the stream's settings."))
+        known = ((remedy, kind) for pattern, remedy, kind in _QUERYING if re.search(pattern, cause, re.IGNORECASE))
+        remedy, kind = next(known, ("Check the stream's settings.", None))
+        return ConnectorError(f"the database says: {cause}.", remedy, kind=kind)
 
     # The catalog
 

@@ -10,7 +10,7 @@ from sqlalchemy.dialects.postgresql import DOMAIN
 
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.sql.errors import ConnectError
-from lakehouse_kit.sql.postgresql import ENTRA_SCOPE, REPLACED_TABLE, ROW_SECURITY_REMEDY, session_settings
+from lakehouse_kit.sql.postgresql import ENTRA_SCOPE, REPLACED_TABLE, ROW_SECURITY_REMEDY, error_kind, session_settings
 from tap_sql import types
 from tap_sql.dialects.base import Dialect
 from tap_sql.dialects.facts import Consistency, Extent, Route, SharedView
@@ -71,7 +71,9 @@ class PostgreSql(Dialect):
 
     def query_error(self, error: BaseException) -> ConnectorError:
         found = super().query_error(error)
-        return ConnectorError(found.cause, ROW_SECURITY_REMEDY) if "row-level security" in found.cause else found
+        remedy = ROW_SECURITY_REMEDY if "row-level security" in found.cause else found.remedy
+        sqlstate = getattr(error, "pgcode", None) or getattr(error, "sqlstate", None)  # psycopg2's, or psycopg's
+        return ConnectorError(found.cause, remedy, kind=error_kind(sqlstate) if sqlstate else found.kind)
 
     def begin(self, session: Session) -> Consistency:
         version, *_ = session.connection.dialect.server_version_info or (0,)

@@ -15,7 +15,7 @@ import sqlalchemy
 from sqlalchemy import Engine
 from sqlalchemy.pool import NullPool
 
-from lakehouse_kit import EPOCH, ConnectorError
+from lakehouse_kit import EPOCH, ConnectorError, ErrorKind
 from lakehouse_kit.sql.errors import ConnectError
 from lakehouse_kit.sql.resuming import unordered_key_error
 from tap_sql import types
@@ -47,7 +47,7 @@ class Sqlite(Dialect):
         if route.host or not self._path.is_file():
             place = f"{route.host}/{self.url.database or ''}" if route.host else self._path
             remedy = "Write sqlite:///relative/path.db, or with four slashes sqlite:////absolute/path.db."
-            raise ConnectError("Grants", f"there is no file {place}.", remedy)
+            raise ConnectError("Grants", f"there is no file {place}.", remedy, kind=ErrorKind.CONFIGURATION)
         self.connect_arguments(route)
         uri = f"{self._path.as_uri()}?mode=ro" + ("&immutable=1" if self.url.query.get("immutable") == "1" else "")
         return sqlalchemy.create_engine("sqlite://", poolclass=NullPool, creator=lambda: self._open(uri))
@@ -62,7 +62,8 @@ class Sqlite(Dialect):
         try:
             session.execute("SELECT 1 FROM sqlite_master LIMIT 1")
         except ConnectorError as error:
-            raise ConnectError("Grants", f"{self._path}: {error.cause}", error.remedy) from error
+            kind = error.kind or ErrorKind.CONFIGURATION
+            raise ConnectError("Grants", f"{self._path}: {error.cause}", error.remedy, kind=kind) from error
 
     def begin(self, session: Session) -> Consistency:
         session.execute("BEGIN")
@@ -91,7 +92,7 @@ class Sqlite(Dialect):
     def query_error(self, error: BaseException) -> ConnectorError:
         if found := re.match(r"Could not decode to UTF-8 column ('.*?') with", str(error)):  # the rest is the value
             remedy = "Read it with CAST(… AS BLOB) in a query, or deselect it."
-            return ConnectorError(f"a value of {found[1]} is not valid UTF-8.", remedy)
+            return ConnectorError(f"a value of {found[1]} is not valid UTF-8.", remedy, kind=ErrorKind.DATA_REJECTED)
         remedies = {
             "not a database|malformed": "Check that it is a whole SQLite file, and not encrypted.",
             "disk is full": "Make room in SQLITE_TMPDIR for a copy of it, or set its journal_mode to WAL.",

@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
-from lakehouse_kit import ConnectorError, Stored, assume_utc, stored
+from lakehouse_kit import ConnectorError, ErrorKind, Stored, assume_utc, stored
 from lakehouse_kit.sql import appending, resuming
 from lakehouse_kit.sql.state import BaseServer
 from tap_sql.catalog import keys
@@ -42,7 +42,7 @@ class Watermark:
             self.start = None if bookmark is None else self._value(bookmark)
         except (ValueError, ArithmeticError):
             cause = f"its bookmark {bookmark!r} is no value of {column.name!r}, which is {column.sql_type}."
-            raise ConnectorError(cause, "Correct the state, or clear it.") from None
+            raise ConnectorError(cause, "Correct the state, or clear it.", kind=ErrorKind.RELOAD_REQUIRED) from None
 
     @property
     def first_condition(self) -> str | None:

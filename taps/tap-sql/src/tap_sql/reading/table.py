@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pyarrow as pa
 
-from lakehouse_kit import ConnectorError, JsonSchema, Message, ParallelReads, Proof, Report, Rows
+from lakehouse_kit import ConnectorError, ErrorKind, JsonSchema, Message, ParallelReads, Proof, Report, Rows
 from tap_sql.catalog import keys
 from tap_sql.catalog.plan import Plan
 from tap_sql.session import Session
@@ -37,7 +37,9 @@ def read_table(
         rows, may_merge = yield from _send(plan, blocks)
     if count not in (None, rows):
         remedy = "Its query, view or filter must give the same rows twice."
-        raise ConnectorError(f"the source counted {count:,} rows, but gave {rows:,}.", remedy)
+        raise ConnectorError(
+            f"the source counted {count:,} rows, but gave {rows:,}.", remedy, kind=ErrorKind.INCOMPLETE
+        )
     if may_merge and not is_cut:
         keys.check_distinct(session, plan)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_kit import ConnectorError, describe
+from lakehouse_kit import ConnectorError, ErrorKind, describe
 from lakehouse_kit.batches import decimal_text
 from lakehouse_kit.runtime.threads import in_background
 from target_lakehouse_delta.arrow import parquet_footer
@@ -52,7 +52,9 @@ class ParquetFile:
         self._lock = threading.Lock()  # the Delta writer reads from its own threads
         self._cursor: tuple[int, int, Iterator[pa.RecordBatch]] | None = None  # the next piece's group and number
         if crc32 is not None and crc32 != self._checksum():
-            raise ConnectorError(f"the BATCH file {name} differs from what the tap wrote.", "Run again.")
+            raise ConnectorError(
+                f"the BATCH file {name} differs from what the tap wrote.", "Run again.", kind=ErrorKind.INCOMPLETE
+            )
 
     def __len__(self) -> int:
         return sum(piece.rows for group in self.pieces for piece in group)

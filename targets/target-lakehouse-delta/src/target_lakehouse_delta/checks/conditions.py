@@ -14,7 +14,7 @@ from deltalake import QueryBuilder
 from deltalake.exceptions import DeltaError
 from msgspec import Struct
 
-from lakehouse_kit import ConnectorError, excerpt, private_folder
+from lakehouse_kit import ConnectorError, ErrorKind, excerpt, private_folder
 from target_lakehouse_delta.delta.decimal_literals import with_exact_decimals
 
 #: The engine recurses for each term, and a full stack would end the process. Values in a list do not count.
@@ -92,7 +92,9 @@ class Condition(Struct, frozen=True):
         except DeltaError as error:
             if unknown := _UNKNOWN_NAME.search(str(error)):
                 raise UnknownColumnError(self.label, unknown[1]) from None
-            raise ConnectorError(f"the check {self.label} is not valid: {_reason(str(error))}", _QUOTING) from None
+            raise ConnectorError(
+                f"the check {self.label} is not valid: {_reason(str(error))}", _QUOTING, kind=ErrorKind.CONFIGURATION
+            ) from None
         try:
             # The library's own iterator holds the GIL while it waits, and so could deadlock with another table's write.
             return pa.RecordBatchReader.from_stream(result).read_all()[0].combine_chunks()
@@ -100,6 +102,7 @@ class Condition(Struct, frozen=True):
             raise ConnectorError(
                 f"the check {self.label} cannot be computed for a row: {_reason(_QUOTED_VALUES.sub('…', str(error)))}",
                 "Make it work for any value, with TRY_CAST or NULLIF, or give the column a type with column_types.",
+                kind=ErrorKind.DATA_REJECTED,
             ) from None
 
     def _spell(self, token: Token, find: FindColumn) -> str:
@@ -127,7 +130,9 @@ def find_failing_rows(
                     writer.write_batch(pa.record_batch(batch.columns, names=names))
         except OSError as error:
             cause = f"cannot hold the rows to check in {folder.parent}: {excerpt(str(error))}."
-            raise ConnectorError(cause, "Free space there, or set TMPDIR.") from None
+            raise ConnectorError(
+                cause, "Free space there, or set TMPDIR.", kind=ErrorKind.STORAGE_UNAVAILABLE
+            ) from None
         engine = QueryBuilder(_SETTINGS)
         engine.execute(f"CREATE EXTERNAL TABLE checked STORED AS ARROW LOCATION '{path.as_uri()}'")
         return [condition.failing_rows(engine, find) for condition in conditions]

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
-from lakehouse_kit import ConnectorError, excerpt
+from lakehouse_kit import ConnectorError, ErrorKind, excerpt
 from lakehouse_kit.protocol.receipts import Mode
 from lakehouse_kit.secrets import is_credential
 from target_lakehouse_delta.arrow.widening import to_text
@@ -49,13 +49,15 @@ def rows_failed(
         is_log = load.receipt is not None and load.receipt.mode is Mode.LOG  # an event cannot be corrected
         first = "Change the check" if is_log else "Correct the source or the check"
         remedy = f"{first}, or set on_invalid: quarantine to load the other rows."
-    return ConnectorError(f"{cause}.", remedy)
+    return ConnectorError(f"{cause}.", remedy, kind=ErrorKind.DATA_REJECTED)
 
 
 def too_few_rows(rows: int, minimum: int, rejected: int, *, is_early: bool) -> ConnectorError:
     cause = f"the check min_rows ({minimum:,}) failed: the load would leave {describe_rows(rows)}"
     if is_early:  # users see it only if the load breaks off before it has enough rows
-        return EarlyCommitError(f"{cause} at its last checkpoint, so it keeps none of them.", "Run it again.")
+        return EarlyCommitError(
+            f"{cause} at its last checkpoint, so it keeps none of them.", "Run it again.", kind=ErrorKind.INCOMPLETE
+        )
     return _count_error(cause, "Check the source. If it really has so few rows, lower min_rows.", rejected)
 
 
@@ -68,7 +70,11 @@ def shrinks_too_much(before: int, after: int, limit: float, rejected: int) -> Co
 def _count_error(cause: str, remedy: str, rejected: int) -> ConnectorError:
     if rejected:
         remedy = "Run with on_invalid: fail to see why, and correct the source."
-    return ConnectorError(f"{cause}, after rejecting {describe_rows(rejected)}." if rejected else f"{cause}.", remedy)
+    return ConnectorError(
+        f"{cause}, after rejecting {describe_rows(rejected)}." if rejected else f"{cause}.",
+        remedy,
+        kind=ErrorKind.DATA_REJECTED,
+    )
 
 
 def unknown_column(error: UnknownColumnError, columns: Iterable[str], *, is_inferred: bool) -> ConnectorError:
@@ -80,7 +86,7 @@ def unknown_column(error: UnknownColumnError, columns: Iterable[str], *, is_infe
     if is_inferred:
         remedies.append("If no record has had the field yet, give it a type under column_types.")
     cause = f"the check {error.check} names {error.name!r}, but the stream has no such column."
-    return ConnectorError(cause, " ".join(remedies))
+    return ConnectorError(cause, " ".join(remedies), kind=ErrorKind.CONFIGURATION)
 
 
 def is_masked(load: Load, field: str) -> bool:

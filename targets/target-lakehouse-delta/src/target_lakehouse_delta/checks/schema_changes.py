@@ -3,7 +3,7 @@
 import pyarrow as pa
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError, excerpt
+from lakehouse_kit import ConnectorError, ErrorKind, excerpt
 from lakehouse_kit.protocol.receipts import METADATA_PREFIX
 from target_lakehouse_delta.delta.guards import absent_columns
 from target_lakehouse_delta.delta.metadata import Txn, field_name, is_undeclared
@@ -51,6 +51,7 @@ def _changed(changes: list[str], stream: str) -> ConnectorError:
     return ConnectorError(
         f"on_schema_change is fail, and the columns have changed: {excerpt('; '.join(changes), 800)}.",
         f"To accept that, set on_schema_change: evolve for {stream}, under streams, for one run.",
+        kind=ErrorKind.DATA_REJECTED,
     )
 
 

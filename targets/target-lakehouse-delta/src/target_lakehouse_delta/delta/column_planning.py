@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind
 from target_lakehouse_delta.arrow import column_types, iso_text, widening
 from target_lakehouse_delta.arrow.iso_text import TextFormat
 from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
@@ -100,12 +100,16 @@ def converted(column: pa.Field, kind: pa.DataType, sent: SentField, stored_value
     keys = []
     for array in stored_values(column.name) if kind not in (column.type, _TEXT) else ():
         if column_types.convert(array, kind)[1]:  # the error quotes no value, since the field may be masked by now
-            raise ConnectorError(f"{subject}: it has stored values that do not fit that type.", remedy)
+            raise ConnectorError(
+                f"{subject}: it has stored values that do not fit that type.", remedy, kind=ErrorKind.DATA_REJECTED
+            )
         keys += [pc.unique(array)] if sent.is_key else []
     if keys:
         distinct = pc.unique(pa.chunked_array(keys))
         if len(pc.unique(column_types.convert(distinct, kind)[0])) < len(distinct):
-            raise ConnectorError(f"{subject}: two of its stored keys would become one.", remedy)
+            raise ConnectorError(
+                f"{subject}: two of its stored keys would become one.", remedy, kind=ErrorKind.DATA_REJECTED
+            )
     return column.with_type(kind) if kind == _TEXT else _with_any_spelling(column.with_type(kind))
 
 
@@ -122,6 +126,7 @@ def refuse_respelled_key(sent: SentField, stored: pa.Field | None, stored_values
     raise ConnectorError(
         f"the key {sent.name!r} comes both as text and as {other}, so equal keys cannot be matched.",
         "Under column_types, give it a type other than string, or give it string and load all rows into a new table.",
+        kind=ErrorKind.DATA_REJECTED,
     )
 
 
@@ -144,4 +149,5 @@ def _refuse_foreign_type(column: pa.Field) -> None:
         raise ConnectorError(
             f"the table's column {column.name!r} is {column.type}, which this target does not write.",
             "Give the stream another table under streams.",
+            kind=ErrorKind.CONFIGURATION,
         )

@@ -10,7 +10,7 @@ import msgspec
 import pyarrow as pa
 from msgspec.structs import replace
 
-from lakehouse_kit import DELETED_AT, ConnectorError
+from lakehouse_kit import DELETED_AT, ConnectorError, ErrorKind
 from target_lakehouse_delta.arrow import column_types, iso_text
 from target_lakehouse_delta.arrow.blocks import check_width
 from target_lakehouse_delta.arrow.iso_text import TextFormat
@@ -46,7 +46,7 @@ class SchemaPlan(msgspec.Struct, frozen=True):
         for column in self.schema:
             if field_name(column) == field:
                 return column
-        raise ConnectorError(f"it has no field {field!r}.", f"Check {setting}.")
+        raise ConnectorError(f"it has no field {field!r}.", f"Check {setting}.", kind=ErrorKind.CONFIGURATION)
 
     def conform(self, batch: pa.RecordBatch, columns: Sequence[str] | None = None) -> pa.RecordBatch:
         """Convert a batch of fields, or of stored columns, to the table's columns and types."""
@@ -71,7 +71,11 @@ class SchemaPlan(msgspec.Struct, frozen=True):
             return iso_text.render(array, written)
         converted, problems = column_types.convert(array, column.type)
         if problems and column.name not in self.cleared:  # the target's own columns skip the checks of a record
-            raise ConnectorError(f"column {column.name!r} {problems.popitem()[1]}.", "Remove it from column_types.")
+            raise ConnectorError(
+                f"column {column.name!r} {problems.popitem()[1]}.",
+                "Remove it from column_types.",
+                kind=ErrorKind.DATA_REJECTED,
+            )
         return converted
 
 

@@ -11,7 +11,7 @@ from deltalake import CommitProperties, PostCommitHookProperties, write_deltalak
 from deltalake.exceptions import DeltaError
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError, describe
+from lakehouse_kit import ConnectorError, ErrorKind, describe
 from target_lakehouse_delta.delta import write_errors
 from target_lakehouse_delta.delta.log_copy import added_paths
 from target_lakehouse_delta.delta.memory_budget import WRITES
@@ -53,13 +53,18 @@ def commit(load: Load, write: Callable[[Load], None]) -> tuple[Table, Outcome]:
                 f"cannot read {path} back, so it is unknown whether it has the load or is as it was: "
                 f"{describe(error)}.",
                 "Look at its history when the store is well again.",
+                kind=ErrorKind.STORAGE_UNAVAILABLE,
             ) from error
         if outcome or not failure:
             flush_commits(after, load.table.version)
             return after, outcome or Outcome(version=after.version if after.delta else None)
         if after.version == table.version:
             raise failure
-    raise ConnectorError(f"another writer changed {path} during the load.", "Run again when it has finished.")
+    raise ConnectorError(
+        f"another writer changed {path} during the load.",
+        "Run again when it has finished.",
+        kind=ErrorKind.STORAGE_UNAVAILABLE,
+    )
 
 
 def _write(load: Load, write: Callable[[Load], None]) -> Table:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind
 from target_lakehouse_delta.arrow import loose_json
 from target_lakehouse_delta.arrow.blocks import Prepared, Records
 from target_lakehouse_delta.arrow.values import MAX_NESTING
@@ -36,6 +36,8 @@ class RecordBlock(msgspec.Struct, frozen=True):
 
 class TruncatedInputError(ConnectorError):
     """The input ends inside a message."""
+
+    kind = ErrorKind.INTERRUPTED
 
 
 _PIECE_BYTES = 192 << 10  # the objects made from this much stay in the processor's cache

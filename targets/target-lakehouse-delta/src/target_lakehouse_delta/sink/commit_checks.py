@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind
 from target_lakehouse_delta.checks.checker import Checker, Verdict
 from target_lakehouse_delta.delta.destination import TableDestination
 from target_lakehouse_delta.delta.memory_budget import WRITES
@@ -79,7 +79,11 @@ class CommitChecks:
             return verdict.apply(load)
         again = self._checker.check(load, self._keys)
         if again.is_rejected != verdict.is_rejected:  # the quarantine has its rows already
-            raise ConnectorError(f"another writer changed {load.table.path} during the load.", "Run again.")
+            raise ConnectorError(
+                f"another writer changed {load.table.path} during the load.",
+                "Run again.",
+                kind=ErrorKind.STORAGE_UNAVAILABLE,
+            )
         return again.apply(load)
 
     def _load(self, request: CommitRequest) -> Load:

@@ -9,7 +9,7 @@ from itertools import count
 
 from obstore.exceptions import BaseError
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind
 from lakehouse_kit.config.meltano import extractor_name
 from target_lakehouse_delta import logger
 from target_lakehouse_delta.audit.audit_log import AUDIT_TABLE, KILLED, AuditRow
@@ -27,6 +27,8 @@ from target_lakehouse_delta.storage.spool import Spool
 
 class PathConflictError(ConnectorError):
     """Two streams lead to one table or file."""
+
+    kind = ErrorKind.CONFIGURATION
 
     def __init__(self, cause: str, other_stream: str | None) -> None:
         super().__init__(cause, "Give one another table under streams.")

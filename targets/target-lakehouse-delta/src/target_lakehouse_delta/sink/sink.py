@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError, KeyComparison
+from lakehouse_kit import ConnectorError, ErrorKind, KeyComparison, classified_as
 from lakehouse_kit.fields.masks import masks
 from lakehouse_kit.fields.stream_maps import MappedStream
 from lakehouse_kit.protocol.receipts import Mode, Proof, Receipt, Stamp
@@ -124,6 +124,7 @@ class Sink:
         if self._checks:
             self._checks.set_schema(self._template, keys, is_complete=not is_open)
 
+    @classified_as(ErrorKind.CONFIGURATION)
     def _choose_method(self, mode: Mode | None, *, has_key: bool) -> LoadMethod:
         file, configured = self.settings.file, self.settings.load_method
         is_incremental, only_new = mode in (Mode.CHANGES, Mode.LOG), f"a {mode} stream sends only what is new"
@@ -149,16 +150,25 @@ class Sink:
     def check_log_positions(self, receipt: Receipt) -> str | None:
         """Raise if a log does not continue where the table stops. Return an audit note if the gap is allowed."""
         gap = log_positions.find_gap(self.table.open().metadata, receipt) if self.table else None
-        return self._accept(gap, "Restore the tap's state or let it start earlier. If they are gone,")
+        return self._accept(
+            gap, "Restore the tap's state or let it start earlier. If they are gone,", ErrorKind.INCOMPLETE
+        )
 
     def check_stamp(self, stamp: Stamp | None) -> str | None:
         """Raise if the table lacks rows that the tap's state builds on. Return an audit note if that is allowed."""
-        gap = lost_rows.find_gap(self.table.open(), stamp) if self.table and stamp else None
-        return self._accept(gap, "Run the tap without its state (meltano run --full-refresh), or")
+        if not (self.table and stamp and (gap := lost_rows.find_gap(table := self.table.open(), stamp))):
+            return None
+        if lost_rows.has_stale_positions(table):
+            remedy = "Restore it to its last load, or load into a new table without the tap's state. Or"
+            return self._accept(gap, remedy, ErrorKind.CONFIGURATION)
+        return self._accept(
+            gap, "Run the tap without its state (meltano run --full-refresh), or", ErrorKind.RELOAD_REQUIRED
+        )
 
-    def _accept(self, gap: str | None, remedy: str) -> str | None:
+    def _accept(self, gap: str | None, remedy: str, kind: ErrorKind) -> str | None:
         if gap and not self.settings.allow_gap:
-            raise ConnectorError(f"{gap}.", f"{remedy} set allow_gap: true for the stream, under streams, for one run.")
+            remedy += " set allow_gap: true for the stream, under streams, for one run."
+            raise ConnectorError(f"{gap}.", remedy, kind=kind)
         return gap and f"Accepted that {gap}."
 
     def dry_run(self, commit: Commit) -> None:
@@ -241,6 +251,7 @@ def _no_key(method: str) -> ConnectorError:
     return ConnectorError(
         f"{_KEYED_METHODS[method]} needs a key, and the stream has none.",
         "Set key_properties for it under streams to columns that are unique, or unset load_method.",
+        kind=ErrorKind.CONFIGURATION,
     )
 
 

@@ -11,7 +11,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_kit import DELETED_AT, ConnectorError, Record
+from lakehouse_kit import DELETED_AT, ConnectorError, ErrorKind, Record
 from lakehouse_kit.fields.parent_columns import map_parents
 from lakehouse_kit.fields.stream_maps import MappedStream
 from lakehouse_kit.protocol.arrow_json import with_marked_text
@@ -57,7 +57,11 @@ class Staging:
         self._parse_all()
         for name in set(never_null) - set(self._never_null):  # as when a snapshot has become `changes`
             if any(name not in block.filled or block.load()[name].null_count for block in self._pending.rows):
-                raise ConnectorError(f"column {name!r} is a key, and is null or missing.", "Correct the source.")
+                raise ConnectorError(
+                    f"column {name!r} is a key, and is null or missing.",
+                    "Correct the source.",
+                    kind=ErrorKind.DATA_REJECTED,
+                )
         self._mapped, self._never_null = mapped, never_null
         self._own = self._settings.of(mapped.name)
         self._given = column_types.GivenTypes(self._own.column_types)
@@ -226,6 +230,7 @@ class Staging:
                 raise ConnectorError(
                     f"{_line_of(records, row)}: {subject} {problem.reason}.",
                     f"Correct the source or {rule}, or set on_invalid: quarantine.",
+                    kind=ErrorKind.DATA_REJECTED,
                 )
             texts = records.texts()
             rejected = rejected_rows(self._context.blank_row, self._mapped.name, records, parsed.invalid)
@@ -278,7 +283,11 @@ def _decoded(records: Records) -> list[Record]:
                 decoded.append(record)
                 continue
         # It cannot be masked, so it must not reach the quarantine either.
-        raise ConnectorError(f"{_line_of(records, row)}: the record is not a JSON object.", "Check the tap.")
+        raise ConnectorError(
+            f"{_line_of(records, row)}: the record is not a JSON object.",
+            "Check the tap.",
+            kind=ErrorKind.DATA_REJECTED,
+        )
     return decoded
 
 

@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from lakehouse_kit import ConnectorError, ObjectStore, describe
+from lakehouse_kit import ConnectorError, ErrorKind, ObjectStore, classified_as, describe
 from target_lakehouse_delta.settings import TargetSettings
-from target_lakehouse_delta.storage.store import Store
+from target_lakehouse_delta.storage.store import Store, fault_kind
 
 DEFAULT_SCHEMA = "dbo"
 MAX_TABLE_NAME_BYTES = 240
@@ -60,7 +60,9 @@ def table_name(name: str) -> str:
     safe = "".join(character if character.isalnum() else "_" for character in name)
     if len(safe.encode()) > MAX_TABLE_NAME_BYTES or safe.lower() == "_delta_log":
         raise ConnectorError(
-            f"{safe[:60]!r} is too long or reserved for a table.", "Set another under streams, as table."
+            f"{safe[:60]!r} is too long or reserved for a table.",
+            "Set another under streams, as table.",
+            kind=ErrorKind.CONFIGURATION,
         )
     return safe
 
@@ -73,12 +75,13 @@ def reaching_the_lakehouse() -> Iterator[None]:
         raise
     except Exception as error:
         cause = f"Cannot reach the lakehouse ({describe(error)})."
-        raise ConnectorError(cause, "Check uri and storage_options.") from error
+        raise ConnectorError(cause, "Check uri and storage_options.", kind=fault_kind(error)) from error
 
 
 class Locations:
     """Opens the lakehouse at `uri`, and chooses each table's folder."""
 
+    @classified_as(ErrorKind.CONFIGURATION)
     def __init__(self, settings: TargetSettings) -> None:
         self.address = address = parse_address(settings.uri)
         self._schema = settings.default_target_schema

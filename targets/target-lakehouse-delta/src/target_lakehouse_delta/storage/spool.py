@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind
 
 MEMORY_BYTES = 96 << 20
 
@@ -80,7 +80,9 @@ class Spool:
                 file.flush()
         except OSError as error:
             raise ConnectorError(
-                f"cannot hold rows in {tempfile.gettempdir()}: {error.strerror}.", "Free space there, or set TMPDIR."
+                f"cannot hold rows in {tempfile.gettempdir()}: {error.strerror}.",
+                "Free space there, or set TMPDIR.",
+                kind=ErrorKind.STORAGE_UNAVAILABLE,
             ) from None
 
         def load() -> pa.RecordBatch:

@@ -1,6 +1,7 @@
 """The folder that holds a lakehouse or BATCH files, on disk or in an object store."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,7 +12,7 @@ from urllib.parse import unquote
 from obstore.exceptions import BaseError
 from obstore.store import AzureStore
 
-from lakehouse_kit import ConnectorError, ObjectStore
+from lakehouse_kit import ConnectorError, ErrorKind, ObjectStore
 
 _DELETE_BATCH = 256
 _REQUESTS_AT_ONCE = 8
@@ -26,6 +27,12 @@ def side_by_side(request: Callable[[str], T], paths: Sequence[str]) -> list[T]:
         return list(pool.map(request, paths))
 
 
+def fault_kind(error: object) -> ErrorKind:
+    """Classify a failed request to a store. The libraries give its status only in their text."""
+    is_refused = re.search(r"Permission denied|Read-only file system|\b40[13] (Unauthorized|Forbidden)", str(error))
+    return ErrorKind.ACCESS_DENIED if is_refused else ErrorKind.STORAGE_UNAVAILABLE
+
+
 class Store(ObjectStore):
     """The kit's store, with the durable writes and the deletes that a lakehouse needs."""
 
@@ -38,7 +45,9 @@ class Store(ObjectStore):
         try:
             Path(self.uri).mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise ConnectorError(f"Cannot use the folder {self.uri}: {error.strerror}.", "Check uri.") from None
+            raise ConnectorError(
+                f"Cannot use the folder {self.uri}: {error.strerror}.", "Check uri.", kind=fault_kind(error)
+            ) from None
 
     def put(self, path: str, content: bytes | Path) -> None:
         """Write a file so that it survives a power cut."""

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind
 from target_lakehouse_delta.arrow import column_types, values
 from target_lakehouse_delta.arrow.blocks import Invalid
 from target_lakehouse_delta.arrow.schemas import Column, columns_of
@@ -163,7 +163,9 @@ class Flattened:
         if self._context.settings.on_invalid == "fail":
             _, problem = min(invalid.items())
             remedy = "Correct the source or column_types, or set on_invalid: quarantine."
-            raise ConnectorError(f"the field {problem.column!r} {problem.reason}.", remedy)
+            raise ConnectorError(
+                f"the field {problem.column!r} {problem.reason}.", remedy, kind=ErrorKind.DATA_REJECTED
+            )
         self._splitter.rows, places = counts, sorted(invalid)
         self.rejects.append(self._rejected(batch.take(places), [invalid[place] for place in places]))
         is_valid = pc.invert(pc.is_in(pa.arange(0, len(batch)), pa.array(places)))

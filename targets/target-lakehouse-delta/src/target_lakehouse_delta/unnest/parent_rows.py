@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
-from lakehouse_kit import DELETED_AT, ConnectorError
+from lakehouse_kit import DELETED_AT, ConnectorError, ErrorKind
 from lakehouse_kit.protocol.receipts import COMMIT_POSITION, COMMIT_TIME, UNCHANGED_FIELDS
 from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
 from target_lakehouse_delta.checks.groups import group_numbers, has_repeats, last_in_group
@@ -100,6 +100,7 @@ def read(load: Load, plan: SchemaPlan, key_fields: list[str], *, keeps_deleted: 
             f"its key {key_fields} is {'repeated' if repeats else 'null'} in a row, so that row's children could not "
             "be told from others.",
             "Set key_properties for it under streams to columns that are unique, or to [] to have a key generated.",
+            kind=ErrorKind.DATA_REJECTED,
         )
     rows = ParentRows(
         values, groups if repeats else None, found[ROW_NUMBER], found[IS_DELETE], shared, found[UNCHANGED_FIELDS]

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind
 from lakehouse_kit.fields.stream_maps import MappedStream
 from lakehouse_kit.protocol.receipts import Receipt
 from target_lakehouse_delta.audit.audit_log import AuditRow
@@ -159,10 +159,10 @@ class ParentSink(ExaminingSink):
             other_shape = stored.find_other_shape(flattened.is_unnested)
         if stored_tables.rereads_all_rows(source.request):
             return [f"{other_shape}. Any row that does not come again stays as it is."] if other_shape else []
-        remedy = stored_tables.how_to_reread(source.request)
+        remedy, kind = stored_tables.how_to_reread(source.request)
         if other_shape:
-            raise ConnectorError(f"{other_shape}, so its old and new rows would differ.", remedy)
-        note = self._accept(stored.find_gap(), f"{remedy} Or")
+            raise ConnectorError(f"{other_shape}, so its old and new rows would differ.", remedy, kind=kind)
+        note = self._accept(stored.find_gap(), f"{remedy} Or", kind)
         return [note] if note else []
 
     def _refuse_new_arrays(self, request: CommitRequest, flattened: Flattened) -> None:
@@ -215,5 +215,6 @@ class ParentSink(ExaminingSink):
                 raise ConnectorError(
                     f"{table.path} would hold one of its arrays, but exists already and is not its child table.",
                     "Give the stream another table under streams, or rename the array with a stream map.",
+                    kind=ErrorKind.CONFIGURATION,
                 )
         return tables

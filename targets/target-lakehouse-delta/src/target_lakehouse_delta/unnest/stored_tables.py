@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind
 from lakehouse_kit.protocol.receipts import Status
 from target_lakehouse_delta.arrow import loose_json
 from target_lakehouse_delta.checks.load_view import replaces_table
@@ -75,7 +75,7 @@ class StoredTables(Struct, frozen=True):
                 cause = (
                     f"the stream's key or load method has changed, so its rows would not match those of {child.path}."
                 )
-                raise ConnectorError(cause, _RELOAD)
+                raise ConnectorError(cause, _RELOAD, kind=ErrorKind.CONFIGURATION)
 
 
 def rereads_all_rows(request: CommitRequest) -> bool:
@@ -85,9 +85,10 @@ def rereads_all_rows(request: CommitRequest) -> bool:
     return replaces_table(request) or (is_full_read and request.method != "append-only")
 
 
-def how_to_reread(request: CommitRequest) -> str:
-    is_enough = request.receipt and request.method != "append-only"
-    return "Run the tap without its state (meltano run --full-refresh)." if is_enough else _RELOAD
+def how_to_reread(request: CommitRequest) -> tuple[str, ErrorKind]:
+    if request.receipt and request.method != "append-only":
+        return "Run the tap without its state (meltano run --full-refresh).", ErrorKind.RELOAD_REQUIRED
+    return _RELOAD, ErrorKind.CONFIGURATION
 
 
 def path_of(child: Table) -> JsonPath:

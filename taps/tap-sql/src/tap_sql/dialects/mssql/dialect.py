@@ -6,7 +6,7 @@ from contextlib import suppress
 import pyarrow as pa
 from sqlalchemy import URL, Engine
 
-from lakehouse_kit import ConnectorError, Proof
+from lakehouse_kit import ConnectorError, ErrorKind, Proof
 from lakehouse_kit.sql.errors import ConnectError
 from tap_sql.dialects.base import Dialect
 from tap_sql.dialects.facts import Consistency, ReplicationKey, Route
@@ -36,7 +36,7 @@ class SqlServer(Dialect):
         super().__init__(settings, drivers.plain_address(url))
         if settings.tunnel and "\\" in (self.url.host or ""):
             cause = "an instance is looked up by its name over UDP, which ssh_tunnel does not carry."
-            raise ConnectError("Network", cause, "Set port to the instance's own.")
+            raise ConnectError("Network", cause, "Set port to the instance's own.", kind=ErrorKind.CONFIGURATION)
         self._protection: Protection | None = None
         self._reads_memory_optimized = False
         self._may_gain_old_rows: set[str] = set()  # streams whose `where` can come true for a row that has not changed
@@ -144,7 +144,11 @@ class SqlServer(Dialect):
             return []
         cause = "Grants: this user cannot see whether a security policy hides rows, or a view reads masked columns."
         grant = f"GRANT VIEW DEFINITION TO {self.quote(database.user)};"
-        return [ConnectorError(cause, "Set allow_row_security, or ask the administrator for:", sql=grant)]
+        return [
+            ConnectorError(
+                cause, "Set allow_row_security, or ask the administrator for:", sql=grant, kind=ErrorKind.ACCESS_DENIED
+            )
+        ]
 
     # SQL
 

@@ -19,7 +19,7 @@ from sqlalchemy.dialects import registry
 from sqlalchemy.engine.default import DefaultDialect
 from sqlalchemy.pool import NullPool
 
-from lakehouse_kit import private_folder
+from lakehouse_kit import ErrorKind, private_folder
 from lakehouse_kit.sql.errors import ConnectError
 from tap_sql.dialects.base import FIRST_BLOCK_ROWS, next_block_rows
 from tap_sql.dialects.facts import Route
@@ -54,7 +54,9 @@ def plain_address(url: URL) -> URL:
     """Take a server's name as Microsoft's tools write it: `tcp:name,1433` or `name\\INSTANCE`. A port wins."""
     host, _, port = unquote(url.host or "").strip().removeprefix("tcp:").partition(",")
     if port and not port.strip().isdecimal():
-        raise ConnectError("Network", "the port after the comma in host is no number.", "Correct host.")
+        raise ConnectError(
+            "Network", "the port after the comma in host is no number.", "Correct host.", kind=ErrorKind.CONFIGURATION
+        )
     number = int(port) if port else url.port
     return url.set(host=host.partition("\\")[0] if number else host or None, port=number)
 
@@ -65,9 +67,19 @@ def engine(url: URL, route: Route, timeout: int) -> Engine:
         raise ConnectError("TLS", "SQL Server takes no client certificate.", remedy)
     driver = url.get_driver_name()
     if route.token and driver != DEFAULT_DRIVER:
-        raise ConnectError("Password", f"auth does not work with {driver}.", "Start the URL with mssql://.")
+        raise ConnectError(
+            "Password",
+            f"auth does not work with {driver}.",
+            "Start the URL with mssql://.",
+            kind=ErrorKind.CONFIGURATION,
+        )
     if driver not in (DEFAULT_DRIVER, "pyodbc", "pymssql"):
-        raise ConnectError("Network", f"the tap cannot use the driver {driver}.", "Start the URL with mssql://.")
+        raise ConnectError(
+            "Network",
+            f"the tap cannot use the driver {driver}.",
+            "Start the URL with mssql://.",
+            kind=ErrorKind.CONFIGURATION,
+        )
     routed = url.set(host=route.host, port=route.port)
     made = sqlalchemy.create_engine(routed, poolclass=NullPool, isolation_level="AUTOCOMMIT")  # see `SqlServer.hold`
     made.dialect.initialize = lambda connection: None  # type: ignore[method-assign]  # its queries serve only the ORM

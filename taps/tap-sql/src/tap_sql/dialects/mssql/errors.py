@@ -2,7 +2,7 @@
 
 import re
 
-from lakehouse_kit import ConnectorError, excerpt
+from lakehouse_kit import ConnectorError, ErrorKind, excerpt
 from lakehouse_kit.sql.errors import ConnectError
 
 _LOGIN_FAILED, _NO_DATABASE, _DATABASE_UNAVAILABLE = 18456, 4060, 40613
@@ -36,6 +36,7 @@ _CONNECTING = {
     **dict.fromkeys((18470, 18486, 18487, 18488), ("Password", "Ask the administrator to renew or unlock the login.")),
 }
 _NO_ENTRA_USER = "Check database, and ask the administrator to run there: CREATE USER [<name>] FROM EXTERNAL PROVIDER;"
+_NO_INSTANCE = "Error Locating Server/Instance"  # also if the server is down
 _BY_TEXT = (
     ("Failed to load the driver", "Network", "On Debian or Ubuntu, run: apt-get install libltdl7 libgssapi-krb5-2"),
     ("Unknown keyword|Reserved keyword", "Network", "Remove that option from sqlalchemy_url."),
@@ -48,7 +49,7 @@ _BY_TEXT = (
     ),
     ("Encryption not supported", "TLS", "Ask the administrator to turn on TLS."),
     (
-        "Error Locating Server/Instance",
+        _NO_INSTANCE,
         "Network",
         "Check the instance's name, and that SQL Server Browser answers on UDP port 1434. Or set the instance's port.",
     ),
@@ -66,6 +67,12 @@ _QUERYING = {
     8155: "Give each column of the query a name, with AS.",
     8156: "Give each column of the query its own name, with AS.",
     41332: "It reads a memory-optimized table. Load that table as a stream of its own.",
+}
+# A failure to connect that is not here has the kind of its step.
+_KINDS = {
+    **dict.fromkeys((*TRANSIENT, 601, 1205, 1222, 3958, 3961, 20002), ErrorKind.SOURCE_UNAVAILABLE),
+    **dict.fromkeys((229, 230, 916, 40615, 40914, 47073), ErrorKind.ACCESS_DENIED),
+    **dict.fromkeys((978, 3952, 4064, 7420, 8155, 8156, 40532, 41332), ErrorKind.CONFIGURATION),
 }
 
 
@@ -92,11 +99,15 @@ def connect_error(error: BaseException, *, has_token: bool) -> ConnectError | No
         return ConnectError("Password", cause, _NO_ENTRA_USER)
     if number in _CONNECTING:
         step, remedy = _CONNECTING[number]
-        return ConnectError(step, cause, remedy)
-    return next((ConnectError(step, cause, remedy) for text, step, remedy in _BY_TEXT if re.search(text, cause)), None)
+        return ConnectError(step, cause, remedy, kind=_KINDS.get(number))
+    for text, step, remedy in _BY_TEXT:
+        if re.search(text, cause):
+            return ConnectError(step, cause, remedy, kind=None if text == _NO_INSTANCE else ErrorKind.CONFIGURATION)
+    return None
 
 
 def query_error(error: BaseException) -> ConnectorError | None:
     remedy = "Run again." if str(getattr(error, "sqlstate", "")).startswith("08") else None  # the link has failed
-    remedy = _QUERYING.get(error_number(error) or 0, remedy)
-    return ConnectorError(f"the database says: {message(error)}", remedy) if remedy else None
+    number = error_number(error) or 0
+    remedy, kind = _QUERYING.get(number, remedy), _KINDS.get(number, ErrorKind.SOURCE_UNAVAILABLE)
+    return ConnectorError(f"the database says: {message(error)}", remedy, kind=kind) if remedy else None

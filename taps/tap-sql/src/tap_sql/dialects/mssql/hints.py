@@ -1,6 +1,6 @@
 """Refuses table hints that overrule the tap's isolation level, also in the views that a stream reads."""
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind, classified_as
 from tap_sql.dialects.mssql.queries import literal, quote, sources, words
 from tap_sql.session import Session
 
@@ -18,6 +18,7 @@ FROM (SELECT COALESCE(OBJECT_ID({nearest}), OBJECT_ID({name})) AS id) o LEFT JOI
 """
 
 
+@classified_as(ErrorKind.CONFIGURATION)
 def refuse_hints(session: Session, select: str) -> None:
     """Raise if the query has such a hint, or any view, function or synonym that it reads.
 

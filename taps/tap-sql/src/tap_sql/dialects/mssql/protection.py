@@ -5,7 +5,7 @@ The catalog names only tables. For a view or a query, every object whose name st
 
 from collections.abc import Sequence
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind, classified_as
 from tap_sql.dialects.mssql.queries import literal, quote, words
 from tap_sql.relation import Column, Relation
 from tap_sql.session import Session
@@ -49,6 +49,7 @@ class Protection:
             if any((schema, table, word) in masked for word in words(definition or "")):
                 self._columns.append((schema, table, name, None))
 
+    @classified_as(ErrorKind.ACCESS_DENIED)
     def check(self, session: Session, relation: Relation, columns: Sequence[Column], where: Sequence[str]) -> None:
         """Raise unless these columns of the relation would come whole and true."""
         is_table = relation.is_table

@@ -7,7 +7,7 @@ from decimal import Decimal
 from functools import reduce
 from itertools import pairwise
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind
 
 _BLOCK_COMMENT = r"/\*(?:(?!/\*|\*/).{})*+\*/"
 # T-SQL's block comments nest. A regular expression cannot recurse, so this one matches up to nine levels.
@@ -55,7 +55,11 @@ def as_subquery(query: str) -> tuple[str, str]:
     outline = _outline(query)
     start = found.end() if (found := _WITH.match(outline)) else 0
     if not re.match(r"\s*(SELECT\b|\()", outline[start:], re.IGNORECASE):
-        raise ConnectorError("its query is no SELECT.", "The tap only reads: write one SELECT, or select from a view.")
+        raise ConnectorError(
+            "its query is no SELECT.",
+            "The tap only reads: write one SELECT, or select from a view.",
+            kind=ErrorKind.CONFIGURATION,
+        )
     order = re.search(r"\bORDER\s+BY\b", outline, re.IGNORECASE)
     if not order or re.search(r"\b(TOP|FOR\s+(XML|JSON))\b", outline, re.IGNORECASE):
         return query[:start], query[start:]

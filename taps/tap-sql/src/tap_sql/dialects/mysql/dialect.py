@@ -12,7 +12,7 @@ import sqlalchemy
 from sqlalchemy import URL, Engine
 from sqlalchemy.pool import NullPool
 
-from lakehouse_kit import ConnectorError, Proof, excerpt
+from lakehouse_kit import ConnectorError, ErrorKind, Proof, excerpt
 from lakehouse_kit.sql.errors import ConnectError
 from tap_sql.dialects.base import Dialect
 from tap_sql.dialects.facts import Consistency, Extent, ReplicationKey, Route, SharedView
@@ -185,7 +185,7 @@ class MySql(Dialect):
         for _, number, text in session.driver.warnings():
             if number in errors.INCOMPLETE:
                 cause = f"the server changed the result, with the warning: {excerpt(text, 300).rstrip('.')}."
-                raise ConnectorError(cause, errors.INCOMPLETE[number])
+                raise ConnectorError(cause, errors.INCOMPLETE[number], kind=ErrorKind.CONFIGURATION)
 
     # Shards. No connection can join another's snapshot, but two are the same if nothing was committed between them.
 
@@ -238,5 +238,7 @@ def _decoded(column: tuple[str, Any], field: Any, values: pa.Array) -> pa.Array:
     except pa.ArrowInvalid:
         cause = f"a value of {name!r} has bytes that are no text in its character set."
         raise ConnectorError(
-            cause, "Correct the value, read that column with HEX() in a query, or deselect it."
+            cause,
+            "Correct the value, read that column with HEX() in a query, or deselect it.",
+            kind=ErrorKind.DATA_REJECTED,
         ) from None

@@ -2,7 +2,7 @@
 
 import ssl
 
-from lakehouse_kit import ConnectorError, excerpt
+from lakehouse_kit import ConnectorError, ErrorKind, excerpt
 from lakehouse_kit.sql.errors import ConnectError
 
 DENIED = (1142, 1143)
@@ -14,6 +14,7 @@ INCOMPLETE = {
     1977: "Read that column with HEX() in a query, or deselect it.",
 }
 
+_CUT_OFF = (0, 1053, 1213, 1317, 1927, 2006, 2013, 4031)
 _TLS = ("TLS", "Check ssl_mode, ssl_certificate_authority, and host against the certificate's names.")
 _CONNECTING = {
     (1045, 1698): ("Password", "Check user and password, the account's host, and whether it requires TLS."),
@@ -36,7 +37,13 @@ _QUERYING = {
     (1060,): "Give the query's columns distinct names, with AS.",
     (1046,): "Set database, or write the table as database.table.",
     (1114, 1021): "Ask the administrator for more room in the server's tmpdir.",
-    (0, 1053, 1213, 1317, 1927, 2006, 2013, 4031): "Run again.",
+    _CUT_OFF: "Run again.",
+}
+# A failure to connect that is not here has the kind of its step.
+_KINDS = {
+    **dict.fromkeys((*_CUT_OFF, 1021, 1114, 1205, 1412), ErrorKind.SOURCE_UNAVAILABLE),
+    **dict.fromkeys((*DENIED, 1044, 1129, 1370), ErrorKind.ACCESS_DENIED),
+    **dict.fromkeys((1046, 1049, 1054, 1060, 1064, 1146, 1356, 1449, 1792), ErrorKind.CONFIGURATION),
 }
 
 
@@ -44,21 +51,29 @@ def connect_error(error: BaseException, *, by_socket: bool) -> ConnectError:
     error = getattr(error, "original_exception", error)  # PyMySQL wraps the socket's
     number, text = _parts(error)
     way = "the unix_socket in sqlalchemy_url" if by_socket else "host, port and the firewall, or set ssh_tunnel"
-    other = _TLS if isinstance(error, ssl.SSLError) else ("Network", f"Check {way}.")
+    other = (
+        _TLS
+        if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError)
+        else ("Network", f"Check {way}.")
+    )
     step, remedy = next((found for numbers, found in _CONNECTING.items() if number in numbers), other)
-    return ConnectError(step, f"{text}.", remedy)
+    return ConnectError(step, f"{text}.", remedy, kind=_kind(number))
 
 
 def query_error(error: BaseException) -> ConnectorError:
     number, text = _parts(error)
     remedies = (remedy for numbers, remedy in _QUERYING.items() if number in numbers)
     cause = "the connection is closed." if number == 0 else f"the database says: {text}."
-    return ConnectorError(cause, next(remedies, "Check the stream's settings."))
+    return ConnectorError(cause, next(remedies, "Check the stream's settings."), kind=_kind(number))
 
 
 def number_of(error: ConnectorError) -> int | None:
     """Return the server's number for an error that a session has raised."""
     return _parts(error.__cause__ or error)[0]
+
+
+def _kind(number: int | None) -> ErrorKind | None:
+    return None if number is None else _KINDS.get(number)
 
 
 def _parts(error: BaseException) -> tuple[int | None, str]:

@@ -2,6 +2,7 @@
 
 from sqlalchemy import URL
 
+from lakehouse_kit import ErrorKind
 from lakehouse_kit.sql.errors import ConnectError
 from tap_sql.dialects.facts import Route
 
@@ -17,7 +18,7 @@ def with_url_options(route: Route, url: URL) -> Route:
         name for name in url.query if _plain(name) not in (*_TLS_OPTIONS, "charset") and name != "unix_socket"
     ]:
         cause = f"sqlalchemy_url has options that are not supported: {', '.join(map(repr, unknown))}."
-        raise ConnectError("Network", cause, _remedy(" ".join(unknown).lower()))
+        raise ConnectError("Network", cause, _remedy(" ".join(unknown).lower()), kind=ErrorKind.CONFIGURATION)
     mode, authority, certificate, key = map(options.get, _TLS_OPTIONS)
     if mode and not (mode := _MODES.get(mode.lower().replace("-", "_"))):
         remedy = "Use DISABLED, PREFERRED, REQUIRED, VERIFY_CA or VERIFY_IDENTITY."

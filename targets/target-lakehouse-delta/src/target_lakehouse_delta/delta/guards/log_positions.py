@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError, excerpt
+from lakehouse_kit import ConnectorError, ErrorKind, excerpt
 from lakehouse_kit.protocol.receipts import Receipt
 from target_lakehouse_delta.arrow.widening import to_text
 from target_lakehouse_delta.delta.guards import lost_rows
@@ -28,6 +28,7 @@ def find_gap(stored: Metadata, receipt: Receipt) -> str | None:
                 f"partition {partition} now ends at {end:,}, but the table has it up to {span.last:,}, so new "
                 "events would be taken for repeats.",
                 _REMEDY,
+                kind=ErrorKind.CONFIGURATION,
             )
     if receipt.starts and stored.get(Txn.EPOCH) is not None and not stored.has(pack_epoch(epoch)):
         return (
@@ -63,6 +64,7 @@ def drop_stored_events(load: Load, receipt: Receipt) -> Load:
                         f"partition {partition} starts at {low:,}, before the table's first stored position, "
                         f"{known.first:,}, so these rows cannot be told from repeats.",
                         _REMEDY,
+                        kind=ErrorKind.CONFIGURATION,
                     )
                 is_new = pc.or_(is_new, pc.and_(here, pc.greater(sequences, known.last)) if known else here)
                 first, last = spans.get(partition) or known or (low, high)
@@ -76,6 +78,7 @@ def drop_stored_events(load: Load, receipt: Receipt) -> Load:
             f"{table.path} was restored or replaced since its positions were stored, so it is unknown which "
             "events it has.",
             "Restore it to its last load, or load into a new table without the tap's state.",
+            kind=ErrorKind.CONFIGURATION,
         )
     updates = {Txn.HOLDS_EVENTS: 1, **pack_epoch(epoch)}
     for partition, span in spans.items():
@@ -90,7 +93,9 @@ def _positions(batch: pa.RecordBatch, filled: frozenset[str], receipt: Receipt) 
     partition, sequence = receipt.partition_column, receipt.sequence_column
     if not filled >= {partition, sequence} or batch[sequence].type != pa.int64():
         raise ConnectorError(
-            f"its rows lack {partition!r}, or whole numbers in {sequence!r}.", "Keep both columns in stream maps."
+            f"its rows lack {partition!r}, or whole numbers in {sequence!r}.",
+            "Keep both columns in stream maps.",
+            kind=ErrorKind.CONFIGURATION,
         )
     return to_text(batch[partition]), batch[sequence]
 

@@ -87,6 +87,11 @@ def since_last_events(table: Table) -> Literal["unchanged", "restored", "overwri
     return "overwritten" if is_overwritten else "unknown"
 
 
+def has_stale_positions(table: Table) -> bool:
+    """Whether the table has lost events but kept their positions, so that a full refresh would be refused too."""
+    return bool(table.metadata.get(Txn.HOLDS_EVENTS)) and since_last_events(table) in ("restored", "overwritten")
+
+
 def has_only_older_files(table: Table, written_at: int | None) -> bool:
     """A rewrite replaces a load's files with newer ones. A RESTORE leaves only older ones."""
     newest = pc.max(table.add_actions["modification_time"]).as_py()

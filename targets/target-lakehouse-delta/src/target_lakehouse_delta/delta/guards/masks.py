@@ -4,7 +4,7 @@ import dataclasses
 
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind
 from lakehouse_kit.protocol.receipts import Receipt, Status, digest
 from target_lakehouse_delta.delta.metadata import ColumnMark, Txn, field_name, pack_mask_set, pack_masks
 from target_lakehouse_delta.delta.request import Load
@@ -39,11 +39,13 @@ def check(load: Load, receipt: Receipt) -> Load:
             raise ConnectorError(
                 f"stream_maps now gives the key {changes.keys[0]!r} other values, so no row would match its versions.",
                 "Load into a new table without the tap's state. Delete this one if its keys must not stay.",
+                kind=ErrorKind.CONFIGURATION,
             )
         raise ConnectorError(
             f"stream_maps now gives the key {changes.keys[0]!r} other values, so the upsert would insert duplicates "
             "instead of updating rows.",
             "Replace the table with a snapshot (FULL_TABLE), or load into a new one without the tap's state.",
+            kind=ErrorKind.CONFIGURATION,
         )
     to_clear = set(changes.to_clear)
     if is_older and is_upsert:  # format 1 left the flattened columns of an object that the tap hid

@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_kit import DELETED_AT, ConnectorError
+from lakehouse_kit import DELETED_AT, ConnectorError, ErrorKind
 from lakehouse_kit.protocol.receipts import Proof, Receipt, Status
 from target_lakehouse_delta.arrow.timestamps import parse_or_null
 from target_lakehouse_delta.arrow.widening import convert
@@ -26,6 +26,7 @@ def refuse_history_table(table: Table, request: CommitRequest) -> None:
             f"{table.path} is a history table, and this load ({request.method}) would damage its versions.",
             "Set load_method: history for the stream, or give it another table, under streams. To delete the history, "
             "load a snapshot with allow_drop_history: true there, for one run.",
+            kind=ErrorKind.CONFIGURATION,
         )
 
 
@@ -51,7 +52,7 @@ def refuse_unproven_overwrite(table: Table, request: CommitRequest, new: int) ->
         cause += "have sent only what is new, and load_method: overwrite would keep only that."
     else:
         return
-    raise ConnectorError(cause, f"{use_receipts()}, and unset load_method.")
+    raise ConnectorError(cause, f"{use_receipts()}, and unset load_method.", kind=ErrorKind.CONFIGURATION)
 
 
 def replaces_all_rows(table: Table, request: CommitRequest) -> bool:
@@ -93,6 +94,7 @@ def refuse_unproven_replacement(request: CommitRequest, old: int, new: int, unit
         raise ConnectorError(
             "this is a capped run, and would replace a complete load.",
             "Remove the tap's cap, or send the run to another table or uri.",
+            kind=ErrorKind.CONFIGURATION,
         )
     if not old or request.settings.allow_shrink:
         return
@@ -110,7 +112,7 @@ def refuse_unproven_replacement(request: CommitRequest, old: int, new: int, unit
         cause = f"{new:,} {unit} would replace {old:,}, and nothing proves that the snapshot is whole."
     else:
         return
-    raise ConnectorError(cause, remedy)
+    raise ConnectorError(cause, remedy, kind=ErrorKind.DATA_REJECTED)
 
 
 def refuse_changes_without_table(load: Load, receipt: Receipt) -> None:
@@ -118,6 +120,7 @@ def refuse_changes_without_table(load: Load, receipt: Receipt) -> None:
         raise ConnectorError(
             f"the tap sends only what has changed since its last run, but there is no {load.table.path} with the rest.",
             "Run it without its state (meltano run --full-refresh), or set allow_gap: true under streams for one run.",
+            kind=ErrorKind.RELOAD_REQUIRED,
         )
 
 
@@ -127,4 +130,5 @@ def refuse_unknown_key(load: Load) -> None:
             raise ConnectorError(
                 f"{load.table.path} has no column for the key {key!r}, so its rows cannot be matched.",
                 "Set key_properties to unique columns that it has, or give the stream another table under streams.",
+                kind=ErrorKind.CONFIGURATION,
             )

@@ -5,7 +5,7 @@ from enum import IntEnum
 
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind
 from lakehouse_kit.config.meltano import is_under_meltano
 from lakehouse_kit.protocol.receipts import Mode, Receipt, Stamp, Status
 from target_lakehouse_delta.delta.metadata import Txn
@@ -42,7 +42,9 @@ def check(load: Load, given: Stamp | None) -> Load:
     if awaits_state(table) and not (has_all_rows or has_no_state or load.settings.allow_gap):
         once = "" if receipt else ", with allow_gap: true for the stream, under streams, for that one run"
         remedy = f"Or run the tap without its state (meltano run --full-refresh){once}."
-        raise ConnectorError(f"{describe_gap(table)}.", remedy)
+        raise ConnectorError(
+            f"{describe_gap(table)}.", remedy, kind=ErrorKind.RELOAD_REQUIRED if receipt else ErrorKind.CONFIGURATION
+        )
     is_done = receipt.status is Status.COMPLETE if receipt else load.final
     load = load.with_updates({Txn.RESTORED: Stage.WHOLE if is_done else Stage.REREADING})
     if has_all_rows or (receipt and receipt.mode is Mode.LOG):

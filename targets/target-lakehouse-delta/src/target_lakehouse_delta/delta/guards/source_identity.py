@@ -4,7 +4,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from lakehouse_kit import ConnectorError, canonical_host
+from lakehouse_kit import ConnectorError, ErrorKind, canonical_host
 from lakehouse_kit.hosts import LOOPBACK_NAMES
 from lakehouse_kit.protocol.receipts import Receipt
 from target_lakehouse_delta.delta.metadata import Metadata, Txn, describe_source, pack_source
@@ -47,4 +47,5 @@ def _refusal(table: Table, receipt: Receipt) -> ConnectorError:
         f"{table.path} holds {stored}, but this run read {read}.",
         "Give the stream another table under streams, or, if the source has only moved, set allow_new_source: true "
         "there for one run.",
+        kind=ErrorKind.CONFIGURATION,
     )

@@ -5,7 +5,7 @@ from urllib.parse import quote
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind, classified_as
 from target_lakehouse_delta.delta.metadata import HISTORY_COLUMNS, IS_CURRENT
 from target_lakehouse_delta.delta.request import Load
 from target_lakehouse_delta.delta.schema_evolution import SchemaPlan
@@ -30,9 +30,14 @@ def choose_columns(load: Load, plan: SchemaPlan, *, overwrite: bool) -> list[str
         raise ConnectorError(
             f"partition_by is {columns}, but the table is partitioned by {stored}.",
             "Match it, or run once with load_method: overwrite.",
+            kind=ErrorKind.CONFIGURATION,
         )
     if columns and set(columns) >= set(plan.schema.names):
-        raise ConnectorError("partition_by names every column, which leaves none for the files.", "Name fewer.")
+        raise ConnectorError(
+            "partition_by names every column, which leaves none for the files.",
+            "Name fewer.",
+            kind=ErrorKind.CONFIGURATION,
+        )
     for block in load.blocks if columns else ():
         batch = plan.conform(block.load(), columns)
         for name in columns:
@@ -41,6 +46,7 @@ def choose_columns(load: Load, plan: SchemaPlan, *, overwrite: bool) -> list[str
     return columns
 
 
+@classified_as(ErrorKind.DATA_REJECTED)
 def _check_values(table: Table, column: str, values: pa.Array) -> None:
     if pc.any(pc.is_in(values, _READ_AS_NULL)).as_py():
         raise ConnectorError(

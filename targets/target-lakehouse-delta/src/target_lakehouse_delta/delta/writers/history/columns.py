@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from lakehouse_kit import DELETED_AT, ConnectorError, assume_utc
+from lakehouse_kit import DELETED_AT, ConnectorError, ErrorKind, assume_utc
 from lakehouse_kit.protocol.receipts import METADATA_PREFIX
 from target_lakehouse_delta.arrow.column_types import folded
 from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
@@ -85,6 +85,7 @@ def _refuse_reserved_names(load: Load) -> None:
         raise ConnectorError(
             f"its field {name!r} has the name of a column that load_method: history adds.",
             f'Rename it with a stream map, such as {{"source{name}": "{name}", "{name}": null}}.',
+            kind=ErrorKind.CONFIGURATION,
         )
 
 
@@ -92,9 +93,17 @@ def _refuse_unfit_table(table: Table) -> None:
     """Raise if a plain table cannot become a history table."""
     remedy = "Give the stream another table under streams."
     if table.has_column_mapping:
-        raise ConnectorError(f"{table.path} uses column mapping, so it cannot get the columns of a history.", remedy)
+        raise ConnectorError(
+            f"{table.path} uses column mapping, so it cannot get the columns of a history.",
+            remedy,
+            kind=ErrorKind.CONFIGURATION,
+        )
     for name in (name for name in table.schema.names if name.casefold() in HISTORY_COLUMNS):
-        raise ConnectorError(f"{table.path} has a column {name!r} of its own, which load_method: history adds.", remedy)
+        raise ConnectorError(
+            f"{table.path} has a column {name!r} of its own, which load_method: history adds.",
+            remedy,
+            kind=ErrorKind.CONFIGURATION,
+        )
 
 
 def comparison(load: Load, planned: SchemaPlan) -> Comparison:

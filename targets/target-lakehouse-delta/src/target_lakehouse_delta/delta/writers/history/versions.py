@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_kit import ConnectorError
+from lakehouse_kit import ConnectorError, ErrorKind
 from target_lakehouse_delta.arrow.timestamps import TIMESTAMP
 from target_lakehouse_delta.delta.keys import IS_DELETE, Key
 from target_lakehouse_delta.delta.metadata import IS_CURRENT, VALID_FROM, VALID_TO, Origin, field_name
@@ -101,6 +101,7 @@ def _last_of_transactions(events: pa.RecordBatch, key: Key, *, has_unique_keys: 
         raise ConnectorError(
             f"the table has several current rows for one value of the key {key.columns}.",
             "Set key_properties to columns that are unique, or give the stream another table under streams.",
+            kind=ErrorKind.DATA_REJECTED,
         )
     is_superseded = pc.and_(has_next, _same_as_next(positions))
     if not is_superseded.true_count:
@@ -109,6 +110,7 @@ def _last_of_transactions(events: pa.RecordBatch, key: Key, *, has_unique_keys: 
         raise ConnectorError(
             f"the snapshot has several rows for one value of the key {key.columns}.",
             "Set key_properties for the stream, under streams, to columns that are unique.",
+            kind=ErrorKind.DATA_REJECTED,
         )
     return events.filter(pc.invert(is_superseded))
 
