@@ -5,7 +5,8 @@ FROM python:3.11-slim-bookworm
 # other projects' taps with git.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends git libgssapi-krb5-2 libltdl7 tini \
-    && rm -rf /var/lib/apt/lists/*
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 1000 --create-home lakehouse
 
 WORKDIR /src
 COPY constraints.txt ./
@@ -21,8 +22,7 @@ RUN pip install --no-cache-dir --constraint constraints.txt \
     "./taps/tap-rest-paginated[azure,stores]" \
     "./taps/tap-sql[azure,mssql,mysql,postgres,stores]"
 
-RUN useradd --uid 1000 --create-home lakehouse
-USER lakehouse
+USER 1000
 WORKDIR /project
 EXPOSE 8750
 HEALTHCHECK CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8750/static/icon.svg')"]
