@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.programs import PROJECT, json_file, run
 from tests.support.singer import extract, records, schema, state
-from tests.target_lakehouse_delta.delta.test_lost_rows import changes
+from tests.target_lakehouse_delta.delta.stamps import changes
 
 NOW = ("maintain", "items", "--retain", "0h", "--force")
 EXAMPLE_TAP = (sys.executable, PROJECT / "tests/kit/example_tap.py")

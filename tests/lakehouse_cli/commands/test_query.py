@@ -101,3 +101,11 @@ def test_mistakes_get_one_line_and_nothing_changes_a_table(project):
     for statement in ("DELETE FROM sales.orders", "DROP TABLE sales.orders", "INSERT INTO sales.orders VALUES (1)"):
         project.call("query", statement).refused()
     assert project.lakehouse.delta("sales/orders").version() == 0
+
+
+def test_the_audit_logs_of_all_schemas_are_one_table_where_the_bare_name_is_free(project):
+    write_table(project.lakehouse, "shop/pipeline_audit_log", {"stream": ["a"], "error_kind": ["incomplete"]})
+    write_table(project.lakehouse, "stock/pipeline_audit_log", {"stream": ["b"]})
+    found = project.call("query", "SELECT stream, error_kind FROM pipeline_audit_log ORDER BY 1", "--json").ok().json
+    assert found == [{"stream": "a", "error_kind": "incomplete"}, {"stream": "b", "error_kind": None}]
+    assert project.call("query", "SELECT * FROM stock.pipeline_audit_log", "--json").ok().json == [{"stream": "b"}]

@@ -18,7 +18,7 @@ from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.tables import sql
 from lakehouse_cli.tables.as_of import Opener, past_opener
 from lakehouse_kit import ConnectorError, excerpt
-from target_lakehouse_delta.public import render_file
+from target_lakehouse_delta.public import AUDIT_TABLE, render_file
 
 MAX_SQL_LENGTH = 100_000
 MAX_OPERATORS = 1_000  # the engine's time grows with the cube of a chain's length
@@ -79,7 +79,9 @@ def command(
     def run_query() -> None:
         open_table = lakehouse.open if as_of is None and before is None else past_opener(lakehouse, as_of, before)
         tables = _tables_in(statement, names, open_table, context.target_settings().default_target_schema)
-        result = sql.execute(statement, tables)
+        # Where each schema has an audit log of its own, the bare name stands for them all.
+        logs = [name for name in tables if name.endswith(f".{AUDIT_TABLE}")]
+        result = sql.execute(statement, tables, {AUDIT_TABLE: logs} if logs and AUDIT_TABLE not in tables else None)
         if not result.schema:
             raise ConnectorError("That statement gives no rows, and changed no table.", "Give a SELECT.")
         if csv_path:

@@ -45,14 +45,18 @@ def scalar(sql: str, tables: Mapping[str, DeltaTable]) -> Any:
     return execute(sql, tables).read_all()[0][0].as_py()
 
 
-def execute(sql: str, tables: Mapping[str, DeltaTable]) -> pa.RecordBatchReader:
-    """Run a query. A table's name may have a schema before a dot."""
+def execute(
+    sql: str, tables: Mapping[str, DeltaTable], unions: Mapping[str, list[str]] | None = None
+) -> pa.RecordBatchReader:
+    """Run a query. A table's name may have a schema before a dot. Each of `unions` is a view of some of the tables."""
     engine = QueryBuilder()
     for name, table in tables.items():
-        parts = [quoted(part) for part in name.split(".", 1)]
-        if len(parts) > 1:
-            engine.execute(f"CREATE SCHEMA IF NOT EXISTS {parts[0]}")
-        engine.register(".".join(parts), table)
+        if "." in name:
+            engine.execute(f"CREATE SCHEMA IF NOT EXISTS {quoted(name.partition('.')[0])}")
+        engine.register(_qualified(name), table)
+    for name, members in (unions or {}).items():
+        union = " UNION ALL BY NAME ".join(f"SELECT * FROM {_qualified(member)}" for member in members)
+        engine.execute(f"CREATE VIEW {quoted(name)} AS {union}")
     result = pa.RecordBatchReader.from_stream(engine.execute(with_exact_decimals(sql, engine)))
     names: list[str] = []
     for column in result.schema:  # a join can give two columns one name
@@ -63,6 +67,10 @@ def execute(sql: str, tables: Mapping[str, DeltaTable]) -> pa.RecordBatchReader:
     schema = pa.schema(zip(names, map(_stored_type, result.schema.types), strict=True))
     batches = (batch.rename_columns(names).cast(schema, safe=False) for batch in result)
     return pa.RecordBatchReader.from_batches(schema, batches)
+
+
+def _qualified(name: str) -> str:
+    return ".".join(map(quoted, name.split(".", 1)))
 
 
 def _stored_type(kind: pa.DataType) -> pa.DataType:
