@@ -254,7 +254,9 @@ def test_a_copy_job_is_one_extractor_with_its_watermarks_and_write_behaviours():
     assert says(result, "dbo.changes: Not imported") and says(result, "dbo.replaced: Not imported")
     assert says(result, "gets the column updated too") and says(result, "Each run reads all rows")
     result = convert(p.copy_job("SqlServer", p.job_table("dbo", "t", "Append"), fullLoadBehavior="Truncate"))
-    assert configs(result, "loaders") == [{"streams": {"dbo-t": {"table": "t", "load_method": "overwrite"}}}]
+    assert configs(result, "loaders") == [
+        {"streams": {"dbo-t": {"table": "t", "load_method": "overwrite"}}, "unnest": False}
+    ]
 
 
 def test_a_watermark_between_two_lookups_becomes_a_replication_key_but_a_date_does_not():

@@ -203,6 +203,7 @@ class Import:
     def _loader_of(self, task: _Task) -> Json:
         streams = {load.source.stream: load.destination.settings for load in task.loads}
         config = only_set({"default_target_schema": task.loads[0].destination.schema, "streams": streams})
+        config["unnest"] = False  # Fabric stores nested values as JSON text, whatever the parent loader does
         return {"name": f"target-{task.name}", "inherit_from": self._loader, "config": for_meltano(config)}
 
     def _free_name(self, wanted: str, *prefixes: str) -> str:
