@@ -61,14 +61,18 @@ class DatabaseSettings(ShardSettings, frozen=True, kw_only=True):
     filter_schemas: Annotated[list[Text], Meta(description="The schemas to discover; all if unset")] = []
     streams: Annotated[dict[str, StreamSettings], Meta(description="Filters, keys and queries, by stream")] = {}
     stream_options: Annotated[dict[str, StreamOptions], Meta(description="Filters in meltanolabs' form")] = {}
-    default_replication_method: Annotated[Method, Meta(description="For streams that name none")] = "FULL_TABLE"
+    default_replication_method: Annotated[
+        Method, Meta(description="For streams that name none. tap-sql has no LOG_BASED")
+    ] = "FULL_TABLE"
     max_record_count: Annotated[Positive | None, Meta(description="Caps the rows of each stream")] = None
     allow_row_security: Annotated[bool, Meta(description="Load the rows that a policy lets the role see")] = False
     source_timezone: Annotated[Text, Meta(description="The zone of timestamps that have none")] = "UTC"
     connect_timeout_seconds: Annotated[Positive, Meta(description="How long to wait for the server")] = 15
     lock_timeout_seconds: Annotated[Positive, Meta(description="How long to wait for a locked table")] = 300
     ssl_enable: Annotated[bool, Meta(description="Makes verify-full the default ssl_mode")] = False
-    ssl_mode: Annotated[SslMode | None, Meta(description="If unset: verify-full with a CA or auth, else prefer")] = None
+    ssl_mode: Annotated[
+        SslMode | None, Meta(description="If unset: verify-full with a CA, auth or SQL Server, else prefer")
+    ] = None
     ssl_certificate_authority: Annotated[Text | None, Meta(description="The CA, as PEM or a path")] = None
     ssl_client_certificate: Annotated[Text | None, Meta(description="The client certificate, as PEM or a path")] = None
     ssl_client_private_key: Annotated[Secret | None, Meta(description="The client key, as PEM or a path")] = None
