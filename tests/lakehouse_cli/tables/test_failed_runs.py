@@ -242,3 +242,11 @@ def test_a_failure_that_was_mended_does_not_come_back_when_the_lakehouse_is_empt
     run(shop, SHOP, ago(minutes=5), "SUCCESS")
     shop.lakehouse.path.mkdir()
     assert states(shop) == {}
+
+
+def test_the_page_shows_a_plain_meltano_run_as_running_and_offers_no_button(shop):
+    shop.jobs.append({"name": "shop", "tasks": ["tap-shop target-lakehouse"]})
+    shop.save()
+    record_run(shop, SHOP, ago(minutes=2), "RUNNING", seconds=600)
+    markup = board(shop)
+    assert "started elsewhere" in markup and "data-job" not in markup

@@ -43,7 +43,7 @@ def plain_effect(health: Health) -> str:
         kept = "keeps its last load, and also" if health.loaded_at else "has only"
         return f"The table {kept} the changes that were saved before the failure."
     if not health.loaded_at:
-        return "Nothing has been loaded yet." if health.rows is None else "The table is as it was."
+        return "The table has no rows." if health.rows is None else "The table is as it was."
     return f"The table keeps its last load, from {ago(health.loaded_at)}."
 
 
