@@ -55,6 +55,8 @@ class Runner:
                 if signal.getsignal(signum) is not signal.SIG_IGN:  # as under nohup
                     held.callback(signal.signal, signum, signal.signal(signum, self._stop))
             if not self._claim(held):
+                with self._meltano:
+                    self._meltano.kill()  # it is still waiting for its command
                 return
             code = yield from self._follow(options)
             run = self._outcome(code)
