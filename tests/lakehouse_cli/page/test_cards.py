@@ -103,3 +103,23 @@ def test_a_run_can_be_stopped_while_the_lakehouse_hangs_or_cannot_be_read(shop, 
     assert "data-stop" in get("?max_age=15")
     answers.set()
     assert shown(markup := get()) == ("The lakehouse cannot be read.", "running") and "no route" in markup
+
+
+def test_the_page_starts_while_the_lakehouse_is_down_and_shows_it_once_it_is_back(project):
+    project.add_api("items", "http://127.0.0.1:1")
+    project.lakehouse.path.write_text("a file where its folder belongs")
+    client, signed = page_app(project).test_client(), {"Authorization": "Bearer token"}
+    assert shown(client.get("/", headers=signed).text)[0] == "The lakehouse cannot be read."
+    project.lakehouse.path.unlink()
+    assert shown(client.get("/", headers=signed).text)[0] == "Nothing has been loaded yet."
+
+
+def test_a_first_load_is_running_and_its_empty_dead_letter_table_is_not_listed(project):
+    project.add_api("items", "http://127.0.0.1:1")
+    running = {"finished_at": None, "table_version": None, "extractor": "tap-items"}
+    at = ago(minutes=1)
+    write_audit(
+        project.lakehouse, *(audit_row(one, at, "Running", **running) for one in ("items", "items_undecodable"))
+    )
+    assert list(project.status()) == ["items"]
+    assert shown(markup := board(project))[0] == "The first load is running." and "never" not in markup

@@ -18,6 +18,7 @@ def command(host: str, port: int) -> None:
     The token is the utility's `token` setting (LAKEHOUSE_TOKEN), or else a new one at each start.
     """
     context = CliContext()
+    context.lakehouse(create=True)  # refuses one that cannot be reached
     server = PageServer(context.settings, host, port)
     app = create_app(context, server.token)
     if server.has_own_token:

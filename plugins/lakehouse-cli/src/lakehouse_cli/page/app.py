@@ -5,6 +5,7 @@ it to no request that another site makes, and gives it to no other port of this 
 """
 
 import hmac
+import re
 import threading
 import uuid
 from datetime import UTC, datetime, timedelta
@@ -13,6 +14,7 @@ from zoneinfo import ZoneInfo
 
 from flask import Flask, Response, render_template, request
 from flask.typing import ResponseReturnValue
+from markupsafe import Markup
 from werkzeug.exceptions import HTTPException
 
 from lakehouse_cli.jobs.run_store import RunStore
@@ -43,7 +45,7 @@ def create_app(context: CliContext, token: str) -> Flask:
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     zone = context.settings.zone
     app.jinja_env.filters |= {"ago": ago, "span": span, "count": count, "number": "{:,}".format}
-    app.jinja_env.filters |= {"local": partial(_local, zone), "since": _since}
+    app.jinja_env.filters |= {"local": partial(_local, zone), "since": _since, "breakable": _breakable}
     app.jinja_env.filters |= {one.__name__: one for one in (plain_cause, plain_changes, plain_effect, plain_state)}
     app.jinja_env.globals |= {"zone": zone.key, "plotted_runs": PLOTTED_RUNS}
     jobs = {name: RunStore(context.project, name) for name in context.job_names()}
@@ -114,6 +116,11 @@ def create_app(context: CliContext, token: str) -> Flask:
         return ({"run_id": run_id}, 202) if jobs[name].stop(run_id) else ("That run has already ended.", 409, _TEXT)
 
     return app
+
+
+def _breakable(name: str) -> Markup:
+    """Let a long name wrap after a dot or an underscore, and not inside a word."""
+    return Markup("<wbr>").join(re.split(r"(?<=[._])", name))
 
 
 def _local(zone: ZoneInfo, time: datetime, *, seconds: bool = False) -> str:

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from functools import partial
+from functools import cached_property, partial
 
 from msgspec import Struct, field
 
@@ -16,6 +16,7 @@ from lakehouse_cli.tables.health import Health, is_well, table_health
 from lakehouse_cli.tables.history import History
 from lakehouse_cli.tables.run_list import RunList
 from lakehouse_kit import describe
+from target_lakehouse_delta.public import Lakehouse
 
 PLOTTED_RUNS = 20
 #: How long a request that accepts an older board waits for a new one. Progress and Stop must outlast a slow store.
@@ -42,7 +43,6 @@ class BoardReader:
 
     def __init__(self, context: CliContext, stores: Mapping[str, RunStore]) -> None:
         self._context, self._stores = context, stores
-        self._lakehouse = context.lakehouse(create=True)
         self._changed = threading.Condition()
         self._is_reading = False
         self._board: Board | None = None
@@ -61,6 +61,11 @@ class BoardReader:
                 if not self._changed.wait(_PATIENCE_SECONDS) and max_age and self._board:
                     break
             return self._board
+
+    @cached_property
+    def _lakehouse(self) -> Lakehouse:
+        """Opened at the first read, since the service must start and send alerts while the lakehouse is down."""
+        return self._context.lakehouse(create=True)
 
     def _job_runs(self) -> dict[str, JobRun | None]:
         return {name: store.read() for name, store in self._stores.items()}

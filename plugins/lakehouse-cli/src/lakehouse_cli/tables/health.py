@@ -18,6 +18,7 @@ from lakehouse_cli.tables.audit_entries import (
     AuditEntry,
     has_proof,
     has_table,
+    is_empty_dead_letter,
     is_restore,
     label_of,
     time_of,
@@ -113,6 +114,8 @@ def is_well(tables: Sequence[Health], *, has_meltano_runs: bool) -> bool:
 
 def _awaits_first_row(health: Health) -> bool:
     """A stream such as `sales_undecodable` gets its table with its first row. Until then only its own failures show."""
+    if health.state == "loading" and health.last_run:
+        return is_empty_dead_letter(health.last_run)
     has_none = health.rows is None and health.state in ("ok", "stale", "failed")
     return bool(has_none and health.loaded_at and not health.table.startswith("Files/"))
 
