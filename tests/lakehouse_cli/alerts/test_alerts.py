@@ -1,11 +1,16 @@
 """Alerts, through Apprise to webhooks on loopback."""
 
+import os
 import shutil
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
 from lakehouse_cli.alerts import slots
+from lakehouse_cli.jobs.service_state import STATUS_FILE, JobPlan, ServiceStatus, save_json, service_folder
+from lakehouse_cli.project.meltano_project import Project
+from lakehouse_kit.config.private_files import Owner
 from lakehouse_sandbox.server import Reply
 from tests.lakehouse_cli.fixtures import ago, audit_row, write_audit, write_table
 from tests.lakehouse_cli.webhook import Webhook
@@ -54,16 +59,60 @@ def test_each_change_of_a_table_is_told_once_to_everyone_and_to_its_owner(projec
     audit_and_check(project).ok()
     project.lakehouse.path.rename(project.folder / "away")
     audit_and_check(project).ok()
+    project.lakehouse.path.mkdir()  # as any writer would
+    audit_and_check(project).ok()
+    assert hook.titles[-1].startswith("Unreadable")
     (project.folder / "away").rename(project.lakehouse.path)
     audit_and_check(project).ok()
     lakehouse = "lakehouse target-lakehouse"
     assert hook.news() == ["Missing: table sales", f"Unreadable: {lakehouse}", f"Recovered: {lakehouse}"]
+    assert owner.titles == hook.titles[1:]
+
+
+def test_without_a_general_address_the_owners_get_what_has_no_owner(project, hook):
+    project.utility["config"] |= {"alerts": [], "owner_alerts": {"Store systems": hook.url}}
+    project.save()
+    audit_and_check(project, audit_row("stock", ago(hours=3))).ok()
+    assert hook.titles == ["Stale: table stock"]
+
+
+def test_an_address_that_takes_messages_and_reports_errors_gets_no_storm_and_still_gets_the_news(project, host, hook):
+    got = []
+    url = host(lambda request: got.append(request.body) or Reply(b"", 400 if b"Stale" in request.body else 200))
+    (project.folder / ".env").write_text(f"LAKEHOUSE_ALERTS={url.replace('http', 'json')}\n")
+    write_audit(project.lakehouse, audit_row("stock", ago(hours=3)))
+    for _ in range(8):
+        audit_and_check(project).refused("400")
+    assert len(got) == 6
+    audit_and_check(project, audit_row("sales", ago(minutes=1), "Failed", error="No.")).ok()
+    assert b"Failed: table sales" in got[-1]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="It needs /dev/full.")
+def test_a_full_disk_repeats_no_alert(project, hook):
+    audit_and_check(project).ok()
+    (outbox,) = project.folder.glob(".meltano/lakehouse/service/*/outbox-*.json")
+    outbox.with_suffix(".draft").symlink_to("/dev/full")
+    audit_and_check(project, audit_row("stock", ago(hours=3))).ok()
+    audit_and_check(project).ok()
+    assert hook.titles == ["Stale: table stock"]
+
+
+def test_a_followers_progress_after_a_failure_is_no_recovery_until_it_has_lasted(project, hook):
+    audit_and_check(project, audit_row("sales", ago(minutes=9), "Failed", error="No.")).ok()
+    status = service_folder(Project(project.folder, None)) / STATUS_FILE
+    save_json(status, ServiceStatus(Owner.of(os.getpid()), {"sales": JobPlan(unproven_run="r2")}))
+    audit_and_check(project, audit_row("sales", ago(minutes=1), "Running", pipeline_run_id="r2")).ok()
+    assert hook.news() == ["Failed: table sales"]
+    status.unlink()
+    audit_and_check(project).ok()
+    assert hook.news() == ["Recovered: table sales"]
 
 
 def test_an_alert_that_cannot_be_sent_waits_in_order_and_holds_up_no_other_address(project, host, hook):
     down = Webhook(host, "a-secret-path")
     down.status = 500
-    (project.folder / ".env").write_text(f"LAKEHOUSE_ALERTS='{down.url} {hook.url}'\n")
+    (project.folder / ".env").write_text(f"LAKEHOUSE_ALERTS='{down.url},{hook.url}'\n")
     result = audit_and_check(project, audit_row("sales", ago(minutes=9), "Failed", error="No."))
     result.refused("address 1 of alerts", "500", "tried again")
     audit_and_check(project, audit_row("sales", ago(minutes=5))).refused("address 1")
@@ -83,6 +132,10 @@ def test_the_test_command_says_which_address_is_wrong_and_never_prints_it(projec
     works, refused, unknown = (one["error"] for one in result.json["addresses"])
     assert result.code == 1 and works is None and "403" in refused and "no URL" in unknown
     assert hook.titles == ["Test alert"] and "secret-path" not in result.text and "hunter2" not in result.text
+
+    project.utility["config"]["owner_alerts"] = {"Store systems": "$NOT_SET"}
+    project.save()
+    assert "It is empty" in project.call("alerts", "test").text
 
     project.utility["config"]["owner_alerts"] = {"Store system": [hook.url]}
     project.save()
@@ -115,6 +168,9 @@ def test_a_run_alerts_for_its_load_and_for_a_step_that_no_table_shows_and_no_ale
     hook.status = 200
     assert project.call("run", "models").code == 1
     assert hook.news() == ["Recovered: table items", "Failed: job models"] and len(project.lakehouse.ids()) == 5
+    shutil.rmtree(project.lakehouse.path / "Tables")
+    audit_and_check(project).ok()
+    assert hook.news()[0] == "Missing: lakehouse target-lakehouse"
 
 
 def test_a_refresh_that_fails_after_a_run_is_an_error_and_an_alert_until_one_succeeds(project, host, hook, entra):

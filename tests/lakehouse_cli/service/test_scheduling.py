@@ -125,6 +125,15 @@ def test_a_run_that_the_service_stopped_or_that_gave_way_is_made_again_without_u
     assert job.waits == [0, 1] and job.next.reason == "schedule"
 
 
+def test_a_follower_that_always_fails_after_its_taps_own_retries_is_reported():
+    job = Job(is_follower=True)
+    for _ in range(4):
+        job.run("failed", took=28 * MINUTE)
+    assert not job.state.attempts
+    running = scheduling.started(job.state, job.rules, job.next, "healthy", job.now)
+    assert scheduling.running_for(running, job.rules, DAY).attempts == ["healthy"]
+
+
 def test_a_follower_restarts_with_backoff_until_a_person_stops_it():
     job = Job(is_follower=True)
     for _ in range(9):

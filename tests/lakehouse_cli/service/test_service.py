@@ -4,15 +4,21 @@ import os
 import re
 import signal
 import threading
+import time
+from contextlib import chdir
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+import click
 import msgspec
 import pytest
 import requests
 
 from lakehouse_cli.jobs.run_store import RunStore
 from lakehouse_cli.project.meltano_project import Project
+from lakehouse_cli.service import alerting, loop
+from lakehouse_cli.service.config import read_config
+from lakehouse_cli.service.log import ServiceLog
 from lakehouse_cli.service.loop import SavedState
 from lakehouse_sandbox.hub import Hub, serve_hub
 from lakehouse_sandbox.server import Reply
@@ -54,12 +60,12 @@ def hook(project, host):
     return hook
 
 
-def go_back(project, time):
+def go_back(project, length):
     """As if the service had been down for that long."""
     (path,) = project.folder.glob(".meltano/lakehouse/service/*/state.json")
     saved = msgspec.json.decode(path.read_bytes(), type=SavedState)
     for times in (saved.maintained_until, *(job.scheduled_until for job in saved.jobs.values())):
-        times.update({key: at - time for key, at in times.items()})
+        times.update({key: at - length for key, at in times.items()})
     path.write_bytes(msgspec.json.encode(saved))
 
 
@@ -152,6 +158,86 @@ def test_a_follower_is_restarted_after_a_kill_and_not_after_a_stop(project, hook
         assert "again" not in service.logs("events: run .* stopped by hand.*")[0]
         assert service.stop() == 0 and "".join(service.lines).count("started as a follower") == 2
     assert not hook.messages and project.status()["items"]["state"] == "ok"
+
+
+def serve_in_process(project, story):
+    """Run the service's loop until the generator ends. It is resumed when the condition that it yields holds."""
+    deadline, waiting = time.monotonic() + PATIENCE, [lambda: True]
+
+    def should_stop():
+        assert time.monotonic() < deadline, f"Stuck at line {story.gi_frame.f_lineno}."
+        if waiting[0]():
+            waiting[0] = next(story, None)
+        return waiting[0] is None
+
+    with chdir(project.folder), click.Context(click.Command("service")):
+        loop.Service(read_config(), "a token of the page").run(should_stop)
+
+
+def test_the_service_starts_and_alerts_while_the_lakehouse_is_down(project, host, hook):
+    keys = {"aws_access_key_id": "test", "aws_secret_access_key": "test", "aws_region": "us-east-1"}
+    options = keys | {"aws_endpoint": host(lambda _: Reply(b"", 403)), "allow_http": "true"}
+    project.loader["config"] = {"uri": "s3://bucket/lake", "storage_options": options}
+    project.save()
+    service = Service(project)
+    assert requests.get(service.logs(r"page is at (\S+)")[1]).status_code == 503
+    wait_for(lambda: hook.titles == ["Unreadable: lakehouse target-lakehouse"], "the alert", PATIENCE)
+    assert service.stop() == 0
+
+
+def test_an_outage_is_logged_once(capsys):
+    log = ServiceLog(UTC)
+    for text in ("403 in 1.48ms", "403 in 973.2µs", "503 in 2.1s"):
+        log.problem("triggers", text)
+    assert re.findall(r"triggers: (\d+)", capsys.readouterr().out) == ["403", "503"]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="It needs /dev/full.")
+def test_a_full_disk_is_reported_and_costs_neither_the_service_nor_the_retries(project, hook, monkeypatch):
+    starts = []
+
+    def fail(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(alerting.Subcommand, "start", fail)
+    monkeypatch.setattr("lakehouse_cli.service.log.echo", fail)
+    monkeypatch.setattr(alerting, "RESEND_SECONDS", 0)
+    monkeypatch.setattr(RunStore, "start", lambda *_, **__: fail(starts.append(1)))
+    project.add_api("items", "http://127.0.0.1:1")
+    runs = RunStore(Project(project.folder, None), "items")
+    runs.save(msgspec.structs.replace(runs.new("earlier", os.getpid()), state="succeeded"))
+
+    def story():
+        yield lambda: any(project.folder.glob(".meltano/lakehouse/service/*/state.json"))
+        (state,) = project.folder.glob(".meltano/lakehouse/service/*/state.json")
+        state.with_suffix(".draft").symlink_to("/dev/full")
+        hook.status = 500
+        (project.lakehouse.path / "Files/triggers/items").mkdir(parents=True, exist_ok=True)
+        (project.lakehouse.path / "Files/triggers/items/go").touch()
+        yield lambda: len(starts) == 2
+        hook.status = 200
+        yield lambda: hook.titles == ["Failed: service task save state"]
+        state.with_suffix(".draft").unlink()
+        yield lambda: hook.titles[1:] == ["Recovered: service task save state"]
+
+    serve_in_process(project, story())
+
+
+def test_a_new_included_file_is_read_and_a_run_that_hangs_is_killed_at_the_end(project, host, monkeypatch):
+    monkeypatch.setattr(loop, "LIST_FILES_SECONDS", 0)
+    monkeypatch.setattr(loop, "SHUTDOWN_SECONDS", 0)
+    project.more["include_paths"] = ["*.jobs.yml"]
+    project.add_api("items", host(api := Gate()))
+    (trigger := project.lakehouse.path / "Files/triggers/more/go").parent.mkdir(parents=True)
+    trigger.touch()
+
+    def story():
+        (project.folder / "new.jobs.yml").write_text("jobs: [{name: more, tasks: [tap-items target-lakehouse]}]")
+        yield lambda: api.runs
+        os.kill(RunStore(Project(project.folder, None), "more").read().pid, signal.SIGSTOP)
+
+    serve_in_process(project, story())
+    assert not project.processes("lakehouse_cli")
 
 
 @pytest.mark.parametrize(

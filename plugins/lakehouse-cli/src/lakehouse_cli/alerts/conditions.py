@@ -1,6 +1,6 @@
 """Observes the tables and the jobs. The tables' states are those that `lakehouse status` and the page show."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import partial
 
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from lakehouse_cli.alerts.transitions import Condition
 from lakehouse_cli.jobs.run_store import JobRun, RunStore
-from lakehouse_cli.jobs.service_state import job_plans
+from lakehouse_cli.jobs.service_state import JobPlan, job_plans
 from lakehouse_cli.output import span
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.project.meltano_runs import meltano_runs
@@ -30,10 +30,23 @@ def observe(context: CliContext) -> list[Condition]:
     except Exception as error:
         cause = "The lakehouse cannot be read, so nothing is known of its tables."
         return [replace(store, state="unreadable", cause=cause, detail=describe(error))]
+    if not (history.data_tables or any(health.loaded_at for health in tables)):
+        store = _without_tables(store, context)
     found = [store, *_table_conditions(tables, settings, now), *_job_conditions(context, history)]
     # The service names a run before it starts it, so its plans are read last.
-    attempts = {run_id for plan in (job_plans(context.project) or {}).values() for run_id in plan.attempts}
-    return [_unless_retried(one, attempts) for one in found] + list(_schema_changes(history, settings))
+    plans = list((job_plans(context.project) or {}).values())
+    return [_unless_retried(one, plans) for one in found] + list(_schema_changes(history, settings))
+
+
+def _without_tables(store: Condition, context: CliContext) -> Condition:
+    """A lakehouse that is gone, as with its volume, is made again by whatever writes to it. That is no recovery."""
+    for name in context.job_names():
+        run, loads = RunStore(context.project, name).read(), context.project.job(name).loads
+        loaders = [load.loader for load in loads if load.loader in context.project.loaders]
+        is_here = loaders and all(context.writes_here(loader, None) for loader in loaders)
+        if is_here and run and run.state == "succeeded" and run.streams:
+            return replace(store, state="missing", cause=f"It has no tables, although job {name} has loaded some.")
+    return replace(store, state="pending")
 
 
 def refresh_condition(context: CliContext, run: JobRun) -> Condition:
@@ -46,9 +59,10 @@ def refresh_condition(context: CliContext, run: JobRun) -> Condition:
     return replace(refresh, state="ok") if has_refreshed else refresh
 
 
-def _unless_retried(condition: Condition, attempts: Set[str]) -> Condition:
-    is_retried = condition.state == "failed" and condition.run_id in attempts
-    return replace(condition, state="pending") if is_retried else condition
+def _unless_retried(condition: Condition, plans: list[JobPlan]) -> Condition:
+    is_retried = condition.state == "failed" and any(condition.run_id in plan.attempts for plan in plans)
+    is_unproven = condition.state == "ok" and condition.run_id in {plan.unproven_run for plan in plans} - {None}
+    return replace(condition, state="pending") if is_retried or is_unproven else condition
 
 
 def _table_conditions(tables: list[Health], settings: UtilitySettings, now: datetime) -> list[Condition]:

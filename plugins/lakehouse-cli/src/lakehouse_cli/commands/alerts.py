@@ -57,6 +57,8 @@ def check() -> None:
 
 def _context_with_alerts() -> CliContext:
     context = CliContext()
+    if not context.project.has_utility:
+        raise ConnectorError("meltano.yml has no `lakehouse` utility, whose settings the alerts are.", "Add it.")
     if not context.settings.has_alerts:
         raise ConnectorError("No address for alerts is set.", "Put an Apprise URL in .env, as LAKEHOUSE_ALERTS.")
     return context

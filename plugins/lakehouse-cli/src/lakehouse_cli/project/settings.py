@@ -2,7 +2,6 @@
 
 import ast
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from datetime import timedelta
 from fnmatch import fnmatchcase
 from functools import reduce
@@ -43,7 +42,9 @@ class UtilitySettings(msgspec.Struct, frozen=True):
     maintain_interval: Annotated[str, Meta(description="When the service runs maintain, as cron")] = "0 3 * * 0"
     alerts: Annotated[Addresses, SENSITIVE, Meta(description="The Apprise URLs that get every alert")] = []
     owner_alerts: Annotated[
-        dict[str, Addresses], SENSITIVE, Meta(description="Apprise URLs by owner, for the alerts of their tables")
+        dict[str, Addresses | None],  # None comes of a variable that is not set, which must fail no load
+        SENSITIVE,
+        Meta(description="Apprise URLs by owner, for the alerts of their tables"),
     ] = {}
     max_slot_lag_mb: Annotated[Positive, Meta(description="Alert if a replication slot retains more log")] = 5000
     #: As written. `RefreshSettings` parses it.
@@ -54,8 +55,10 @@ class UtilitySettings(msgspec.Struct, frozen=True):
         given = {name: value for name, value in config.items() if value not in (None, "")}
         for name in given.keys() & _LISTS_OR_TEXT:
             if isinstance(text := given[name], str) and text.startswith("["):
-                with suppress(ValueError, SyntaxError):
+                try:
                     given[name] = ast.literal_eval(text)
+                except (ValueError, SyntaxError):  # typed without quotes
+                    given[name] = text[1:].rstrip().removesuffix("]")
         # Meltano gives each entry of an object as a setting of its own too.
         for group in ("owners", "owner_alerts"):
             entries = {key.partition(".")[2]: given.pop(key) for key in list(given) if key.startswith(f"{group}.")}
@@ -70,7 +73,8 @@ class UtilitySettings(msgspec.Struct, frozen=True):
             settings = msgspec.convert(given, cls)
         except msgspec.ValidationError as error:
             raise ConnectorError(f"Settings of the lakehouse utility: {error}.", "Correct meltano.yml.") from None
-        add_secret(settings.token or "")
+        for secret in (settings.token or "", *(name for name in settings.owner_alerts if "://" in name)):
+            add_secret(secret)
         return settings
 
     def __post_init__(self) -> None:
@@ -86,7 +90,7 @@ class UtilitySettings(msgspec.Struct, frozen=True):
 
     @property
     def has_alerts(self) -> bool:
-        return bool(self.alerts or any(self.owner_alerts.values()))
+        return bool(self.alerts or any(own != [] for own in self.owner_alerts.values()))
 
     @property
     def stale_after(self) -> timedelta | None:

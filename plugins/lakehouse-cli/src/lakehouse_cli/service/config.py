@@ -1,6 +1,5 @@
 """Reads from the project what the service is to run."""
 
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -19,8 +18,6 @@ class ServiceConfig(msgspec.Struct, frozen=True):
     #: The settings of each follower's plugins. It must restart to take new ones.
     follower_settings: dict[str, list[dict[str, Any]]]
     maintenance: Schedule | None
-    #: The files that all this comes from.
-    files: list[Path]
 
 
 def read_config() -> ServiceConfig:
@@ -50,4 +47,4 @@ def read_config() -> ServiceConfig:
         )
     cron = Cron.parse(settings.maintain_interval, settings.zone, "Setting 'maintain_interval'")
     maintenance = Schedule("maintain", cron) if cron else None
-    return ServiceConfig(context, jobs, follower_settings, maintenance, [*project.files, project.root / ".env"])
+    return ServiceConfig(context, jobs, follower_settings, maintenance)

@@ -14,16 +14,16 @@ import msgspec
 from filelock import BaseFileLock, FileLock, Timeout
 
 from lakehouse_cli.alerts.delivery import Notifier
-from lakehouse_cli.alerts.transitions import Condition
+from lakehouse_cli.jobs.process_group import STOP_SECONDS
 from lakehouse_cli.jobs.run_store import RunStore
 from lakehouse_cli.jobs.service_state import STATUS_FILE, ServiceStatus, read_json, save_json, service_folder
 from lakehouse_cli.jobs.triggers import WATCHED, can_have_triggers
-from lakehouse_cli.page.app import create_app
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.service.alerting import Alerting
 from lakehouse_cli.service.config import ServiceConfig, read_config
 from lakehouse_cli.service.log import ServiceLog
 from lakehouse_cli.service.maintenance import Maintenance
+from lakehouse_cli.service.page import LazyPage
 from lakehouse_cli.service.scheduling import JobState
 from lakehouse_cli.service.supervisor import Supervisor
 from lakehouse_cli.service.trigger_polling import TriggerPoller
@@ -31,6 +31,10 @@ from lakehouse_kit import ConnectorError, describe
 from lakehouse_kit.config.private_files import Owner
 
 TICK_SECONDS = 0.5
+#: How often to look for new files that match `include_paths`. A pattern with ** walks the whole project.
+LIST_FILES_SECONDS = 60
+#: A run kills its programs after `STOP_SECONDS`, and then writes its audit rows to a store that may hang.
+SHUTDOWN_SECONDS = STOP_SECONDS + 30
 _STATE_FILE = "state.json"
 
 
@@ -58,12 +62,17 @@ class Service:
         self._saved = read_json(self._folder / _STATE_FILE, SavedState) or SavedState()
         self._written: dict[str, object] = {}
         self._log = ServiceLog(config.context.settings.zone)
-        self._maintenance, self._alerting = Maintenance(self._saved.maintained_until, self._log), Alerting(self._log)
+        self._alerting = Alerting(self._log)
+        cause = "Small or old files may be left. No rows are affected."
+        report = partial(self._alerting.report, "maintain", cause=cause)
+        self._maintenance = Maintenance(self._saved.maintained_until, self._log, report)
         self._supervisors: dict[str, Supervisor] = {}
         self._watch_locks: dict[str, BaseFileLock] = {}
         self._poller: TriggerPoller | None = None
         self._mutex = threading.RLock()  # the trigger poller's thread changes the state too
-        self._config, self._file_versions = config, _versions(config.files)
+        self._config = config
+        self._list_files()
+        self._file_versions = _versions(self._files)
         self._apply(config)
 
     def page(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
@@ -88,9 +97,10 @@ class Service:
                     self._alerting.check_soon()
                 supervisor.start_if_due(now, self._save)
         with self._log.catching("maintain"):
-            if result := self._maintenance.tick(context.project, self._config.maintenance, now):
-                self._alerting.report(self._notifier, result)
+            self._maintenance.tick(context.project, self._config.maintenance, now)
         self._save()  # before the check, which reads it
+        cause = "The service cannot write to its disk, so its runs fail too."
+        self._alerting.report("save state", self._log.problem_of("state"), cause)
         with self._log.catching("alert checks"):
             self._alerting.tick(context)
 
@@ -98,13 +108,14 @@ class Service:
         self._log.write("service", "stopping.")
         if self._poller:
             self._poller.close()
-        self._maintenance.command.stop()
-        self._alerting.command.stop()
         with self._mutex:
             for name, supervisor in self._supervisors.items():
                 with self._log.catching(name):
                     supervisor.interrupt(self._save)
-            while any(supervisor.is_busy for supervisor in self._supervisors.values()):
+            deadline = time.monotonic() + SHUTDOWN_SECONDS
+            self._maintenance.command.stop()
+            self._alerting.close()
+            while time.monotonic() < deadline and any(one.is_busy for one in self._supervisors.values()):
                 time.sleep(0.1)
                 for supervisor in self._supervisors.values():
                     supervisor.follow_own_run(datetime.now(UTC))
@@ -112,12 +123,22 @@ class Service:
             for supervisor in self._supervisors.values():
                 supervisor.close()
 
+    def _list_files(self) -> None:
+        project = self._config.context.project
+        self._files = [project.root / "meltano.yml", project.root / ".env"]
+        self._list_at = time.monotonic() + LIST_FILES_SECONDS
+        with suppress(Exception):  # the reload says what is wrong with meltano.yml
+            self._files += project.files
+
     def _reload_if_changed(self) -> None:
-        versions = _versions(self._config.files)
+        if time.monotonic() < self._list_at and _versions(self._files) == self._file_versions:
+            return
+        self._list_files()
+        versions = _versions(self._files)
         if versions == self._file_versions:
             return
         time.sleep(TICK_SECONDS)
-        if versions != _versions(self._config.files):  # it is still being written
+        if versions != _versions(self._files):  # it is still being written
             return
         self._file_versions = versions
         try:
@@ -129,30 +150,32 @@ class Service:
             self._log.write("service", "has taken the changed settings.")
             self._describe()
             self._report_settings(None)
-            self._alerting.check_soon()
 
     def _apply(self, config: ServiceConfig) -> None:
         """Put the settings in force. All that can refuse them comes first."""
         context, old = config.context, self._config
-        app, notifier = create_app(CliContext(), self._token), Notifier(context)
+        app, notifier = LazyPage(CliContext(), self._token, self._log), Notifier(context)
         stores = {name: RunStore(context.project, name) for name in config.jobs}
         triggered = [name for name, rules in config.jobs.items() if can_have_triggers(name) and not rules.is_follower]
         for name in triggered:
             self._watch_locks[name] = self._watch_locks.get(name) or _lock_triggers(stores[name])
+        for name in self._watch_locks.keys() - triggered:
+            self._watch_locks.pop(name).release()
         poller = TriggerPoller(partial(context.lakehouse, create=True), triggered, self._trigger, self._log)
         for name, supervisor in self._supervisors.items():
             if supervisor.rules.is_follower and old.follower_settings[name] != config.follower_settings.get(name):
                 supervisor.interrupt(self._save)
         kept = self._supervisors
         self._supervisors = {
-            name: kept.get(name) or Supervisor(store, self._saved.jobs.get(name, JobState()), self._log)
+            name: kept.get(name) or Supervisor(store, self._saved.jobs.pop(name, JobState()), self._log)
             for name, store in stores.items()
         }
         for name, supervisor in self._supervisors.items():
             supervisor.take_rules(config.jobs[name])
         if self._poller:
             self._poller.close()
-        self._config, self._app, self._notifier, self._poller = config, app, notifier, poller
+        self._config, self._app, self._poller = config, app, poller
+        self._alerting.use(notifier)
         self._log.zone = context.settings.zone
         poller.start()
 
@@ -185,15 +208,12 @@ class Service:
                 self._log.write(name, f"runs at {schedules} in {zone}. The next run is {when}.")
             else:
                 self._log.write(name, "has no schedule. It runs from the page, or by a trigger.")
-        if not self._notifier.recipients:
+        if not self._config.context.settings.has_alerts:
             self._log.write("alerts", "are off, so nobody is told of a failure. Set LAKEHOUSE_ALERTS in .env.")
 
     def _report_settings(self, error: str | None) -> None:
-        condition = Condition(subject="service", name="read settings", state="ok", at=datetime.now(UTC))
-        if error:
-            cause = "The service keeps its last schedules, but their runs may fail until this is corrected."
-            condition = msgspec.structs.replace(condition, state="failed", cause=cause, detail=error)
-        self._alerting.report(self._notifier, condition)
+        cause = "The service keeps its last schedules, but their runs may fail until this is corrected."
+        self._alerting.report("read settings", error, cause)
 
 
 def _lock_triggers(runs: RunStore) -> BaseFileLock:

@@ -10,8 +10,9 @@ from lakehouse_cli.jobs.service_state import Reason
 from lakehouse_cli.project.cron import Cron
 
 MAX_RETRY_DELAY = timedelta(hours=1)
-#: A follower that has run this long was healthy, so its backoff starts again.
-HEALTHY_AFTER = timedelta(minutes=10)
+#: A follower that has run this long was healthy, so its backoff starts again. A tap's own retries last up to
+#: half an hour, and one that fails at the end of those each time must not pass for healthy.
+HEALTHY_AFTER = timedelta(hours=1)
 
 Env = dict[str, str]
 #: `interrupted`: the service stopped it. `stopped`: a person did. `busy`: it never began.
@@ -99,16 +100,21 @@ def started(state: JobState, rules: JobRules, start: Start, run_id: str, now: da
     )
 
 
+def running_for(state: JobState, rules: JobRules, duration: timedelta) -> JobState:
+    """A follower that has become healthy gets its retries anew."""
+    if rules.is_follower and state.run_id and duration >= HEALTHY_AFTER:
+        return replace(state, failures=0, attempts=[state.run_id])
+    return state
+
+
 def ended(state: JobState, rules: JobRules, result: Result, duration: timedelta, now: datetime) -> JobState:
-    state = replace(state, run_id=None, is_stopping=False)
+    state = replace(running_for(state, rules, duration), run_id=None, is_stopping=False)
     if result in ("interrupted", "busy"):
         return replace(state, retry_at=now if result == "interrupted" else now + rules.retry_delay)
     if result == "stopped":
         return replace(state, is_paused=rules.is_follower, attempts=[])
     if result == "succeeded":
         return replace(recovered(state), retry_at=now + rules.retry_delay if rules.is_follower else None)
-    if rules.is_follower and duration >= HEALTHY_AFTER:
-        state = replace(state, failures=0, attempts=state.attempts[-1:])
     failures, tries = state.failures + 1, rules.max_retries + 1
     if result == "failed_permanently":
         failures += -failures % tries

@@ -1,14 +1,17 @@
 """Runs another `lakehouse` command in the background, so that its memory and its faults stay out of the service."""
 
 import tempfile
-from subprocess import DEVNULL, Popen
+from subprocess import DEVNULL, Popen, TimeoutExpired
 from typing import IO, NamedTuple
 
 from lakehouse_cli.project.meltano_project import Project
 
+_EXIT_SECONDS = 3
+
 
 class Finished(NamedTuple):
     has_succeeded: bool
+    was_killed: bool
     output: bytes
     errors: str
 
@@ -38,8 +41,17 @@ class Subcommand:
             out.seek(0)
             err.seek(0)
             errors = err.read().decode(errors="replace").replace("Error: ", "")
-            return Finished(process.returncode == 0, out.read(), errors)
+            return Finished(process.returncode == 0, process.returncode < 0, out.read(), errors)
 
     def stop(self) -> None:
         if self._running:
-            self._running[0].terminate()
+            end_process(self._running[0])
+
+
+def end_process(process: Popen[bytes]) -> None:
+    """A process that waits for a store in native code does not act on SIGTERM."""
+    process.terminate()
+    try:
+        process.wait(_EXIT_SECONDS)
+    except TimeoutExpired:
+        process.kill()

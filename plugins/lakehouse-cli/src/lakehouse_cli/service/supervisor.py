@@ -3,18 +3,20 @@
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from subprocess import Popen
 
 import psutil
 from msgspec.structs import replace
 
+from lakehouse_cli.jobs.process_group import stop_group
 from lakehouse_cli.jobs.run_store import JobRun, RunStore
 from lakehouse_cli.jobs.service_state import JobPlan, NextRun
 from lakehouse_cli.output import span
 from lakehouse_cli.service import scheduling
 from lakehouse_cli.service.log import ServiceLog
 from lakehouse_cli.service.scheduling import JobRules, JobState, Result, Start
+from lakehouse_cli.service.subcommands import end_process
 from lakehouse_kit import ErrorKind
 
 _PERMANENT = {kind.value for kind in ErrorKind if not kind.is_transient}
@@ -38,6 +40,7 @@ class Supervisor:
         self.runs, self._log = runs, log
         self.state = replace(state, is_paused=False)
         self._processes: list[Popen[bytes]] = []
+        self._started_at = datetime.min.replace(tzinfo=UTC)
 
     def take_rules(self, rules: JobRules) -> None:
         """New settings may have mended a follower, so it does not wait out its backoff."""
@@ -56,7 +59,10 @@ class Supervisor:
         self._processes = [process for process in self._processes if process.poll() is None]
         state = self.state
         run = self.runs.read(state.run_id) if state.run_id else None
-        if state.run_id is None or (run and run.state == "running"):
+        if state.run_id is None:
+            return False
+        if run and run.state == "running":
+            self.state = scheduling.running_for(state, self.rules, now - run.started_at)
             return False
         result = _result(run, is_stopping=state.is_stopping)
         took = (run.finished_at or now) - run.started_at if run else timedelta()
@@ -73,14 +79,15 @@ class Supervisor:
         if latest and latest.state == "running" and self.rules.is_follower:
             self.state = replace(self.state, run_id=latest.run_id, is_paused=False, retry_at=None)
         elif latest and latest.state == "succeeded" and self.state.failures and not latest.was_stopped:
-            self.state = scheduling.recovered(self.state)
+            is_newer = latest.started_at > self._started_at  # on a full disk, the failed run has left no record
+            self.state = scheduling.recovered(self.state) if is_newer else self.state
 
     def start_if_due(self, now: datetime, save: Callable[[], None]) -> None:
         """`save` stores the state, so that a service which is killed now knows of the run."""
         start = self._next_start(now)
         if self.state.run_id or start is None or start.at > now or self.runs.is_running:
             return
-        run_id = str(uuid.uuid4())
+        run_id, self._started_at = str(uuid.uuid4()), now
         self.state = scheduling.started(self.state, self.rules, start, run_id, now)
         save()
         self._log.write(self.runs.job, f"run {run_id} started {_REASONS[start.reason]}.")
@@ -102,17 +109,22 @@ class Supervisor:
         return bool(self.state.run_id or self._own_runs())
 
     def close(self) -> None:
-        """End what follows its runs: a refresh, or a check that would alert for an interrupted run."""
+        """Kill the runs that hang. End what follows the others: a refresh, or a check that would alert for them."""
+        for run in self._own_runs():
+            if run.process.is_alive:
+                with suppress(psutil.Error):
+                    psutil.Process(run.pid).kill()
+            stop_group(run, 0)
         for process in self._processes:
-            process.terminate()
-            process.wait()
+            end_process(process)
 
     def _own_runs(self) -> list[JobRun]:
         return [run for run in self.runs.running() if run.run_id == self.state.run_id or _is_child(run.process.pid)]
 
     def plan(self, now: datetime) -> JobPlan:
         start = None if self.state.run_id and self.rules.is_follower else self._next_start(now)
-        return JobPlan(start and NextRun(start.at, start.reason), self.state.attempts)
+        unproven = self.state.run_id if self.rules.is_follower and self.state.failures else None
+        return JobPlan(start and NextRun(start.at, start.reason), self.state.attempts, unproven)
 
     def _next_start(self, now: datetime) -> Start | None:
         return scheduling.next_start(scheduling.with_schedules(self.state, self.rules, now), self.rules, now)
