@@ -16,9 +16,10 @@ import pytest
 from lakehouse_sandbox.api import ORDERS, PRODUCTS
 from lakehouse_sandbox.cli import PORTS
 from lakehouse_sandbox.sales import SALES
-from tests.support.programs import BIN, PROJECT, Lakehouse, missing, run
+from tests.support.programs import BIN, PROJECT, Lakehouse, missing
 
 END_OF_BLOCK = "END_OF_BLOCK"
+SECONDS_PER_BLOCK = 120  # what other tests give one program on a busy machine
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +61,10 @@ def follow(sandbox, tmp_path):
             else:
                 shown[len(steps) - 1] = (kind, text)
         script = f"echo {END_OF_BLOCK}\n".join(steps)  # one shell, so that `cd` and variables carry over
-        printed = run(["bash", "-ec", script], cwd=tmp_path).ok().out.decode().split(END_OF_BLOCK)
+        limit = SECONDS_PER_BLOCK * len(steps)
+        shell = subprocess.run(["bash", "-ec", script], cwd=tmp_path, input=b"", capture_output=True, timeout=limit)
+        assert shell.returncode == 0, shell.stderr.decode()
+        printed = shell.stdout.decode().split(END_OF_BLOCK)
 
         assert shown
         for number, (kind, text) in shown.items():

@@ -10,9 +10,11 @@ from unittest import mock
 import pytest
 import yaml
 
+from lakehouse_cli.commands import add_source
 from lakehouse_cli.new_project import connectors
 from lakehouse_cli.project.meltano_project import Project
 from tests.support.apis import Api, items
+from tests.support.key_vault import vault as vault
 from tests.support.programs import BIN, PROJECT, run
 
 PASSWORD = "p$W ${HOME}#'\"\\x"
@@ -48,6 +50,7 @@ def test_two_databases_with_one_table_name_load_from_a_moved_project_with_nothin
     database.sql(f"ALTER ROLE {database.role} PASSWORD %s", PASSWORD)
     database.sql("""CREATE SCHEMA main; GRANT USAGE ON SCHEMA main TO PUBLIC; CREATE TABLE main."left.out" (id int);
         CREATE TABLE main.orders AS SELECT 1 AS id, '{"city": "York"}'::jsonb AS address""")
+    database.sql("CREATE TABLE main.hidden (id int); REVOKE ALL ON main.hidden FROM " + database.role)
     first, moved = empty.folder / "first", empty.folder / "moved $HERE"
     empty.call("init", first).ok()
     sqlite_file(first / "till.db", 2)
@@ -55,6 +58,7 @@ def test_two_databases_with_one_table_name_load_from_a_moved_project_with_nothin
     added = empty.call("add-source", "--project", first, "--name", "web", "--select", "*-orders", stdin=url).ok()
     empty.call("add-source", "--project", first, "sqlite:///first/till.db").ok()
     assert "web.main_orders" in added.text and "p$W" not in added.text + (first / "meltano.yml").read_text()
+    assert "Warning: The role may not read 1 of the tables, such as main-hidden" in added.log
     assert stat.S_IMODE((first / ".env").stat().st_mode) == 0o600
 
     first.rename(moved)
@@ -65,7 +69,7 @@ def test_two_databases_with_one_table_name_load_from_a_moved_project_with_nothin
 
 
 def test_a_new_project_is_healthy_and_says_what_to_do_next(empty, quick_about):
-    empty.call("init", ".", "--time-zone", "Asia/Tokyo").ok()
+    assert "cd " not in empty.call("init", ".", "--time-zone", "Asia/Tokyo").ok().text
     assert "no source yet" in empty.call("doctor").ok().text
     assert "No run is on record" in empty.call("status").ok().text
     made = Project(empty.folder, None)
@@ -81,7 +85,34 @@ def test_init_adds_only_what_is_missing(empty, quick_about):
     after = files(empty)
     assert after[empty.folder / "meltano.yml"] == b"# mine" and after[empty.folder / ".env"].startswith(b"A=1\n")
     assert after[empty.folder / ".gitignore"] == b".env\r\n*.log\n.meltano/\n.venv/\n/lakehouse/\n"
-    assert "Nothing was changed" in empty.call("init", ".").ok().text and files(empty) == after
+    with mock.patch.object(connectors, "about", side_effect=AssertionError):  # each has its lock file
+        assert "Nothing was changed" in empty.call("init", ".").ok().text and files(empty) == after
+
+
+def test_a_missing_lock_file_is_not_looked_up_on_the_hub(empty, quick_about, host, monkeypatch):
+    seen = []
+    monkeypatch.setenv("MELTANO_HUB_API_ROOT", host(Api("next_url", [], before=lambda _, one: seen.append(one))))
+    empty.call("init", ".").ok()
+    (empty.folder / "plugins/utilities/lakehouse--lakehouse.lock").unlink()
+    empty.call("status").refused("utility lakehouse has no lock file", "`lakehouse init .`")
+    empty.call("init", ".").ok()
+    assert empty.call("status").ok() and not seen
+
+
+def test_a_project_needs_no_id(tmp_path):
+    (tmp_path / "meltano.yml").write_text("jobs: []")
+    (tmp_path / ".meltano").mkdir()
+    (tmp_path / ".meltano/analytics.json").write_text('{"project_id": "old"}')  # as `meltano invoke` leaves it
+    assert Project(tmp_path, None).job_names == [] and (tmp_path / "meltano.yml").read_text() == "jobs: []"
+
+
+def test_an_unclosed_quote_would_swallow_a_new_variable(project):
+    (project.folder / ".env").write_text("A='open\n")
+    with mock.patch.object(add_source, "probe", return_value=([], [])):
+        project.call("add-source", "mysql://u:hush@127.0.0.1/shop").refused("quote in it is not closed")
+    assert (project.folder / ".env").read_text() == "A='open\n" and "shop" not in Project(
+        project.folder, None
+    ).job_names
 
 
 def test_init_refuses_an_unknown_time_zone(empty):
@@ -121,12 +152,23 @@ def test_meltano_gives_an_api_the_secrets_that_were_tested(project, host):
     assert "schedules" not in (project.folder / "meltano.yml").read_text()
 
 
+def test_the_sign_in_to_key_vault_may_be_in_meltano_yml(project, host, vault, monkeypatch):
+    path, seen = project.folder / "meltano.yml", []
+    path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | {"env": vault.sign_in()}))
+    for name in vault.sign_in():
+        monkeypatch.delenv(name)
+    url = host(Api("next_url", items(3), before=lambda _, request: seen.append(request)))
+    project.call("add-source", f"{url}/items?api_key={vault.add('key', 'hunter2')}").ok()
+    assert seen[0].params["api_key"] == "hunter2" and vault.reference("key") in path.read_text()
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
         (["sqlite:///absent.db"], ["failed its test", "no file"]),
         (["sqlite:///a.db", "--name", "old_job"], ["already has the name", "--name"]),
         (["sqlite:///left.db"], ["TAP_LEFT_PASSWORD is already set in .env"]),
+        (["sqlite:///old-job-auth.db"], ["tap-old-job and", "both take TAP_OLD_JOB_AUTH_PASSWORD", "--name"]),
         (["sqlite:///items.db"], ["has a table items", "--name"]),
         (["sqlite:///a.db", "--name", "../a"], ["--name"]),
         (["sqlite:///a.db", "--schedule", "0 0 31 2 *"], ["five fields"]),

@@ -122,7 +122,10 @@ def test_a_column_and_a_key_vault_reference_are_no_secrets():
 
 @pytest.mark.parametrize(
     "url",
-    ["Server=a;Pwd=hush", "mysql://u:hush@db:x/a", "mysql://u:hush%ff@db/a", "https:///hush", "sb://hush", "sqlite://"],
+    [
+        *("Server=a;Pwd=hush", "mysql://u:hush@db:x/a", "mysql://u:hush%ff@db/a", "mssql://db/a;password=hush"),
+        *("https:///hush", "sb://hush", "sqlite://"),
+    ],
 )
 def test_a_refusal_quotes_nothing(url):
     with pytest.raises(ConnectorError) as refusal:

@@ -125,6 +125,14 @@ def test_a_table_that_fails_to_sync_holds_the_models_back_unless_it_is_someone_e
     assert load(project, "lines", inserted=0) == [] and fabric.started[-1] == MODEL
 
 
+@pytest.mark.parametrize(("status", "failures"), [("Success", 0), ("Failure", 1)])
+def test_an_answer_may_name_a_table_without_its_schema(project, fabric, status, failures):
+    fabric.failures = [
+        Reply({"value": [{"tableName": "Orders", "status": status}, {"tableName": AUDIT, "status": "NotRun"}]})
+    ]
+    assert len(load(project, "shop.orders")) == failures
+
+
 def test_many_tables_take_several_requests(project, fabric):
     assert load(project, *(f"t{number}" for number in range(26))) == []
     assert list(map(len, fabric.started[:-1])) == [25, 2]
@@ -163,6 +171,7 @@ def test_a_refresh_that_began_before_the_load_is_followed_by_another(project, fa
         ({"failures": [Reply({}, 500)] * 5}, "500"),
         ({"failures": [Reply({"errorCode": "No", "message": f"{SECRET}-access-0"}, 403)]}, "(No: ***). Make the"),
         ({"failures": [Reply(b"<html>")]}, "not one that the API gives"),
+        ({"failures": [Reply({"value": []})]}, "dbo.orders (it is not in Fabric's answer)"),
         ({"failures": [Reply(b"", 202)]}, "named no operation"),
         ({"sync_polls": 0, "operation_error": {"errorCode": "Timeout"}}, "the refresh failed (Timeout)"),
         ({"sync_polls": 10**6}, "raise refresh.timeout"),

@@ -67,9 +67,9 @@ def command(
         source.set(setting, _ask(setting), connector.definition, is_secret=True)
     interval = _interval(schedule, source)
     entries = NewEntries(context, _name(name, source), source, connector)
-    streams = probe(entries.launch, patterns, timeout)
+    streams, warnings = probe(entries.launch, patterns, timeout)
     entries.save(patterns, interval)
-    _report(context, entries, streams)
+    _report(context, entries, streams, warnings)
     own = connectors.own_command()
     if source.config.get("follow"):
         echo(f"To follow it, keep this running: {own} service")
@@ -123,13 +123,17 @@ def _interval(schedule: str | None, source: Source) -> str | None:
     return interval if Cron.parse(interval, ZoneInfo("UTC"), "--schedule") else None
 
 
-def _report(context: CliContext, entries: NewEntries, streams: list[Stream]) -> None:
+def _report(context: CliContext, entries: NewEntries, streams: list[Stream], warnings: list[str]) -> None:
     echo(f"The source answers, and has {count(len(streams), 'stream')}.")
     echo()
     rows = [[one.name, f"{entries.schema}.{table_name(one.name)}", one.columns, ", ".join(one.key)] for one in streams]
     print_table(["Stream", "Table", "Columns", "Key"], rows[:MAX_SHOWN], right=["Columns"])
     if len(rows) > MAX_SHOWN:
         echo(f"and {len(rows) - MAX_SHOWN:,} more")
+    for warning in warnings[:MAX_SHOWN]:
+        echo(f"Warning: {warning}", err=True)
+    if len(warnings) > MAX_SHOWN:
+        echo(f"and {count(len(warnings) - MAX_SHOWN, 'more warning')}", err=True)
     echo()
     echo(f"Added {entries.extractor}, {entries.loader} and the job {entries.name} to meltano.yml.")
     if entries.variables:

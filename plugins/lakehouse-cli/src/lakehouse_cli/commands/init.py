@@ -35,13 +35,14 @@ def command(folder: str, time_zone: str | None) -> None:
     if root / "meltano.yml" not in changed:
         written = ", ".join(str(path.relative_to(root)) for path in changed)
         outcome = f"Added what it lacked: {written}." if changed else "Nothing was changed."
-        echo(f"{root} is a project already, and meltano.yml stays as it is. {outcome}")
+        echo(f"{root.absolute()} is a project already, and meltano.yml stays as it is. {outcome}")
         return
-    echo(f"Made a project in {root}, with {', '.join(executables)}. Its time zone is {zone}.")
+    echo(f"Made a project in {root.absolute()}, with {', '.join(executables)}. Its time zone is {zone}.")
     if missing := [tap for tap in connectors.TAPS if tap not in executables]:
         echo(f"Not installed: {', '.join(missing)}. You can install them later.")
     echo("Add a database, an API or an event hub:")
-    echo(f"  cd {shlex.quote(str(root))}")
+    if not root.samefile("."):
+        echo(f"  cd {shlex.quote(str(root))}")
     echo(f"  {connectors.own_command()} add-source postgresql://USER@HOST/DATABASE --ask password")
 
 

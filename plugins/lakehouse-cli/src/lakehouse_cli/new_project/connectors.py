@@ -11,12 +11,11 @@ from typing import Any
 
 from lakehouse_cli.project.context import DEFAULT_LOADER
 from lakehouse_cli.project.log_parsing import errors_in
-from lakehouse_cli.project.meltano_project import TARGET
+from lakehouse_cli.project.meltano_project import TARGET, VARIANT
 from lakehouse_kit import ConnectorError
 from lakehouse_kit.definitions import meltano_definition
 
 POSTGRES, SQL, REST, EVENTHUB = TAPS = ("tap-inventory-postgres", "tap-sql", "tap-rest-paginated", "tap-eventhub")
-VARIANT = "lakehouse"
 #: The folder of this command's executable.
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 #: The variable in `.env` that names the environment which has the connectors.
@@ -42,7 +41,12 @@ def about(executable: str) -> dict[str, Any]:
 
 
 def definition(about: dict[str, Any]) -> dict[str, Any]:
-    return meltano_definition(about, VARIANT, name=DEFAULT_LOADER if about["name"] == TARGET else about["name"])
+    return meltano_definition(about, VARIANT, name=plugin_of(about["name"])[1])
+
+
+def plugin_of(program: str) -> tuple[str, str]:
+    """Return the connector's type and name in Meltano."""
+    return ("loaders", DEFAULT_LOADER) if program == TARGET else ("extractors", program)
 
 
 def lock_path(root: Path, plugin_type: str, name: str) -> Path:

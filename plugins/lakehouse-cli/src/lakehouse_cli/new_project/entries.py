@@ -7,16 +7,15 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import yaml
-from dotenv import dotenv_values
 from filelock import FileLock
 
 from lakehouse_cli.new_project import connectors
 from lakehouse_cli.new_project.source import Source, variables_of
 from lakehouse_cli.project import yaml_edit
 from lakehouse_cli.project.context import CliContext
-from lakehouse_cli.project.files import DOTENV, replace_files, with_lines
-from lakehouse_cli.project.meltano_project import Launch, Project
-from lakehouse_cli.project.variables import dotenv_line, variable_name
+from lakehouse_cli.project.files import DOTENV, replace_files, with_variables
+from lakehouse_cli.project.meltano_project import VARIANT, Launch, Project
+from lakehouse_cli.project.variables import variable_name
 from lakehouse_kit import ConnectorError
 
 _OTHER_NAME = "Choose another with --name."
@@ -63,15 +62,15 @@ class NewEntries:
 
     @property
     def launch(self) -> Launch:
-        root = self._project.root
-        return Launch(self._connector.path, root, _environment(self._project), self._source.resolved(str(root)), None)
+        root, variables = self._project.root, self._project.shared_variables()
+        return Launch(self._connector.path, root, variables, self._source.resolved(str(root)), None)
 
     def save(self, patterns: tuple[str, ...], interval: str | None) -> list[Path]:
         """Return the files that have changed."""
         project, connector = self._project, self._connector
         # With a variant, Meltano inherits from the lock file, and not from the project's entry of that name.
         extractor: dict[str, Any] = {"name": self.extractor, "inherit_from": connector.name}
-        extractor["variant"] = connectors.VARIANT
+        extractor["variant"] = VARIANT
         extras: dict[str, Any] = {"executable": connector.executable, "config": self._config}
         extras["select"] = [pattern.replace(".", r"\.") + ".*" for pattern in patterns]
         items: dict[tuple[str, ...], object] = {
@@ -86,8 +85,8 @@ class NewEntries:
         project.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(project.folder / "add-source.lock"):
             self._check_name()  # again, since the test took time
-            if lines := "".join(dotenv_line(*variable) for variable in self.variables.items()):
-                contents[project.root / DOTENV] = with_lines(project.root / DOTENV, f"\n{lines}")
+            if self.variables:
+                contents[project.root / DOTENV] = with_variables(project.root / DOTENV, self.variables, "\n")
             text = project.files[0].read_bytes().decode()
             for path, item in items.items():
                 text = yaml_edit.append(text, path, item)
@@ -105,15 +104,14 @@ class NewEntries:
                     raise ConnectorError(f"{path.name} already has the name {entry['name']!r}.", _OTHER_NAME)
         # A variable that another source has left would become a setting, and send its password to this server.
         wanted = {*variables_of(self.extractor, self._connector.definition), *self.variables}
-        for variable in sorted(wanted & _environment(self._project).keys()):
-            where = "the environment" if variable in os.environ else DOTENV
+        for variable in sorted(wanted & self._project.shared_variables().keys()):
+            where = "the environment" if variable in os.environ else f"{DOTENV} or meltano.yml"
             remedy = f"Remove it if no source uses it, or choose another name than {self.name} with --name."
             raise ConnectorError(f"{variable} is already set in {where}, and the new source would take it.", remedy)
-
-
-def _environment(project: Project) -> dict[str, str]:
-    dotenv = dotenv_values(project.root / DOTENV)
-    return {name: value for name, value in dotenv.items() if value is not None} | dict(os.environ)
+        # TAP_SHOP_AUTH_PASSWORD is the `password` of tap-shop-auth, and also the `auth.password` of tap-shop.
+        for other in self._project.extractors:
+            for variable in sorted(wanted & self._project.setting_variables(other)):
+                raise ConnectorError(f"{other} and {self.extractor} would both take {variable}.", _OTHER_NAME)
 
 
 def _locate(project: Project, tap: str) -> tuple[str, str | None] | None:
@@ -125,7 +123,7 @@ def _locate(project: Project, tap: str) -> tuple[str, str | None] | None:
             executable = PurePosixPath(Path(os.path.relpath(folder / executable, root)).as_posix())
         if len(executable.parts) > 1 and (path := shutil.which(root / executable)):
             return str(path), str(executable)
-    venv = _environment(project).get(connectors.VENV_VARIABLE)
+    venv = project.shared_variables().get(connectors.VENV_VARIABLE)
     if path := connectors.find(tap, Path(venv, connectors.SCRIPTS.name)) if venv else shutil.which(tap):
         return path, None
     return (path, path) if (path := connectors.find(tap)) else None

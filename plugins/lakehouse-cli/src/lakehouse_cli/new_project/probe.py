@@ -5,6 +5,7 @@ from contextlib import closing
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+from lakehouse_cli.project.log_parsing import parse_record
 from lakehouse_cli.project.meltano_project import Launch
 from lakehouse_cli.sources.ad_hoc import TapProcess, json_file
 from lakehouse_kit import ConnectorError, nearest, private_folder
@@ -16,14 +17,19 @@ class Stream(NamedTuple):
     key: list[str]
 
 
-def probe(launch: Launch, patterns: tuple[str, ...], seconds: float) -> list[Stream]:
-    """Return the streams that match the patterns, or with none all, once a row of each has been read."""
+def probe(launch: Launch, patterns: tuple[str, ...], seconds: float) -> tuple[list[Stream], list[str]]:
+    """Return the streams that match the patterns, or with none all, once a row of each has been read.
+
+    Discovery's warnings come with them, since they name the tables and columns that a load would leave out.
+    """
     with private_folder() as scratch:
         config = ["--config", json_file(scratch, launch.config)]
-        catalog = json.loads(_run(launch, [*config, "--discover"], seconds))
+        output, log = _run(launch, [*config, "--discover"], seconds)
+        catalog = json.loads(output)
         streams = _select(catalog["streams"], patterns)
         _run(launch, [*config, "--catalog", json_file(scratch, catalog), "--test"], seconds)
-    return streams
+    lines = (parse_record("", line, {}) for line in log.split("\n"))
+    return streams, list(dict.fromkeys(line.text for line in lines if line.level == "warning"))
 
 
 def _select(entries: list[dict[str, Any]], patterns: tuple[str, ...]) -> list[Stream]:
@@ -43,10 +49,11 @@ def _select(entries: list[dict[str, Any]], patterns: tuple[str, ...]) -> list[St
     return streams
 
 
-def _run(launch: Launch, arguments: list[str], seconds: float) -> bytes:
+def _run(launch: Launch, arguments: list[str], seconds: float) -> tuple[bytes, str]:
+    """Return the tap's output and its log."""
     with closing(TapProcess(launch, arguments, seconds)) as tap:
         output = tap.output.read()
         if errors := tap.errors():
             more = f" There are {len(errors) - 3:,} more errors." * (len(errors) > 3)
             raise ConnectorError(f"The source failed its test, so nothing was added. {' '.join(errors[:3])}{more}")
-    return output
+        return output, tap.log()

@@ -12,9 +12,8 @@ from dotenv import dotenv_values
 from lakehouse_cli.new_project import connectors
 from lakehouse_cli.new_project.connectors import SCRIPTS, VENV_VARIABLE
 from lakehouse_cli.project.definition import utility_definition
-from lakehouse_cli.project.files import DOTENV, replace_files, with_lines
-from lakehouse_cli.project.meltano_project import TARGET
-from lakehouse_cli.project.variables import dotenv_line
+from lakehouse_cli.project.files import DOTENV, replace_files, with_lines, with_variables
+from lakehouse_cli.project.meltano_project import TARGET, VARIANT
 from lakehouse_kit import ConnectorError
 
 _IGNORED = (".env", ".meltano/", ".venv/", "/lakehouse/")
@@ -42,8 +41,10 @@ def installed() -> dict[str, str]:
 
 def write(root: Path, executables: dict[str, str], time_zone: str) -> list[Path]:
     """Write what the project lacks, and return the files that have changed. No line of an existing file changes."""
+    locks = {path: connectors.lock_path(root, *connectors.plugin_of(name)) for name, path in executables.items()}
     with ThreadPoolExecutor() as pool:
-        definitions = [*map(connectors.definition, pool.map(connectors.about, executables.values()))]
+        abouts = pool.map(connectors.about, (path for path, lock in locks.items() if not os.path.lexists(lock)))
+        definitions = [*map(connectors.definition, abouts)]
     texts: dict[Path, str] = {}
     for definition in (*definitions, utility_definition()):
         texts |= connectors.lock_file(root, definition)
@@ -55,7 +56,7 @@ def write(root: Path, executables: dict[str, str], time_zone: str) -> list[Path]
     if lines := "".join(f"{line}\n" for line in _IGNORED if line not in ignored):
         contents[ignore] = with_lines(ignore, lines)
     if VENV_VARIABLE not in dotenv_values(dotenv):
-        contents[dotenv] = with_lines(dotenv, _DOTENV + dotenv_line(VENV_VARIABLE, str(SCRIPTS.parent)))
+        contents[dotenv] = with_variables(dotenv, {VENV_VARIABLE: str(SCRIPTS.parent)}, _DOTENV)
     changed = replace_files(contents)
     if root / "meltano.yml" in changed:
         (root / "lakehouse").mkdir(exist_ok=True)
@@ -68,6 +69,6 @@ def _meltano_yml(taps: list[str], time_zone: str) -> str:
         project_id=uuid.uuid4(),
         # Meltano expands variables in an environment's `env`, but not in the project's, nor in an `executable`.
         path=f"${{{VENV_VARIABLE}}}/{SCRIPTS.name}{os.pathsep}${{PATH}}",
-        extractors="".join(f"    - {{name: {tap}, variant: {connectors.VARIANT}}}\n" for tap in taps),
+        extractors="".join(f"    - {{name: {tap}, variant: {VARIANT}}}\n" for tap in taps),
         time_zone=time_zone,
     )

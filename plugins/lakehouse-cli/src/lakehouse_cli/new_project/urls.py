@@ -76,6 +76,9 @@ def _split(rest: str, form: re.Pattern[str]) -> _Url:
 
 
 def _database(scheme: str, url: _Url) -> Source:
+    if any(credentials_in(url.path)):  # as in JDBC. It would be shown as the database's name
+        remedy = "Write its options as ?name=value&name=value, and pass --ask password."
+        raise ConnectorError("The URL has a secret after the database's name.", remedy)
     address = f"{scheme}://{quote(url.user, safe='')}{'@' * bool(url.user)}{url.host}{url.path}"
     name = unquote(url.path).strip("/").rpartition("/")[2] or _site(url.host) or scheme.partition("+")[0]
     is_postgres = scheme.partition("+")[0] in ("postgres", "postgresql")

@@ -7,17 +7,21 @@ import os
 import sys
 from collections.abc import Coroutine, Iterator
 from contextlib import ExitStack, chdir, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 import psutil
 import structlog
+from dotenv import dotenv_values
 from meltano.core.plugin.base import PluginType
 from meltano.core.plugin.project_plugin import ProjectPlugin
 from meltano.core.plugin.settings_service import PluginSettingsService
 from meltano.core.project import Project as MeltanoProject
+from meltano.core.project_settings_service import ProjectSettingsService
 from meltano.core.schedule import CRON_INTERVALS
 from meltano.core.setting_definition import json_dumps
+from meltano.core.utils import expand_env_vars
 
 from lakehouse_cli.project.log_parsing import TIMED_OUT, discovery_error
 from lakehouse_kit import ConnectorError, add_if_secret, add_secret, describe, nearest
@@ -25,6 +29,7 @@ from lakehouse_kit.cloud.key_vault import redact_referenced
 
 TARGET = "target-lakehouse-delta"
 UTILITY = "lakehouse"
+VARIANT = "lakehouse"
 _LOG_CONFIG_VARIABLES = ("SINGER_SDK_LOG_CONFIG", "LOGGING_CONF_FILE")
 
 
@@ -56,6 +61,30 @@ class Launch(NamedTuple):
     catalog: dict[str, Any] | None
 
 
+class _ReadOnlySettings(ProjectSettingsService):
+    def ensure_project_id(self) -> None:
+        """Meltano would write a missing id to meltano.yml, and fail because the project is read-only."""
+
+
+class _NoHub:
+    """Meltano looks up a plugin that has no lock file on its Hub, which does not have ours."""
+
+    def find_definition(self, plugin_type: PluginType, name: str, variant_name: str | None = None) -> NoReturn:
+        remedy = "`lakehouse init .`" if variant_name == VARIANT else "`meltano lock`"
+        cause = f"The {plugin_type.singular} {name} has no lock file in plugins/{plugin_type}."
+        raise ConnectorError(cause, f"Check its name and variant, and run {remedy} in the project.")
+
+
+class _ReadOnlyProject(MeltanoProject):
+    """Meltano's project, without the repairs that it makes while reading."""
+
+    hub_service = cast("Any", _NoHub())
+
+    @cached_property
+    def settings(self) -> ProjectSettingsService:
+        return _ReadOnlySettings(self)
+
+
 class Project:
     """The plugins and jobs of one environment. No other class uses Meltano's code."""
 
@@ -63,7 +92,7 @@ class Project:
         _silence_meltano()
         self.root = root
         with _project_errors():
-            self._meltano = project = MeltanoProject(root, readonly=True)
+            self._meltano = project = _ReadOnlyProject(root, readonly=True)
             chosen = environment or os.environ.get("MELTANO_ENVIRONMENT")
             chosen = chosen or project.dotenv_env.get("MELTANO_ENVIRONMENT")
             self.environment: str | None = chosen or project.settings.get("default_environment")
@@ -154,7 +183,7 @@ class Project:
         with suppress(ConnectorError):  # a definition that cannot be read shows nothing
             plugin = self._plugin(name)
             # The lock files of our own taps may be older than the setting.
-            return plugin.variant == "lakehouse" or any(one.name == "ad_hoc" for one in plugin.all_settings)
+            return plugin.variant == VARIANT or any(one.name == "ad_hoc" for one in plugin.all_settings)
         return False
 
     def config(self, name: str) -> dict[str, Any]:
@@ -179,6 +208,19 @@ class Project:
 
         with _project_errors():
             return invoker_factory(self._meltano, self._plugin(name)).env()
+
+    def shared_variables(self) -> dict[str, str]:
+        """The environment of a plugin that has no `env` of its own. `.env` is read afresh."""
+        with _project_errors():
+            project = self._meltano
+            dotenv = {name: value for name, value in dotenv_values(project.dotenv).items() if value is not None}
+            variables = dotenv | project.settings.env
+            return {**variables, **expand_env_vars(project.environment.env if project.environment else {}, variables)}
+
+    def setting_variables(self, name: str) -> set[str]:
+        """The variables from which Meltano takes the plugin's settings."""
+        plugin = self._plugin(name)
+        return {one.key for setting in plugin.all_settings for one in setting.env_vars(plugin.env_prefixes())}
 
     def has_catalog_rules(self, name: str) -> bool:
         """Whether the project has the extractor read anything other than all that it discovers."""

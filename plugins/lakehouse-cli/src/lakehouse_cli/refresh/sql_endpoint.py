@@ -15,12 +15,13 @@ from lakehouse_kit import ConnectorError
 MAX_TABLES = 25  # of one request
 _DEFAULT_SCHEMA = "dbo"
 _SHOWN_FAILURES = 3
+_UP_TO_DATE = ("Success", "NotRun")  # the latter had nothing new
 _LOOK = "Open the endpoint in Fabric to see why, and then run `lakehouse refresh`."
 
 
 class _TableStatus(msgspec.Struct, rename="camel"):
     table_name: str
-    status: str  # `NotRun` is no failure
+    status: str
     error: Any = None
 
 
@@ -34,16 +35,18 @@ class _Operation(msgspec.Struct):
 
 
 def refresh_sql_endpoint(api: Api, workspace_id: str, endpoint_id: str, tables: Iterable[str]) -> None:
-    """A failure of a table that was not asked for is someone else's, and is ignored."""
+    """Each table must be in the answer. A failure of one that was not asked for is someone else's, and is ignored."""
     path = f"/v1/workspaces/{workspace_id}/sqlEndpoints/{endpoint_id}/refreshMetadata"
-    asked = set(map(_schema_and_name, tables))
-    own = {_folded(*table) for table in asked}
-    failures = {
-        table.table_name: error_text(table.error) or "no reason given"
-        for batch in batches(asked)
-        for table in _sync(api, path, batch)
-        if table.status == "Failure" and _folded(*_schema_and_name(table.table_name)) in own
-    }
+    failures = {}
+    for batch in batches(set(map(_schema_and_name, tables))):
+        # Fabric may leave out the schema. Of two tables that then have one name, a failure counts.
+        answer = sorted(_sync(api, path, batch), key=lambda one: one.status not in _UP_TO_DATE)
+        statuses = {one.table_name.casefold(): one for one in answer}
+        for schema, name in ((group["schema"], name) for group in batch for name in group["tableNames"]):
+            if not (table := statuses.get(f"{schema}.{name}".casefold()) or statuses.get(name.casefold())):
+                failures[f"{schema}.{name}"] = "it is not in Fabric's answer"
+            elif table.status not in _UP_TO_DATE:
+                failures[f"{schema}.{name}"] = error_text(table.error) or table.status
     if failures:
         shown = [f"{name} ({reason})" for name, reason in failures.items()][:_SHOWN_FAILURES]
         more = f", and {len(failures) - len(shown)} more" if len(failures) > len(shown) else ""
@@ -87,7 +90,3 @@ def _result(api: Api, response: requests.Response) -> list[_TableStatus]:
 def _schema_and_name(table: str) -> tuple[str, str]:
     schema, _, name = table.rpartition(".")
     return schema or _DEFAULT_SCHEMA, name
-
-
-def _folded(schema: str, name: str) -> tuple[str, str]:
-    return schema.casefold(), name.casefold()
