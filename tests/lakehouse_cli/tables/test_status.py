@@ -207,6 +207,29 @@ def test_a_broken_project_gets_one_line_that_quotes_no_secret(project):
     assert "hunter2" not in result.log and len(result.log.splitlines()) == 1
 
 
+@pytest.mark.parametrize(
+    ("variable", "value", "words"),
+    [
+        ("LAKEHOUSE_OWNER_ALERTS", '{"Ops": slack://hunter2}', ["'owner_alerts' of lakehouse", "JSON object"]),
+        ("TARGET_LAKEHOUSE_STORAGE_OPTIONS", "{account_key: hunter2}", ["'storage_options' of target-lakehouse"]),
+        ("LAKEHOUSE_MAX_RETRIES", "", ["'max_retries'", "whole number"]),
+    ],
+)
+def test_a_variable_of_the_wrong_kind_is_named_and_not_quoted(project, variable, value, words):
+    for command in ("status", "doctor"):
+        result = project.call(command, **{variable: value})
+        said = result.text + result.log
+        assert result.code == 1 and all(word in said for word in words) and "hunter2" not in said
+
+
+def test_a_follower_that_failed_in_its_first_run_is_listed_without_its_empty_dead_letter_table(project):
+    write_table(project.lakehouse, "sales", {"id": [1]})
+    at, failed = ago(minutes=1), {"extractor": "tap-sales", "error": "The hub is gone."}
+    rows = audit_row("sales", at, "Failed", 1, table_version=0, **failed)
+    write_audit(project.lakehouse, rows, audit_row("sales_undecodable", at, "Failed", **failed))
+    assert list(project.status()) == ["sales"]
+
+
 def test_a_remote_lakehouse_with_schemas_is_read_with_no_project(project, remote):
     lakehouse, _ = remote("onelake")
     lakehouse.load(snapshot([1, 2]), default_target_schema="dbo").ok()

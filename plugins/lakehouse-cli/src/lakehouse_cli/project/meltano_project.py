@@ -24,7 +24,7 @@ from meltano.core.setting_definition import json_dumps
 from meltano.core.utils import expand_env_vars
 
 from lakehouse_cli.project.log_parsing import TIMED_OUT, discovery_error
-from lakehouse_kit import ConnectorError, add_if_secret, add_secret, describe, nearest
+from lakehouse_kit import ConnectorError, ErrorKind, add_if_secret, add_secret, describe, nearest
 from lakehouse_kit.cloud.key_vault import redact_referenced
 
 TARGET = "target-lakehouse-delta"
@@ -191,7 +191,7 @@ class Project:
         with _project_errors():
             settings = PluginSettingsService(self._meltano, self._plugin(name))
             config = {}
-            for setting, found in settings.config_with_metadata(extras=False).items():  # slow, so it is asked once
+            for setting, found in _read_settings(settings, name).items():  # slow, so it is asked once
                 is_secret = bool(found["setting"] and found["setting"].is_redacted)
                 _add_secrets(setting, found["value"], is_secret=is_secret)
                 config[setting] = found["setting"].post_process_value(found["value"])
@@ -353,6 +353,23 @@ async def _discover_within(seconds: float | None, discovery: Coroutine[Any, Any,
             if (await asyncio.wait([task], timeout=0.1))[0]:
                 task.exception()  # or asyncio would print it
                 break
+
+
+def _read_settings(settings: PluginSettingsService, plugin: str) -> dict[str, Any]:
+    """Meltano's error for a value of the wrong kind quotes the value, which may be a secret, and names no setting."""
+    with suppress(ValueError):
+        return settings.config_with_metadata(extras=False)
+    for definition in settings.definitions():
+        try:
+            settings.get(definition.name)
+        except ValueError:
+            kind = {"object": "a JSON object", "array": "a JSON array", "integer": "a whole number"}.get(
+                str(definition.kind), "valid"
+            )
+            cause = f"Setting {definition.name!r} of {plugin} is not {kind}."
+            remedy = "Correct or remove it, in meltano.yml, .env or the environment."
+            raise ConnectorError(cause, remedy, kind=ErrorKind.CONFIGURATION) from None
+    return settings.config_with_metadata(extras=False)
 
 
 def _add_secrets(name: str, value: object, *, is_secret: bool) -> None:

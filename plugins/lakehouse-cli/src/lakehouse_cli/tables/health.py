@@ -114,8 +114,9 @@ def is_well(tables: Sequence[Health], *, has_meltano_runs: bool) -> bool:
 
 def _awaits_first_row(health: Health) -> bool:
     """A stream such as `sales_undecodable` gets its table with its first row. Until then only its own failures show."""
-    if health.state == "loading" and health.last_run:
-        return is_empty_dead_letter(health.last_run)
+    is_new = health.rows is None and health.state in ("loading", "failed")
+    if is_new and health.last_run and is_empty_dead_letter(health.last_run):
+        return True
     has_none = health.rows is None and health.state in ("ok", "stale", "failed")
     return bool(has_none and health.loaded_at and not health.table.startswith("Files/"))
 
