@@ -180,7 +180,7 @@ def test_the_service_starts_and_alerts_while_the_lakehouse_is_down(project, host
     project.loader["config"] = {"uri": "s3://bucket/lake", "storage_options": options}
     project.save()
     service = Service(project)
-    assert requests.get(service.logs(r"page is at (\S+)")[1]).status_code == 503
+    assert requests.get(service.logs(r"page is at (\S+)")[1]).status_code == 401
     wait_for(lambda: hook.titles == ["Unreadable: lakehouse target-lakehouse"], "the alert", PATIENCE)
     assert service.stop() == 0
 

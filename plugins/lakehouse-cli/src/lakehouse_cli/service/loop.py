@@ -18,12 +18,12 @@ from lakehouse_cli.jobs.process_group import STOP_SECONDS
 from lakehouse_cli.jobs.run_store import RunStore
 from lakehouse_cli.jobs.service_state import STATUS_FILE, ServiceStatus, read_json, save_json, service_folder
 from lakehouse_cli.jobs.triggers import WATCHED, can_have_triggers
+from lakehouse_cli.page.app import create_app
 from lakehouse_cli.project.context import CliContext
 from lakehouse_cli.service.alerting import Alerting
 from lakehouse_cli.service.config import ServiceConfig, read_config
 from lakehouse_cli.service.log import ServiceLog
 from lakehouse_cli.service.maintenance import Maintenance
-from lakehouse_cli.service.page import LazyPage
 from lakehouse_cli.service.scheduling import JobState
 from lakehouse_cli.service.supervisor import Supervisor
 from lakehouse_cli.service.trigger_polling import TriggerPoller
@@ -154,7 +154,7 @@ class Service:
     def _apply(self, config: ServiceConfig) -> None:
         """Put the settings in force. All that can refuse them comes first."""
         context, old = config.context, self._config
-        app, notifier = LazyPage(CliContext(), self._token, self._log), Notifier(context)
+        app, notifier = create_app(CliContext(), self._token), Notifier(context)
         stores = {name: RunStore(context.project, name) for name in config.jobs}
         triggered = [name for name, rules in config.jobs.items() if can_have_triggers(name) and not rules.is_follower]
         for name in triggered:
