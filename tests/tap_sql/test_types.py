@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from lakehouse_kit import ConnectorError
@@ -32,6 +32,10 @@ def is_same(given, landed):
 
 @settings(max_examples=1500)
 @given(st.sampled_from(KINDS), st.lists(st.lists(VALUES, min_size=1, max_size=3), max_size=3))
+@example(types.decimal(10, 2), [[0.0, 1e-41]])
+@example(types.decimal(10, 2), [[1.7917799082998487e-299]])
+@example(types.decimal(38, 0), [[-3.4e38]])
+@example(types.decimal(38, 37), [[35]])
 def test_any_value_in_any_column_stays_what_it_is(kind, blocks):
     converter = Converter({"a": kind})
     for values in blocks:

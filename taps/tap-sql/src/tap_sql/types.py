@@ -115,6 +115,12 @@ def _decimal(to: pa.DataType, values: Values) -> pa.Array:
     if not isinstance(values, pa.Array) and set(map(type, values)) <= {Decimal, type(None)}:
         return pa.array(values, to)
     array = _as_arrow(values, pa.types.is_decimal, pa.types.is_integer, pa.types.is_floating)
+    if pa.types.is_floating(array.type) or pa.types.is_integer(array.type):
+        # Arrow's parser may give another number, and no error, for one that is out of range.
+        sizes = pc.abs(array.cast(pa.float64(), safe=False))
+        least, most = pc.min_max(sizes.filter(pc.not_equal(sizes, 0))).as_py().values()
+        if least and not (least > 10.0 ** (-to.scale - 1) and most < float(10 ** (to.precision - to.scale))):
+            raise ValueError("out of range")
     # A float means the shortest digits that give it, so 0.1 is no 0.1000000000000000055.
     return (array if pa.types.is_decimal(array.type) else array.cast(pa.string())).cast(to)
 
