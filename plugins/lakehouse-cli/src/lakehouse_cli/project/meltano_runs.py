@@ -49,7 +49,9 @@ class MeltanoRuns(msgspec.Struct, frozen=True, dict=True):
     def period_of(self, run_id: str, extractor: str | None, at: datetime) -> tuple[datetime, datetime | None] | None:
         """Return the start and the end of the whole run in which a target began to load at this time."""
         for records in self.jobs.get(extractor or "", ()) if _UUID.fullmatch(run_id) else ():
-            if (run := records.read(run_id)) and run.started_at <= at <= (run.finished_at or at):
+            run = records.read(run_id)
+            # A killed run ends when it was last seen, and its target may have begun after that.
+            if run and run.started_at <= at and (run.state == "stopped" or at <= (run.finished_at or at)):
                 return run.started_at, run.finished_at
         for known in (extractor, None) if extractor else ():
             own = self._by_extractor.get(known, [])
