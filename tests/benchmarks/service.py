@@ -9,9 +9,8 @@ import psutil
 
 from lakehouse_sandbox.server import serve
 from tests.benchmarks.measure import Cost, in_turn, measure
-from tests.benchmarks.status_page import TABLES, write_history
+from tests.benchmarks.status_page import project_with_history
 from tests.lakehouse_cli.conftest import Project
-from tests.lakehouse_cli.fixtures import write_table
 from tests.lakehouse_cli.webhook import Webhook
 from tests.support.apis import Api, items
 from tests.support.programs import BIN
@@ -56,12 +55,7 @@ def time_alerts(project, url, report):
     run = ("--project", project.folder, "run", "job0")
     in_turn(report, 5, {"lakehouse run": command(*run, alerts=""), "lakehouse run, with alerts": command(*run)})
     (folder := project.folder / "long").mkdir()
-    long = Project(folder)
-    for job in TABLES:
-        long.add_api(job, "http://127.0.0.1:1")
-    for table in ("sales", *TABLES["stock"]):
-        write_table(long.lakehouse, table, {"id": [1]})
-    write_history(long)
+    project_with_history(folder)
     in_turn(report, 5, {"alerts check, 100,000 audit rows": command("--project", folder, "alerts", "check")})
 
 

@@ -45,13 +45,18 @@ def write_history(project):
         connection.execute(Job.__table__.insert(), runs)
 
 
-def run(folder, report):
+def project_with_history(folder):
     project = Project(folder)
     for job in TABLES:
         project.add_api(job, "http://127.0.0.1:1")
     for table in ("sales", *TABLES["stock"]):
         write_table(project.lakehouse, table, {"id": [1]})
     write_history(project)
+    return project
+
+
+def run(folder, report):
+    project = project_with_history(folder)
     server = project.start("serve", "--port", "0")
     try:
         url, token = re.search(r"(http://\S+)#token=(\S+)", server.stdout.readline().decode()).groups()
