@@ -134,6 +134,8 @@ class LogCopy:
         log = f"{self._path}/{_LOG}"
         items = self._store.files.list(log, offset=f"{log}/{version:020}" if version else None).collect()
         files = {f"{_LOG}/{item['path'].rpartition(f'/{_LOG}/')[2]}": item for item in items}
+        if any(name.startswith(f"{_LOG}/_sidecars/") for name in files):  # the library may miss them only later
+            raise OSError("a checkpoint has sidecar files")
         checkpoints = [name for name in files if _ENTRY_OR_CHECKPOINT.fullmatch(name) and not _is_entry(name)]
         # The library passes over an unfinished checkpoint, and would take the entries after it for the whole table.
         finished = _with_all_parts([name for name in checkpoints if files[name]["size"]])
