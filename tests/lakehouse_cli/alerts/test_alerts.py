@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from lakehouse_cli.alerts import slots
-from lakehouse_cli.jobs.service_state import STATUS_FILE, JobPlan, ServiceStatus, save_json, service_folder
+from lakehouse_cli.jobs.service_state import STATUS_FILE, JobPlan, ServiceStatus, service_folder
+from lakehouse_cli.project.json_files import save_json
 from lakehouse_cli.project.meltano_project import Project
 from lakehouse_kit.config.private_files import Owner
 from lakehouse_sandbox.server import Reply

@@ -14,8 +14,9 @@ from filelock import FileLock
 
 from lakehouse_cli.alerts.messages import Message, messages_for
 from lakehouse_cli.alerts.transitions import Condition, Reported, changes
-from lakehouse_cli.jobs.service_state import read_json, save_json, service_folder
+from lakehouse_cli.jobs.service_state import service_folder
 from lakehouse_cli.project.context import CliContext
+from lakehouse_cli.project.json_files import read_json, save_json
 from lakehouse_cli.project.settings import Addresses, UtilitySettings
 from lakehouse_kit import ConnectorError, describe, nearest
 from lakehouse_kit.cloud.key_vault import resolve_secret

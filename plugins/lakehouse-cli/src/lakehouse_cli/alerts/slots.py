@@ -47,8 +47,9 @@ def slot_conditions(context: CliContext) -> Iterator[Condition]:
 
 def _slot_metrics(context: CliContext, extractor: str) -> list[Metric]:
     project = context.project
-    with suppress(ConnectorError), private_folder() as scratch:  # the job's own failure says what is wrong
+    with suppress(ConnectorError):  # the job's own failure says what is wrong
         if project.is_kit_tap(extractor) and project.uses_change_log(extractor):
-            tap = AdHocTap(project, extractor, scratch, _TEST_SECONDS, discover=True)
-            return [metric for metric in tap.test_metrics() if metric.metric == METRIC]
+            with private_folder() as scratch:
+                tap = AdHocTap(project, extractor, scratch, _TEST_SECONDS, discover=True)
+                return [metric for metric in tap.test_metrics() if metric.metric == METRIC]
     return []

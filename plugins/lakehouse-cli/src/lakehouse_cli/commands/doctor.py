@@ -141,7 +141,7 @@ def _prepare_tap(project: Project, name: str, scratch: Path, seconds: float) -> 
         return Finding(name, [fault])
     # With the catalog, a kit tap tests only what is selected, and asks for no deselected column.
     # The catalog also shows whether it is a kit tap, the only kind that can safely test its change log.
-    needs_catalog = project.has_catalog_rules(name) or "LOG_BASED" in str(project.config(name))
+    needs_catalog = project.has_catalog_rules(name) or project.uses_change_log(name)
     discover = "about" in project.capabilities(name) and needs_catalog
     try:
         tap, problems = AdHocTap(project, name, scratch, seconds, discover=discover), []

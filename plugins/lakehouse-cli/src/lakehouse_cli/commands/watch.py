@@ -9,11 +9,10 @@ from datetime import UTC, datetime
 
 import click
 import msgspec
-from filelock import Timeout
 
 from lakehouse_cli.commands.options import report_options
 from lakehouse_cli.jobs.run_store import RunStore
-from lakehouse_cli.jobs.triggers import FOLDER, WATCHED, Event, Trigger
+from lakehouse_cli.jobs.triggers import FOLDER, Event, Trigger, lock_triggers
 from lakehouse_cli.output import echo, to_json
 from lakehouse_cli.project.context import CliContext
 from lakehouse_kit import ConnectorError, describe
@@ -40,10 +39,7 @@ def command(jobs: tuple[str, ...], interval: float, once: bool, as_json: bool) -
         triggers = []
         for name in names:
             runs = RunStore(project, name)
-            try:
-                locks.enter_context(runs.lock("watch").acquire(timeout=0))
-            except Timeout:
-                raise ConnectorError(WATCHED.format(name), "Stop it first.") from None
+            locks.callback(lock_triggers(runs).release)
             triggers.append(Trigger(lakehouse, runs))
         for signum in (signal.SIGINT, signal.SIGTERM):
             signal.signal(signum, lambda received, _: signals.append(received))

@@ -3,16 +3,16 @@
 import hashlib
 from datetime import datetime
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 import msgspec
 
+from lakehouse_cli.project.json_files import read_json
 from lakehouse_cli.project.meltano_project import Project
 from lakehouse_kit.config.private_files import Owner
 
 STATUS_FILE = "status.json"
 
-T = TypeVar("T")
 Reason = Literal["schedule", "trigger", "retry", "restart"]
 
 
@@ -46,17 +46,3 @@ def job_plans(project: Project) -> dict[str, JobPlan] | None:
     """Return the running service's plan for each job, or None if no service is running."""
     status = read_json(service_folder(project) / STATUS_FILE, ServiceStatus)
     return status.jobs if status and not status.process.has_ended else None
-
-
-def read_json(path: Path, kind: type[T]) -> T | None:
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=kind)
-    except (FileNotFoundError, msgspec.DecodeError):  # a power cut can leave it empty
-        return None
-
-
-def save_json(path: Path, value: object) -> None:
-    """Replace the file at once. Only one process may write it at a time."""
-    draft = path.with_suffix(".draft")
-    draft.write_bytes(msgspec.json.encode(value))
-    draft.replace(path)

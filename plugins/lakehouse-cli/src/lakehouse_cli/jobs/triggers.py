@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
+from filelock import BaseFileLock, Timeout
 
 from lakehouse_cli.jobs.run_store import JobRun, RunStore
 from lakehouse_kit import ConnectorError
@@ -20,7 +21,6 @@ from target_lakehouse_delta.public import Lakehouse
 FOLDER = "Files/triggers"
 STATE_FOLDER = "Files/_lakehouse/triggers"
 RETRY_SECONDS = 30
-WATCHED = "Another `lakehouse watch` or `lakehouse service` is watching {!r}."
 
 #: A version of each file, by its path.
 FileVersions = dict[str, str]
@@ -66,6 +66,17 @@ def list_files(lakehouse: Lakehouse, folder: str = FOLDER) -> FileVersions:
 def can_have_triggers(job: str) -> bool:
     """Whether the job's name can be that of a folder."""
     return not re.search(r"[/\\]|^\.*$", job)
+
+
+def lock_triggers(runs: RunStore) -> BaseFileLock:
+    """Acquire the lock that the one watcher of a job holds."""
+    lock = runs.lock("watch")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        cause = f"Another `lakehouse watch` or `lakehouse service` is watching {runs.job!r}."
+        raise ConnectorError(cause, "Stop it first.") from None
+    return lock
 
 
 class TriggerFolder:

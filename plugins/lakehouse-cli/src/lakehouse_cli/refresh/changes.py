@@ -4,8 +4,7 @@ from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
+from lakehouse_cli.project.json_files import read_json, save_json
 from lakehouse_cli.tables.audit_entries import AuditEntry, is_restore
 
 _EFFECTS = ("rows_inserted", "rows_updated", "rows_deleted", "schema_changes")
@@ -39,10 +38,7 @@ class RefreshState:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        try:
-            self._seen = msgspec.json.decode(path.read_bytes(), type=dict[str, Changes])
-        except (FileNotFoundError, msgspec.DecodeError):
-            self._seen = {}
+        self._seen = read_json(path, dict[str, Changes]) or {}
 
     def knows(self, item_id: str) -> bool:
         return item_id in self._seen
@@ -53,6 +49,4 @@ class RefreshState:
 
     def save(self, item_id: str, changes: Changes) -> None:
         self._seen[item_id] = self._seen.get(item_id, {}) | changes
-        draft = self._path.with_suffix(".draft")
-        draft.write_bytes(msgspec.json.encode(self._seen))
-        draft.replace(self._path)
+        save_json(self._path, self._seen)

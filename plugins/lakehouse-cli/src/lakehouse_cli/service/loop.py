@@ -16,10 +16,12 @@ from filelock import BaseFileLock, FileLock, Timeout
 from lakehouse_cli.alerts.delivery import Notifier
 from lakehouse_cli.jobs.process_group import STOP_SECONDS
 from lakehouse_cli.jobs.run_store import RunStore
-from lakehouse_cli.jobs.service_state import STATUS_FILE, ServiceStatus, read_json, save_json, service_folder
-from lakehouse_cli.jobs.triggers import WATCHED, can_have_triggers
+from lakehouse_cli.jobs.service_state import STATUS_FILE, ServiceStatus, service_folder
+from lakehouse_cli.jobs.triggers import can_have_triggers, lock_triggers
 from lakehouse_cli.page.app import create_app
 from lakehouse_cli.project.context import CliContext
+from lakehouse_cli.project.files import DOTENV
+from lakehouse_cli.project.json_files import read_json, save_json
 from lakehouse_cli.service.alerting import Alerting
 from lakehouse_cli.service.config import ServiceConfig, read_config
 from lakehouse_cli.service.log import ServiceLog
@@ -125,7 +127,7 @@ class Service:
 
     def _list_files(self) -> None:
         project = self._config.context.project
-        self._files = [project.root / "meltano.yml", project.root / ".env"]
+        self._files = [project.root / "meltano.yml", project.root / DOTENV]
         self._list_at = time.monotonic() + LIST_FILES_SECONDS
         with suppress(Exception):  # the reload says what is wrong with meltano.yml
             self._files += project.files
@@ -158,7 +160,7 @@ class Service:
         stores = {name: RunStore(context.project, name) for name in config.jobs}
         triggered = [name for name, rules in config.jobs.items() if can_have_triggers(name) and not rules.is_follower]
         for name in triggered:
-            self._watch_locks[name] = self._watch_locks.get(name) or _lock_triggers(stores[name])
+            self._watch_locks[name] = self._watch_locks.get(name) or lock_triggers(stores[name])
         for name in self._watch_locks.keys() - triggered:
             self._watch_locks.pop(name).release()
         poller = TriggerPoller(partial(context.lakehouse, create=True), triggered, self._trigger, self._log)
@@ -214,15 +216,6 @@ class Service:
     def _report_settings(self, error: str | None) -> None:
         cause = "The service keeps its last schedules, but their runs may fail until this is corrected."
         self._alerting.report("read settings", error, cause)
-
-
-def _lock_triggers(runs: RunStore) -> BaseFileLock:
-    lock = runs.lock("watch")
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise ConnectorError(WATCHED.format(runs.job), "Stop it first.") from None
-    return lock
 
 
 def _versions(files: list[Path]) -> dict[Path, int]:
