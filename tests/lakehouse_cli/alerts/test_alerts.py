@@ -102,7 +102,7 @@ def test_a_full_disk_repeats_no_alert(project, hook):
 def test_a_followers_progress_after_a_failure_is_no_recovery_until_it_has_lasted(project, hook):
     audit_and_check(project, audit_row("sales", ago(minutes=9), "Failed", error="No.")).ok()
     status = service_folder(Project(project.folder, None)) / STATUS_FILE
-    save_json(status, ServiceStatus(Owner.of(os.getpid()), {"sales": JobPlan(unproven_run="r2")}))
+    save_json(status, ServiceStatus(Owner.of(os.getpid()), {"sales": JobPlan(recovering_run="r2")}))
     audit_and_check(project, audit_row("sales", ago(minutes=1), "Running", pipeline_run_id="r2")).ok()
     assert hook.news() == ["Failed: table sales"]
     status.unlink()

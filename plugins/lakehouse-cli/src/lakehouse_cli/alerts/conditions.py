@@ -61,8 +61,8 @@ def refresh_condition(context: CliContext, run: JobRun) -> Condition:
 
 def _unless_retried(condition: Condition, plans: list[JobPlan]) -> Condition:
     is_retried = condition.state == "failed" and any(condition.run_id in plan.attempts for plan in plans)
-    is_unproven = condition.state == "ok" and condition.run_id in {plan.unproven_run for plan in plans} - {None}
-    return replace(condition, state="pending") if is_retried or is_unproven else condition
+    is_recovering = condition.state == "ok" and condition.run_id in {plan.recovering_run for plan in plans} - {None}
+    return replace(condition, state="pending") if is_retried or is_recovering else condition
 
 
 def _table_conditions(tables: list[Health], settings: UtilitySettings, now: datetime) -> list[Condition]:

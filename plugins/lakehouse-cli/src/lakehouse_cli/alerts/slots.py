@@ -1,4 +1,4 @@
-"""Measures how much log each replication slot retains. A slot grows just when no run succeeds, so no run can tell."""
+"""Measures how much log each replication slot retains. It tests the tap, since a slot grows while no load runs."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +14,7 @@ from lakehouse_kit import ConnectorError, private_folder
 INTERVAL = timedelta(minutes=30)
 METRIC = "replication_slot_lag_bytes"
 _TEST_SECONDS = 60
-_REMEDY = "Get its job to succeed, twice. If it is no longer used, drop the slot."
+_REMEDY = "The log is released after two successful runs of its job. If the slot is no longer used, drop it."
 
 
 def is_due(folder: Path) -> bool:

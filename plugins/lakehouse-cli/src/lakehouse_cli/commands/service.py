@@ -23,7 +23,7 @@ from lakehouse_kit import ConnectorError
 def command(host: str, port: int) -> None:
     """Serve the page, and run the schedules, file triggers, followers and maintenance of meltano.yml.
 
-    It retries failed runs, sends the alerts, and takes in changes to meltano.yml and .env while it runs.
+    It retries failed runs, sends the alerts, and reloads meltano.yml and .env when they change.
     """
     config = read_config()
     if config.context.has_uri:

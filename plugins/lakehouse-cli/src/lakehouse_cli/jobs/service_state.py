@@ -26,8 +26,8 @@ class JobPlan(msgspec.Struct, frozen=True):
     next_run: NextRun | None = None
     #: The runs, past or under way, that the service would still retry. Their failure is not yet worth an alert.
     attempts: list[str] = []
-    #: A follower's run after a failure, until it has lasted. Its progress is not yet a recovery.
-    unproven_run: str | None = None
+    #: The run of a follower that was restarted after a failure. It counts as recovered only after `HEALTHY_AFTER`.
+    recovering_run: str | None = None
 
 
 class ServiceStatus(msgspec.Struct, frozen=True):

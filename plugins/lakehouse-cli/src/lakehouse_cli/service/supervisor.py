@@ -24,10 +24,10 @@ _REASONS = {"schedule": "on schedule", "trigger": "by a trigger", "retry": "agai
 _RESULTS: dict[Result, str] = {
     "succeeded": "succeeded",
     "failed": "failed",
-    "failed_permanently": "failed in a way that no retry would mend,",
-    "interrupted": "was stopped, to be made again,",
+    "failed_permanently": "failed with a permanent error",
+    "interrupted": "was stopped by the service, which will repeat it,",
     "stopped": "was stopped by hand",
-    "busy": "gave way to another run",
+    "busy": "was refused, since the job was already running,",
 }
 
 
@@ -123,8 +123,8 @@ class Supervisor:
 
     def plan(self, now: datetime) -> JobPlan:
         start = None if self.state.run_id and self.rules.is_follower else self._next_start(now)
-        unproven = self.state.run_id if self.rules.is_follower and self.state.failures else None
-        return JobPlan(start and NextRun(start.at, start.reason), self.state.attempts, unproven)
+        recovering = self.state.run_id if self.rules.is_follower and self.state.failures else None
+        return JobPlan(start and NextRun(start.at, start.reason), self.state.attempts, recovering)
 
     def _next_start(self, now: datetime) -> Start | None:
         return scheduling.next_start(scheduling.with_schedules(self.state, self.rules, now), self.rules, now)
